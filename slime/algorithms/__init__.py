@@ -1,0 +1,1 @@
+"""The formulas of RL training, free of any back end."""

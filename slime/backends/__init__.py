@@ -1,0 +1,1 @@
+"""Trainers and engines. Nothing here knows of Ray."""

@@ -1,0 +1,1 @@
+"""A private channel into the process that holds an engine's model."""

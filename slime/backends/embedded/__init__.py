@@ -1,0 +1,1 @@
+"""An engine for machines without a GPU, behind SGLang's routes."""

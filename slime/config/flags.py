@@ -1,0 +1,137 @@
+"""Turns a command line into the values of the sections. No flag goes unclaimed."""
+
+import difflib
+import json
+import types
+import typing
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic.fields import FieldInfo
+
+from slime.config import support
+from slime.config.section import flag_name
+from slime.config.sections import SECTIONS, parse_word
+from slime.core.errors import UsageError
+
+_SGLANG_PREFIX = "--sglang-"
+
+
+@dataclass(frozen=True)
+class Flag:
+    """One spelling of one field."""
+
+    field_name: str
+    kind: type
+    switch_value: bool = True
+
+
+@dataclass
+class ParsedFlags:
+    values: dict[str, Any] = field(default_factory=dict)
+    sglang_options: dict[str, list[str]] = field(default_factory=dict)
+    inert: dict[str, Any] = field(default_factory=dict)
+    hints: list[str] = field(default_factory=list)
+
+
+def spellings(name: str, info: FieldInfo) -> dict[str, Flag]:
+    annotation: Any = info.annotation
+    if typing.get_origin(annotation) in (typing.Union, types.UnionType):
+        annotation = typing.get_args(annotation)[0]
+    kind = typing.get_origin(annotation) or annotation
+    if isinstance(info.json_schema_extra, dict):
+        return {str(info.json_schema_extra["flag"]): Flag(name, bool, switch_value=False)}
+    flags = {flag_name(name): Flag(name, kind)}
+    if name.startswith("offload_"):
+        flags[flag_name(f"no_{name}")] = Flag(name, bool, switch_value=False)
+    return flags
+
+
+FLAGS: dict[str, Flag] = {
+    spelling: flag
+    for section in SECTIONS.values()
+    for name, info in section.model_fields.items()
+    for spelling, flag in spellings(name, info).items()
+}
+_FEATURE_OF = {flag: feature for feature, flags in support.NOT_BUILT.items() for flag in flags}
+
+
+def parse_flags(argv: Sequence[str]) -> ParsedFlags:
+    """A repeated flag keeps its last value. All mistakes are reported at once."""
+    parsed = ParsedFlags(inert={_attribute(flag): value for flag, value in support.FIXED.items()})
+    problems = []
+    for flag, words in _last_uses(argv).items():
+        try:
+            _claim(flag, words, parsed)
+        except UsageError as error:
+            problems.append(str(error))
+    if problems:
+        raise UsageError("\n".join(problems))
+    return parsed
+
+
+def suggestion(word: str, known: Sequence[str]) -> str:
+    close = difflib.get_close_matches(word, known, n=1, cutoff=0.7)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def _last_uses(argv: Sequence[str]) -> dict[str, list[str]]:
+    uses: dict[str, list[str]] = {}
+    words: list[str] | None = None
+    for word in argv:
+        if word.startswith("--") and word[2:3].isalpha():
+            flag, has_value, value = word.partition("=")
+            uses.pop(flag, None)  # so that the later of --x and --no-x wins
+            words = uses[flag] = [value] if has_value else []
+        elif words is None:
+            raise UsageError(f"'{word}' follows no flag. Flags begin with two dashes; see --help.")
+        else:
+            words.append(word)
+    return uses
+
+
+def _attribute(flag: str) -> str:
+    return flag[2:].replace("-", "_")
+
+
+def _claim(flag: str, words: list[str], parsed: ParsedFlags) -> None:
+    if flag in FLAGS:
+        parsed.values[FLAGS[flag].field_name] = _value(flag, FLAGS[flag], words)
+    elif flag in support.FIXED:
+        if [parse_word(word) for word in words] != [support.FIXED[flag]]:
+            raise UsageError(f"{flag} {' '.join(words)} is not supported. Use {flag} {support.FIXED[flag]}.")
+    elif flag in support.ALWAYS_ON:
+        parsed.inert[_attribute(flag)] = _value(flag, Flag(flag, bool), words)
+    elif flag in support.HINTS:
+        parsed.inert[_attribute(flag)] = parse_word(words[-1]) if words else True
+        parsed.hints.append(flag)
+    elif flag in _FEATURE_OF:
+        raise UsageError(f"{flag} is refused: {_FEATURE_OF[flag]} is not built. Leave the flag out.")
+    elif flag.startswith(_SGLANG_PREFIX):
+        name = _attribute(flag).removeprefix("sglang_")
+        if name in support.OWNED_SGLANG_OPTIONS:
+            raise UsageError(f"{flag} is set by the library: {support.OWNED_SGLANG_OPTIONS[name]}.")
+        parsed.sglang_options[name] = words
+    else:
+        known = [*FLAGS, *support.FIXED, *support.ALWAYS_ON, *support.HINTS, *_FEATURE_OF]
+        raise UsageError(f"Unknown flag {flag}.{suggestion(flag, known) or ' See --help.'}")
+
+
+def _value(spelling: str, flag: Flag, words: list[str]) -> Any:
+    if flag.kind is bool:
+        if words:
+            raise UsageError(f"{spelling} is a switch and takes no value, but '{words[0]}' follows it.")
+        return flag.switch_value
+    if not words:
+        raise UsageError(f"{spelling} needs a value.")
+    if flag.kind is list:
+        return words
+    if len(words) > 1:
+        raise UsageError(f"{spelling} takes one value, but got {words}. Quote a value that has spaces.")
+    if flag.kind is not dict:
+        return words[0]
+    try:
+        return json.loads(words[0])
+    except json.JSONDecodeError as error:
+        raise UsageError(f"""{spelling} takes JSON such as '{{"key": "value"}}', not '{words[0]}': {error}.""") from None

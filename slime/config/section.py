@@ -1,0 +1,18 @@
+"""The base of all config sections. Each field is also a flag: `rollout_seed` is `--rollout-seed`."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=())
+
+
+def option(default: Any, description: str, *, flag: str | None = None, **limits: Any) -> Any:
+    """Declares a field. `flag` is for a switch that turns a field off, such as `--disable-x` for `x`."""
+    return Field(default, description=description, json_schema_extra={"flag": flag} if flag else None, **limits)
+
+
+def flag_name(field_name: str) -> str:
+    return "--" + field_name.replace("_", "-")

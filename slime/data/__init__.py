@@ -1,0 +1,1 @@
+"""Prompts in, scheduled training data out."""

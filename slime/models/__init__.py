@@ -1,0 +1,1 @@
+"""Model families and their checkpoint formats."""

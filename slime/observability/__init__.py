@@ -1,0 +1,1 @@
+"""What a person and a dashboard see of a run."""

@@ -1,0 +1,1 @@
+"""Thin actors, and the cluster that they run on."""

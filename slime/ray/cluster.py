@@ -1,0 +1,87 @@
+"""Joins the user's Ray cluster, or starts a private one that stays on loopback."""
+
+import contextlib
+import logging
+import os
+import secrets
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from unittest import mock
+
+from slime.core.units import GIB
+
+_LOOPBACK = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # else Ray swaps 127.0.0.1 for the outward address
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "RAY_worker_niceness": "0",  # at Ray's default, any other load starves the actors
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "UCX_NET_DEVICES": "lo",
+}
+_TOKEN = secrets.token_hex(32)  # one per process, because Ray caches it
+
+
+def running_cluster_address() -> str | None:
+    """Set by `ray job submit`, or left by `ray start`. Another job's private cluster is never found."""
+    if address := os.environ.get("RAY_ADDRESS"):
+        return None if address == "local" else address
+    marker = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray", "ray_current_cluster")
+    return marker.read_text().strip() if marker.is_file() else None
+
+
+@contextlib.contextmanager
+def loopback_environment() -> Iterator[str]:
+    """Start Ray's processes in here. Yields a scratch folder for Ray, which lasts as long as the block.
+
+    Ray asks cloud metadata addresses where it runs, even with usage statistics off, unless the home folder has a
+    cluster file. So it gets a home that has one; `worker_environment` gives the real one back to the actors.
+    """
+    # Not the user's TMPDIR: Ray's socket paths must stay under about 100 characters.
+    with tempfile.TemporaryDirectory(prefix="slime-", dir="/tmp", ignore_cleanup_errors=True) as folder:
+        Path(folder, "ray_bootstrap_config.yaml").write_text("{}\n")
+        # By default Ray keeps its token in the home folder, where the actors would not find it.
+        token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _TOKEN}
+        with mock.patch.dict(os.environ, _LOOPBACK | token):
+            if "ray" in sys.modules:  # it read the variable when it was imported
+                sys.modules["ray._private.ray_constants"].ENABLE_RAY_CLUSTER = False  # type: ignore[attr-defined]
+            yield folder
+
+
+def scratch_home(folder: str) -> contextlib.AbstractContextManager[object]:
+    """Wrap the call that starts Ray's head, with the folder from `loopback_environment`."""
+    return mock.patch.dict(os.environ, HOME=folder)
+
+
+def worker_environment() -> dict[str, dict[str, str]]:
+    """The `runtime_env` under which actors find what the driver finds: its home folder, and its plugins."""
+    folders = [os.getcwd(), str(Path(__file__).parents[2]), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    search_path = os.pathsep.join(dict.fromkeys(os.path.abspath(folder) for folder in folders if folder))
+    return {"env_vars": {"HOME": str(Path.home()), "PYTHONPATH": search_path}}
+
+
+@contextlib.contextmanager
+def private_cluster(object_store_bytes: int = 2 * GIB) -> Iterator[str]:
+    """Starts Ray on this machine, connects to it, and yields its address."""
+    with loopback_environment() as folder:
+        import ray
+
+        runtime_env = worker_environment()
+        try:
+            with scratch_home(folder):
+                context = ray.init(
+                    address="local",
+                    _node_ip_address="127.0.0.1",
+                    _temp_dir=folder,
+                    include_dashboard=False,
+                    num_cpus=1,  # Ray starts an idle worker for each; our actors reserve none
+                    object_store_memory=object_store_bytes,
+                    runtime_env=runtime_env,
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                )
+            yield context.address_info["gcs_address"]
+        finally:
+            ray.shutdown()

@@ -1,0 +1,1 @@
+"""Moves a round's batch from the RolloutManager to the trainers."""

@@ -1,0 +1,1 @@
+"""THUDM/slime's import paths for plugins. Re-exports only."""

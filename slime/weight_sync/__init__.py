@@ -1,0 +1,1 @@
+"""Carries the trainer's weights into the engines."""
