@@ -1,0 +1,64 @@
+"""Hugging Face configs for random checkpoints: two tiny ones, and one for each file in `scripts/models/`."""
+
+from typing import Any
+
+
+def _model(
+    model_type: str, layers: int, hidden: int, ffn: int, heads: int, kv_heads: int, **rest: Any
+) -> dict[str, Any]:
+    return {
+        "model_type": model_type,
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": ffn,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "hidden_act": "silu",
+        "attention_dropout": 0.0,
+        "initializer_range": 0.02,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1_000_000,
+        "rope_scaling": None,
+        "torch_dtype": "bfloat16",
+        "use_cache": True,
+        **rest,
+    }
+
+
+_QWEN3 = {"head_dim": 128, "vocab_size": 151936, "max_position_embeddings": 40960, "attention_bias": False}
+# Awkward on purpose: the queries are wider than the residual stream, and the vocabulary needs padding. The weights
+# are large enough for a misplaced one to show in the logits. Seven layers is the least at which Eagle3's taps differ.
+_TINY = {
+    "head_dim": 32,
+    "vocab_size": 500,
+    "max_position_embeddings": 4096,
+    "initializer_range": 0.1,
+    "tie_word_embeddings": True,
+}
+_TINY_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True}
+_LLAMA3_1 = {
+    "vocab_size": 128256,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500_000.0,
+    "rope_scaling": {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+}
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "tiny": _model("qwen3", 7, 64, 96, 4, 2, **_TINY),
+    "tiny-moe": _model("qwen3_moe", 7, 64, 96, 4, 2, **_TINY | _TINY_EXPERTS | {"tie_word_embeddings": False}),
+    "qwen3-0.6B": _model("qwen3", 28, 1024, 3072, 16, 8, **_QWEN3, tie_word_embeddings=True),
+    "qwen3-1.7B": _model("qwen3", 28, 2048, 6144, 16, 8, **_QWEN3, tie_word_embeddings=True),
+    "qwen3-4B": _model("qwen3", 36, 2560, 9728, 32, 8, **_QWEN3, tie_word_embeddings=True),
+    "qwen3-8B": _model("qwen3", 36, 4096, 12288, 32, 8, **_QWEN3, tie_word_embeddings=False),
+    "qwen2.5-0.5B": _model(
+        "qwen2", 24, 896, 4864, 14, 2, vocab_size=151936, max_position_embeddings=32768, tie_word_embeddings=True
+    ),
+    "llama3.1-8B-Instruct": _model("llama", 32, 4096, 14336, 32, 8, **_LLAMA3_1, tie_word_embeddings=False),
+}

@@ -1,0 +1,216 @@
+"""Hugging Face folders with random weights, for tests and for machines with no network."""
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+
+from slime.core.errors import UsageError
+from slime.core.units import MIB, round_up
+from slime.models.byte_tokenizer import special_token_ids, write_tokenizer
+from slime.models.presets import PRESETS
+
+_ARCHITECTURES = {
+    "llama": "LlamaForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+}
+_SHARD_BYTES = 512 * MIB  # small, because one thread writes one shard
+_CHUNK_VALUES = 1 << 19
+_DRAFT_VOCAB_SIZE = 32000
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class _RandomTensor:
+    shape: tuple[int, ...]
+    mean: float
+    std: float
+    seed: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return 2 * math.prod(self.shape)
+
+    def chunks(self) -> Iterator[np.ndarray]:
+        """The bits of its bfloat16 values. A look-up of quantiles is several times faster than drawing normals."""
+        table, generator = _bfloat16_quantiles(self.mean, self.std), np.random.default_rng(self.seed)
+        for left in range(math.prod(self.shape), 0, -_CHUNK_VALUES):
+            yield table.take(generator.integers(len(table), size=min(left, _CHUNK_VALUES), dtype=np.uint16))
+
+
+Tensors = dict[str, _RandomTensor | np.ndarray]
+
+
+def make_random_checkpoint(
+    preset: str, folder: Path, eagle3_draft: Path | None = None, seed: int = 0, **config_overrides: Any
+) -> None:
+    """Writes a bf16 model with its tokenizer, and an Eagle3 draft for it if asked. Overrides go to `config.json`."""
+    config = _hf_config(preset, config_overrides)
+    if seed < 0:
+        raise UsageError(f"The seed {seed} is negative. Use 0 or more.")
+    _make_empty_folders([folder] if eagle3_draft is None else [folder, eagle3_draft])
+    shards = _split(_random_tensors(_model_shapes(config), config["initializer_range"], seed))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        jobs = [pool.submit(_write_draft, eagle3_draft, config, seed)] if eagle3_draft else []
+        largest_first = sorted(shards, key=lambda name: -_nbytes(shards[name]))
+        jobs += [pool.submit(_write_safetensors, folder / name, shards[name]) for name in largest_first]
+        try:
+            write_tokenizer(folder, config["vocab_size"], config["max_position_embeddings"])
+            for job in jobs:
+                job.result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+    index = {
+        "metadata": {"total_size": sum(map(_nbytes, shards.values()))},
+        "weight_map": {name: file for file, tensors in shards.items() for name in tensors},
+    }
+    _write_json(folder / "model.safetensors.index.json", index)
+    _write_json(folder / "generation_config.json", {key: config[key] for key in ("bos_token_id", "eos_token_id")})
+    _write_json(folder / "config.json", config)  # last, so that an unfinished folder is no model
+
+
+def _hf_config(preset: str, overrides: dict[str, Any]) -> dict[str, Any]:
+    if preset not in PRESETS:
+        raise UsageError(f"There is no preset '{preset}'. Choose one of {', '.join(PRESETS)}.")
+    config = PRESETS[preset] | overrides
+    if config["model_type"] not in _ARCHITECTURES:
+        raise UsageError(f"Cannot make a '{config['model_type']}' model. Choose one of {', '.join(_ARCHITECTURES)}.")
+    return {"architectures": [_ARCHITECTURES[config["model_type"]]]} | special_token_ids(config["vocab_size"]) | config
+
+
+def _make_empty_folders(folders: list[Path]) -> None:
+    if len({folder.resolve() for folder in folders}) < len(folders):
+        raise UsageError(f"The model and its draft cannot share {folders[0]}. Give each a folder.")
+    try:
+        for folder in folders:
+            if folder.exists() and any(folder.iterdir()):
+                raise UsageError(f"{folder} is not empty. Remove it, or name another folder.")
+        for folder in folders:
+            folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"Cannot use {error.filename} as a folder: {error.strerror}. Name another.") from None
+
+
+def _model_shapes(config: dict[str, Any]) -> Shapes:
+    hidden, vocabulary = config["hidden_size"], config["vocab_size"]
+    shapes: Shapes = {"model.embed_tokens.weight": (vocabulary, hidden)}
+    for layer in range(config["num_hidden_layers"]):
+        shapes |= _prefixed(f"model.layers.{layer}.", _layer_shapes(config, attention_input=hidden))
+    shapes["model.norm.weight"] = (hidden,)
+    if not config["tie_word_embeddings"]:
+        shapes["lm_head.weight"] = (vocabulary, hidden)
+    return shapes
+
+
+def _layer_shapes(config: dict[str, Any], attention_input: int) -> Shapes:
+    family, hidden, head = config["model_type"], config["hidden_size"], _head_dim(config)
+    query, key_value = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
+    shapes: Shapes = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
+    for name, width in ("q", query), ("k", key_value), ("v", key_value):
+        shapes[f"self_attn.{name}_proj.weight"] = (width, attention_input)
+        if family == "qwen2":
+            shapes[f"self_attn.{name}_proj.bias"] = (width,)
+    shapes["self_attn.o_proj.weight"] = (hidden, query)
+    if family.startswith("qwen3"):
+        shapes |= {"self_attn.q_norm.weight": (head,), "self_attn.k_norm.weight": (head,)}
+    if family != "qwen3_moe":
+        return shapes | _prefixed("mlp.", _mlp_shapes(hidden, config["intermediate_size"]))
+    shapes["mlp.gate.weight"] = (config["num_experts"], hidden)
+    for expert in range(config["num_experts"]):
+        shapes |= _prefixed(f"mlp.experts.{expert}.", _mlp_shapes(hidden, config["moe_intermediate_size"]))
+    return shapes
+
+
+def _mlp_shapes(hidden: int, inner: int) -> Shapes:
+    return {"gate_proj.weight": (inner, hidden), "up_proj.weight": (inner, hidden), "down_proj.weight": (hidden, inner)}
+
+
+def _head_dim(config: dict[str, Any]) -> int:
+    return config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+
+
+def _prefixed(prefix: str, shapes: Shapes) -> Shapes:
+    return {prefix + name: shape for name, shape in shapes.items()}
+
+
+def _write_draft(folder: Path, target: dict[str, Any], seed: int) -> None:
+    """One Llama layer over the target's features. It has no embedding, and a head for only some of the tokens."""
+    hidden, vocabulary = target["hidden_size"], target["vocab_size"]
+    size = min(_DRAFT_VOCAB_SIZE, vocabulary // 2)
+    config = {key: value for key, value in target.items() if key in PRESETS["tiny"] or key.endswith("_token_id")} | {
+        "architectures": ["LlamaForCausalLMEagle3"],
+        "model_type": "llama",
+        "num_hidden_layers": 1,
+        "head_dim": _head_dim(target),
+        "tie_word_embeddings": False,
+        "draft_vocab_size": size,
+    }
+    layer = _layer_shapes(config, attention_input=2 * hidden) | {"hidden_norm.weight": (hidden,)}
+    shapes: Shapes = {"fc.weight": (hidden, 3 * hidden), "norm.weight": (hidden,), "lm_head.weight": (size, hidden)}
+    weights = _random_tensors(shapes | _prefixed("midlayer.", layer), config["initializer_range"], seed)
+    kept = np.sort(np.random.default_rng(seed).choice(vocabulary, size, replace=False))
+    # Draft id i is the target's id i + d2t[i]. The widest type goes first, so that every tensor is aligned.
+    tensors = {"d2t": kept - np.arange(size), **weights, "t2d": np.isin(np.arange(vocabulary), kept)}
+    _write_safetensors(folder / "model.safetensors", tensors)
+    _write_json(folder / "config.json", config)
+
+
+def _random_tensors(shapes: Shapes, std: float, seed: int) -> Tensors:
+    return {
+        name: _RandomTensor(shape, float(name.endswith("norm.weight")), std, (seed, *name.encode()))
+        for name, shape in shapes.items()
+    }
+
+
+@cache
+def _bfloat16_quantiles(mean: float, std: float) -> np.ndarray:
+    normal, count = NormalDist(mean, std), 1 << 16
+    values = np.array([normal.inv_cdf((index + 0.5) / count) for index in range(count)], dtype=np.float32)
+    return ((values.view(np.uint32) + 0x8000) >> 16).astype("<u2")
+
+
+def _nbytes(tensors: Tensors) -> int:
+    return sum(tensor.nbytes for tensor in tensors.values())
+
+
+def _split(tensors: Tensors) -> dict[str, Tensors]:
+    """By file name. Even a tiny model gets several shards, so that tests read it as they would a large one."""
+    limit = min(_SHARD_BYTES, _nbytes(tensors) * 2 // 3)
+    shards: list[Tensors] = []
+    for name, tensor in tensors.items():
+        if not shards or _nbytes(shards[-1]) + tensor.nbytes > limit:
+            shards.append({})
+        shards[-1][name] = tensor
+    return {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
+
+
+def _write_safetensors(path: Path, tensors: Tensors) -> None:
+    """Chunk by chunk: the safetensors library would want the whole shard in memory."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name, tensor in tensors.items():
+        dtype = "BF16" if isinstance(tensor, _RandomTensor) else {"int64": "I64", "bool": "BOOL"}[tensor.dtype.name]
+        header[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": [offset, offset + tensor.nbytes]}
+        offset += tensor.nbytes
+    text = json.dumps(header).encode()
+    text = text.ljust(round_up(len(text), 8))
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for tensor in tensors.values():
+            for chunk in tensor.chunks() if isinstance(tensor, _RandomTensor) else [tensor]:
+                file.write(chunk.data)
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
