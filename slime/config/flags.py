@@ -134,4 +134,6 @@ def _value(spelling: str, flag: Flag, words: list[str]) -> Any:
     try:
         return json.loads(words[0])
     except json.JSONDecodeError as error:
-        raise UsageError(f"""{spelling} takes JSON such as '{{"key": "value"}}', not '{words[0]}': {error}.""") from None
+        raise UsageError(
+            f"""{spelling} takes JSON such as '{{"key": "value"}}', not '{words[0]}': {error}."""
+        ) from None

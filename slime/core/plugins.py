@@ -14,9 +14,7 @@ def load_function(path: str) -> Any:
     try:
         module = importlib.import_module(module_name)
     except ModuleNotFoundError as error:
-        raise UsageError(
-            f"Cannot import '{path}': {error}. Install it, or add its folder to PYTHONPATH."
-        ) from error
+        raise UsageError(f"Cannot import '{path}': {error}. Install it, or add its folder to PYTHONPATH.") from error
     if not hasattr(module, attribute):
         raise UsageError(f"Cannot import '{path}': {module.__file__} defines no '{attribute}'.")
     return getattr(module, attribute)

@@ -18,7 +18,9 @@ class SpecInfo:
 
     def add(self, meta_info: dict[str, Any]) -> None:
         # SGLang has used both spellings.
-        self.spec_accept_token_num += meta_info.get("spec_num_correct_drafts", meta_info.get("spec_accept_token_num", 0))
+        self.spec_accept_token_num += meta_info.get(
+            "spec_num_correct_drafts", meta_info.get("spec_accept_token_num", 0)
+        )
         self.spec_draft_token_num += meta_info.get("spec_num_proposed_drafts", meta_info.get("spec_draft_token_num", 0))
         self.spec_verify_ct += meta_info.get("spec_verify_ct", 0)
         self.completion_token_num += meta_info.get("completion_tokens", 0)

@@ -1,0 +1,63 @@
+"""The engine's side of the door."""
+
+import os
+import socket
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from slime.backends.door.receiver import WeightReceiver
+from slime.backends.door.wire import Wire
+from slime.backends.lifeline import DOOR_VARIABLE
+from slime.core.errors import RunError
+from slime.memory.fingerprint import ordered_fingerprints
+from slime.memory.process import settled_allocator_bytes
+
+_receiver = WeightReceiver()  # outlives a visit, so that the staging area is opened once
+
+
+@torch.no_grad()
+def visit(model: torch.nn.Module, role: str, loose_tensors: Mapping[str, torch.Tensor] | None = None) -> None:
+    """Serves one caller. Never raises: in SGLang that would kill the server. `loose_tensors` are audited too."""
+    commands: dict[str, Callable[..., Any]] = {"allocator_bytes": settled_allocator_bytes}
+    if role == "draft":  # no command writes to a draft
+        commands["audit"] = lambda borrowed: _audit(model, set(borrowed), loose_tensors or {})
+    else:
+        commands |= {
+            "addresses": lambda: [weight.data_ptr() for weight in model.parameters()],
+            "prepare": lambda **manifest: _receiver.prepare(model, **manifest),
+            "copy_bucket": _receiver.copy_bucket,
+            "fingerprints": lambda: _receiver.fingerprints(model),
+        }
+    wire = Wire(connection := socket.socket(socket.AF_UNIX))
+    try:
+        connection.connect(os.environ[DOOR_VARIABLE])
+        wire.send({"result": role})
+        while (message := wire.receive()) is not None:
+            wire.send(_answer(commands, message))
+    except OSError:
+        traceback.print_exc()  # the caller is gone, and has its own error to report
+    finally:
+        wire.close()
+
+
+def _answer(commands: Mapping[str, Callable[..., Any]], message: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return {"result": commands[message["command"]](**message["arguments"])}
+    except RunError as error:
+        return {"error": str(error)}
+    except Exception:
+        return {"error": traceback.format_exc()}
+
+
+def _audit(model: torch.nn.Module, borrowed: set[int], loose_tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+    """`borrowed` holds the addresses of the target's weights: a draft shares the embedding, and may share the head."""
+    tensors = {**dict(model.named_parameters()), **dict(model.named_buffers()), **loose_tensors}
+    own = {name: tensor for name, tensor in tensors.items() if tensor.data_ptr() not in borrowed}
+    return {
+        "borrowed": [name for name in tensors if name not in own],
+        "fingerprints": dict(zip(own, ordered_fingerprints(list(own.values())), strict=True)),
+        "nbytes": sum(tensor.nbytes for tensor in own.values()),
+    }

@@ -1,0 +1,77 @@
+"""The caller's side of the door. Needs no torch."""
+
+import contextlib
+import os
+import select
+import socket
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import Any
+
+from slime.backends.door.wire import Wire
+from slime.core.errors import RunError
+
+
+class Conversation:
+    """One visit of the engine, with one model: `role` is "draft" or "target"."""
+
+    def __init__(self, wire: Wire, engine_name: str) -> None:
+        self._wire, self._engine_name = wire, engine_name
+        self.role: str = self.result()
+
+    def ask(self, command: str, **arguments: Any) -> Any:
+        self.begin(command, **arguments)
+        return self.result()
+
+    def begin(self, command: str, **arguments: Any) -> None:
+        with self._hang_up_as_error():
+            self._wire.send({"command": command, "arguments": arguments})
+
+    def result(self) -> Any:
+        with self._hang_up_as_error():
+            if (reply := self._wire.receive()) is None:
+                raise ConnectionError("it hung up")
+        if "error" in reply:
+            raise RunError(f"{self._engine_name}: {reply['error']}")
+        return reply["result"]
+
+    @contextlib.contextmanager
+    def _hang_up_as_error(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(f"{self._engine_name} stopped answering in mid-call: {error}. See its log.") from error
+
+
+class Doorstep(contextlib.AbstractContextManager["Doorstep"]):
+    """Listens while a request is under way. Leaving it, by an error too, lets the engine go back to its work."""
+
+    def __init__(self, path: str, engine_name: str, timeout: float) -> None:
+        self._path, self._engine_name, self._timeout = path, engine_name, timeout
+        self._wire: Wire | None = None
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(path)
+        self._listener.listen()
+
+    def conversations(self, request: Future[Any]) -> Iterator[Conversation]:
+        """Ends after the target's visit, which is the last."""
+        while True:
+            while not select.select([self._listener], [], [], 0.05)[0]:
+                if request.done():  # it has its own deadline
+                    request.result()
+                    raise RunError(f"{self._engine_name} reported success, but never ran slime's weight loader.")
+            connection, _ = self._listener.accept()
+            connection.settimeout(self._timeout)
+            self._wire = Wire(connection)
+            conversation = Conversation(self._wire, self._engine_name)
+            yield conversation
+            self._wire.close()
+            if conversation.role == "target":
+                return
+
+    def __exit__(self, *_: object) -> None:
+        if self._wire:
+            self._wire.close()
+        self._listener.close()
+        with contextlib.suppress(FileNotFoundError):  # a dying engine removes its folder
+            os.unlink(self._path)

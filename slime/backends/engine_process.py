@@ -1,0 +1,104 @@
+"""Starts an engine's server, watches it, and stops it."""
+
+import contextlib
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from slime.backends.engine_client import EngineClient
+from slime.backends.engine_spec import EngineAddress, EngineSpec
+from slime.backends.lifeline import ADMIN_KEY_VARIABLE, DOOR_VARIABLE, LIFELINE_VARIABLE
+from slime.backends.sglang_utils.options import sglang_environment, sglang_options
+from slime.config.section import flag_name
+from slime.core.errors import RunError
+
+_LOG_TAIL_LINES = 25
+
+
+class EngineProcess:
+    """The server is a process group of its own, which dies with this object's process."""
+
+    def __init__(
+        self,
+        spec: EngineSpec,
+        log_path: Path,
+        name: str = "engine-0",
+        host: str = "127.0.0.1",
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
+        self._folder = tempfile.mkdtemp(prefix="slime-", dir="/tmp")  # private, and short enough for a socket
+        port = free_port(host)
+        self.address = EngineAddress(
+            name, f"http://{host}:{port}", f"{self._folder}/door", secrets.token_hex(16), log_path
+        )
+        if spec.kind == "sglang":
+            module, options, defaults = "sglang_utils.server", sglang_options(spec), sglang_environment(spec, host)
+        else:
+            module, options, defaults = "embedded", spec.common_options(), {}
+        options |= {"host": [host], "port": [str(port)]}
+        words = [word for option, values in options.items() for word in (flag_name(option), *values)]
+        read_end, self._lifeline = os.pipe()
+        private = {
+            LIFELINE_VARIABLE: str(read_end),
+            DOOR_VARIABLE: self.address.door,
+            ADMIN_KEY_VARIABLE: self.address.admin_key,
+        }
+        with log_path.open("ab") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-u", "-m", f"slime.backends.{module}", *words],
+                env=defaults | dict(os.environ) | dict(environment or {}) | private,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                pass_fds=[read_end],
+                start_new_session=True,
+            )
+        os.close(read_end)
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def wait_until_ready(self, timeout: float = 600) -> EngineAddress:
+        client, deadline = EngineClient(self.address), time.monotonic() + timeout
+        while not client.is_up():
+            self.check_alive()
+            if time.monotonic() > deadline:
+                raise RunError(
+                    f"{self.address.name} did not start within {timeout:.0f} s. If it is only slow, raise "
+                    f"--distributed-timeout-minutes. {self._log_tail()}"
+                )
+            time.sleep(0.1)
+        return self.address
+
+    def check_alive(self) -> None:
+        if (code := self._process.poll()) is not None:
+            raise RunError(f"{self.address.name} ended with exit code {code}. {self._log_tail()}")
+
+    def stop(self) -> None:
+        """An engine has no state worth a graceful end."""
+        if not os.path.isdir(self._folder):
+            return
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        os.close(self._lifeline)
+        shutil.rmtree(self._folder)
+        self._process.wait(timeout=60)
+
+    def _log_tail(self) -> str:
+        lines = self.address.log_path.read_text(errors="replace").splitlines()[-_LOG_TAIL_LINES:]
+        return "\n".join([f"The end of {self.address.log_path}:", *lines])
+
+
+def free_port(host: str) -> int:
+    with socket.socket() as probe:
+        probe.bind((host, 0))
+        return probe.getsockname()[1]

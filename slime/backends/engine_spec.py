@@ -1,0 +1,49 @@
+"""What an engine is started with, and how it is reached."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Speculation:
+    draft_dir: Path
+    num_steps: int = 3
+    topk: int = 1
+    num_draft_tokens: int = 4
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    kind: str  # "sglang" or "embedded"
+    model_dir: Path
+    device: str = "cpu"
+    dtype: str = "float32"
+    seed: int = 0
+    max_total_tokens: int = 8192
+    max_running_requests: int = 64
+    releases_memory: bool = True
+    speculation: Speculation | None = None
+    sglang_options: dict[str, list[str]] = field(default_factory=dict)
+
+    def common_options(self) -> dict[str, list[str]]:
+        """The server options that both engines take."""
+        options: dict[str, object] = {
+            "model_path": self.model_dir,
+            "dtype": self.dtype,
+            "random_seed": self.seed,
+            "max_total_tokens": self.max_total_tokens,
+            "max_running_requests": self.max_running_requests,
+        }
+        if self.speculation:
+            options["speculative_draft_model_path"] = self.speculation.draft_dir
+            options["speculative_num_steps"] = self.speculation.num_steps
+        return {name: [str(value)] for name, value in options.items()}
+
+
+@dataclass(frozen=True)
+class EngineAddress:
+    name: str
+    url: str
+    door: str  # a socket path, so it works on the engine's node only
+    admin_key: str = field(repr=False)
+    log_path: Path

@@ -1,0 +1,71 @@
+"""Workarounds for SGLang 0.5.17. They run in the engine's processes only."""
+
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import inspect
+import sys
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+# SGLang imports these GPU packages at start-up, and calls nothing of theirs for a text model on a CPU.
+_GPU_PACKAGES = {"torchvision": "0.28.0", "sgl_kernel": "0.4.5"}
+
+
+def hide_megatron() -> None:
+    """SGLang imports Megatron if it can, and that import puts torch_memory_saver in a mode without CUDA graphs."""
+    sys.modules["megatron"] = None  # type: ignore[assignment]
+
+
+def allow_running_on_cpu() -> None:
+    absent = {name: version for name, version in _GPU_PACKAGES.items() if importlib.util.find_spec(name) is None}
+    sys.meta_path.append(_AbsentPackages(absent))
+    torch.cuda.synchronize = lambda device=None: None  # /weights_checker calls it on any device
+
+
+def draft_token_maps(draft: Any) -> dict[str, torch.Tensor]:
+    """The token map is no buffer, and the copy that drafting reads belongs to a worker further up the call stack."""
+    maps = {"hot_token_id": draft.hot_token_id}
+    frame = inspect.currentframe()
+    while frame := frame.f_back if frame else None:
+        worker = getattr(frame.f_locals.get("self"), "draft_worker", None)
+        if hasattr(worker, "hot_token_id"):
+            maps["worker.hot_token_id"] = getattr(worker, "hot_token_id")  # noqa: B009
+            break
+    return {name: tensor for name, tensor in maps.items() if tensor is not None}
+
+
+class _Uncallable(type):
+    """A name from an absent package: fine in an import or an annotation, an error when it is used."""
+
+    def __getattr__(cls, name: str) -> type:
+        return _uncallable(cls.__name__, name)
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> None:
+        raise RuntimeError(f"SGLang called {cls.__name__}, which needs a GPU installation.")
+
+
+def _uncallable(owner: str, name: str) -> type:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return _Uncallable(f"{owner}.{name}", (), {})
+
+
+class _AbsentPackages(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def __init__(self, versions: dict[str, str]) -> None:
+        self._versions = versions
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: types.ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        absent = fullname.split(".")[0] in self._versions
+        return importlib.machinery.ModuleSpec(fullname, self, is_package=True) if absent else None
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        vars(module).update(
+            __version__=self._versions[module.__name__.split(".")[0]],
+            __getattr__=lambda name: _uncallable(module.__name__, name),
+        )

@@ -1,0 +1,32 @@
+"""Checksums of tensors' bits, computed where the tensors are. They catch accidents, not forgery."""
+
+from collections.abc import Sequence
+
+import torch
+
+_CHUNK_WORDS = 1 << 22
+
+
+def word_sums(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """One read of each tensor and no copy, strided or not. Blind to the order of the words."""
+    return torch.stack([_words(tensor).sum() for tensor in tensors]).tolist()
+
+
+def ordered_fingerprints(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Each word is weighted by its position, so a swap of two entries shows too."""
+    return [_ordered_fingerprint(_words(tensor.reshape(-1))) for tensor in tensors]
+
+
+def _ordered_fingerprint(words: torch.Tensor) -> int:
+    total = torch.zeros((), dtype=torch.int64, device=words.device)
+    for start in range(0, len(words), _CHUNK_WORDS):
+        chunk = words[start : start + _CHUNK_WORDS]
+        odd_weights = torch.arange(2 * start + 1, 2 * (start + len(chunk)), 2, device=words.device)
+        total += odd_weights.mul_(chunk).sum()
+    return int(total)
+
+
+def _words(tensor: torch.Tensor) -> torch.Tensor:
+    """Sums of int64 wrap around, and need no widened copy."""
+    row_bytes = tensor.shape[-1] * tensor.element_size()
+    return tensor.view(torch.uint8 if row_bytes % 8 else torch.int64)

@@ -1,0 +1,61 @@
+"""Large host buffers: of exact size, pinned once, and gone with their process however it ends."""
+
+import mmap
+import os
+import tempfile
+import weakref
+
+import torch
+
+from slime.core.errors import RunError
+from slime.core.units import format_bytes
+
+
+def private_buffer(nbytes: int, pin: bool) -> torch.Tensor:
+    """Zeroed bytes. Torch's own pinned allocator would round the size up to a power of two."""
+    mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if hasattr(mmap, "MADV_HUGEPAGE") and os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return _resident(mapping, pin, fresh=True)
+
+
+class SharedBuffer:
+    """Bytes that other processes of this node can map by `path`, as long as the creator keeps this object."""
+
+    def __init__(self, nbytes: int, pin: bool) -> None:
+        if hasattr(os, "memfd_create"):  # has no name to leave behind, and no /dev/shm limit
+            descriptor = os.memfd_create("slime")
+            self.path = f"/proc/{os.getpid()}/fd/{descriptor}"
+        else:
+            descriptor, self.path = tempfile.mkstemp(prefix="slime-")
+            weakref.finalize(self, os.unlink, self.path)
+        weakref.finalize(self, os.close, descriptor)
+        os.ftruncate(descriptor, nbytes)
+        self.bytes = _resident(mmap.mmap(descriptor, nbytes), pin, fresh=True)
+
+
+def open_shared_buffer(path: str, pin: bool) -> torch.Tensor:
+    with open(path, "r+b") as file:
+        return _resident(mmap.mmap(file.fileno(), 0), pin, fresh=False)
+
+
+def _resident(mapping: mmap.mmap, pin: bool, fresh: bool) -> torch.Tensor:
+    """Touches every page now, on all cores, so that the process does not seem to grow later."""
+    tensor = torch.frombuffer(mapping, dtype=torch.uint8)
+    if fresh:
+        tensor.zero_()
+    else:
+        tensor[:: mmap.PAGESIZE].max()
+    if pin:
+        runtime = torch.cuda.cudart()
+        if status := int(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0)):
+            raise RunError(
+                f"Cannot pin {format_bytes(tensor.nbytes)} of host memory (CUDA error {status}). "
+                "Free host memory, or raise the locked-memory limit (ulimit -l)."
+            )
+        _pinned.append(tensor)
+    return tensor
+
+
+# Unmapping memory that is still registered would leave CUDA with a dangling range.
+_pinned: list[torch.Tensor] = []

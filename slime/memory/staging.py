@@ -1,0 +1,47 @@
+"""The one area through which weights pass from a trainer to its engines: made once, opened once, reused."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from slime.core.units import round_up
+from slime.memory import cuda_ipc
+from slime.memory.host import SharedBuffer, open_shared_buffer
+
+ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class Staging:
+    bytes: torch.Tensor
+    handle: dict[str, Any]  # JSON, for `open_staging`
+    owner: SharedBuffer | None = None
+
+
+def create_staging(nbytes: int, on_card: bool, pin: bool) -> Staging:
+    if on_card:
+        block, handle = cuda_ipc.export_block(nbytes)
+        return Staging(block, {"cuda": handle, "nbytes": nbytes})
+    buffer = SharedBuffer(nbytes, pin)
+    # The id tells this area from an earlier one that had the same path.
+    return Staging(buffer.bytes, {"path": buffer.path, "pin": pin, "id": os.urandom(8).hex()}, buffer)
+
+
+def open_staging(handle: dict[str, Any]) -> Staging:
+    if "cuda" in handle:
+        return Staging(cuda_ipc.open_block(handle["cuda"], handle["nbytes"]), handle)
+    return Staging(open_shared_buffer(handle["path"], handle["pin"]), handle)
+
+
+def staged_views(staging: Staging, dtype: torch.dtype, shapes: Sequence[Sequence[int]]) -> list[torch.Tensor]:
+    """Tensors of these shapes, one after another. Both sides lay a bucket out with this."""
+    views, offset = [], 0
+    for shape in shapes:
+        nbytes = math.prod(shape) * dtype.itemsize
+        views.append(staging.bytes[offset : offset + nbytes].view(dtype).view(*shape))
+        offset += round_up(nbytes, ALIGNMENT)
+    return views
