@@ -1,0 +1,117 @@
+"""Cuts a round into optimizer steps and micro-batches, and shares those among the data-parallel ranks."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from slime.config.sections import TrainingConfig
+from slime.core.batch import COLUMNS, Batch, Layout
+from slime.core.errors import RunError
+from slime.data.balance import balanced_parts
+from slime.data.micro_batches import MicroBatch, SampleSizes, pack_by_tokens, split_to_multiple
+
+_REQUIRED = ("tokens", "loss_masks", "response_lengths", "rollout_ids")
+
+
+def split_round(train_data: Batch, training: TrainingConfig, dp_size: int, flops: Callable[[int], int]) -> list[Batch]:
+    """One shard for each rank. `flops` gives the cost of a forward pass over one sequence of that many tokens."""
+    _check_columns(train_data)
+    sizes = _sample_sizes(train_data, functools.cache(flops))
+    steps = _cut_into_steps(train_data["rollout_ids"], training.global_batch_size, dp_size)
+    plans = [_plan_step(step, sizes, training, dp_size) for step in steps]
+    mask_sums = [int(COLUMNS["loss_masks"].to_array(mask).sum()) for mask in train_data["loss_masks"]]
+    token_counts = [sum(max(mask_sums[sample], 1) for sample in step) for step in steps]
+    shards = []
+    for rank in range(dp_size):
+        batches = [batch for plan in plans for batch in plan[rank]]
+        partition = [sample for batch in batches for sample in batch]
+        local = itertools.count()
+        shards.append(
+            {name: _take(name, values, partition, len(sizes.tokens)) for name, values in train_data.items()}
+            | {
+                "total_lengths": list(sizes.tokens),
+                "partition": partition,
+                "micro_batch_indices": [[next(local) for _ in batch] for batch in batches],
+                "num_microbatches": [len(plan[rank]) for plan in plans],
+                "global_batch_sizes": [training.global_batch_size] * len(steps),
+                "step_token_counts": list(token_counts),
+            }
+        )
+    return shards
+
+
+def _check_columns(train_data: Batch) -> None:
+    if missing := [name for name in _REQUIRED if name not in train_data]:
+        raise RunError(f"The round lacks {', '.join(missing)}. Mend the function that made it.")
+    count = len(train_data["tokens"])
+    for name in COLUMNS.keys() & train_data.keys():
+        if COLUMNS[name].layout is Layout.SCHEDULE:
+            raise RunError(f"The round has a column {name}, which the schedule would overwrite. Rename it.")
+        if _length(train_data[name]) != count:
+            raise RunError(f"The column {name} must have one entry for each of the round's {count} samples.")
+
+
+def _sample_sizes(train_data: Batch, flops: Callable[[int], int]) -> SampleSizes:
+    tokens = [len(sample) for sample in train_data["tokens"]]
+    prompts = [total - int(response) for total, response in zip(tokens, train_data["response_lengths"], strict=True)]
+    groups = _as_list(train_data.get("group_indices", [None] * len(tokens)))
+    return SampleSizes(
+        tokens=tokens,
+        prompts=[sample if group is None else (group, prompts[sample]) for sample, group in enumerate(groups)],
+        flops=[flops(length) for length in tokens],
+        prompt_flops=[flops(length) for length in prompts],
+    )
+
+
+def _cut_into_steps(trajectory_ids: Sequence[int], step_size: int, dp_size: int) -> list[list[int]]:
+    """Trajectories after the last full step are left out."""
+    samples_of: dict[int, list[int]] = {}
+    for sample, trajectory in enumerate(_as_list(trajectory_ids)):
+        samples_of.setdefault(trajectory, []).append(sample)
+    trajectories = list(samples_of.values())
+    if len(trajectories) < step_size:
+        raise RunError(
+            f"The round has {len(trajectories)} trajectories, and a step takes {step_size}. Lower --global-batch-size, "
+            "or check that only samples of one trajectory share a Sample.rollout_id."
+        )
+    starts = range(0, len(trajectories) - step_size + 1, step_size)
+    steps = [list(itertools.chain.from_iterable(trajectories[start : start + step_size])) for start in starts]
+    if (fewest := min(map(len, steps))) < dp_size:
+        raise RunError(f"A step of {fewest} samples cannot feed {dp_size} ranks. Raise --global-batch-size.")
+    return steps
+
+
+def _plan_step(step: list[int], sizes: SampleSizes, training: TrainingConfig, dp_size: int) -> list[list[MicroBatch]]:
+    """The micro-batches of each rank."""
+    if training.use_dynamic_batch_size:
+        assert training.max_tokens_per_gpu is not None
+        batches = pack_by_tokens(step, sizes, training.max_tokens_per_gpu, dp_size)
+    else:
+        size = training.micro_batch_size
+        batches = [step[start : start + size] for start in range(0, len(step), size)]
+    batches = [sorted(batch) for batch in split_to_multiple(batches, sizes, dp_size)]
+    if not training.balance_data:
+        return [batches[rank::dp_size] for rank in range(dp_size)]
+    parts = balanced_parts([sizes.work(batch) for batch in batches], dp_size)
+    return [[batches[index] for index in part] for part in parts]
+
+
+def _take(name: str, values: Any, partition: list[int], count: int) -> Any:
+    """A rank's share of a column. A plugin's column is split if it has an entry per sample, and else sent whole."""
+    layout = COLUMNS[name].layout if name in COLUMNS else None
+    if layout in (Layout.VALUES, Layout.WHOLE_ROUND):
+        values = _as_list(values)
+    if layout is Layout.WHOLE_ROUND or _length(values) != count:
+        return values
+    return [values[sample] for sample in partition] if isinstance(values, list | tuple) else values[partition]
+
+
+def _length(values: Any) -> int | None:
+    return len(values) if isinstance(values, list | tuple) or getattr(values, "ndim", 0) else None
+
+
+def _as_list(values: Any) -> list[Any]:
+    if isinstance(values, list):
+        return values
+    return list(values) if isinstance(values, tuple) else values.tolist()

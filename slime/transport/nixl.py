@@ -1,0 +1,64 @@
+"""Ray Direct Transport over NIXL: readers copy a shard straight out of the producer's memory."""
+
+import time
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+import ray
+
+from slime.core.errors import UsageError
+from slime.transport.base import Transport
+from slime.transport.compat import forget_borrowed
+
+if TYPE_CHECKING:
+    import torch
+
+_OLDEST_RAY = (2, 61)
+_NIXL_BUILDS = ("nixl_cu13", "nixl_cu12", "nixl_rocm")
+
+
+class NixlTransport(Transport):
+    actor_options: ClassVar[dict[str, Any]] = {"enable_tensor_transport": True}
+    reads_in_place = True
+
+    @classmethod
+    def check(cls) -> None:
+        if tuple(map(int, ray.__version__.split(".")[:2])) < _OLDEST_RAY:
+            oldest = ".".join(map(str, _OLDEST_RAY))
+            raise UsageError(
+                f"--rollout-data-transport nixl needs Ray {oldest} or later, and this is {ray.__version__}. "
+                f"Run: pip install 'ray[default]>={oldest}'"
+            )
+        # Importing nixl would import torch.
+        if not find_spec("nixl") or not any(map(find_spec, _NIXL_BUILDS)):
+            raise UsageError("--rollout-data-transport nixl needs NIXL on every node. Run: pip install 'nixl>=1.5.1'")
+
+    def put(self, payload: np.ndarray) -> ray.ObjectRef:
+        # Each process that unpickles the inner reference keeps its metadata for good. Wrapped, it passes the driver by.
+        return ray.put([ray.put(_as_tensor(payload), _tensor_transport="nixl")])
+
+    def get(self, handle: ray.ObjectRef, into: np.ndarray, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        [reference] = ray.get(handle, timeout=timeout)
+        target = _as_tensor(into)
+        try:
+            ray.experimental.set_target_for_ref(reference, [target])
+            arrived = ray.get(reference, timeout=max(deadline - time.monotonic(), 0))
+        finally:
+            forget_borrowed(reference)
+        if arrived is not target:  # within the producer's own process, Ray returns the source
+            target.copy_(arrived)
+
+    def register(self, buffer: np.ndarray) -> None:
+        # Else Ray registers for each transfer, and then reconnects each time, which leaks a socket at both ends.
+        ray.experimental.register_nixl_memory(_as_tensor(buffer))
+
+    def unregister(self, buffer: np.ndarray) -> None:
+        ray.experimental.deregister_nixl_memory(_as_tensor(buffer))
+
+
+def _as_tensor(array: np.ndarray) -> "torch.Tensor":
+    import torch
+
+    return torch.from_numpy(array)

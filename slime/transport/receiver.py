@@ -1,0 +1,101 @@
+"""The trainer's end: fetches a shard into reused host memory, and takes it to the device in one copy."""
+
+import weakref
+
+import numpy as np
+import torch
+
+from slime.core.batch import Batch
+from slime.core.errors import RunError
+from slime.core.units import format_bytes
+from slime.transport.base import transport_class
+from slime.transport.buffers import capacity_for, host_buffer
+from slime.transport.sender import STAMP_BYTES, Ticket
+from slime.transport.unpacking import ShardReader
+
+
+class BatchReceiver:
+    """A batch is valid until the next `receive`. On a card, use it on the stream that was current then."""
+
+    def __init__(self, name: str, device: torch.device | str, timeout: float = 300) -> None:
+        self._name, self._timeout = name, timeout
+        self._transport = transport_class(name)()
+        self._host = np.empty(0, np.uint8)
+        # Blocks that were widened and, on a card, the copy of all blocks before them.
+        self._work = torch.empty(0, dtype=torch.uint8, device=device)
+        self._device = self._work.device  # with its index: the current card differs between threads
+        self._copied = torch.cuda.Event() if self._work.is_cuda else None
+        self._unpin: weakref.finalize | None = None
+
+    @property
+    def held_bytes(self) -> int:
+        return len(self._host) + len(self._work) - self.held_device_bytes
+
+    @property
+    def held_device_bytes(self) -> int:
+        return len(self._work) if self._work.is_cuda else 0
+
+    def receive(self, ticket: Ticket) -> Batch:
+        if self._copied is not None:
+            self._copied.synchronize()  # the card may still be reading the last batch from the host buffer
+        payload = self._fetch(ticket)
+        reader = ShardReader(payload[ticket.array_bytes : -STAMP_BYTES])
+        arrays = torch.from_numpy(payload)[: ticket.array_bytes]
+        if self._copied is None:
+            return reader.read(arrays, self._work_buffer(reader.widened_bytes))
+        work = self._work_buffer(len(arrays) + reader.widened_bytes)
+        on_card = work[: len(arrays)].copy_(arrays, non_blocking=True)
+        self._copied.record(torch.cuda.current_stream(self._device))
+        return reader.read(on_card, work[len(arrays) :])
+
+    def _fetch(self, ticket: Ticket) -> np.ndarray:
+        if len(self._host) < ticket.nbytes:
+            self._grow_host(ticket.nbytes)
+        payload = self._host[: ticket.nbytes]
+        payload[-STAMP_BYTES:] = 0
+        failure = f"The batch of round {ticket.rollout_id} did not arrive over {self._name}"
+        try:
+            self._transport.get(ticket.handle, payload, self._timeout)
+        except Exception as error:
+            raise RunError(
+                f"{failure}. The rollout manager may have died; see its log. {type(error).__name__}: {error}"
+            ) from error
+        if payload[-STAMP_BYTES:].tobytes() != ticket.stamp:
+            raise RunError(f"{failure} intact. Its round was released too early, or the transport is at fault.")
+        return payload
+
+    def _grow_host(self, nbytes: int) -> None:
+        if len(self._host):
+            self._transport.unregister(self._host)
+        if self._unpin:
+            self._unpin()
+        self._host = np.empty(0, np.uint8)  # the old one goes first
+        buffer = host_buffer(nbytes)
+        if self._copied is not None:
+            # Torch's pinned allocator would round up to a power of two, and keep each outgrown buffer.
+            with torch.cuda.device(self._device):
+                status = int(torch.cuda.cudart().cudaHostRegister(buffer.ctypes.data, len(buffer), 0))
+            if status:
+                raise RunError(
+                    f"Cannot pin {format_bytes(len(buffer))} of host memory for the batch (CUDA error {status}). "
+                    "Free host memory, or raise the locked-memory limit (ulimit -l)."
+                )
+            self._unpin = weakref.finalize(self, _unpin, buffer, self._copied, self._device)
+            self._unpin.atexit = False
+        self._transport.register(buffer)
+        self._host = buffer
+
+    def _work_buffer(self, nbytes: int) -> torch.Tensor:
+        if len(self._work) < nbytes:
+            self._work = self._work.new_empty(0)  # the old one goes first
+            if self._work.is_cuda:
+                self._work = self._work.new_empty(capacity_for(nbytes))
+            else:
+                self._work = torch.from_numpy(host_buffer(nbytes))
+        return self._work
+
+
+def _unpin(buffer: np.ndarray, copied: torch.cuda.Event, device: torch.device) -> None:
+    copied.synchronize()
+    with torch.cuda.device(device):
+        torch.cuda.cudart().cudaHostUnregister(buffer.ctypes.data)
