@@ -21,6 +21,8 @@ from slime.config.section import flag_name
 from slime.core.errors import RunError
 
 _LOG_TAIL_LINES = 25
+# glibc trims only its main heap fully, and memory has to be flat from round to round.
+_EMBEDDED_ENVIRONMENT = {"MALLOC_ARENA_MAX": "1"}
 
 
 class EngineProcess:
@@ -42,7 +44,7 @@ class EngineProcess:
         if spec.kind == "sglang":
             module, options, defaults = "sglang_utils.server", sglang_options(spec), sglang_environment(spec, host)
         else:
-            module, options, defaults = "embedded", spec.common_options(), {}
+            module, options, defaults = "embedded", spec.common_options(), _EMBEDDED_ENVIRONMENT
         options |= {"host": [host], "port": [str(port)]}
         words = [word for option, values in options.items() for word in (flag_name(option), *values)]
         read_end, self._lifeline = os.pipe()

@@ -1,1 +1,5 @@
-"""An engine for machines without a GPU, behind SGLang's routes."""
+"""A small engine for the CPU that serves SGLang's routes.
+
+`routes` (HTTP) -> `scheduler` (whose turn it is) -> `batcher` (one step of a batch) -> `policy` and `speculator`.
+The first two run on the event loop, the rest on one model thread.
+"""

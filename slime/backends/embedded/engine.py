@@ -1,0 +1,108 @@
+"""The models and their memory. After it is built, only the model thread calls this."""
+
+import hashlib
+from argparse import Namespace
+from collections.abc import Collection, Sequence
+
+import torch
+
+from slime.backends.door.inside import visit
+from slime.backends.embedded.batcher import Batcher
+from slime.backends.embedded.generation import Generation
+from slime.backends.embedded.messages import Refusal
+from slime.backends.embedded.policy import Policy
+from slime.backends.embedded.speculator import Speculator
+from slime.backends.embedded.tokenizer import Tokenizer
+from slime.memory.heap import trim_heap
+from slime.models.eagle3 import Eagle3Draft
+
+
+class Engine:
+    def __init__(self, options: Namespace) -> None:
+        capacity = options.max_total_tokens
+        self.tokenizer = Tokenizer(options.model_path)
+        self.policy = policy = Policy(options.model_path, getattr(torch, options.dtype), capacity)
+        self.draft = speculator = None
+        if folder := options.speculative_draft_model_path:
+            self.draft = Eagle3Draft(folder, policy.shape, policy.model.embed_tokens, policy.lm_head, capacity)
+            speculator = Speculator(self.draft, options.speculative_num_steps, capacity)
+        self.batcher = Batcher(policy, speculator, capacity, options.max_running_requests, options.random_seed)
+        self._caches = [self.batcher.cache, speculator.cache] if speculator else [self.batcher.cache]
+        self.weight_version = "default"
+        self._released: set[str] = set()
+        self._needs_sync = False
+        trim_heap()
+
+    def step(self, generations: Sequence[Generation], admit: bool) -> None:
+        """Moves the unfinished `generations` on. Without `admit`, only those that already run."""
+        for generation in generations:
+            generation.weight_version = self.weight_version
+            if generation.abort_wanted and not generation.done:
+                generation.finish_reason = {"type": "abort", "message": "Aborted"}
+        waiting = [each for each in generations if admit and not each.done and each not in self.batcher.running]
+        if obstacle := self._obstacle():
+            for generation in waiting:
+                generation.refusal = obstacle
+        else:
+            self.batcher.step(waiting)
+
+    def release(self, tags: Collection[str]) -> None:
+        if "weights" in tags:
+            self.release_weights()
+            self._needs_sync = True
+        if "kv_cache" in tags:
+            self.release_kv_cache()
+        self._released.update(tags)
+        trim_heap()
+
+    def resume(self, tags: Collection[str]) -> None:
+        """What was not released stays as it is."""
+        released = self._released.intersection(tags)
+        if "weights" in released:
+            self.resume_weights()
+        if "kv_cache" in released:
+            self.resume_kv_cache()
+        self._released -= released
+
+    def release_weights(self) -> None:
+        """The policy's, with no backup. The draft's own stay: nothing could bring them back."""
+        self.policy.region.release()
+
+    def resume_weights(self) -> None:
+        self.policy.region.resume()
+
+    def release_kv_cache(self) -> None:
+        for cache in self._caches:
+            cache.region.release()
+
+    def resume_kv_cache(self) -> None:
+        for cache in self._caches:
+            cache.region.resume()
+
+    def come_to_door(self, with_draft: bool, weight_version: str | None) -> None:
+        """A visit with a `weight_version` is a sync. One without only reads, so it may come at any time."""
+        if weight_version is not None and "weights" in self._released:
+            raise Refusal("The weights are released. Resume them before a sync.")
+        if self.draft and with_draft:
+            visit(self.draft, "draft")
+        visit(self.policy, "target")
+        if weight_version is not None:
+            self.weight_version, self._needs_sync = weight_version, False
+
+    def checksums(self) -> dict[str, str]:
+        if "weights" in self._released:
+            raise Refusal("The weights are released. Resume them first.")
+        weights = dict(self.policy.named_parameters())
+        if self.draft:
+            weights.update(self.draft.named_parameters("draft"))
+        return {
+            name: hashlib.sha256(weight.view(torch.uint8).numpy().data).hexdigest()[:16]
+            for name, weight in weights.items()
+        }
+
+    def _obstacle(self) -> str | None:
+        if missing := sorted(self._released - {"cuda_graph"}):
+            return f"The engine has released its {' and '.join(missing)}. Call /resume_memory_occupation first."
+        if self._needs_sync:
+            return "The weights were released, and no sync has replaced them yet."
+        return None

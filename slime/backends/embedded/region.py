@@ -1,0 +1,35 @@
+"""Memory that goes back to the system while its tensors keep their addresses, as with torch_memory_saver."""
+
+import itertools
+import math
+import mmap
+import os
+from collections.abc import Sequence
+
+import torch
+
+from slime.core.units import round_up
+
+_CACHE_LINE = 64
+
+
+class Region:
+    """Holds one tensor for each of `shapes`. They are zero at first, and after a `resume`."""
+
+    def __init__(self, shapes: Sequence[Sequence[int]], dtype: torch.dtype) -> None:
+        sizes = [round_up(math.prod(shape) * dtype.itemsize, _CACHE_LINE) for shape in shapes]
+        self._mapping = mmap.mmap(-1, sum(sizes), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        if os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
+            self._mapping.madvise(mmap.MADV_HUGEPAGE)
+        self.tensors = [
+            torch.frombuffer(self._mapping, dtype=dtype, count=math.prod(shape), offset=offset).view(*shape)
+            for shape, offset in zip(shapes, itertools.accumulate(sizes, initial=0), strict=False)
+        ]
+        self.resume()
+
+    def release(self) -> None:
+        self._mapping.madvise(mmap.MADV_DONTNEED)
+
+    def resume(self) -> None:
+        """Touches every page now, so that the process does not seem to grow later."""
+        torch.frombuffer(self._mapping, dtype=torch.uint8).zero_()

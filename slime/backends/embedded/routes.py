@@ -1,0 +1,147 @@
+"""SGLang's HTTP routes, as far as RL needs them, with SGLang's replies."""
+
+import hashlib
+import hmac
+import json
+from collections.abc import Awaitable, Callable
+from typing import Any, get_args
+
+from aiohttp import web
+from pydantic import ValidationError
+
+from slime import __version__
+from slime.backends.embedded import messages
+from slime.backends.embedded.engine import Engine
+from slime.backends.embedded.generation import Generation
+from slime.backends.embedded.messages import Message, Refusal
+from slime.backends.embedded.scheduler import Scheduler
+from slime.backends.engine_client import DOOR_LOADER
+
+_LARGEST_BODY = 64 << 20
+_ALL_TAGS = get_args(messages.Tag)
+
+# Gets the parsed body. Returns JSON, or plain text.
+Handler = Callable[[Any], Awaitable[dict[str, Any] | str | None]]
+
+
+class Routes:
+    def __init__(self, engine: Engine, scheduler: Scheduler, settings: dict[str, Any]) -> None:
+        self._engine, self._scheduler, self._settings = engine, scheduler, settings
+
+    def application(self, admin_key: str | None) -> web.Application:
+        """Without an `admin_key`, the routes that need one are closed to all."""
+        public: dict[str, tuple[type[Message], Handler]] = {
+            "generate": (messages.Generate, self._generate),
+            "health": (Message, self._health),
+            "health_generate": (Message, self._health_generate),
+            "model_info": (Message, self._model_info),
+            "server_info": (Message, self._server_info),
+        }
+        admin: dict[str, tuple[type[Message], Handler]] = {
+            "flush_cache": (Message, self._flush_cache),
+            "abort_request": (messages.Abort, self._abort),
+            "pause_generation": (messages.Pause, self._pause),
+            "continue_generation": (Message, self._continue),
+            "release_memory_occupation": (messages.Occupation, self._release),
+            "resume_memory_occupation": (messages.Occupation, self._resume),
+            "weights_checker": (messages.CheckWeights, self._check_weights),
+            "update_weights_from_tensor": (messages.UpdateWeights, self._update_weights),
+        }
+
+        async def serve(request: web.Request) -> web.Response:
+            if (name := request.match_info["name"]) not in public | admin:
+                return _error(404, f"The embedded engine has no route /{name}.")
+            if name in admin and not _carries_key(request, admin_key):
+                return _error(401, "Unauthorized: send the engine's admin key as a Bearer token.")
+            return await _answer(request, *(public | admin)[name])
+
+        application = web.Application(client_max_size=_LARGEST_BODY)
+        application.add_routes([web.get("/{name:.*}", serve), web.post("/{name:.*}", serve)])
+        return application
+
+    async def _generate(self, body: messages.Generate) -> dict[str, Any]:
+        engine = self._engine
+        generation = Generation(body, engine.tokenizer, engine.policy.shape.vocab_size, engine.batcher.longest)
+        await self._scheduler.generate(generation)
+        return generation.reply()
+
+    async def _health(self, _: Message) -> str:
+        return ""
+
+    async def _health_generate(self, _: Message) -> str:
+        one_token = messages.SamplingParams.model_validate({"max_new_tokens": 1})
+        await self._generate(messages.Generate(input_ids=[0], sampling_params=one_token))
+        return ""
+
+    async def _model_info(self, _: Message) -> dict[str, Any]:
+        paths = dict.fromkeys(["model_path", "tokenizer_path"], self._settings["model_path"])
+        return paths | {"is_generation": True, "weight_version": self._engine.weight_version}
+
+    async def _server_info(self, _: Message) -> dict[str, Any]:
+        tokens = self._settings["max_total_tokens"]
+        return self._settings | {"max_total_num_tokens": tokens, "version": f"slime-embedded-{__version__}"}
+
+    async def _flush_cache(self, _: Message) -> str:
+        self._refuse_if_busy()
+        return "Cache flushed.\n"  # a prompt leaves the cache with its last request
+
+    async def _abort(self, body: messages.Abort) -> str:
+        self._scheduler.abort(lambda generation: body.abort_all or generation.rid == body.rid)
+        return ""
+
+    async def _pause(self, _: messages.Pause) -> dict[str, Any]:
+        await self._scheduler.pause()
+        return {"message": "Paused.", "status": "ok"}
+
+    async def _continue(self, _: Message) -> dict[str, Any]:
+        self._scheduler.unpause()
+        return {"message": "Continued.", "status": "ok"}
+
+    async def _release(self, body: messages.Occupation) -> None:
+        self._refuse_if_busy()
+        await self._scheduler.when_idle(self._engine.release, body.tags or _ALL_TAGS)
+
+    async def _resume(self, body: messages.Occupation) -> None:
+        await self._scheduler.when_idle(self._engine.resume, body.tags or _ALL_TAGS)
+
+    async def _check_weights(self, _: messages.CheckWeights) -> dict[str, Any]:
+        checksums = await self._scheduler.when_idle(self._engine.checksums)
+        total = hashlib.sha256(json.dumps(checksums, sort_keys=True).encode()).hexdigest()
+        ranks = [{"checksums": checksums, "per_gpu_checksum": total}]
+        return {"success": True, "message": "Success.", "ranks": ranks, "per_engine_checksum": total}
+
+    async def _update_weights(self, body: messages.UpdateWeights) -> dict[str, Any]:
+        if body.load_format != DOOR_LOADER:
+            raise Refusal(f"The embedded engine unpickles nothing. Use WeightSender, whose format is {DOOR_LOADER}.")
+        await self._scheduler.when_idle(self._engine.come_to_door, not body.disable_draft_model, body.weight_version)
+        return {"success": True, "message": "Success."}
+
+    def _refuse_if_busy(self) -> None:
+        if self._scheduler.busy:
+            raise Refusal("Requests are running. Wait for them, or abort them.")
+
+
+async def _answer(request: web.Request, kind: type[Message], handler: Handler) -> web.Response:
+    try:
+        body = kind.model_validate_json(await request.read() or b"{}")
+    except ValidationError as error:
+        return _error(400, "; ".join(map(_describe, error.errors())))
+    try:
+        result = await handler(body)
+    except Refusal as refusal:
+        return _error(400, str(refusal))
+    return web.Response(text=result) if isinstance(result, str) else web.json_response(result)
+
+
+def _carries_key(request: web.Request, key: str | None) -> bool:
+    given = request.headers.get("Authorization", "").encode(errors="replace")
+    return bool(key) and hmac.compare_digest(given, f"Bearer {key}".encode())
+
+
+def _describe(fault: Any) -> str:
+    cause = "the embedded engine does not support it" if fault["type"] == "extra_forbidden" else fault["msg"]
+    return f"{'.'.join(map(str, fault['loc'])) or 'body'}: {cause}"
+
+
+def _error(status: int, message: str) -> web.Response:
+    return web.json_response({"error": {"message": message}}, status=status)

@@ -1,0 +1,122 @@
+"""Checks before launch that an Eagle3 draft fits its target. SGLang would skip a missing weight in silence."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import safe_open
+
+from slime.config.draft_shape import (
+    DraftShape,
+    draft_shape_from_hf,
+    draft_weight_name,
+    draft_weight_shapes,
+    tapped_layers,
+)
+from slime.config.shape import ModelShape, read_hf_config
+from slime.core.errors import UsageError
+
+_OTHER_DRAFT = "Use a draft that was trained for this model."
+_DOWNLOAD_AGAIN = "Download the draft again."
+
+
+def check_draft(folder: Path, target: ModelShape) -> DraftShape:
+    config = read_hf_config(folder)
+    if not any("Eagle3" in name for name in config.get("architectures") or []):
+        raise UsageError(
+            f"{folder} is no Eagle3 draft: its architectures are {config.get('architectures')}. "
+            "Name a draft whose config.json says LlamaForCausalLMEagle3."
+        )
+    shape = draft_shape_from_hf(folder)
+    _check_config(folder, config, target)
+    stored, offsets = _read_index(folder)
+    for name, expected in draft_weight_shapes(config).items():
+        if name not in stored:
+            raise UsageError(f"The draft in {folder} lacks the weight {name}. {_DOWNLOAD_AGAIN}")
+        if stored[name] != expected:
+            raise UsageError(
+                f"In the draft in {folder}, {name} is {list(stored[name])}, but its config.json implies "
+                f"{list(expected)}. {_DOWNLOAD_AGAIN}"
+            )
+    _check_token_map(folder, offsets, shape.draft_vocab_size, target.vocab_size)
+    return shape
+
+
+def draft_files(folder: Path) -> list[Path]:
+    files = sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+    if not files:
+        raise UsageError(f"{folder} has no model.safetensors and no pytorch_model.bin. {_DOWNLOAD_AGAIN}")
+    return files
+
+
+def _check_config(folder: Path, config: dict[str, Any], target: ModelShape) -> None:
+    for key, wanted in {
+        "hidden_size": target.hidden_size,
+        "target_hidden_size": target.hidden_size,
+        "vocab_size": target.vocab_size,
+    }.items():
+        if config.get(key, wanted) != wanted:
+            raise UsageError(f"The draft in {folder} has {key} {config[key]}, the model {wanted}. {_OTHER_DRAFT}")
+    taps = tapped_layers(config, target.num_layers)
+    if len(set(taps) & set(range(target.num_layers))) < len(taps):
+        raise UsageError(
+            f"The draft in {folder} reads the inputs of layers {taps}, which are not {len(taps)} different ones "
+            f"among the model's {target.num_layers}. {_OTHER_DRAFT}"
+        )
+    if config.get("tie_word_embeddings") and config.get("draft_vocab_size") not in (None, target.vocab_size):
+        raise UsageError(
+            f"The draft in {folder} has a vocabulary of its own, so its head cannot be the embedding. "
+            "Set tie_word_embeddings to false in its config.json."
+        )
+
+
+def _check_token_map(folder: Path, offsets: np.ndarray | None, size: int, vocabulary: int) -> None:
+    """Draft id i is the target's id i + d2t[i]. A draft with the whole vocabulary needs no map."""
+    if offsets is None:
+        if size != vocabulary:
+            raise UsageError(
+                f"The draft in {folder} knows {size} of the {vocabulary} tokens, but has no d2t to say which. "
+                + _DOWNLOAD_AGAIN
+            )
+        return
+    if offsets.shape != (size,) or offsets.dtype.kind != "i":
+        raise UsageError(
+            f"The d2t in {folder} is {list(offsets.shape)} in {offsets.dtype}, not {size} integers. {_DOWNLOAD_AGAIN}"
+        )
+    ids = offsets + np.arange(size)
+    if len(outside := np.flatnonzero((ids < 0) | (ids >= vocabulary))):
+        raise UsageError(
+            f"The d2t in {folder} maps draft token {outside[0]} to {ids[outside[0]]}, outside the model's "
+            f"{vocabulary} tokens. {_OTHER_DRAFT}"
+        )
+    if len(np.unique(ids)) < size:
+        raise UsageError(f"The d2t in {folder} maps several draft tokens to one token. {_DOWNLOAD_AGAIN}")
+
+
+def _read_index(folder: Path) -> tuple[dict[str, tuple[int, ...]], np.ndarray | None]:
+    """The shape of each tensor, and d2t. No weight is read."""
+    shapes, offsets = {}, None
+    for path in draft_files(folder):
+        read = _index_safetensors if path.suffix == ".safetensors" else _index_pickle
+        try:
+            stored, found = read(path)
+        except Exception as error:  # a damaged file fails in many ways
+            raise UsageError(f"Cannot read {path}: {str(error)[:300]}. {_DOWNLOAD_AGAIN}") from None
+        shapes |= {draft_weight_name(name): tuple(shape) for name, shape in stored.items()}
+        offsets = offsets if found is None else found
+    return shapes, offsets
+
+
+def _index_safetensors(path: Path) -> tuple[dict[str, Any], np.ndarray | None]:
+    with safe_open(path, "numpy") as file:
+        names = file.keys()
+        maps = (file.get_tensor(name) for name in names if draft_weight_name(name) == "d2t")
+        return {name: file.get_slice(name).get_shape() for name in names}, next(maps, None)
+
+
+def _index_pickle(path: Path) -> tuple[dict[str, Any], np.ndarray | None]:
+    import torch  # takes seconds
+
+    tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    maps = (tensor.numpy() for name, tensor in tensors.items() if draft_weight_name(name) == "d2t")
+    return {name: tensor.shape for name, tensor in tensors.items()}, next(maps, None)

@@ -1,0 +1,86 @@
+"""The parts of a Llama-like decoder, for generation only, with Hugging Face's names. Weights start out unset.
+
+Activations are packed, one row for each token. Whoever owns the KV cache supplies the attention itself.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from slime.config.shape import ModelShape
+
+# (layer, queries, keys, values) -> what the queries read. Each tensor is [tokens, heads, head width].
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+
+
+def _unset(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape), requires_grad=False)
+
+
+class Matrix(nn.Module):
+    def __init__(self, rows: int, columns: int, bias: bool = False) -> None:
+        super().__init__()
+        self.weight = _unset(rows, columns)
+        self.bias = _unset(rows) if bias else None
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return functional.linear(inputs, self.weight, self.bias)
+
+
+class Norm(nn.Module):
+    def __init__(self, width: int, epsilon: float) -> None:
+        super().__init__()
+        self.weight, self._epsilon = _unset(width), epsilon
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return functional.rms_norm(inputs, self.weight.shape, self.weight, self._epsilon)
+
+
+class Mlp(nn.Module):
+    def __init__(self, shape: ModelShape) -> None:
+        super().__init__()
+        self.gate_proj = Matrix(shape.ffn_hidden_size, shape.hidden_size)
+        self.up_proj = Matrix(shape.ffn_hidden_size, shape.hidden_size)
+        self.down_proj = Matrix(shape.hidden_size, shape.ffn_hidden_size)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.down_proj(functional.silu(self.gate_proj(inputs), inplace=True).mul_(self.up_proj(inputs)))
+
+
+class Attention(nn.Module):
+    def __init__(self, shape: ModelShape, layer: int, input_width: int) -> None:
+        super().__init__()
+        self._layer, self._head_width = layer, shape.kv_channels
+        self.q_proj = Matrix(shape.query_width, input_width, shape.add_qkv_bias)
+        self.k_proj = Matrix(shape.kv_width, input_width, shape.add_qkv_bias)
+        self.v_proj = Matrix(shape.kv_width, input_width, shape.add_qkv_bias)
+        self.o_proj = Matrix(shape.hidden_size, shape.query_width)
+        self.q_norm = Norm(shape.kv_channels, shape.norm_epsilon) if shape.qk_layernorm else nn.Identity()
+        self.k_norm = Norm(shape.kv_channels, shape.norm_epsilon) if shape.qk_layernorm else nn.Identity()
+
+    def forward(self, inputs: Tensor, rotation: Tensor, attend: Attend) -> Tensor:
+        """`rotation` holds each token's row of the `rotary_cache`."""
+        heads = (len(inputs), -1, self._head_width)
+        queries = _rotate(self.q_norm(self.q_proj(inputs).reshape(heads)), rotation)
+        keys = _rotate(self.k_norm(self.k_proj(inputs).reshape(heads)), rotation)
+        return self.o_proj(attend(self._layer, queries, keys, self.v_proj(inputs).reshape(heads)).flatten(1))
+
+
+def rotary_cache(shape: ModelShape, length: int, dtype: torch.dtype) -> Tensor:
+    """[position, cosine or signed sine, head width]."""
+    frequencies = 1.0 / shape.rotary_base ** (torch.arange(0, shape.kv_channels, 2) / shape.kv_channels)
+    if scaling := shape.rope_scaling:
+        # Waves that turn often within the original context stay, slow ones are stretched, the rest are blended.
+        turns = scaling.original_max_position_embeddings * frequencies / (2 * math.pi)
+        kept = ((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1)
+        frequencies = torch.lerp(frequencies / scaling.factor, frequencies, kept)
+    angles = torch.arange(length)[:, None] * frequencies
+    cosines, sines = angles.cos(), angles.sin()
+    return torch.stack([torch.cat([cosines, cosines], 1), torch.cat([-sines, sines], 1)], 1).to(dtype)
+
+
+def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
+    return torch.addcmul(heads * rotation[:, :1], heads.roll(heads.shape[-1] // 2, -1), rotation[:, 1:])
