@@ -1,0 +1,18 @@
+# The shape of Qwen/Qwen3-1.7B. Source this file, and pass "${MODEL_ARGS[@]}".
+MODEL_ARGS=(
+    --num-layers 28
+    --hidden-size 2048
+    --ffn-hidden-size 6144
+    --num-attention-heads 16
+    --group-query-attention
+    --num-query-groups 8
+    --kv-channels 128
+    --vocab-size 151936
+    --swiglu
+    --disable-bias-linear
+    --qk-layernorm
+    --normalization RMSNorm
+    --norm-epsilon 1e-6
+    --use-rotary-position-embeddings
+    --rotary-base 1000000
+)

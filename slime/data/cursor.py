@@ -1,0 +1,83 @@
+"""Which prompts come next, and how a resumed run knows."""
+
+import copy
+import random
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+
+from slime.config.sections import DataConfig
+from slime.core.sample import Sample
+from slime.data.prompt_rows import PromptRow
+from slime.data.versioned_files import load_versioned, save_versioned
+
+
+@dataclass
+class Position:
+    """The names are those of THUDM/slime's file."""
+
+    sample_offset: int = 0  # prompts taken in this epoch
+    epoch_id: int = 0
+    sample_group_index: int = 0
+    sample_index: int = 0
+
+
+class PromptCursor:
+    def __init__(self, rows: Sequence[PromptRow], data: DataConfig) -> None:
+        self._rows, self._data = rows, data
+        self._move_to(Position())
+
+    @property
+    def position(self) -> Position:
+        return replace(self._at)
+
+    def take(self, group_size: int) -> tuple[PromptRow, list[Sample]]:
+        """The next prompt, and a fresh sample for each response to it."""
+        if self._at.sample_offset >= len(self._rows):
+            self._move_to(replace(self._at, sample_offset=0, epoch_id=self._at.epoch_id + 1))
+        at = self._at
+        row = self._rows[self._order[at.sample_offset]]
+        blank = Sample(
+            group_index=at.sample_group_index,
+            prompt=row.prompt,
+            label=row.label,
+            metadata=row.metadata,
+            apply_chat_template_kwargs=self._data.apply_chat_template_kwargs,
+        )
+        # Deep copies: what a plugin writes into one sample must reach neither its group nor the next epoch.
+        group = [copy.deepcopy(replace(blank, index=at.sample_index + offset)) for offset in range(group_size)]
+        at.sample_offset += 1
+        at.sample_group_index += 1
+        at.sample_index += group_size
+        return row, group
+
+    def save(self, folder: str, rollout_id: int, position: Position) -> None:
+        save_versioned(_path(folder, rollout_id), asdict(position) | {"metadata": {}, "order": self._order_facts()})
+
+    def load(self, folder: str, rollout_id: int) -> list[str]:
+        """Returns notices."""
+        path = _path(folder, rollout_id)
+        if not path.exists():
+            return [f"The data cursor {path} is missing, so the prompts start again from the first."]
+        names = tuple(field.name for field in fields(Position))
+        saved = load_versioned(path, "data cursor", names)
+        self._move_to(Position(**{name: saved[name] for name in names}))
+        now = self._order_facts()
+        if (then := saved.get("order", now)) != now:
+            return [f"The data cursor was saved for {then}, but this run has {now}. Prompts may repeat or be missed."]
+        return []
+
+    def _move_to(self, position: Position) -> None:
+        self._at = position
+        self._order: Sequence[int] = range(len(self._rows))
+        if self._data.rollout_shuffle:
+            self._order = order = list(self._order)
+            random.Random(self._data.rollout_seed + position.epoch_id).shuffle(order)
+
+    def _order_facts(self) -> str:
+        order = f"shuffled with seed {self._data.rollout_seed}" if self._data.rollout_shuffle else "in file order"
+        return f"{len(self._rows)} prompts {order}"
+
+
+def _path(folder: str, rollout_id: int) -> Path:
+    return Path(folder) / "rollout" / f"global_dataset_state_dict_{rollout_id}.pt"

@@ -1,0 +1,109 @@
+"""Finds the prompt, label, metadata and tools in each row. Needs no tokenizer."""
+
+import json
+import reprlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from slime.config.section import flag_name
+from slime.config.sections import DataConfig
+from slime.core.errors import UsageError
+from slime.data.prompt_files import read_rows
+
+_ABSENT: Any = object()
+
+
+@dataclass(slots=True)
+class PromptRow:
+    place: str
+    prompt: str | list[dict[str, Any]]
+    label: Any
+    metadata: dict[str, Any]  # with the row's tools, if it has any
+
+
+def read_prompt_rows(data: DataConfig) -> Iterator[PromptRow]:
+    # An optional column may be absent from any row, but one that the user named must be somewhere.
+    unseen = {name for name in ("metadata_key", "tool_key") if getattr(data, name) != getattr(DataConfig(), name)}
+    row = None
+    for place, row in read_rows(str(data.prompt_data)):
+        unseen = {name for name in unseen if _cell(row, getattr(data, name)) is _ABSENT}
+        prompt = _checked_prompt(_required_cell(row, data, "input_key", place), data.input_key, place)
+        label = _required_cell(row, data, "label_key", place) if data.label_key else None
+        metadata = _optional_cell(row, data, "metadata_key", dict, place) or {}
+        if tools := _optional_cell(row, data, "tool_key", list, place):
+            metadata = metadata | {"tools": tools}
+        yield PromptRow(place, prompt, label, metadata)
+    if row is None:
+        raise UsageError(f"--prompt-data {data.prompt_data} has no rows. Name a file, or a selection, that has some.")
+    if unseen:
+        raise _no_column(str(data.prompt_data), row, data, min(unseen))
+
+
+def _cell(row: dict[str, Any], key: str) -> Any:
+    """`a.b` is a column of that name, or else the field `b` of the column `a`."""
+    if key in row:
+        return row[key]
+    value: Any = row
+    for part in key.split("."):
+        if not isinstance(value, dict) or part not in value:
+            return _ABSENT
+        value = value[part]
+    return value
+
+
+def _required_cell(row: dict[str, Any], data: DataConfig, option: str, place: str) -> Any:
+    value = _cell(row, getattr(data, option))
+    if value is _ABSENT:
+        raise _no_column(place, row, data, option)
+    return value
+
+
+def _optional_cell(row: dict[str, Any], data: DataConfig, option: str, kind: type, place: str) -> Any:
+    key = getattr(data, option)
+    value = cell = _cell(row, key)
+    if cell is _ABSENT or cell == "":
+        return None
+    if isinstance(cell, str):  # tables often keep nested values as JSON text
+        try:
+            value = json.loads(cell)
+        except ValueError:
+            value = cell
+    if value is not None and not isinstance(value, kind):
+        raise UsageError(
+            f"{place}: '{key}' holds {reprlib.repr(cell)}, not {'an object' if kind is dict else 'a list'}. "
+            f"Mend or rename the column, or name another with {flag_name(option)}."
+        )
+    return value
+
+
+def _no_column(place: str, row: dict[str, Any], data: DataConfig, option: str) -> UsageError:
+    columns = ", ".join(map(repr, _column_names(row))) or "none"
+    return UsageError(
+        f"{place} has no column '{getattr(data, option)}'. Its columns are: {columns}. "
+        f"Name one with {flag_name(option)}, or mend the row."
+    )
+
+
+def _column_names(row: dict[str, Any]) -> Iterator[str]:
+    for name, value in row.items():
+        yield name
+        if isinstance(value, dict):
+            yield from (f"{name}.{field}" for field in value)
+
+
+def _checked_prompt(prompt: Any, key: str, place: str) -> Any:
+    if prompt is None or prompt == [] or (isinstance(prompt, str) and not prompt.strip()):
+        raise UsageError(f"{place}: the prompt in '{key}' is empty. Fill it in, or remove the row.")
+    if isinstance(prompt, str) or (isinstance(prompt, list) and all(map(_is_message, prompt))):
+        return prompt
+    raise UsageError(
+        f"{place}: '{key}' holds {reprlib.repr(prompt)}. A prompt is a string, or a list of messages such as "
+        '[{"role": "user", "content": "..."}]. Mend the row, or name another column with --input-key.'
+    )
+
+
+def _is_message(message: Any) -> bool:
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        return False
+    return message.get("content") is not None or "tool_calls" in message

@@ -1,0 +1,105 @@
+"""The prompts of a run: templated, measured, and known to fit."""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+from slime.config.sections import DataConfig
+from slime.core.errors import UsageError
+from slime.data.prompt_rows import PromptRow, read_prompt_rows
+
+_ROWS_PER_BATCH = 512
+
+
+class PromptSet:
+    """Keeps text, not token ids: a Python int for each token of a million prompts would fill the host."""
+
+    def __init__(self, data: DataConfig, model_dir: Path, context_length: int) -> None:
+        self._data, self._tokenizer = data, _load_tokenizer(model_dir)
+        self.context_length = min(context_length, data.rollout_max_context_len or context_length)
+        self.rows: list[PromptRow] = []
+        self.longest = 0
+        self.notices: list[str] = []
+        if data.apply_chat_template and not self._tokenizer.chat_template:
+            raise UsageError(f"The tokenizer in {model_dir} has no chat template. Leave --apply-chat-template out.")
+        self._load()
+
+    def token_ids(self, rows: list[PromptRow]) -> list[list[int]]:
+        """Adds no special token: a template has already written the BOS that the model wants."""
+        texts = [row.prompt if isinstance(row.prompt, str) else self._rendered(row) for row in rows]
+        for row, text in zip(rows, texts, strict=True):
+            try:
+                text.encode()
+            except UnicodeEncodeError as error:
+                raise UsageError(
+                    f"{row.place}: the prompt holds {text[error.start]!r}, half of a character. Remove it."
+                ) from None
+        return self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+
+    def _load(self) -> None:
+        limit = self._data.rollout_max_prompt_len
+        marks = tuple(self._tokenizer.all_special_tokens)
+        too_long, templated_twice = [], []
+        rows = read_prompt_rows(self._data)
+        while batch := list(itertools.islice(rows, _ROWS_PER_BATCH)):
+            if self._data.apply_chat_template:
+                for row in batch:
+                    if isinstance(row.prompt, str) and row.prompt.startswith(marks):
+                        templated_twice.append(row.place)
+                    row.prompt = self._rendered(row)
+            for row, length in zip(batch, map(len, self.token_ids(batch)), strict=True):
+                if limit and length > limit:
+                    too_long.append(row.place)
+                else:
+                    self._keep(row, length)
+        flags = "--rollout-max-prompt-len" + " or --rollout-max-context-len" * bool(self._data.rollout_max_context_len)
+        if not self.rows:
+            raise UsageError(f"All {len(too_long)} prompts have more than {limit} tokens. Raise {flags}.")
+        if too_long:
+            self.notices.append(
+                f"{len(too_long)} of {len(too_long) + len(self.rows)} prompts have more than {limit} tokens "
+                f"({flags}) and are left out. The first is {too_long[0]}."
+            )
+        if templated_twice:
+            self.notices.append(
+                f"{len(templated_twice)} prompts seem to be in chat format already, and --apply-chat-template wraps "
+                f"them again. The first is {templated_twice[0]}."
+            )
+
+    def _keep(self, row: PromptRow, length: int) -> None:
+        if length >= self.context_length:
+            by_flag = self.context_length == self._data.rollout_max_context_len
+            owner = "--rollout-max-context-len allows" if by_flag else "the engine accepts"
+            raise UsageError(
+                f"{row.place}: a prompt of {length} tokens leaves no room for a response within the "
+                f"{self.context_length} that {owner}. "
+                f"Leave such rows out with --rollout-max-prompt-len {self.context_length - 1} or less."
+            )
+        self.rows.append(row)
+        self.longest = max(self.longest, length)
+
+    def _rendered(self, row: PromptRow) -> str:
+        messages = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
+        options = {"tools": row.metadata.get("tools"), "add_generation_prompt": True}
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages, **options | self._data.apply_chat_template_kwargs | {"tokenize": False}
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise UsageError(
+                f"{row.place}: the chat template failed with {type(error).__name__}: {error}. "
+                "Mend the row, or --apply-chat-template-kwargs."
+            ) from None
+
+
+def _load_tokenizer(model_dir: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(model_dir, local_files_only=True)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Cannot load the tokenizer in {model_dir}: {error} Download the model again.") from None
+    # Without its files, transformers makes up a tokenizer that drops all text.
+    if not tokenizer("a", add_special_tokens=False)["input_ids"]:
+        raise UsageError(f"{model_dir} holds no tokenizer. Add the model's tokenizer.json.")
+    return tokenizer

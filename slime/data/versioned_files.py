@@ -1,0 +1,43 @@
+"""`torch.save` files of plain data, as the cursor and the dumps use them. THUDM/slime's have no version."""
+
+import os
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from slime.core.errors import RunError, UsageError
+
+_VERSION = 1
+
+
+def save_versioned(path: Path, content: dict[str, Any]) -> None:
+    """A reader finds the old file or the new one, never a part."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                torch.save(content | {"format_version": _VERSION}, file)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except (OSError, RuntimeError) as error:
+        raise RunError(f"Cannot write {path}: {error}. Free some space, or name another folder.") from None
+
+
+def load_versioned(path: Path, kind: str, keys: tuple[str, ...]) -> dict[str, Any]:
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise UsageError(f"{path} is damaged, or holds objects that would run code. Write the {kind} again.") from None
+    except Exception as error:  # what a damaged file raises depends on where it is damaged
+        raise UsageError(f"Cannot read the {kind} {path}: {type(error).__name__}: {error}") from None
+    if not isinstance(content, dict) or not all(key in content for key in keys):
+        raise UsageError(f"{path} is not a {kind}: that is a dict with {', '.join(keys)}. Name another file.")
+    if (version := content.get("format_version", _VERSION)) != _VERSION:
+        raise UsageError(f"{path} has format {version}, and this release reads format {_VERSION}. Upgrade slime.")
+    return content

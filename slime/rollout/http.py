@@ -1,0 +1,57 @@
+"""HTTP for the rollout and its plugins."""
+
+import asyncio
+import json
+from typing import Any
+
+import aiohttp
+
+from slime.core.errors import RunError
+
+_CONNECT_SECONDS = 120
+_READ_SECONDS = 3600
+_RETRY_SECONDS = 1
+_TRY_LATER = (408, 429)
+
+
+def new_session(read_seconds: float | None) -> aiohttp.ClientSession:
+    """Uses no proxy and caps no connections. It keeps none either: a server may close one just as it is reused."""
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS, sock_read=read_seconds),
+        trust_env=False,
+    )
+
+
+async def post(url: str, payload: Any, max_retries: int = 60, headers: dict[str, str] | None = None) -> Any:
+    """The reply as JSON, or else as text. Tries up to `max_retries` times, unless the request itself is at fault."""
+    return await _request("POST", url, max_retries, json=payload, headers=headers)
+
+
+async def get(url: str) -> Any:
+    return await _request("GET", url, 1)
+
+
+async def _request(method: str, url: str, attempts: int, **options: Any) -> Any:
+    async with new_session(_READ_SECONDS) as session:
+        for attempt in range(max(attempts, 1)):
+            await asyncio.sleep(_RETRY_SECONDS if attempt else 0)
+            try:
+                async with session.request(method, url, **options) as response:
+                    text = await response.text(errors="replace")
+            except (aiohttp.ClientError, TimeoutError) as error:
+                failure = f"{type(error).__name__}: {error}"
+                continue
+            if response.ok:
+                return _parsed(text)
+            failure = f"{response.status}: {text[:500]}"
+            if response.status < 500 and response.status not in _TRY_LATER:
+                break
+    raise RunError(f"{method} {url} failed on attempt {attempt + 1} with {failure}")
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text

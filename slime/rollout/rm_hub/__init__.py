@@ -1,0 +1,3 @@
+"""The built-in rewards."""
+
+RM_TYPES = ("math",)

@@ -1,0 +1,3 @@
+from slime.rollout.http import get, post
+
+__all__ = ["get", "post"]

@@ -1,0 +1,3 @@
+from slime.core.plugins import load_function
+
+__all__ = ["load_function"]

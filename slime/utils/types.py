@@ -1,0 +1,3 @@
+from slime.core.sample import Sample
+
+__all__ = ["Sample"]
