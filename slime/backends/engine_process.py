@@ -21,8 +21,10 @@ from slime.config.section import flag_name
 from slime.core.errors import RunError
 
 _LOG_TAIL_LINES = 25
-# glibc trims only its main heap fully, and memory has to be flat from round to round.
-_EMBEDDED_ENVIRONMENT = {"MALLOC_ARENA_MAX": "1"}
+_EMBEDDED_ENVIRONMENT = {
+    "MALLOC_ARENA_MAX": "1",  # glibc trims only its main heap fully, and memory has to be flat from round to round
+    "GOMP_SPINCOUNT": "10000",  # on shared cores, a thread that spins for long holds up the one that it waits for
+}
 
 
 class EngineProcess:

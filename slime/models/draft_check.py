@@ -22,7 +22,7 @@ _DOWNLOAD_AGAIN = "Download the draft again."
 
 def check_draft(folder: Path, target: ModelShape) -> DraftShape:
     config = read_hf_config(folder)
-    if not any("Eagle3" in name for name in config.get("architectures") or []):
+    if "LlamaForCausalLMEagle3" not in (config.get("architectures") or []):  # SGLang knows no other spelling
         raise UsageError(
             f"{folder} is no Eagle3 draft: its architectures are {config.get('architectures')}. "
             "Name a draft whose config.json says LlamaForCausalLMEagle3."

@@ -14,6 +14,8 @@ from slime.config.shape import ModelShape
 
 # (layer, queries, keys, values) -> what the queries read. Each tensor is [tokens, heads, head width].
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+# For so few tokens, MKL gains nothing from a second thread unless the weight is the left factor.
+_FEW_ROWS = range(8, 64)
 
 
 def _unset(*shape: int) -> nn.Parameter:
@@ -27,7 +29,10 @@ class Matrix(nn.Module):
         self.bias = _unset(rows) if bias else None
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return functional.linear(inputs, self.weight, self.bias)
+        if len(inputs) not in _FEW_ROWS:
+            return functional.linear(inputs, self.weight, self.bias)
+        outputs = (self.weight @ inputs.T).T.contiguous()
+        return outputs if self.bias is None else outputs.add_(self.bias)
 
 
 class Norm(nn.Module):

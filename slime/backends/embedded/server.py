@@ -1,6 +1,5 @@
 """Builds the engine and serves it."""
 
-import asyncio
 import os
 from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor

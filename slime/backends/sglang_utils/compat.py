@@ -3,8 +3,8 @@
 import importlib.abc
 import importlib.machinery
 import importlib.util
-import inspect
 import sys
+import traceback
 import types
 from collections.abc import Sequence
 from typing import Any
@@ -28,14 +28,17 @@ def allow_running_on_cpu() -> None:
 
 def draft_token_maps(draft: Any) -> dict[str, torch.Tensor]:
     """The token map is no buffer, and the copy that drafting reads belongs to a worker further up the call stack."""
-    maps = {"hot_token_id": draft.hot_token_id}
-    frame = inspect.currentframe()
-    while frame := frame.f_back if frame else None:
+    maps = {"hot_token_id": draft.hot_token_id, "worker.hot_token_id": _calling_draft_worker().hot_token_id}
+    return {name: tensor for name, tensor in maps.items() if tensor is not None}
+
+
+def _calling_draft_worker() -> Any:
+    """The loader is given only the model. `EAGLEWorkerV2.update_weights_from_tensor` is among its callers."""
+    for frame, _ in traceback.walk_stack(None):
         worker = getattr(frame.f_locals.get("self"), "draft_worker", None)
         if hasattr(worker, "hot_token_id"):
-            maps["worker.hot_token_id"] = getattr(worker, "hot_token_id")  # noqa: B009
-            break
-    return {name: tensor for name, tensor in maps.items() if tensor is not None}
+            return worker
+    return types.SimpleNamespace(hot_token_id=None)  # raising here would kill the server
 
 
 class _Uncallable(type):
