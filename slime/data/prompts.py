@@ -38,7 +38,7 @@ class PromptSet:
 
     def _load(self) -> None:
         limit = self._data.rollout_max_prompt_len
-        marks = tuple(self._tokenizer.all_special_tokens)
+        marks = tuple(token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special)
         too_long, templated_twice = [], []
         rows = read_prompt_rows(self._data)
         while batch := list(itertools.islice(rows, _ROWS_PER_BATCH)):

@@ -52,14 +52,18 @@ class Generator:
         job = self._loop.submit(self._run(self._pool, groups, finished.put))
         job.add_done_callback(lambda _: finished.put(None))
         samples: list[Sample] = []
+        missing = sum(len(blanks) for _, blanks in groups)
         try:
             while trajectory := self._next(finished, self._pool):
                 samples += trajectory
+                missing -= 1
                 for sample in trajectory:
                     on_sample(sample)
             job.result()
         finally:
             job.cancel()
+        if missing:
+            raise RunError(f"A plugin cancelled the tasks of {missing} samples. Let it return them, or raise an error.")
         return sorted(samples, key=lambda sample: sample.index or 0)
 
     def close(self) -> None:

@@ -45,8 +45,8 @@ class Hook:
         # An exit would end the loop's thread, and a stray cancellation would drop the sample in silence.
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             task = asyncio.current_task()
-            if task and task.cancelling():
-                raise asyncio.CancelledError from None
+            if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+                raise
             sample = subject[0] if isinstance(subject, list) else subject
             trace = "".join(traceback.format_exception(error))
             raise RunError(f"{self.name} failed on {describe(sample)}\n{trace}") from None

@@ -11,7 +11,7 @@ _FINAL_LINE = re.compile(r"####([^#\n]*)\Z")
 _THOUSANDS_MARK = re.compile(r"\{,\}|,\\!|\\,|,")
 _GROUPED_NUMBER = re.compile(rf"[-+]?[1-9]\d{{0,2}}(?:(?:{_THOUSANDS_MARK.pattern})\d{{3}})+(?:\.\d*)?")
 _WHOLE_NUMBER = re.compile(r"[-+]?\d+(?:\.0*)?")
-_SCIENTIFIC = re.compile(r"[-+]?\d+(?:\.\d+)?[eE][-+]?\d{2}")
+_SCIENTIFIC = re.compile(r"[-+]?\d+(?:\.\d+)?[eE][-+]?\d{1,2}")
 _MATH_MODE = re.compile(r"\$+([^$]*)\$+|\\\((.*)\\\)|\\\[(.*)\\\]", re.DOTALL)
 
 

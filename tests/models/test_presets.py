@@ -1,0 +1,43 @@
+import dataclasses
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from slime.config import parse_config
+from slime.config.shape import checked_shape, shape_from_flags
+from slime.core.errors import UsageError
+from slime.models.presets import PRESETS
+
+SCRIPTS = Path(__file__).parents[2] / "scripts" / "models"
+NAMES = sorted(path.stem for path in SCRIPTS.glob("*.sh"))
+
+
+def flags_of(name):
+    command = ["bash", "-euc", 'source "$0"; printf "%s\\n" "${MODEL_ARGS[@]}"', SCRIPTS / f"{name}.sh"]
+    words = subprocess.run(command, capture_output=True, text=True, check=True, timeout=30).stdout.splitlines()
+    return parse_config([*words, "--rollout-batch-size", "1"], gpu_count=0).model
+
+
+def folder_of(name, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(PRESETS[name]))
+    return tmp_path
+
+
+def test_each_real_preset_has_a_script():
+    assert sorted(name for name in PRESETS if not name.startswith("tiny")) == NAMES
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_script_describes_its_preset(name, tmp_path):
+    flags = flags_of(name)
+    shape = checked_shape(flags, folder_of(name, tmp_path))
+    # The positions are left open where releases of one shape differ in them.
+    alone = dataclasses.replace(shape_from_flags(flags), max_position_embeddings=shape.max_position_embeddings)
+    assert alone == shape
+
+
+def test_another_models_script_is_refused(tmp_path):
+    with pytest.raises(UsageError, match="--hidden-size"):
+        checked_shape(flags_of("qwen3-1.7B"), folder_of("qwen3-0.6B", tmp_path))

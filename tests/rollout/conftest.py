@@ -1,0 +1,95 @@
+import asyncio
+import json
+import sys
+import types
+
+import pytest
+from aiohttp import web
+
+from slime.backends.engine_process import EngineProcess
+from slime.backends.engine_spec import EngineSpec
+from slime.config import parse_config
+from slime.rollout.event_loop import EventLoopThread, cancel_other_tasks
+from slime.rollout.runner import RolloutRunner
+
+BASE_FLAGS = "--label-key label --rollout-batch-size 2 --n-samples-per-prompt 3 --rollout-max-response-len 6"
+
+
+@pytest.fixture(scope="session")
+def engine_url(tiny_model, tmp_path_factory):
+    spec = EngineSpec(kind="embedded", model_dir=tiny_model)
+    engine = EngineProcess(spec, tmp_path_factory.mktemp("engine") / "log", environment={"OMP_NUM_THREADS": "1"})
+    try:
+        yield engine.wait_until_ready().url
+    finally:
+        engine.stop()
+
+
+@pytest.fixture
+def plugins(monkeypatch):
+    """A user's module, which a test fills. Its `reward` is the default."""
+
+    async def reward(args, sample, **kwargs):
+        return sample.index % 2
+
+    module = types.ModuleType("plugins")
+    module.__file__, module.reward = "plugins.py", reward
+    monkeypatch.setitem(sys.modules, "plugins", module)
+    return module
+
+
+@pytest.fixture
+def configure(tmp_path, plugins):
+    def configure(flags="", reward="--custom-rm-path plugins.reward", rows=None):
+        rows = rows or [{"input": "x" * length, "label": length} for length in range(1, 6)]
+        path = tmp_path / "prompts.jsonl"
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return parse_config(f"--prompt-data {path} {BASE_FLAGS} {reward} {flags}".split(), gpu_count=0)
+
+    return configure
+
+
+@pytest.fixture
+def start(configure, tiny_model):
+    runners = []
+
+    def start(urls, flags="", context=512, **options):
+        runners.append(RolloutRunner(configure(flags, **options), tiny_model, context))
+        runners[-1].connect(urls)
+        return runners[-1]
+
+    yield start
+    for runner in runners:
+        runner.close()
+
+
+@pytest.fixture
+def serve():
+    """Starts a server that gives each JSON body to an async function. By default it answers as an engine."""
+    loop, servers = EventLoopThread(), []
+
+    def serve(handler=None):
+        async def respond(request):
+            reply = await handler(await request.json() if request.can_read_body else None) if handler else None
+            meta_info = {"finish_reason": {"type": "stop"}, "output_token_logprobs": [[-1.0, 55, None]]}
+            if isinstance(reply, web.Response):
+                return reply
+            return web.json_response({"text": "7", "meta_info": meta_info | (reply or {})})
+
+        async def listen():
+            application = web.Application()
+            application.router.add_route("*", "/generate", respond)
+            servers.append(server := web.AppRunner(application, handler_cancellation=True, shutdown_timeout=0.1))
+            await server.setup()
+            await web.TCPSite(server, "127.0.0.1", 0, backlog=1024).start()
+            return f"http://127.0.0.1:{server.addresses[0][1]}"
+
+        return loop.submit(listen()).result(30)
+
+    async def stop():
+        await asyncio.gather(*(server.cleanup() for server in servers))
+        await cancel_other_tasks()
+
+    yield serve
+    loop.submit(stop()).result(30)
+    loop.close(30)
