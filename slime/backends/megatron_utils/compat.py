@@ -1,0 +1,67 @@
+"""Workarounds for megatron-core 0.16 and torch 2.11 to 2.13. Each is applied by a call."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+
+@functools.cache
+def allow_training_on_cpu() -> None:
+    """Megatron names CUDA in a few places. Only those modules get a `torch` in which that means the CPU."""
+    from megatron.core.distributed import param_and_grad_buffer
+    from megatron.core.optimizer import optimizer
+    from megatron.core.pipeline_parallel import schedules
+    from megatron.core.tensor_parallel import random
+
+    for module in (param_and_grad_buffer, optimizer, schedules):
+        module.torch = _TorchOnCpu()
+    # Recomputation saves and restores the card's generator.
+    random._get_all_rng_states = lambda: (torch.get_rng_state(),)
+    random._set_all_rng_states = torch.set_rng_state
+
+
+@contextlib.contextmanager
+def typed_as_cuda(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
+    """The distributed optimizer sorts parameters by the names of CUDA's tensor types."""
+    on_cpu = [parameter for parameter in parameters if not parameter.is_cuda]
+    for parameter in on_cpu:
+        vars(parameter)["type"] = functools.partial(parameter.type().replace, "torch.", "torch.cuda.")
+    try:
+        yield
+    finally:
+        for parameter in on_cpu:
+            del vars(parameter)["type"]
+
+
+def flash_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    query_edges: torch.Tensor,
+    key_edges: torch.Tensor,
+    longest_query: int,
+    longest_key: int,
+) -> torch.Tensor:
+    """Causal, with a segment's last query at its last key.
+
+    This is the kernel under `torch.nn.attention.varlen`, whose arguments change with each release of torch.
+    """
+    return torch.ops.aten._flash_attention_forward(
+        query, key, value, query_edges, key_edges, longest_query, longest_key, 0.0, True, False
+    )[0]
+
+
+class _TorchOnCpu:
+    cuda = SimpleNamespace(current_device=lambda: "cpu")
+
+    def __getattr__(self, name: str) -> Any:
+        attribute = getattr(torch, name)
+        return _on_cpu(attribute) if name in ("tensor", "zeros", "ones") else attribute
+
+
+def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    return lambda *args, **kwargs: factory(*args, **kwargs | {"device": "cpu"})

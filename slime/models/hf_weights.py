@@ -1,0 +1,53 @@
+"""Reads the weights of a Hugging Face folder, one tensor at a time."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from safetensors import SafetensorError, safe_open
+
+from slime.config.shape import ModelShape
+from slime.core.errors import UsageError
+from slime.models.weight_map import Weight, model_weights
+
+if TYPE_CHECKING:
+    import torch
+
+
+class HuggingFaceWeights:
+    """Making one checks that the folder holds every tensor of `shape`. That reads only headers, and needs no torch."""
+
+    def __init__(self, folder: Path, shape: ModelShape) -> None:
+        self._files: dict[str, Path] = {}
+        stored: dict[str, tuple[int, ...]] = {}
+        for path in _weight_files(folder):
+            try:
+                with safe_open(path, "numpy") as file:
+                    for name in file.keys():  # noqa: SIM118 (it is no mapping)
+                        self._files[name], stored[name] = path, tuple(file.get_slice(name).get_shape())
+            except (OSError, SafetensorError) as error:
+                raise UsageError(f"Cannot read {path}: {error}. Download the model again.") from None
+        for weight in model_weights(shape):
+            for name, size in weight.hf_shapes().items():
+                if stored.get(name) != size:
+                    found = f"has it as {list(stored[name])}" if name in stored else "lacks it"
+                    raise UsageError(
+                        f"The model needs {name} as {list(size)}, but {folder} {found}. Name this model's weights."
+                    )
+
+    def read_into(self, weight: Weight, tensor: "torch.Tensor") -> None:
+        for name, view in weight.hf_views(tensor).items():
+            with safe_open(self._files[name], "pt") as file:
+                view.copy_(file.get_tensor(name).view(view.shape))
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    if index.is_file():
+        try:
+            return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise UsageError(f"Cannot read {index}: {error!r}. Download the model again.") from None
+    if not (folder / "model.safetensors").is_file():
+        raise UsageError(f"{folder} has no model.safetensors. Download the weights, or save them as safetensors.")
+    return [folder / "model.safetensors"]

@@ -1,0 +1,99 @@
+"""Where a run's weights come from and go to, all checked before anything starts. Needs no torch."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from slime.config import Config, ModelShape
+from slime.config.draft_shape import DraftShape
+from slime.config.shape import checked_shape
+from slime.core.errors import UsageError
+from slime.models.checkpoint_folder import latest_iteration, read_manifest, torch_dist_folder
+from slime.models.draft_check import check_draft
+from slime.models.hf_weights import HuggingFaceWeights
+from slime.models.hub import model_folder
+
+
+@dataclass(frozen=True)
+class ModelSources:
+    shape: ModelShape
+    hf_folder: Path
+    policy: Path
+    reference: Path | None = None
+    first_round: int = 0
+    optimizer_steps: int | None = None  # set if the optimizer's state is to be loaded from `policy`
+    draft_folder: Path | None = None
+    draft: DraftShape | None = None
+
+
+def find_sources(config: Config) -> ModelSources:
+    flags = config.checkpoint
+    hf_folder = model_folder(str(flags.hf_checkpoint), "--hf-checkpoint")
+    shape = checked_shape(config.model, hf_folder)
+    load = Path(flags.load).expanduser().absolute() if flags.load else None
+    iteration = latest_iteration(load) if load else None
+    loads_policy = load is not None and _holds_weights(load)
+    reference = None
+    if config.algorithm.use_kl_loss or not loads_policy:
+        same = flags.ref_load == flags.hf_checkpoint
+        reference = _checked(hf_folder if same else model_folder(str(flags.ref_load), "--ref-load"), shape)
+    policy = _checked(load, shape) if load and loads_policy else reference
+    assert policy is not None
+    if flags.save:
+        _check_save_folder(Path(flags.save).expanduser().absolute(), resumed_from=load, iteration=iteration)
+    if config.engine.rollout_engine == "embedded" or config.device == "cpu":
+        HuggingFaceWeights(hf_folder, shape)  # these engines boot from it
+    draft_name = config.engine.sglang_speculative_draft_model_path
+    draft_folder = _draft_folder(draft_name) if draft_name else None
+    resumes = isinstance(iteration, int)
+    return ModelSources(
+        shape=shape,
+        hf_folder=hf_folder,
+        policy=policy,
+        reference=reference if config.algorithm.use_kl_loss else None,
+        first_round=iteration + 1 if isinstance(iteration, int) else 0,
+        optimizer_steps=_optimizer_steps(policy, config) if resumes and not flags.no_load_optim else None,
+        draft_folder=draft_folder,
+        draft=check_draft(draft_folder, shape) if draft_folder else None,
+    )
+
+
+def _holds_weights(folder: Path) -> bool:
+    return torch_dist_folder(folder) is not None or (folder / "config.json").is_file() and any(folder.glob("model*"))
+
+
+def _checked(path: Path, shape: ModelShape) -> Path:
+    if folder := torch_dist_folder(path):
+        read_manifest(folder)
+        return folder
+    HuggingFaceWeights(path, shape)
+    return path
+
+
+def _draft_folder(name: str) -> Path:
+    return model_folder(name, "--sglang-speculative-draft-model-path", ("*.json", "*.safetensors", "pytorch_model.bin"))
+
+
+def _optimizer_steps(folder: Path, config: Config) -> int:
+    manifest = read_manifest(folder)
+    if manifest is None or manifest.optimizer_steps is None:
+        cause = "was saved without the optimizer" if manifest else "has another program's optimizer state"
+        raise UsageError(f"{folder} {cause}. Add --no-load-optim to resume with a fresh optimizer.")
+    if manifest.dtype != config.training.dtype:
+        raise UsageError(
+            f"{folder} was trained in {manifest.dtype}, and this run is in {config.training.dtype}. "
+            f"Add {'--fp32' if manifest.dtype == 'float32' else '--bf16'}, or --no-load-optim for a fresh optimizer."
+        )
+    return manifest.optimizer_steps
+
+
+def _check_save_folder(save: Path, resumed_from: Path | None, iteration: int | str | None) -> None:
+    existing = next(folder for folder in (save, *save.parents) if folder.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise UsageError(f"--save {save}: {existing} is not a folder that you can write to. Name another.")
+    resumes_here = resumed_from is not None and resumed_from.resolve() == save.resolve() and iteration is not None
+    if latest_iteration(save) is not None and not resumes_here:
+        raise UsageError(
+            f"--save {save} already holds a checkpoint, which this run would replace. "
+            f"Add --load {save} to resume from it, or name another folder."
+        )
