@@ -20,18 +20,19 @@ class Layout(Enum):
 @dataclass(frozen=True)
 class Column:
     layout: Layout
-    dtype: str | None = None  # at the trainer; without one, an array keeps its own
+    dtype: str | None = None  # at the trainer; without one, each array arrives with its own
     wire: str | None = None  # until the trainer, if that is narrower
     ndim: int = 1
 
     def to_array(self, value: Any) -> np.ndarray:
         """Converts a list, array or tensor to the form in which it travels. Raises ValueError if that loses data."""
         dtype = self.wire or self.dtype
-        if type(value) is np.ndarray and value.ndim == self.ndim and dtype and value.dtype == dtype:
+        is_array = type(value) is np.ndarray and value.ndim == self.ndim
+        if is_array and (value.dtype == dtype if dtype else value.dtype.metadata):
             return value
         if hasattr(value, "detach"):
             value = value.detach().cpu()
-            value = (value.float() if value.is_floating_point() else value).numpy()
+            value = (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy()
         array = np.asarray(value)
         if array.dtype.kind not in "biuf":
             raise ValueError("it holds something other than numbers")
@@ -42,7 +43,21 @@ class Column:
             converted = array.astype(dtype, copy=False)
         if converted is not array and converted.dtype.kind != "f" and not np.array_equal(converted, array):
             raise ValueError(f"it holds {array[converted != array][0]}, which is not a whole number that fits {dtype}")
-        return converted
+        return converted if self.dtype else _narrowed(converted)
+
+
+def arrival_dtype(array: np.ndarray) -> str:
+    return (array.dtype.metadata or {}).get("arrives_as", array.dtype.name)
+
+
+def _narrowed(array: np.ndarray) -> np.ndarray:
+    """Expert ids are most of a batch that has them, and most fit a byte. The array's type remembers the wide one."""
+    if array.dtype.kind in "iu" and array.size:
+        low, high = array.min(), array.max()
+        for narrow in np.iinfo(np.uint8), np.iinfo(np.int16):
+            if narrow.dtype.itemsize < array.itemsize and narrow.min <= low and high <= narrow.max:
+                return array.astype(np.dtype(narrow.dtype, metadata={"arrives_as": array.dtype.name}))
+    return array
 
 
 COLUMNS = {

@@ -1,6 +1,7 @@
 """Ray Direct Transport over NIXL: readers copy a shard straight out of the producer's memory."""
 
 import time
+import weakref
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -21,6 +22,9 @@ _NIXL_BUILDS = ("nixl_cu13", "nixl_cu12", "nixl_rocm")
 class NixlTransport(Transport):
     actor_options: ClassVar[dict[str, Any]] = {"enable_tensor_transport": True}
     reads_in_place = True
+
+    def __init__(self) -> None:
+        self._deregister: dict[int, weakref.finalize] = {}
 
     @classmethod
     def check(cls) -> None:
@@ -52,10 +56,15 @@ class NixlTransport(Transport):
 
     def register(self, buffer: np.ndarray) -> None:
         # Else Ray registers for each transfer, and then reconnects each time, which leaks a socket at both ends.
-        ray.experimental.register_nixl_memory(_as_tensor(buffer))
+        tensor = _as_tensor(buffer)
+        ray.experimental.register_nixl_memory(tensor)
+        # Ray knows a registration by its address, so it must not outlive the memory.
+        deregister = weakref.finalize(self, ray.experimental.deregister_nixl_memory, tensor)
+        deregister.atexit = False
+        self._deregister[buffer.ctypes.data] = deregister
 
     def unregister(self, buffer: np.ndarray) -> None:
-        ray.experimental.deregister_nixl_memory(_as_tensor(buffer))
+        self._deregister.pop(buffer.ctypes.data)()
 
 
 def _as_tensor(array: np.ndarray) -> "torch.Tensor":

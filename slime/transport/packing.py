@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from slime.core.batch import COLUMNS, Batch, Layout
+from slime.core.batch import COLUMNS, Batch, Layout, arrival_dtype
 from slime.core.errors import RunError
 from slime.core.units import round_up
 
@@ -98,20 +98,22 @@ class _ArrayLifter(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         torch = sys.modules.get("torch")  # without it, there are no tensors
         if torch and isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_quantized:
-            dtype = str(value.dtype).removeprefix("torch.")
+            wire = dtype = str(value.dtype).removeprefix("torch.")
             flat = value.detach().cpu().resolve_conj().resolve_neg().contiguous()
             # As bytes, for numpy lacks some of torch's types. A tensor of one element may have any stride.
             data = flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy()
-        elif type(value) in (np.ndarray, np.memmap) and (dtype := value.dtype.name) in _TENSOR_DTYPES:
-            data = np.ascontiguousarray(value, dtype).reshape(-1).view(np.uint8)
+        elif type(value) in (np.ndarray, np.memmap) and (wire := value.dtype.name) in _TENSOR_DTYPES:
+            dtype = arrival_dtype(value)
+            data = np.ascontiguousarray(value, wire).reshape(-1).view(np.uint8)
         else:
             return NotImplemented
-        if dtype not in self.blocks:
-            self.blocks[dtype], self.arrays[dtype] = Block(dtype, dtype), []
-        block, index = self.blocks[dtype], len(self.arrays[dtype])
-        self.arrays[dtype].append(data)
+        name = f"{wire} to {dtype}"
+        if name not in self.blocks:
+            self.blocks[name], self.arrays[name] = Block(wire, dtype), []
+        block, index = self.blocks[name], len(self.arrays[name])
+        self.arrays[name].append(data)
         block.nbytes += len(data)
         block.sizes.append(len(data) // value.itemsize)
         if value.ndim != 1:
             block.shapes[index] = tuple(value.shape)
-        return block_views, (dtype, index)
+        return block_views, (name, index)

@@ -1,0 +1,132 @@
+"""What the embedded engine promises beyond the contract."""
+
+import base64
+import pickle
+
+import psutil
+import pytest
+import requests
+import torch
+
+from slime.backends.engine_client import CACHES, WEIGHTS
+from slime.backends.engine_spec import EngineSpec
+from slime.core.errors import RunError
+from slime.core.units import MIB
+from slime.models.presets import PRESETS
+from slime.models.random_checkpoint import make_random_checkpoint
+from tests.engines.harness import PROMPT, load_model, log_prob_gap, sender_of, started, weights_of
+
+
+def refusal(server, route, **body):
+    reply = server.call(route, admin=True, **body)
+    assert reply.status_code == 400
+    return reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ({"input_ids": PROMPT, "sampling_params": {"min_p": 0.1}}, "min_p"),
+        ({"input_ids": PROMPT, "sampling_params": {"top_k": 0}}, "top_k"),
+        ({"input_ids": PROMPT, "stream": True}, "stream"),
+        ({"input_ids": PROMPT, "logprob_start_len": 0}, "logprob_start_len"),
+        ({"input_ids": [PROMPT]}, "input_ids"),
+        ({"input_ids": [500]}, "between 0 and 499"),
+        ({"input_ids": []}, "0 tokens"),
+        ({}, "input_ids or text"),
+    ],
+)
+def test_refusals_name_their_cause(embedded, body, cause):
+    assert cause in refusal(embedded, "generate", **body)
+
+
+def test_no_new_tokens(embedded):
+    reply = embedded.generate(max_new_tokens=0)
+    assert (reply["output_ids"], reply["meta_info"]["finish_reason"]["type"]) == ([], "length")
+
+
+def test_tensors_over_http_are_refused(embedded):
+    payload = base64.b64encode(pickle.dumps([("model.norm.weight", torch.zeros(64))])).decode()
+    assert "unpickles nothing" in refusal(embedded, "update_weights_from_tensor", serialized_named_tensors=[payload])
+
+
+def test_release_is_refused_while_busy(embedded):
+    with embedded.busy():
+        assert "running" in refusal(embedded, "release_memory_occupation")
+
+
+def test_a_client_that_leaves_frees_the_engine(embedded):
+    body = {"input_ids": PROMPT, "sampling_params": {"max_new_tokens": 4000, "ignore_eos": True}}
+    with pytest.raises(requests.Timeout):
+        embedded.client._session.post(f"{embedded.process.address.url}/generate", json=body, timeout=0.3)
+    # While the abandoned request runs, one with the same prompt finds that prompt cached.
+    assert any(embedded.generate(max_new_tokens=1)["meta_info"]["cached_tokens"] == 0 for _ in range(20))
+
+
+def test_nothing_is_generated_from_released_memory(embedded, reference):
+    embedded.client.release()
+    assert "kv_cache and weights" in refusal(embedded, "generate", input_ids=PROMPT)
+    with pytest.raises(RunError, match="Resume them before a sync"):
+        embedded.sync(weights_of(reference), 0)
+    embedded.client.resume(WEIGHTS + CACHES)
+    assert "no sync" in refusal(embedded, "generate", input_ids=PROMPT)
+    embedded.sync(weights_of(reference), 0)
+    embedded.client.resume(WEIGHTS)  # a second resume must not wipe them
+    assert log_prob_gap(reference, embedded.generate()) < 1e-4
+
+
+def test_diverged_weights_are_an_error_that_a_sync_mends(embedded, reference):
+    weights = weights_of(reference)
+    embedded.sync(weights | {"model.layers.0.input_layernorm.weight": torch.full((64,), torch.nan)}, 1)
+    assert "not finite" in refusal(embedded, "generate", input_ids=list(range(200)))
+    embedded.sync(weights, 0)
+    prompts = [PROMPT, list(range(50))]  # the shorter is padded, in a cache that still holds NaN
+    for prompt, reply in zip(prompts, embedded.generate_all(prompts), strict=True):
+        assert log_prob_gap(reference, reply, prompt) < 1e-4
+
+
+def test_llama_with_scaled_rotary_in_a_small_cache(tmp_path):
+    scaling = PRESETS["llama3.1-8B-Instruct"]["rope_scaling"] | {"original_max_position_embeddings": 64}
+    folder = tmp_path / "model"
+    make_random_checkpoint("tiny", folder, model_type="llama", rope_scaling=scaling, tie_word_embeddings=False)
+    model, prompts = load_model(folder), [list(range(index % 5, 20)) for index in range(20)]
+    with started(EngineSpec("embedded", folder, max_total_tokens=100, max_running_requests=3), tmp_path) as server:
+        replies = server.generate_all(prompts, temperature=1, max_new_tokens=20)
+        assert max(log_prob_gap(model, *pair) for pair in zip(replies, prompts, strict=True)) < 1e-4
+        whole_cache = server.generate(max_new_tokens=None)  # starts only if every slot has come back
+        assert len(PROMPT) + len(whole_cache["output_ids"]) == 100
+        assert log_prob_gap(model, whole_cache) < 1e-4
+
+
+def test_qwen2_memory_is_freed_and_flat(tmp_path):
+    folder = tmp_path / "model"
+    make_random_checkpoint("tiny", folder, model_type="qwen2", intermediate_size=8192, initializer_range=0.05)
+    model = load_model(folder)
+    sender = sender_of(weights_of(model))
+    weight_bytes = sum(weight.nbytes for weight in model.parameters())
+    cache_bytes = 16384 * 7 * 2 * 64 * 4
+    with started(EngineSpec("embedded", folder, max_total_tokens=16384), tmp_path) as server:
+        process, readings = psutil.Process(server.process.pid), []
+        for version in range(6):
+            prompt = list(range(10 + 37 * version))
+            replies = server.generate_all([prompt] * 12, temperature=1, max_new_tokens=4)
+            assert log_prob_gap(model, replies[0], prompt) < 1e-4
+            server.client.release()
+            released = process.memory_info().rss
+            server.client.resume(WEIGHTS)
+            with_weights = process.memory_info().rss
+            sender.send(server.client, version)
+            server.client.resume(CACHES)
+            readings.append((released, with_weights, process.memory_info().rss))
+    released, with_weights, whole = readings[-1]
+    assert with_weights - released == pytest.approx(weight_bytes, abs=2 * MIB)
+    assert whole - with_weights == pytest.approx(cache_bytes, abs=2 * MIB)
+    assert all(max(phase) - min(phase) < 16 * MIB for phase in zip(*readings[1:], strict=True))
+
+
+def test_bfloat16(tiny_model, reference, tmp_path):
+    with started(EngineSpec("embedded", tiny_model, dtype="bfloat16"), tmp_path) as server:
+        before = server.checksums()
+        server.sync({name: weight.bfloat16() for name, weight in weights_of(reference).items()}, 1)
+        assert server.checksums() == before
+        assert 1e-4 < log_prob_gap(reference, server.generate(temperature=1)) < 0.1

@@ -1,0 +1,76 @@
+"""An engine's life: a failed start, a stop, and the death of its owner."""
+
+import importlib.util
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from slime.backends.engine_client import EngineClient
+from slime.backends.engine_process import EngineProcess
+from slime.backends.engine_spec import EngineSpec
+from slime.backends.sglang_utils.options import check_sglang
+from slime.core.errors import RunError, UsageError
+from tests.engines.harness import wait_for
+
+needs_sglang = pytest.mark.skipif(not importlib.util.find_spec("sglang"), reason="SGLang is not installed")
+OWNER = """
+import sys
+from pathlib import Path
+from slime.backends.engine_process import EngineProcess
+from slime.backends.engine_spec import EngineSpec
+process = EngineProcess(EngineSpec(sys.argv[1], Path(sys.argv[2])), Path(sys.argv[3]))
+print(process.pid, process.address.door, flush=True)
+sys.stdin.read()
+"""
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.mark.parametrize("kind", ["embedded", pytest.param("sglang", marks=needs_sglang)])
+def test_engine_dies_with_its_owner(kind, tiny_model, tmp_path):
+    log = tmp_path / "engine.log"
+    command = [sys.executable, "-c", OWNER, kind, tiny_model, log]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as owner:
+        pid, door = owner.stdout.readline().split()
+        server = psutil.Process(int(pid))
+        wait_for(lambda: len(server.children()) >= 3 if kind == "sglang" else "Serving" in log.read_text(), 300)
+        family = [server, *server.children(recursive=True)]
+        owner.kill()
+    wait_for(lambda: not any(map(is_alive, family)))
+    assert not Path(door).parent.exists()
+
+
+def test_a_failed_start_shows_its_cause(tmp_path):
+    process = EngineProcess(EngineSpec("embedded", tmp_path), tmp_path / "engine.log")
+    with pytest.raises(RunError, match=r"(?s)exit code 2.*has no tokenizer\.json"):
+        process.wait_until_ready()
+    process.stop()
+
+
+def test_a_stopped_engine_is_a_clear_error(tiny_model, tmp_path):
+    process = EngineProcess(EngineSpec("embedded", tiny_model), tmp_path / "engine.log")
+    with pytest.raises(RunError, match="did not start within 0 s"):
+        process.wait_until_ready(timeout=0)
+    process.stop()
+    process.stop()
+    assert not psutil.pid_exists(process.pid)
+    client = EngineClient(process.address)
+    with pytest.raises(RunError, match="engine-0 did not answer /flush_cache"):
+        client.flush_cache()
+    with pytest.raises(RunError, match="engine-0"), client.visits(draft=False):
+        pass
+
+
+@needs_sglang
+def test_sglang_options_are_checked_by_name():
+    check_sglang(["attention_backend", "cuda_graph_max_bs", "log_level"], needs_memory_saver=False)
+    with pytest.raises(UsageError, match=r"--sglang-atention-backend.*--sglang-attention-backend"):
+        check_sglang(["atention_backend"], needs_memory_saver=False)
