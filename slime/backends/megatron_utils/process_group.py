@@ -1,0 +1,36 @@
+"""Joins the trainers into Megatron's process groups."""
+
+import socket
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+
+from slime.backends.megatron_utils.compat import allow_training_on_cpu
+
+
+def open_store(host: str, trainers: int, timeout: timedelta) -> dist.TCPStore:
+    """The first trainer's meeting point. Left to itself, a store would listen on all interfaces."""
+    listener = socket.create_server((host, 0))
+    port = listener.getsockname()[1]
+    return dist.TCPStore(host, port, trainers, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+def join(store: dist.Store, rank: int, trainers: int, device: torch.device, timeout: timedelta) -> None:
+    if device.type == "cpu":
+        allow_training_on_cpu()
+    else:
+        torch.cuda.set_device(device)
+    backend = "gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=trainers, timeout=timeout)
+    parallel_state.initialize_model_parallel(
+        distributed_timeout_minutes=timeout.total_seconds() / 60, create_gloo_process_groups=False
+    )
+
+
+def sum_over_trainers(values: torch.Tensor) -> list[float]:
+    """Goes through the host, so it is also a barrier that needs no card memory."""
+    total = values.double().cpu()
+    dist.all_reduce(total)
+    return total.tolist()
