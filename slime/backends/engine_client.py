@@ -60,6 +60,7 @@ class EngineClient:
         """Has the engine come to its door: for the draft, if asked and if there is one, then for the target.
 
         The request carries no tensors, so there is no handle that the engine could open twice or never.
+        The engine takes on `weight_version` only if the block ends without an error.
         """
         with Doorstep(self.address.door, self.address.name, self._timeout) as doorstep:
             request = self._knocker.submit(
@@ -69,10 +70,11 @@ class EngineClient:
                 load_format=DOOR_LOADER,
                 flush_cache=False,
                 disable_draft_model=not draft,
-                weight_version=weight_version,
             )
             yield doorstep.conversations(request)
         request.result()
+        if weight_version is not None:
+            self.post("update_weight_version", new_version=weight_version, abort_all_requests=False)
 
     def _send(self, method: str, route: str, body: dict[str, Any] | None = None) -> requests.Response:
         try:

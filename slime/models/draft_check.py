@@ -95,7 +95,8 @@ def _check_token_map(folder: Path, offsets: np.ndarray | None, size: int, vocabu
 
 def _read_index(folder: Path) -> tuple[dict[str, tuple[int, ...]], np.ndarray | None]:
     """The shape of each tensor, and d2t. No weight is read."""
-    shapes, offsets = {}, None
+    shapes: dict[str, tuple[int, ...]] = {}
+    offsets = None
     for path in draft_files(folder):
         read = _index_safetensors if path.suffix == ".safetensors" else _index_pickle
         try:

@@ -1,6 +1,7 @@
 """Sends a trainer's weights to the engines of its node, and proves that they arrived."""
 
 import hashlib
+import uuid
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -34,31 +35,32 @@ class WeightSender:
             list(zip(staged_views(self.staging, first.dtype, [view.shape for view in bucket]), bucket, strict=True))
             for bucket in sources
         ]
+        self._id = uuid.uuid4().hex
         self._manifest = {
+            "sender_id": self._id,
             "staging": self.staging.handle,
             "dtype": str(first.dtype).removeprefix("torch."),
             "shapes": {name: list(shape) for name, shape in shapes.items()},
             "buckets": [[(piece.name, piece.start, list(piece.view.shape)) for piece in bucket] for bucket in buckets],
         }
-        self._prepared: set[str] = set()
 
     @torch.no_grad()
     def send(self, engine: EngineClient, version: int) -> str:
-        """The engine must be idle, with its weights resumed. Returns a checksum of what it then holds."""
+        """The engine's weights must be resumed, and no request may come meanwhile. Returns a checksum of them."""
+        engine.flush_cache()  # SGLang would go on using prefixes that the old weights computed
         with engine.visits(draft=False, weight_version=str(version)) as conversations:
             target = next(conversation for conversation in conversations if conversation.role == "target")
-            if engine.address.door not in self._prepared:
+            if target.ask("prepared_for") != self._id:
                 target.ask("prepare", **self._manifest)
-                self._prepared.add(engine.address.door)
             self._copy(target)
             target.begin("fingerprints")
             sent = word_sums([piece.view for piece in self._pieces])
             arrived = target.result()
-        if wrong := [piece.name for piece, a, b in zip(self._pieces, sent, arrived, strict=True) if a != b]:
-            raise RunError(
-                f"Sync {version} did not arrive: in {engine.address.name}, {wrong[0]} and {len(wrong) - 1} "
-                "other pieces differ from the trainer's."
-            )
+            if wrong := [piece.name for piece, a, b in zip(self._pieces, sent, arrived, strict=True) if a != b]:
+                raise RunError(
+                    f"Sync {version} did not arrive: in {engine.address.name}, {wrong[0]} and {len(wrong) - 1} "
+                    "other pieces differ from the trainer's."
+                )
         return hashlib.blake2b(str(arrived).encode(), digest_size=8).hexdigest()
 
     def _copy(self, target: Conversation) -> None:

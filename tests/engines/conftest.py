@@ -1,10 +1,20 @@
 import importlib.util
 
 import pytest
+import torch
 
 from slime.backends.engine_process import EngineProcess
 from slime.backends.engine_spec import EngineSpec
 from tests.engines.harness import ONE_THREAD, Server, load_model
+
+
+@pytest.fixture(scope="package", autouse=True)
+def one_thread():
+    """The reference shares the cores with the engines, and idle threads of torch spin."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture(scope="session")

@@ -158,6 +158,7 @@ def test_pause_aborts_what_runs_and_holds_what_comes(engine):
         "release_memory_occupation",
         "resume_memory_occupation",
         "update_weights_from_tensor",
+        "update_weight_version",
         "weights_checker",
         "pause_generation",
         "abort_request",

@@ -69,6 +69,8 @@ def test_nothing_is_generated_from_released_memory(embedded, reference):
     with pytest.raises(RunError, match="Resume them before a sync"):
         embedded.sync(weights_of(reference), 0)
     embedded.client.resume(WEIGHTS + CACHES)
+    with pytest.raises(RunError, match="The sync brings 0 rows"):
+        embedded.sync({"model.norm.weight": torch.zeros(64)}, 0)
     assert "no sync" in refusal(embedded, "generate", input_ids=PROMPT)
     embedded.sync(weights_of(reference), 0)
     embedded.client.resume(WEIGHTS)  # a second resume must not wipe them

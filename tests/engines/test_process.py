@@ -65,7 +65,7 @@ def test_a_stopped_engine_is_a_clear_error(tiny_model, tmp_path):
     client = EngineClient(process.address)
     with pytest.raises(RunError, match="engine-0 did not answer /flush_cache"):
         client.flush_cache()
-    with pytest.raises(RunError, match="engine-0"), client.visits(draft=False):
+    with pytest.raises(RunError, match="engine-0 has stopped"), client.visits(draft=False):
         pass
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from slime.backends.engine_client import CACHES, WEIGHTS
+from slime.backends.engine_client import CACHES, WEIGHTS, EngineClient
 from slime.core.errors import RunError
 from slime.weight_sync.sender import WeightSender
 from tests.engines.harness import log_prob_gap, perturbed, sender_of, weights_of
@@ -71,8 +71,8 @@ def test_two_senders_take_turns(engine, tiny_model):
         ({"model.extra.weight": torch.zeros(4)}, "no tensor named model.extra.weight"),
         ({"model.norm.weight": torch.zeros(65)}, r"model.norm.weight is sent as \[65\]"),
         ({KEY: torch.zeros(64, 32)}, r"k_proj.weight is sent as \[64, 32\]"),
-        ({KEY: None}, "would fill only .* of model.layers.3.self_attn"),
-        ({"model.embed_tokens.weight": torch.zeros(400, 64)}, "would fill only 400"),
+        ({KEY: None}, "rows for model.layers.3.self_attn"),
+        ({"model.embed_tokens.weight": torch.zeros(499, 64)}, "499 rows for .*, which has 500"),
     ],
     ids=["unknown", "too long", "too narrow", "missing", "short vocabulary"],
 )
@@ -94,5 +94,14 @@ def test_a_sync_in_another_dtype(engine, reference):
 def test_a_sync_that_does_not_arrive_is_noticed(engine, tiny_model):
     sender = sender_of(weights_of(perturbed(tiny_model, 5)), 50_000)
     sender._copies[3].pop()  # the engine copies stale bytes for this piece
-    with pytest.raises(RunError, match="Sync 1 did not arrive"):
-        sender.send(engine.client, 1)
+    with pytest.raises(RunError, match="Sync 55 did not arrive"):
+        sender.send(engine.client, 55)
+    assert engine.client.get("model_info")["weight_version"] != "55"
+
+
+def test_a_second_caller_is_turned_away_and_harms_nothing(engine):
+    other = EngineClient(engine.process.address)
+    with engine.client.visits(draft=False) as conversations:
+        with pytest.raises(RunError, match="one at a time"), other.visits(draft=False):
+            pass
+        assert [visit.role for visit in conversations] == ["target"]

@@ -19,7 +19,9 @@ _receiver = WeightReceiver()  # outlives a visit, so that the staging area is op
 
 
 @torch.no_grad()
-def visit(model: torch.nn.Module, role: str, loose_tensors: Mapping[str, torch.Tensor] | None = None) -> None:
+def visit(
+    model: torch.nn.Module, role: str, loose_tensors: Mapping[str, torch.Tensor] | None = None, released: bool = False
+) -> None:
     """Serves one caller. Never raises: in SGLang that would kill the server. `loose_tensors` are audited too."""
     commands: dict[str, Callable[..., Any]] = {"allocator_bytes": settled_allocator_bytes}
     if role == "draft":  # no command writes to a draft
@@ -27,8 +29,9 @@ def visit(model: torch.nn.Module, role: str, loose_tensors: Mapping[str, torch.T
     else:
         commands |= {
             "addresses": lambda: [weight.data_ptr() for weight in model.parameters()],
+            "prepared_for": lambda: _receiver.sender_id,
             "prepare": lambda **manifest: _receiver.prepare(model, **manifest),
-            "copy_bucket": _receiver.copy_bucket,
+            "copy_bucket": _refuse_write if released else _receiver.copy_bucket,
             "fingerprints": lambda: _receiver.fingerprints(model),
         }
     wire = Wire(connection := socket.socket(socket.AF_UNIX))
@@ -50,6 +53,10 @@ def _answer(commands: Mapping[str, Callable[..., Any]], message: dict[str, Any])
         return {"error": str(error)}
     except Exception:
         return {"error": traceback.format_exc()}
+
+
+def _refuse_write(index: int) -> None:
+    raise RunError("The weights are released. Resume them before a sync.")
 
 
 def _audit(model: torch.nn.Module, borrowed: set[int], loose_tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:

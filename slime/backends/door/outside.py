@@ -1,6 +1,7 @@
 """The caller's side of the door. Needs no torch."""
 
 import contextlib
+import errno
 import os
 import select
 import socket
@@ -50,7 +51,13 @@ class Doorstep(contextlib.AbstractContextManager["Doorstep"]):
         self._path, self._engine_name, self._timeout = path, engine_name, timeout
         self._wire: Wire | None = None
         self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(path)
+        try:
+            self._listener.bind(path)
+        except OSError as error:
+            self._listener.close()
+            if error.errno == errno.EADDRINUSE:
+                raise RunError(f"{engine_name} is in another sync or audit, and takes one at a time.") from error
+            raise RunError(f"{engine_name} has stopped, or runs on another node: {path}: {error.strerror}.") from error
         self._listener.listen()
 
     def conversations(self, request: Future[Any]) -> Iterator[Conversation]:

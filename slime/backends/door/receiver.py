@@ -13,18 +13,18 @@ from slime.memory.staging import Staging, open_staging, staged_views
 
 # SGLang keeps these projections stacked in one matrix.
 _STACKS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
-# SGLang pads their rows.
-_VOCABULARY_WEIGHTS = ("model.embed_tokens.weight", "lm_head.weight")
 
 
 class WeightReceiver:
     def __init__(self) -> None:
+        self.sender_id: str | None = None  # whose buckets these are
         self._staging: Staging | None = None
         self._buckets: list[tuple[list[torch.Tensor], list[torch.Tensor]]] = []
 
     def prepare(
         self,
         model: torch.nn.Module,
+        sender_id: str,
         staging: dict[str, Any],
         dtype: str,
         shapes: dict[str, list[int]],
@@ -35,9 +35,9 @@ class WeightReceiver:
         A piece of a bucket is (Hugging Face name, first element, shape).
         """
         element_type = getattr(torch, dtype)
-        homes = _find_homes(dict(model.named_parameters()), shapes, element_type)
+        homes = _find_homes(model, shapes, element_type)
+        self.sender_id, self._buckets = None, []
         if self._staging is None or self._staging.handle != staging:
-            self._buckets = []
             self._staging = open_staging(staging)
         self._buckets = [
             (
@@ -46,6 +46,7 @@ class WeightReceiver:
             )
             for pieces in buckets
         ]
+        self.sender_id = sender_id
 
     def copy_bucket(self, index: int) -> None:
         destinations, sources = self._buckets[index]
@@ -64,10 +65,9 @@ class WeightReceiver:
         return word_sums(pieces)
 
 
-def _find_homes(
-    parameters: dict[str, torch.nn.Parameter], shapes: dict[str, list[int]], dtype: torch.dtype
-) -> dict[str, torch.Tensor]:
+def _find_homes(model: torch.nn.Module, shapes: dict[str, list[int]], dtype: torch.dtype) -> dict[str, torch.Tensor]:
     """For each tensor that is sent, the flat range of a parameter that it fills."""
+    parameters = dict(model.named_parameters())
     homes: dict[str, torch.Tensor] = {}
     filled_rows: Counter[str] = Counter()
     for name, shape in shapes.items():
@@ -81,8 +81,10 @@ def _find_homes(
         homes[name] = home.view(-1)
         filled_rows[owner] += shape[0]
     for name, weight in parameters.items():
-        if filled_rows[name] != len(weight) and not (filled_rows[name] and name in _VOCABULARY_WEIGHTS):
-            raise RunError(f"The sync would fill only {filled_rows[name]} of the {len(weight)} rows of {name}.")
+        # SGLang pads the rows of the embedding and the head.
+        rows = getattr(model.get_submodule(name.rpartition(".")[0]), "org_vocab_size", len(weight))
+        if filled_rows[name] != rows:
+            raise RunError(f"The sync brings {filled_rows[name]} rows for {name}, which has {rows}.")
     return homes
 
 

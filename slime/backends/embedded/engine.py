@@ -79,19 +79,18 @@ class Engine:
         for cache in self._caches:
             cache.region.resume()
 
-    def come_to_door(self, with_draft: bool, weight_version: str | None) -> None:
-        """A visit with a `weight_version` is a sync. One without only reads, so it may come at any time."""
-        if weight_version is not None and "weights" in self._released:
-            raise Refusal("The weights are released. Resume them before a sync.")
+    def come_to_door(self, with_draft: bool) -> None:
         if self.draft and with_draft:
             visit(self.draft, "draft")
-        visit(self.policy, "target")
-        if weight_version is not None:
-            self.weight_version, self._needs_sync = weight_version, False
+        visit(self.policy, "target", released="weights" in self._released)
+
+    def finish_sync(self, weight_version: str) -> None:
+        """The sender names the version only once it has seen the weights arrive."""
+        self._refuse_if_released()
+        self.weight_version, self._needs_sync = weight_version, False
 
     def checksums(self) -> dict[str, str]:
-        if "weights" in self._released:
-            raise Refusal("The weights are released. Resume them first.")
+        self._refuse_if_released()
         weights = dict(self.policy.named_parameters())
         if self.draft:
             weights.update(self.draft.named_parameters("draft"))
@@ -99,6 +98,10 @@ class Engine:
             name: hashlib.sha256(weight.view(torch.uint8).numpy().data).hexdigest()[:16]
             for name, weight in weights.items()
         }
+
+    def _refuse_if_released(self) -> None:
+        if "weights" in self._released:
+            raise Refusal("The weights are released. Resume them first.")
 
     def _obstacle(self) -> str | None:
         if missing := sorted(self._released - {"cuda_graph"}):

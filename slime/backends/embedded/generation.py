@@ -57,7 +57,7 @@ class Generation:
     def reply(self) -> dict[str, Any]:
         if self.refusal:
             raise Refusal(self.refusal)
-        meta_info = {
+        meta_info: dict[str, Any] = {
             "id": self.rid,
             "finish_reason": self.finish_reason,
             "prompt_tokens": len(self.prompt),

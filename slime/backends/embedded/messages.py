@@ -16,10 +16,10 @@ class Message(BaseModel):
 
 
 class SamplingParams(Message):
-    temperature: float = Field(1.0, ge=0)
-    top_p: float = Field(1.0, gt=0, le=1)
+    temperature: float = Field(default=1.0, ge=0)
+    top_p: float = Field(default=1.0, gt=0, le=1)
     top_k: int = -1
-    max_new_tokens: int | None = Field(128, ge=0)
+    max_new_tokens: int | None = Field(default=128, ge=0)
     stop: list[str] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool = False
@@ -71,4 +71,8 @@ class UpdateWeights(Message):
     load_format: str | None = None
     flush_cache: bool = True  # nothing is cached once the last request has ended
     disable_draft_model: bool | None = None
-    weight_version: str | None = None
+
+
+class UpdateVersion(Message):
+    new_version: str
+    abort_all_requests: bool = True

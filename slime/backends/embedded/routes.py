@@ -46,6 +46,7 @@ class Routes:
             "resume_memory_occupation": (messages.Occupation, self._resume),
             "weights_checker": (messages.CheckWeights, self._check_weights),
             "update_weights_from_tensor": (messages.UpdateWeights, self._update_weights),
+            "update_weight_version": (messages.UpdateVersion, self._update_version),
         }
 
         async def serve(request: web.Request) -> web.Response:
@@ -69,7 +70,7 @@ class Routes:
         return ""
 
     async def _health_generate(self, _: Message) -> str:
-        one_token = messages.SamplingParams.model_validate({"max_new_tokens": 1})
+        one_token = messages.SamplingParams(max_new_tokens=1)
         await self._generate(messages.Generate(input_ids=[0], sampling_params=one_token))
         return ""
 
@@ -113,8 +114,13 @@ class Routes:
     async def _update_weights(self, body: messages.UpdateWeights) -> dict[str, Any]:
         if body.load_format != DOOR_LOADER:
             raise Refusal(f"The embedded engine unpickles nothing. Use WeightSender, whose format is {DOOR_LOADER}.")
-        await self._scheduler.when_idle(self._engine.come_to_door, not body.disable_draft_model, body.weight_version)
+        await self._scheduler.when_idle(self._engine.come_to_door, not body.disable_draft_model)
         return {"success": True, "message": "Success."}
+
+    async def _update_version(self, body: messages.UpdateVersion) -> dict[str, Any]:
+        self._scheduler.abort(lambda _: body.abort_all_requests)
+        await self._scheduler.when_idle(self._engine.finish_sync, body.new_version)
+        return {"success": True, "message": "Success.", "new_version": body.new_version}
 
     def _refuse_if_busy(self) -> None:
         if self._scheduler.busy:

@@ -1,0 +1,1 @@
+"""A package, so that pytest stops the shared engines when this folder is done."""
