@@ -1,0 +1,61 @@
+"""Checks that each engine's Eagle3 draft stays as it was loaded, and that its tokens are still accepted."""
+
+from collections import deque
+from statistics import median
+
+from slime.core.units import format_bytes
+from slime.memory.readings import DraftAudit, Reading, Verdict
+
+_CAUSES = {
+    "resume_weights": "It did not survive the release: the engine needs --enable-draft-weights-cpu-backup.",
+    "sync": "Policy weights reached it: an update must set disable_draft_model.",
+}
+_USUAL_ROUNDS = 20
+_COLLAPSED = 0.25  # of the usual gain, which is the accept length less 1
+_USELESS_GAIN = 0.1
+
+
+class DraftWatch:
+    def __init__(self) -> None:
+        self._known: dict[str, DraftAudit] = {}
+        self._gains: deque[float] = deque(maxlen=_USUAL_ROUNDS)
+        self._alarmed = False
+
+    def check(self, reading: Reading) -> list[Verdict]:
+        """Each change is reported once, in the phase that made it."""
+        verdicts = []
+        for engine, audit in reading.drafts.items():
+            if fault := _fault(self._known.get(engine), audit):
+                message = f"The draft of {engine} {fault} in {reading.phase}. {_CAUSES.get(reading.phase, '')}"
+                verdicts.append(Verdict("draft", engine, reading.phase, message.strip()))
+            self._known[engine] = audit
+        return verdicts
+
+    def check_acceptance(self, accept_length: float) -> list[Verdict]:
+        """Speculation is lossless, so a bad draft costs only time, and the run goes on."""
+        gain, usual = accept_length - 1, median(self._gains) if self._gains else None
+        if usual is None and gain < _USELESS_GAIN:
+            message = f"The accept length is {accept_length:.2f}: the draft only costs time. Use one made for this model."
+        elif usual is not None and usual >= 2 * _USELESS_GAIN and gain < _COLLAPSED * usual:
+            message = (
+                f"The accept length has collapsed from {usual + 1:.2f} to {accept_length:.2f}. "
+                "The policy has moved away from the draft, or has diverged. Look at its responses."
+            )
+        else:
+            message = ""
+        self._gains.append(gain)
+        is_new, self._alarmed = bool(message) and not self._alarmed, bool(message)
+        return [Verdict("acceptance", "engines", "generate", message, fatal=False)] if is_new else []
+
+
+def _fault(known: DraftAudit | None, audit: DraftAudit) -> str | None:
+    if known is None:
+        shares = any("embed_tokens" in name for name in audit.borrowed)
+        return None if shares else "has an embedding of its own, which cannot follow the policy's, as loaded"
+    if lost := [name for name in known.borrowed if name not in audit.borrowed]:
+        return f"stopped sharing {', '.join(lost)} with the policy"
+    if audit.nbytes != known.nbytes:
+        return f"changed its size by {format_bytes(audit.nbytes - known.nbytes)}"
+    changed = [name for name, value in audit.fingerprints.items() if known.fingerprints.get(name) != value]
+    others = f" and {len(changed) - 3} more tensors" * (len(changed) > 3)
+    return f"had {', '.join(changed[:3])}{others} changed" if changed else None

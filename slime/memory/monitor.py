@@ -1,0 +1,156 @@
+"""Measures the processes of one node from outside, at boundaries and in between. Needs no torch."""
+
+import contextlib
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import psutil
+import pynvml
+
+from slime.config.hardware import gpu_handle
+from slime.memory.readings import PoolReading, ProcessReading, SelfReport, pool_name
+
+_SAMPLE_SECONDS = 0.02
+_HOST_EVERY = 5  # samples: a host grows far more slowly than a card
+
+
+@dataclass(frozen=True)
+class Watched:
+    report: SelfReport
+    gpu: str | None = None
+    is_engine: bool = False
+
+
+class NodeMonitor:
+    """Make it before the job touches the cards: what they hold then is taken to be someone else's."""
+
+    def __init__(self, node: str, gpus: list[str]) -> None:
+        if gpus:
+            pynvml.nvmlInit()
+        self._node, self._cards = node, {gpu: _Card(gpu) for gpu in gpus}
+        self._watched: Mapping[str, Watched] = {}
+        self._pids: dict[str, set[int]] = {}
+        self._peaks: dict[str | None, dict[str, int]] = {}
+        self._lock, self._stopped = threading.Lock(), threading.Event()
+        threading.Thread(target=self._sample, name="memory sampler", daemon=True).start()
+
+    def watch(self, watched: Mapping[str, Watched]) -> None:
+        trees = _process_trees({name: item.report.pid for name, item in watched.items()})
+        with self._lock:
+            self._watched, self._pids = watched, trees
+
+    def read(self) -> tuple[dict[str, ProcessReading], dict[str, PoolReading]]:
+        with self._lock:
+            host = self._host_usage()
+            pools = {pool_name(self._node): self._pool(None, host, psutil.virtual_memory().available)}
+            card_bytes, exact = {}, {}
+            for gpu, card in self._cards.items():
+                usage, exact[gpu] = self._card_usage(gpu)
+                card_bytes |= usage
+                pools[pool_name(self._node, gpu)] = self._pool(gpu, usage, card.memory().free)
+                card.highest = 0
+            processes = {
+                name: ProcessReading(
+                    node=self._node,
+                    host=host[name],
+                    gpu=item.gpu,
+                    card=card_bytes.get(name, 0),
+                    card_is_exact=item.gpu is not None and exact[item.gpu],
+                    allocated=item.report.allocated,
+                    movable_host=item.report.movable_host,
+                    movable_card=item.report.movable_card,
+                )
+                for name, item in self._watched.items()
+            }
+        return processes, pools
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _pool(self, gpu: str | None, usage: dict[str, int], free: int) -> PoolReading:
+        self._note(gpu, usage)
+        peak = self._peaks.pop(gpu)
+        return PoolReading(gpu is not None, sum(usage.values()), free, sum(peak.values()), peak)
+
+    def _note(self, gpu: str | None, usage: dict[str, int]) -> None:
+        if sum(usage.values()) >= sum(self._peaks.get(gpu, {}).values()):
+            self._peaks[gpu] = usage
+
+    def _sample(self) -> None:
+        count = 0
+        while not self._stopped.wait(_SAMPLE_SECONDS if self._cards else _SAMPLE_SECONDS * _HOST_EVERY):
+            count += 1
+            with self._lock:
+                if not self._cards or count % _HOST_EVERY == 0:
+                    self._note(None, self._host_usage())
+                for gpu, card in self._cards.items():
+                    if (used := card.memory().used) > card.highest:  # asking by process is slower
+                        card.highest = used
+                        self._note(gpu, self._card_usage(gpu)[0])
+
+    def _host_usage(self) -> dict[str, int]:
+        return {
+            name: max(0, sum(map(host_bytes, self._pids[name])) - item.report.borrowed_host)
+            for name, item in self._watched.items()
+        }
+
+    def _card_usage(self, gpu: str) -> tuple[dict[str, int], bool]:
+        """By process, and whether the driver said so. If not, the engine is charged with all that is unexplained."""
+        card, here = self._cards[gpu], {name: item for name, item in self._watched.items() if item.gpu == gpu}
+        by_pid = card.bytes_by_pid()
+        usage = {name: sum(by_pid.get(pid, 0) for pid in self._pids[name]) for name in here}
+        if any(usage.values()) or not here:
+            return usage, True
+        usage = {name: item.report.reserved for name, item in here.items()}
+        rest = max(here, key=lambda name: here[name].is_engine)
+        usage[rest] = max(0, usage[rest] + card.memory().used - card.foreign - sum(usage.values()))
+        return usage, False
+
+
+class _Card:
+    def __init__(self, gpu: str) -> None:
+        self._handle = gpu_handle(gpu)
+        self.foreign: int = self.memory().used
+        self.highest = 0
+
+    def memory(self) -> pynvml.c_nvmlMemory_v2_t:
+        return pynvml.nvmlDeviceGetMemoryInfo(self._handle, version=pynvml.nvmlMemory_v2)
+
+    def bytes_by_pid(self) -> dict[int, int]:
+        try:
+            processes = pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle)
+        except pynvml.NVMLError:
+            return {}
+        return {process.pid: process.usedGpuMemory or 0 for process in processes}
+
+
+def host_bytes(pid: int) -> int:
+    """Resident memory that the system cannot drop. Libraries and other mapped files are not in it."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/status") as status:
+        if kib := [int(line.split()[1]) for line in status if line.startswith(("RssAnon:", "RssShmem:"))]:
+            return 1024 * sum(kib)
+    try:
+        return psutil.Process(pid).memory_info().rss
+    except psutil.Error:
+        return 0
+
+
+def _process_trees(roots: Mapping[str, int]) -> dict[str, set[int]]:
+    """A process belongs to its nearest ancestor among the roots."""
+    children = _children_by_parent()
+    trees: dict[str, set[int]] = {}
+    for name, root in roots.items():
+        trees[name], waiting = set(), [root]
+        while waiting:
+            trees[name].add(pid := waiting.pop())
+            waiting += [child for child in children.get(pid, []) if child not in roots.values()]
+    return trees
+
+
+def _children_by_parent() -> dict[int, list[int]]:
+    children: dict[int, list[int]] = {}
+    for process in psutil.process_iter(["ppid"]):
+        if process.pid:
+            children.setdefault(process.info["ppid"], []).append(process.pid)
+    return children

@@ -1,0 +1,139 @@
+"""Places a job's state, sizes the KV cache, and says whether the job fits. Plain arithmetic, with no I/O."""
+
+import itertools
+from dataclasses import dataclass
+
+from slime.core.errors import UsageError
+from slime.core.units import GIB
+from slime.memory.holdings import CARD, ENGINE_CARD, HOST, PHASES, Holding, Job, holdings
+from slime.memory.sizes import Placement, spare_tokens
+
+# The KV cache takes what is left, less this share of the limit, which absorbs the error of the estimates.
+_HEADROOM = 0.04
+_CPU_KV_BYTES = 2 * GIB  # a CPU gains little from a larger batch
+
+
+@dataclass(frozen=True)
+class Limits:
+    card: int  # 0 without a GPU
+    host: int
+
+    def of(self, place: str) -> int:
+        return self.host if place == HOST else self.card
+
+
+@dataclass(frozen=True)
+class Shortfall:
+    phase: str
+    place: str
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    job: Job
+    limits: Limits
+    placement: Placement
+    kv_tokens: int
+    holdings: tuple[Holding, ...]
+
+    @property
+    def phases(self) -> list[str]:
+        config = self.job.config
+        absent = ["reference"] * (not config.algorithm.use_kl_loss)
+        absent += ["generate", "sync"] * (not config.cluster.rollout_num_gpus)
+        return [phase for phase in PHASES if phase not in absent]
+
+    @property
+    def places(self) -> list[str]:
+        return [place for place in (CARD, ENGINE_CARD, HOST) if any(item.place == place for item in self.holdings)]
+
+    def held(self, place: str, phase: str) -> list[Holding]:
+        return [item for item in self.holdings if item.place == place and phase in item.phases]
+
+    def total(self, place: str, phase: str) -> int:
+        return sum(item.nbytes for item in self.held(place, phase))
+
+    def peak(self, *places: str) -> int:
+        return max(self.total(place, phase) for place in places for phase in self.phases)
+
+    @property
+    def shortfalls(self) -> list[Shortfall]:
+        """The worst phase of each place that is over its limit."""
+        worst = {place: max(self.phases, key=lambda phase: self.total(place, phase)) for place in self.places}  # noqa: B023
+        found = [Shortfall(phase, place, self.peak(place) - self.limits.of(place)) for place, phase in worst.items()]
+        return [shortfall for shortfall in found if shortfall.nbytes > 0]
+
+    @property
+    def fits(self) -> bool:
+        return not self.shortfalls
+
+
+def make_plan(job: Job, limits: Limits) -> Plan:
+    """Of the placements that fit, the one with the largest useful KV cache, and then with the least travel."""
+    _check_recomputation(job)
+    plans = [_with_kv_cache(job, limits, placement) for placement in _placements(job)]
+    if fitting := [plan for plan in plans if plan.fits]:
+        return max(fitting, key=lambda plan: plan.kv_tokens)
+    return min(plans, key=lambda plan: sum(shortfall.nbytes for shortfall in plan.shortfalls))
+
+
+def _placements(job: Job) -> list[Placement]:
+    """In the order of the bytes that cross the link in a round."""
+    config = job.config
+    forced, has_reference = config.optimizer.optimizer_cpu_offload, config.algorithm.use_kl_loss
+    if not job.on_gpu:
+        return [Placement(optimizer_on_host=forced, reference_on_host=has_reference)]
+    may_sleep = config.cluster.offload_train and config.cluster.colocate
+    choices = itertools.product(sorted({forced, True}), sorted({False, has_reference}), sorted({False, may_sleep}))
+    trainers, steps = config.cluster.trainer_count, config.training.num_steps_per_rollout
+
+    def travel(placement: Placement) -> float:
+        optimizer = 10 * steps / trainers * placement.optimizer_on_host
+        return optimizer + 2 * placement.reference_on_host + 4 / trainers * placement.weights_sleep_on_host
+
+    return sorted(itertools.starmap(Placement, choices), key=travel)
+
+
+def _with_kv_cache(job: Job, limits: Limits, placement: Placement) -> Plan:
+    def plan(tokens: int) -> Plan:
+        return Plan(job, limits, placement, tokens, tuple(holdings(job, placement, tokens)))
+
+    if not job.config.cluster.rollout_num_gpus:
+        return plan(0)
+    least = job.sample_tokens + spare_tokens(job.config)
+    if (asked := _asked_kv_tokens(job, limits, least)) is not None:
+        return plan(asked)
+    one = plan(1)
+    cache = next(item for item in one.holdings if item.name == "KV cache")
+    taken = max(one.total(cache.place, phase) for phase in one.phases if phase in cache.phases)
+    room = int(limits.of(cache.place) * (1 - _HEADROOM) - taken) // cache.nbytes
+    wanted = job.running_requests * least
+    if not job.on_gpu:
+        wanted = min(wanted, _CPU_KV_BYTES // job.kv_token_bytes)
+    return plan(max(least, min(wanted, room)))
+
+
+def _asked_kv_tokens(job: Job, limits: Limits, least: int) -> int | None:
+    engine, asked = job.config.engine, {}
+    if engine.sglang_max_total_tokens:
+        asked["--sglang-max-total-tokens"] = engine.sglang_max_total_tokens
+    if engine.sglang_mem_fraction_static and job.on_gpu:
+        room = engine.sglang_mem_fraction_static * limits.card - job.engine_weight_bytes - job.draft_bytes
+        asked["--sglang-mem-fraction-static"] = max(0, int(room / job.kv_token_bytes))
+    for flag, tokens in asked.items():
+        if tokens < least:
+            raise UsageError(
+                f"{flag} leaves a KV cache of {tokens:,} tokens, and the longest sample needs {least:,}. "
+                "Raise it, leave it out, or lower --rollout-max-response-len."
+            )
+    return min(asked.values(), default=None)
+
+
+def _check_recomputation(job: Job) -> None:
+    training, layers = job.config.training, job.shape.num_layers
+    if training.recompute_method == "uniform" and layers % training.recompute_num_layers:
+        raise UsageError(
+            f"--recompute-num-layers {training.recompute_num_layers} does not divide the model's {layers} layers. "
+            "Choose a number that does, or --recompute-method block."
+        )

@@ -1,0 +1,96 @@
+"""A plan as a table with bars, as a few sentences, and as JSON."""
+
+from collections import Counter
+from dataclasses import asdict
+from typing import Any
+
+from slime.core.units import GIB, format_bytes
+from slime.memory.holdings import CARD, ENGINE_CARD, HOST
+from slime.memory.plan import Plan
+from slime.memory.remedies import remedies
+
+_BAR_WIDTH = 40
+_MARKS = {"trainer": "#", "engine": "=", "rollout manager": "+"}
+_TITLES = {CARD: "Each card", ENGINE_CARD: "Each engine's card", HOST: "Each node's host"}
+
+
+def plan_table(plan: Plan) -> str:
+    lines = []
+    for place in plan.places:
+        limit = plan.limits.of(place)
+        rows = {f"{_TITLES[place]}, GiB": list(plan.phases)}
+        for name in dict.fromkeys(f"{item.owner}: {item.name}" for item in plan.holdings if item.place == place):
+            sizes = [_by_name(plan, place, phase).get(name) for phase in plan.phases]
+            rows[f"  {name}"] = ["-" if size is None else f"{size / GIB:.2f}" for size in sizes]
+        lines += [f"{name:<38}" + "".join(f"{cell:>11}" for cell in cells) for name, cells in rows.items()]
+        for phase in plan.phases:
+            total = plan.total(place, phase)
+            excess = f"  over by {format_bytes(total - limit)}" * (total > limit)
+            lines.append(f"  {phase:<10}{_bar(plan, place, phase)} {total / GIB:7.2f} of {limit / GIB:.2f}{excess}")
+        lines.append("")
+    return "\n".join([*lines, "  ".join(f"{mark} {owner}" for owner, mark in _MARKS.items())])
+
+
+def plan_verdict(plan: Plan) -> str:
+    if not plan.fits:
+        causes = [
+            f"In the {item.phase} phase, the {item.place} is short of {format_bytes(item.nbytes)}."
+            for item in plan.shortfalls
+        ]
+        options = [f"  {remedy}" for remedy in remedies(plan)]
+        return "\n".join([f"The job does not fit. {' '.join(causes)} It would fit with one of these:", *options])
+    peaks = [f"{place} {plan.peak(place) / GIB:.1f} of {plan.limits.of(place) / GIB:.1f} GiB" for place in plan.places]
+    sentences = [f"The job fits, with samples of up to {plan.job.sample_tokens:,} tokens: {', '.join(peaks)}."]
+    if plan.job.on_gpu:
+        placement = plan.placement
+        moved = ["the optimizer"] * placement.optimizer_on_host + ["the reference"] * placement.reference_on_host
+        moved += ["the weights of an idle trainer"] * placement.weights_sleep_on_host
+        sentences.append(f"On the host: {', '.join(moved) or 'nothing'}.")
+    if plan.kv_tokens:
+        sentences.append(f"KV cache: {plan.kv_tokens:,} tokens.")
+    return " ".join(sentences)
+
+
+def plan_json(plan: Plan) -> dict[str, Any]:
+    def gib(nbytes: float) -> float:
+        return round(nbytes / GIB, 3)
+
+    return {
+        "fits": plan.fits,
+        "gpu_peak_gib": gib(plan.peak(CARD, ENGINE_CARD)),
+        "host_peak_gib": gib(plan.peak(HOST)),
+        "gpu_limit_gib": gib(plan.limits.card),
+        "host_limit_gib": gib(plan.limits.host),
+        "sample_tokens": plan.job.sample_tokens,
+        "kv_cache_tokens": plan.kv_tokens,
+        "placement": asdict(plan.placement),
+        "phases": [
+            {
+                "name": phase,
+                "gpu_gib": gib(max(plan.total(CARD, phase), plan.total(ENGINE_CARD, phase))),
+                "host_gib": gib(plan.total(HOST, phase)),
+                "owners": {
+                    place: {name: gib(size) for name, size in _by_name(plan, place, phase).items()}
+                    for place in plan.places
+                },
+            }
+            for phase in plan.phases
+        ],
+        "shortfalls": [{"phase": item.phase, "place": item.place, "gib": gib(item.nbytes)} for item in plan.shortfalls],
+        "remedies": [] if plan.fits else remedies(plan),
+    }
+
+
+def _by_name(plan: Plan, place: str, phase: str) -> dict[str, int]:
+    return {f"{item.owner}: {item.name}": item.nbytes for item in plan.held(place, phase)}
+
+
+def _bar(plan: Plan, place: str, phase: str) -> str:
+    scale, by_owner = max(plan.limits.of(place), plan.peak(place)), Counter[str]()
+    for item in plan.held(place, phase):
+        by_owner[item.owner] += item.nbytes
+    bar, reached = "", 0
+    for owner, nbytes in by_owner.items():
+        reached += nbytes
+        bar = bar.ljust(round(_BAR_WIDTH * reached / scale), _MARKS[owner])
+    return f"[{bar.ljust(_BAR_WIDTH, '.')}]"

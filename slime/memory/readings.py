@@ -1,0 +1,99 @@
+"""What is measured at a phase boundary. All sizes are bytes."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+FORMAT_VERSION = 1
+START = -1  # the round of the boundaries before the first
+
+
+@dataclass(frozen=True)
+class SelfReport:
+    """What only a process itself knows."""
+
+    pid: int
+    allocated: int = 0  # by torch, on the card
+    reserved: int = 0  # the same as the driver sees it, without the CUDA context
+    movable_host: int = 0  # buffers that come and go, or grow with the batch, on purpose
+    movable_card: int = 0
+    borrowed_host: int = 0  # mapped, but counted for another process
+
+
+@dataclass(frozen=True)
+class ProcessReading:
+    """Of a process with its children."""
+
+    node: str
+    host: int
+    gpu: str | None = None
+    card: int = 0
+    card_is_exact: bool = False  # in many containers the driver does not say which process holds what
+    allocated: int = 0
+    movable_host: int = 0
+    movable_card: int = 0
+
+    @property
+    def device(self) -> str:
+        """The name of the pool in which it computes."""
+        return pool_name(self.node, self.gpu)
+
+    @property
+    def footprint(self) -> int:
+        return self.host if self.gpu is None else self.card
+
+
+@dataclass(frozen=True)
+class PoolReading:
+    """A card, or the host memory of a node."""
+
+    is_card: bool
+    used: int  # by this job
+    free: int
+    peak: int  # of `used`, since the last boundary
+    peak_by_process: dict[str, int]
+
+
+@dataclass(frozen=True)
+class DraftAudit:
+    fingerprints: dict[str, int]  # of its own parameters and buffers
+    borrowed: list[str]  # tensors that are the target's
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Taken at the end of `phase`."""
+
+    round: int
+    phase: str
+    processes: dict[str, ProcessReading]
+    pools: dict[str, PoolReading]
+    drafts: dict[str, DraftAudit] = field(default_factory=dict)
+
+    def peak(self, of_cards: bool) -> int:
+        return max((pool.peak for pool in self.pools.values() if pool.is_card == of_cards), default=0)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "round": self.round,
+            "phase": self.phase,
+            "pools": {name: vars(pool) for name, pool in self.pools.items()},
+            "processes": {name: asdict(process) for name, process in self.processes.items()},
+            "draft_bytes": {name: audit.nbytes for name, audit in self.drafts.items()},
+        }
+
+
+@dataclass(frozen=True)
+class Verdict:
+    check: str
+    process: str
+    phase: str
+    message: str
+    growth_per_round: int | None = None
+    rounds_left: int | None = None
+    fatal: bool = True
+
+
+def pool_name(node: str, gpu: str | None = None) -> str:
+    return f"{node} host" if gpu is None else f"{node} card {gpu}"

@@ -1,0 +1,80 @@
+"""Finds flags with which a job that does not fit would. Each suggestion has been planned."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from slime.core.errors import UsageError
+from slime.core.units import GIB
+from slime.memory.holdings import HOST, Job
+from slime.memory.plan import Plan, make_plan
+
+_Change = tuple[str, dict[str, Any]]
+_MOST_AT_ONCE = 3
+_MOST_SHOWN = 4
+
+
+def remedies(plan: Plan) -> list[str]:
+    """Each entry is enough alone. Those that leave the results as they are come first."""
+    changes = list(_changes(plan.job))
+    found: list[tuple[_Change, ...]] = []
+    for count in range(1, _MOST_AT_ONCE + 1):
+        for chosen in itertools.combinations(changes, count):
+            options = [name for _, values in chosen for name in values]
+            needless = any(all(change in chosen for change in earlier) for earlier in found)
+            too_much = any(set(options) == {name for _, values in earlier for name in values} for earlier in found)
+            if len(set(options)) == len(options) and not needless and not too_much and _fits(plan, chosen):
+                found.append(chosen)
+    larger = [
+        f"--max-{'host' if shortfall.place == HOST else 'gpu'}-memory-gib "
+        f"{math.ceil((plan.limits.of(shortfall.place) + shortfall.nbytes) / GIB)}"
+        for shortfall in sorted(plan.shortfalls, key=lambda shortfall: shortfall.nbytes)
+    ]
+    flags = [", ".join(text for text, _ in chosen) for chosen in found[:_MOST_SHOWN]]
+    return [*flags, f"{', '.join(larger)}, if the hardware has that much"]
+
+
+def _fits(plan: Plan, chosen: tuple[_Change, ...]) -> bool:
+    config = plan.job.config.updated(**{name: value for _, values in chosen for name, value in values.items()})
+    try:
+        return make_plan(replace(plan.job, config=config), plan.limits).fits
+    except UsageError:
+        return False
+
+
+def _changes(job: Job) -> Iterator[_Change]:
+    config = job.config
+    cluster, training, engine = config.cluster, config.training, config.engine
+    if engine.sglang_max_total_tokens:
+        yield "no --sglang-max-total-tokens", {"sglang_max_total_tokens": None}
+    if engine.sglang_mem_fraction_static:
+        yield "no --sglang-mem-fraction-static", {"sglang_mem_fraction_static": None}
+    if config.optimizer.optimizer_cpu_offload:
+        yield "no --optimizer-cpu-offload", {"optimizer_cpu_offload": False}
+    if not (cluster.offload_train and cluster.offload_rollout):
+        yield "--offload-train --offload-rollout", {"offload_train": True, "offload_rollout": True}
+    full = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    if any(getattr(training, name) != value for name, value in full.items()):
+        yield "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1", full
+    if (tokens := training.max_tokens_per_gpu) and tokens > job.sample_tokens:
+        for smaller in sorted({max(tokens >> shift, job.sample_tokens) for shift in (1, 2, 3, 20)}, reverse=True):
+            yield f"--max-tokens-per-gpu {smaller}", {"max_tokens_per_gpu": smaller}
+    elif not tokens and training.micro_batch_size > 1:
+        yield "--micro-batch-size 1", {"micro_batch_size": 1}
+    if training.logit_chunk_tokens > 256:
+        yield "--log-probs-chunk-size 256", {"log_probs_chunk_size": 256}
+    if config.algorithm.use_kl_loss and not config.algorithm.kl_loss_coef:
+        yield "no --use-kl-loss", {"use_kl_loss": False}
+    if cluster.colocate and job.on_gpu:
+        for factor in (2, 4, 8):
+            if (count := cluster.actor_num_gpus_per_node * factor) <= 8:
+                values = {"actor_num_gpus_per_node": count, "rollout_num_gpus": count * cluster.actor_num_nodes}
+                yield f"--actor-num-gpus-per-node {count}", values
+    if "fp32" in (config.optimizer.exp_avg_dtype, config.optimizer.exp_avg_sq_dtype):
+        moments = {"exp_avg_dtype": "bf16", "exp_avg_sq_dtype": "bf16"}
+        yield "--use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16", moments
+    for shift in (1, 2, 3):
+        if shorter := (job.sample_tokens - job.prompt_tokens) >> shift:
+            yield f"--rollout-max-response-len {shorter}", {"rollout_max_response_len": shorter}

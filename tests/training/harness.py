@@ -1,0 +1,170 @@
+"""A trainer without Ray, and the same training written plainly with transformers."""
+
+import itertools
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from transformers import AutoModelForCausalLM
+
+from slime.backends.megatron_utils.process_group import join
+from slime.backends.megatron_utils.trainer import Trainer
+from slime.config import parse_config
+from slime.core.sample import Sample
+from slime.data.schedule import split_round
+from slime.data.train_data import build_train_data, tensorize
+from slime.memory.sizes import Placement
+from slime.models.sources import find_sources
+
+GROUPS, GROUP_SIZE = 3, 4
+# Adam divides by the gradient's size, so with a tiny epsilon it would magnify rounding errors.
+FLAGS = f"""--rollout-batch-size {GROUPS} --n-samples-per-prompt {GROUP_SIZE} --colocate --lr 1e-3 --adam-eps 1e-4
+    --lr-decay-style constant --weight-decay 0.1 --rollout-temperature 0.7 --eps-clip 0.05 --eps-clip-high 0.08
+    --use-dynamic-batch-size --max-tokens-per-gpu 70"""
+
+
+def join_alone(device):
+    if not dist.is_initialized():
+        join(dist.HashStore(), 0, 1, torch.device(device), timedelta(minutes=5))
+
+
+def make_trainer(folder, flags="", placement=None, device="cpu", rounds=3):
+    words = f"{FLAGS} --hf-checkpoint {folder} --actor-num-gpus-per-node {dist.get_world_size()} {flags}".split()
+    config = parse_config(words, gpu_count=int(device != "cpu"))
+    sources, placement = find_sources(config), placement or Placement()
+    trainer = Trainer(config, sources, placement, torch.device(device))
+    if placement.reference_on_host:
+        path = [trainer.load_shared_reference() if dist.get_rank() == 0 else None]
+        dist.broadcast_object_list(path)
+        if dist.get_rank():
+            trainer.open_shared_reference(path[0])
+    trainer.build(rounds)
+    return trainer, config
+
+
+def make_samples(seed):
+    """Ragged, with holes in the masks, one sample with no advantage and one with nothing to train on."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def tokens(low, high):
+        return torch.randint(500, (int(torch.randint(low, high, (), generator=generator)),), generator=generator).tolist()
+
+    samples = []
+    for group in range(GROUPS):
+        prompt = tokens(1, 2) if group == 0 else tokens(5, 15)
+        for _ in range(GROUP_SIZE):
+            response = tokens(1, 14)
+            mask = [int(position % 4 != 2) for position in range(len(response))]
+            samples.append(
+                Sample(
+                    index=len(samples),
+                    group_index=group,
+                    tokens=prompt + response,
+                    response_length=len(response),
+                    loss_mask=mask,
+                    reward=float(torch.randn((), generator=generator)),
+                )
+            )
+    samples[1].reward = 0.0
+    samples[6].loss_mask = [0] * samples[6].response_length
+    return samples
+
+
+def shard_of(samples, config, device="cpu"):
+    rewards = [sample.reward for sample in samples]
+    data = build_train_data(samples, [tensorize(sample) for sample in samples], rewards, rewards)
+    shard = split_round(data, config.training, dist.get_world_size(), lambda length: length)[dist.get_rank()]
+    for name, dtype in ("tokens", torch.int64), ("loss_masks", torch.int32), ("rollout_log_probs", torch.float32):
+        if name in shard:
+            shard[name] = [torch.tensor(array, dtype=dtype, device=device) for array in shard[name]]
+    shard["rollout_mask_sums"] = torch.tensor(shard["rollout_mask_sums"], device=device)
+    return shard
+
+
+def weights_of(trainer):
+    shapes = {name: size for weight in trainer.model.weights for name, size in weight.hf_shapes().items()}
+    return {name: view.reshape(shapes[name]).float().cpu().clone() for name, view in trainer.hf_views().items()}
+
+
+def gradients_of(trainer):
+    return {
+        name: view.reshape(weight.hf_shapes()[name]).cpu()
+        for weight, parameter in trainer.model.weights.items()
+        for name, view in weight.hf_views(parameter.main_grad).items()
+    }
+
+
+class PlainTrainer:
+    """One unpacked sample at a time, with full logits and torch's AdamW."""
+
+    def __init__(self, folder, config):
+        self.config = config
+        self.model, self.reference = (
+            AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+            for _ in range(2)
+        )
+        parameters, options = list(self.model.parameters()), config.optimizer
+        groups = [
+            {"params": [item for item in parameters if item.dim() > 1], "weight_decay": options.weight_decay},
+            {"params": [item for item in parameters if item.dim() == 1], "weight_decay": 0.0},
+        ]
+        self.adam = torch.optim.AdamW(groups, options.lr, (options.adam_beta1, options.adam_beta2), options.adam_eps)
+
+    def log_probs(self, sample, model=None):
+        tokens = torch.tensor(sample.tokens)
+        logits = (model or self.model)(tokens[None]).logits[0, -sample.response_length - 1 : -1]
+        table = (logits / self.config.rollout.rollout_temperature).log_softmax(-1)
+        return table[range(len(table)), tokens[-sample.response_length :]], -(table.exp() * table).sum(-1)
+
+    def train(self, samples):
+        """Returns each step's loss and gradient norm. `gradients` are then those of the last, before clipping."""
+        with torch.no_grad():
+            old = [self.log_probs(sample)[0] for sample in samples]
+        pairs, size = iter(zip(samples, old, strict=True)), self.config.training.global_batch_size
+        results = []
+        while step := list(itertools.islice(pairs, size)):
+            sums = [(self._token_losses(sample, old) * torch.tensor(sample.loss_mask)).sum() for sample, old in step]
+            counts = [max(sum(sample.loss_mask), 1) for sample, _ in step]
+            if self.config.algorithm.calculate_per_token_loss:
+                loss = sum(sums) / sum(counts)
+            else:
+                loss = sum(total / count for total, count in zip(sums, counts, strict=True)) / size
+            self.adam.zero_grad()
+            loss.backward()
+            self.gradients = {name: item.grad.clone() for name, item in self.model.named_parameters()}
+            norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.config.optimizer.clip_grad or 1e30)
+            self.adam.step()
+            results.append((loss.item(), norm.item()))
+        return results
+
+    def weights(self):
+        return {name: item.detach() for name, item in self.model.named_parameters()}
+
+    def _token_losses(self, sample, old):
+        options = self.config.algorithm
+        log_probs, entropy = self.log_probs(sample)
+        ratio = (log_probs - old).exp()
+        bounded = ratio.clamp(1 - options.eps_clip, 1 + options.eps_clip_high)
+        losses = torch.max(-ratio * sample.reward, -bounded * sample.reward) - options.entropy_coef * entropy
+        if options.kl_loss_coef:
+            gap = self.log_probs(sample, self.reference)[0].detach() - log_probs
+            losses = losses + options.kl_loss_coef * (gap.exp() - 1 - gap)
+        return losses
+
+
+def train_both(trainer, plain, rounds, tolerance=1e-5, device="cpu"):
+    """Compares losses, log-probs and gradient norms on the way, and the weights at the end."""
+    for rollout_id in rounds:
+        samples = make_samples(rollout_id)
+        for sample in samples:
+            sample.rollout_log_probs = plain.log_probs(sample)[0].tolist()
+        trainer.wake()
+        steps = trainer.train(rollout_id, shard_of(samples, plain.config, device))
+        trainer.sleep()
+        for metrics, expected in zip(steps, plain.train(samples), strict=True):
+            found = metrics["train/loss"], metrics["train/grad_norm"]
+            torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
+            assert metrics["train/train_rollout_logprob_abs_diff"] < tolerance
+    trainer.wake()
+    torch.testing.assert_close(weights_of(trainer), plain.weights(), atol=tolerance, rtol=0)
+    return steps

@@ -1,0 +1,74 @@
+"""The trainer against transformers with torch's AdamW, in float32."""
+
+import pytest
+import torch
+
+from slime.backends.megatron_utils.packing import Sequences, pack
+from slime.memory.sizes import Placement
+from slime.models.random_checkpoint import make_random_checkpoint
+from tests.training.harness import PlainTrainer, gradients_of, make_samples, make_trainer, train_both
+
+KL = "--use-kl-loss --kl-loss-type k3 --kl-loss-coef 0.3"
+RECOMPUTE = "--recompute-granularity full --recompute-method"
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("family", ["qwen3", "qwen2", "llama"])
+def test_log_probs_gradients_and_weights_match(family, tied, tmp_path):
+    rope = {"rope_scaling": LLAMA3_ROPE} if family == "llama" else {}
+    make_random_checkpoint("tiny", tmp_path, model_type=family, tie_word_embeddings=tied, num_hidden_layers=2, **rope)
+    trainer, config = make_trainer(tmp_path, f"{KL} --no-offload-train --clip-grad 0")
+    plain = PlainTrainer(tmp_path, config)
+
+    samples = make_samples(0)
+    sequences = Sequences(
+        [torch.tensor(sample.tokens) for sample in samples],
+        [torch.tensor(sample.loss_mask) for sample in samples],
+        [sample.group_index for sample in samples],
+    )
+    row = pack(sequences, range(len(samples)))
+    assert row.key_rows is not None  # prompts are shared
+    with torch.no_grad():
+        expected = [plain.log_probs(sample) for sample in samples]
+        for found, column in zip(trainer.model(row), zip(*expected, strict=True), strict=True):
+            torch.testing.assert_close(found, row.pick(column), atol=1e-5, rtol=0)
+
+    train_both(trainer, plain, range(3))
+    torch.testing.assert_close(gradients_of(trainer), plain.gradients, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "",
+        "--entropy-coef 0.05 --log-probs-chunk-size 7",
+        "--calculate-per-token-loss --max-tokens-per-gpu 1",
+        f"{RECOMPUTE} uniform --recompute-num-layers 1 {KL}",
+        f"{RECOMPUTE} block --recompute-num-layers 3 --max-tokens-per-gpu 1000",
+    ],
+)
+def test_options_give_the_plain_result(flags, tiny_model):
+    trainer, config = make_trainer(tiny_model, flags)
+    steps = train_both(trainer, PlainTrainer(tiny_model, config), range(2))
+    assert steps[0]["train/grad_norm"] > config.optimizer.clip_grad
+
+
+def test_later_steps_of_a_round_are_clipped_against_the_old_policy(tiny_model):
+    trainer, config = make_trainer(tiny_model, "--num-steps-per-rollout 3")
+    first, *later = train_both(trainer, PlainTrainer(tiny_model, config), range(1))
+    assert first["train/pg_clipfrac"] == first["train/ppo_kl"] == 0
+    assert all(step["train/pg_clipfrac"] > 0 for step in later)
+
+
+def test_state_on_the_host_gives_the_plain_result(tiny_model):
+    trainer, config = make_trainer(tiny_model, KL, Placement(True, True, True))
+    train_both(trainer, PlainTrainer(tiny_model, config), range(3))
+    trainer.sleep()
+    assert trainer.movable_bytes == 0
