@@ -33,6 +33,7 @@ TRANSPORTS = ("object-store", "nixl")
 PER_TOKEN = ("tokens", "loss_masks", "rollout_log_probs", "rollout_routed_experts")
 LAYERS, TOP_K = 48, 8  # Qwen3-30B-A3B's routing
 CHECK_EVERY = 16  # samples
+ENOUGH_SECONDS = 3  # of one measurement, after which two transfers will do
 
 
 class Case(NamedTuple):
@@ -46,6 +47,7 @@ class Case(NamedTuple):
 
 def make_round(case: Case) -> dict[str, Any]:
     numbers = np.random.default_rng(0)
+    routes = numbers.integers(128, size=(4608 + case.samples if case.routed else 0, LAYERS, TOP_K), dtype=np.int32)
     samples = []
     for index, length in enumerate(numbers.integers(3584, 4608, case.samples).tolist()):
         response = length - 128
@@ -55,17 +57,14 @@ def make_round(case: Case) -> dict[str, Any]:
             rollout_log_probs=-numbers.random(response, np.float32),
         )
         if case.routed:
-            sample.rollout_routed_experts = numbers.integers(128, size=(length - 1, LAYERS, TOP_K), dtype=np.int32)
+            sample.rollout_routed_experts = routes[index : index + length - 1]
         samples.append(sample)
     return build_train_data(samples, [tensorize(sample) for sample in samples], *[[0.0] * case.samples] * 2)
 
 
 def per_sample_tensors(data: dict[str, Any], every: int) -> dict[str, Any]:
-    return data | {
-        name: [torch.tensor(array, dtype=getattr(torch, COLUMNS[name].dtype or "int32")) for array in data[name][::every]]
-        for name in PER_TOKEN
-        if name in data
-    }
+    dtypes = {name: getattr(torch, COLUMNS[name].dtype or "int32") for name in PER_TOKEN if name in data}
+    return data | {name: [torch.tensor(row, dtype=dtypes[name]) for row in data[name][::every]] for name in dtypes}
 
 
 def checksums(batch: dict[str, Any], every: int) -> list[int]:
@@ -144,13 +143,13 @@ class Link:
     def measure(self, case: Case, ours: bool, repeats: int) -> tuple[float, int]:
         """The median seconds, which leaves out the cold first transfer, and the bytes at the trainer."""
         expected = wait(self.producer.prepare.remote(case, ours))
-        times = []
-        for _ in range(repeats):
+        times: list[float] = []
+        while len(times) < repeats and (len(times) < 2 or sum(times) < ENOUGH_SECONDS):
             times.append(timed(lambda: wait(self.trainer.receive.remote(wait(self.producer.send.remote(ours)), ours))))
             (nbytes, arrived), _ = wait([self.trainer.take_summary.remote(), self.producer.release.remote()])
             if arrived != expected:
                 sys.exit(f"{case} arrived changed over {self.transport}.")
-        return statistics.median(times), nbytes
+        return statistics.median_low(times), nbytes
 
     def memory(self) -> int:
         return sum(wait([self.producer.memory.remote(), self.trainer.memory.remote()]))
@@ -169,14 +168,14 @@ def ms(seconds: float) -> str:
 def run(device: str, cases: list[Case]) -> None:
     speed, growth = [], []
     links = [Link(transport, device) for transport in TRANSPORTS]
-    wait([end.memory.remote() for link in links for end in (link.producer, link.trainer)])
+    wait([link.trainer.receive.remote(link.producer.send.remote(True), True) for link in links])  # all start at once
+    wait([link.producer.release.remote() for link in links])
     for link in links:
-        link.measure(Case(1), ours=True, repeats=1)
         idle, ours = link.memory(), {}
         for case in cases:  # in rising size, so that the buffers fit each
-            seconds, _ = ours[case] = link.measure(case, ours=True, repeats=9)
+            seconds, _ = ours[case] = link.measure(case, ours=True, repeats=7)
             memory = link.memory() - idle
-            print(f"{link.transport}, {case}: {ms(seconds)} ms, {memory / MIB:.0f} MiB", flush=True)
+            print(f"{link.transport}, {case}: {ms(seconds)} ms, {memory / MIB:.0f} MiB", file=sys.stderr)
             if not case.routed:
                 per_sample = [f"{seconds / case.samples * 1e6:.1f}", f"{memory / case.samples / 1024:.0f}"]
                 growth.append([link.transport, f"{case.samples:,}", ms(seconds), f"{memory / MIB:.0f}", *per_sample])
@@ -185,7 +184,7 @@ def run(device: str, cases: list[Case]) -> None:
             seconds = ours[case][0]
             copies = [ms(wait(link.trainer.copy_seconds.remote(nbytes, to))) for to in sorted({"cpu", device})]
             ratio = f"{theirs / seconds:.1f}x"
-            print(f"{link.transport}, {case}: per-sample tensors take {ms(theirs)} ms, {ratio} as long", flush=True)
+            print(f"{link.transport}, {case}: {ms(theirs)} ms with per-sample tensors, {ratio}", file=sys.stderr)
             speed.append([link.transport, str(case), f"{nbytes / MIB:.0f}", ms(seconds), ms(theirs), ratio, *copies])
         for end in link.producer, link.trainer:
             ray.kill(end)
@@ -211,8 +210,10 @@ def main() -> None:
         cases = [case._replace(samples=case.samples // 16) for case in cases]
     target = torch.cuda.get_device_name() if args.device == "cuda" else "host memory"
     print(f"{os.cpu_count()} cores, ending in {target}; torch {torch.__version__}, Ray {ray.__version__}", flush=True)
+    start = time.perf_counter()
     with private_cluster():
         run(args.device, cases)
+    print(f"\nThe whole run took {time.perf_counter() - start:.0f} s.", file=sys.stderr)
 
 
 if __name__ == "__main__":

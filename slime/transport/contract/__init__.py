@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from typing import Any
 
 import ray
 
@@ -76,10 +77,13 @@ CHECKS = (
 )
 
 
-def check_contract(name: str) -> None:
-    """Takes what --rollout-data-transport takes. Prints each check that passes, and raises at the first that fails."""
+def check_contract(name: str, options: dict[str, Any] | None = None) -> None:
+    """Prints each check that passes, and raises at the first that fails.
+
+    `name` is what --rollout-data-transport takes, and `options` has further Ray options for the actors.
+    """
     check_transport(name)
-    with contextlib.closing(Rig(name)) as rig:
+    with contextlib.closing(Rig(name, placement=[options or {}] * 2)) as rig:
         for check in CHECKS:
             check(rig)
             print(f"ok: {check.__name__.replace('_', ' ')}", flush=True)

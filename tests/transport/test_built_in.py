@@ -1,19 +1,36 @@
-"""Nothing that a round uses may pile up, in the producer, the readers or the driver."""
+"""Both built-in transports, between real actors. One module, so that the tests share those actors."""
 
+import contextlib
 import gc
+import os
 import random
 import time
 
 import numpy as np
 import psutil
+import pytest
 import ray
+from ray._private.internal_api import get_memory_info_reply
 
+from slime.core.errors import RunError
 from slime.core.units import MIB
 from slime.memory.heap import trim_heap
-from slime.transport.contract.rig import wait
+from slime.transport import BatchReceiver, contract
+from slime.transport.contract.rig import Recipe, Rig, wait
 
 MOST_SAMPLES, TOKENS = 128, 4000
-ROUND_BYTES = 2 * MOST_SAMPLES * TOKENS * 9
+SAMPLE_BYTES = TOKENS * 9
+
+
+@pytest.fixture(scope="module", params=["object-store", "nixl"])
+def rig(request, ray_address):
+    with contextlib.closing(Rig(request.param)) as rig:
+        yield rig
+
+
+@pytest.mark.parametrize("check", contract.CHECKS, ids=lambda check: check.__name__)
+def test_the_contract_is_kept(rig, check):
+    check(rig)
 
 
 def read_usage(peer=None):
@@ -59,7 +76,9 @@ def run_rounds(rig, first_id, shard_sizes):
 def usage_of_all(rig):
     time.sleep(1)  # Ray frees objects in the background
     actors = [wait(actor.__ray_call__.remote(read_usage)) for actor in (rig.producer, *rig.readers)]
-    return dict(zip(("producer", "reader 0", "reader 1", "driver"), [*actors, read_usage()], strict=True))
+    usage = dict(zip(("producer", "reader 0", "reader 1", "driver"), [*actors, read_usage()], strict=True))
+    store = get_memory_info_reply(ray._private.state.state).store_stats
+    return usage | {"store": {"objects": store.num_local_objects, "stored": store.object_store_bytes_used}}
 
 
 def test_500_rounds_of_varying_size_are_flat(rig):
@@ -69,9 +88,32 @@ def test_500_rounds_of_varying_size_are_flat(rig):
     before = usage_of_all(rig)
     run_rounds(rig, 20_000, varying[50:])
     after = usage_of_all(rig)
-    # Readers and producer keep the object store's pages mapped, up to the most that was in it at once.
-    allowed = {"descriptors": 3, "objects": 3, "private": 4 * MIB, "shared": 3 * ROUND_BYTES}
+    # Pages of the object store stay mapped once touched, and Ray frees in batches, so that figure is the loosest.
+    sent = SAMPLE_BYTES * sum(map(sum, varying[50:]))
+    allowed = {"descriptors": 3, "objects": 3, "stored": MIB, "private": 4 * MIB, "shared": sent // 8}
     growth = {(who, what): after[who][what] - before[who][what] for who in before for what in before[who]}
-    print({key: (before[key[0]][key[1]], grown) for key, grown in growth.items()})
     assert {key: grown for key, grown in growth.items() if grown > allowed.get(key[1], 0)} == {}
     assert (after["producer"]["registrations"] > 0) == (rig.name == "nixl")
+
+
+def receive_within(peer, name, ticket, timeout):
+    BatchReceiver(name, "cpu", timeout).receive(ticket)
+
+
+def test_a_producer_that_hangs_or_dies_gives_an_error(rig):
+    """The last test of a rig, for it ends the producer."""
+    frozen, dead = wait(rig.producer.send.remote(-1, [Recipe(0), Recipe(1, longest=50_000)]))
+    process = psutil.Process(wait(rig.producer.__ray_call__.remote(lambda peer: os.getpid())))
+    process.suspend()
+    try:
+        if rig.name == "nixl":
+            with pytest.raises(RunError, match=r"round -1 did not arrive over nixl.*GetTimeoutError"):
+                wait(rig.readers[0].__ray_call__.remote(receive_within, rig.name, frozen, 1))
+        else:  # the batch is in this node's store already
+            rig.verify(frozen, Recipe(0))
+    finally:
+        process.kill()
+    with pytest.raises(RunError, match=r"round -1 did not arrive.*may have died"):
+        for _ in range(300):  # the store keeps the batch until Ray notices the death
+            wait(rig.readers[1].__ray_call__.remote(receive_within, rig.name, dead, 5))
+            time.sleep(0.1)
