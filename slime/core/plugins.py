@@ -1,6 +1,6 @@
 """Loads a user's function or class by its dotted path."""
 
-import importlib
+import importlib.util
 from typing import Any
 
 from slime.core.errors import UsageError
@@ -18,3 +18,13 @@ def load_function(path: str) -> Any:
     if not hasattr(module, attribute):
         raise UsageError(f"Cannot import '{path}': {module.__file__} defines no '{attribute}'.")
     return getattr(module, attribute)
+
+
+def check_importable(path: str) -> None:
+    """For a plugin of the trainers: importing it in the driver would import torch and Megatron there."""
+    try:
+        found = "/" not in path and importlib.util.find_spec(path.rpartition(".")[0]) is not None
+    except (ImportError, ValueError):
+        found = False
+    if not found:
+        load_function(path)  # says why

@@ -37,7 +37,7 @@ class Guard:
         before, self._latest = self._latest, reading
         self._round[reading.phase] = reading
         verdicts = [*self._drafts.check(reading), *self._track(reading)]
-        if before and self._plan.job.engines_release:
+        if before and self._plan.workload.engines_release:
             verdicts += self._check_handover(before, reading)
         return verdicts + list(self._check_limits(before, reading))
 
@@ -69,10 +69,14 @@ class Guard:
         return verdicts
 
     def _needs(self, phase: str) -> Mapping[str, int]:
-        job = self._plan.job
-        if not job.engines_release or phase not in ("resume_weights", "resume_cache"):
+        workload = self._plan.workload
+        if not workload.engines_release or phase not in ("resume_weights", "resume_cache"):
             return {}
-        planned = job.engine_weight_bytes if phase == "resume_weights" else self._plan.kv_tokens * job.kv_token_bytes
+        planned = (
+            workload.engine_weight_bytes
+            if phase == "resume_weights"
+            else self._plan.kv_tokens * workload.kv_token_bytes
+        )
         return {engine: self._resumed[engine].get(phase, planned) for engine in self._engines}
 
     def _track(self, reading: Reading) -> Iterator[Verdict]:
@@ -90,8 +94,8 @@ class Guard:
         return values
 
     def _check_handover(self, before: Reading, after: Reading) -> Iterator[Verdict]:
-        job, phase = self._plan.job, after.phase
-        held = job.engine_weight_bytes + self._plan.kv_tokens * job.kv_token_bytes
+        workload, phase = self._plan.workload, after.phase
+        held = workload.engine_weight_bytes + self._plan.kv_tokens * workload.kv_token_bytes
         for engine in self._engines:
             change = after.processes[engine].footprint - before.processes[engine].footprint
             if phase == "release":
@@ -107,7 +111,7 @@ class Guard:
             if phase == "resume_cache" and after.round != START:
                 excess = sum(self._resumed[engine].values()) - self._freed[engine]
                 if excess >= _ONE_OFF:
-                    yield self._leak("resume", engine, CARD if job.on_gpu else HOST, HANDOVER, excess)
+                    yield self._leak("resume", engine, CARD if workload.on_gpu else HOST, HANDOVER, excess)
 
     def _check_limits(self, before: Reading | None, reading: Reading) -> Iterator[Verdict]:
         for name, pool in reading.pools.items():

@@ -35,8 +35,11 @@ class NodeMonitor:
         self._lock, self._stopped = threading.Lock(), threading.Event()
         threading.Thread(target=self._sample, name="memory sampler", daemon=True).start()
 
-    def watch(self, watched: Mapping[str, Watched]) -> None:
-        trees = _process_trees({name: item.report.pid for name, item in watched.items()})
+    def watch(self, watched: Mapping[str, Watched], find_children: bool = True) -> None:
+        """Finding children reads the whole process table, so once a round is enough."""
+        trees = self._pids
+        if find_children or watched.keys() != trees.keys():
+            trees = _process_trees({name: item.report.pid for name, item in watched.items()})
         with self._lock:
             self._watched, self._pids = watched, trees
 

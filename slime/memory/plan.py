@@ -1,11 +1,12 @@
 """Places a job's state, sizes the KV cache, and says whether the job fits. Plain arithmetic, with no I/O."""
 
+import functools
 import itertools
 from dataclasses import dataclass
 
 from slime.core.errors import UsageError
 from slime.core.units import GIB
-from slime.memory.holdings import CARD, ENGINE_CARD, HOST, PHASES, Holding, Job, holdings
+from slime.memory.holdings import CARD, ENGINE_CARD, HOST, PHASES, Holding, Workload, holdings
 from slime.memory.sizes import Placement, spare_tokens
 
 # The KV cache takes what is left, less this share of the limit, which absorbs the error of the estimates.
@@ -31,7 +32,7 @@ class Shortfall:
 
 @dataclass(frozen=True)
 class Plan:
-    job: Job
+    workload: Workload
     limits: Limits
     placement: Placement
     kv_tokens: int
@@ -39,7 +40,7 @@ class Plan:
 
     @property
     def phases(self) -> list[str]:
-        config = self.job.config
+        config = self.workload.config
         absent = ["reference"] * (not config.algorithm.use_kl_loss)
         absent += ["generate", "sync"] * (not config.cluster.rollout_num_gpus)
         return [phase for phase in PHASES if phase not in absent]
@@ -58,9 +59,18 @@ class Plan:
         return max(self.total(place, phase) for place in places for phase in self.phases)
 
     @property
+    def allocator_limit(self) -> int | None:
+        """What --max-gpu-memory-gib leaves for the tensors of a trainer."""
+        if not (self.workload.on_gpu and self.workload.config.memory.max_gpu_memory_gib):
+            return None
+        outside = ("CUDA context", "sync staging")
+        others = (item for item in self.held(CARD, "train") if item.owner != "trainer" or item.name in outside)
+        return self.limits.card - sum(item.nbytes for item in others)
+
+    @property
     def shortfalls(self) -> list[Shortfall]:
         """The worst phase of each place that is over its limit."""
-        worst = {place: max(self.phases, key=lambda phase: self.total(place, phase)) for place in self.places}  # noqa: B023
+        worst = {place: max(self.phases, key=functools.partial(self.total, place)) for place in self.places}
         found = [Shortfall(phase, place, self.peak(place) - self.limits.of(place)) for place, phase in worst.items()]
         return [shortfall for shortfall in found if shortfall.nbytes > 0]
 
@@ -69,20 +79,20 @@ class Plan:
         return not self.shortfalls
 
 
-def make_plan(job: Job, limits: Limits) -> Plan:
+def make_plan(workload: Workload, limits: Limits) -> Plan:
     """Of the placements that fit, the one with the largest useful KV cache, and then with the least travel."""
-    _check_recomputation(job)
-    plans = [_with_kv_cache(job, limits, placement) for placement in _placements(job)]
+    _check_recomputation(workload)
+    plans = [_with_kv_cache(workload, limits, placement) for placement in _placements(workload)]
     if fitting := [plan for plan in plans if plan.fits]:
         return max(fitting, key=lambda plan: plan.kv_tokens)
     return min(plans, key=lambda plan: sum(shortfall.nbytes for shortfall in plan.shortfalls))
 
 
-def _placements(job: Job) -> list[Placement]:
+def _placements(workload: Workload) -> list[Placement]:
     """In the order of the bytes that cross the link in a round."""
-    config = job.config
+    config = workload.config
     forced, has_reference = config.optimizer.optimizer_cpu_offload, config.algorithm.use_kl_loss
-    if not job.on_gpu:
+    if not workload.on_gpu:
         return [Placement(optimizer_on_host=forced, reference_on_host=has_reference)]
     may_sleep = config.cluster.offload_train and config.cluster.colocate
     choices = itertools.product(sorted({forced, True}), sorted({False, has_reference}), sorted({False, may_sleep}))
@@ -95,32 +105,32 @@ def _placements(job: Job) -> list[Placement]:
     return sorted(itertools.starmap(Placement, choices), key=travel)
 
 
-def _with_kv_cache(job: Job, limits: Limits, placement: Placement) -> Plan:
+def _with_kv_cache(workload: Workload, limits: Limits, placement: Placement) -> Plan:
     def plan(tokens: int) -> Plan:
-        return Plan(job, limits, placement, tokens, tuple(holdings(job, placement, tokens)))
+        return Plan(workload, limits, placement, tokens, tuple(holdings(workload, placement, tokens)))
 
-    if not job.config.cluster.rollout_num_gpus:
+    if not workload.config.cluster.rollout_num_gpus:
         return plan(0)
-    least = job.sample_tokens + spare_tokens(job.config)
-    if (asked := _asked_kv_tokens(job, limits, least)) is not None:
+    least = workload.sample_tokens + spare_tokens(workload.config)
+    if (asked := _asked_kv_tokens(workload, limits, least)) is not None:
         return plan(asked)
     one = plan(1)
     cache = next(item for item in one.holdings if item.name == "KV cache")
     taken = max(one.total(cache.place, phase) for phase in one.phases if phase in cache.phases)
     room = int(limits.of(cache.place) * (1 - _HEADROOM) - taken) // cache.nbytes
-    wanted = job.running_requests * least
-    if not job.on_gpu:
-        wanted = min(wanted, _CPU_KV_BYTES // job.kv_token_bytes)
+    wanted = workload.running_requests * least
+    if not workload.on_gpu:
+        wanted = min(wanted, _CPU_KV_BYTES // workload.kv_token_bytes)
     return plan(max(least, min(wanted, room)))
 
 
-def _asked_kv_tokens(job: Job, limits: Limits, least: int) -> int | None:
-    engine, asked = job.config.engine, {}
+def _asked_kv_tokens(workload: Workload, limits: Limits, least: int) -> int | None:
+    engine, asked = workload.config.engine, {}
     if engine.sglang_max_total_tokens:
         asked["--sglang-max-total-tokens"] = engine.sglang_max_total_tokens
-    if engine.sglang_mem_fraction_static and job.on_gpu:
-        room = engine.sglang_mem_fraction_static * limits.card - job.engine_weight_bytes - job.draft_bytes
-        asked["--sglang-mem-fraction-static"] = max(0, int(room / job.kv_token_bytes))
+    if engine.sglang_mem_fraction_static and workload.on_gpu:
+        room = engine.sglang_mem_fraction_static * limits.card - workload.engine_weight_bytes - workload.draft_bytes
+        asked["--sglang-mem-fraction-static"] = max(0, int(room / workload.kv_token_bytes))
     for flag, tokens in asked.items():
         if tokens < least:
             raise UsageError(
@@ -130,8 +140,8 @@ def _asked_kv_tokens(job: Job, limits: Limits, least: int) -> int | None:
     return min(asked.values(), default=None)
 
 
-def _check_recomputation(job: Job) -> None:
-    training, layers = job.config.training, job.shape.num_layers
+def _check_recomputation(workload: Workload) -> None:
+    training, layers = workload.config.training, workload.shape.num_layers
     if training.recompute_method == "uniform" and layers % training.recompute_num_layers:
         raise UsageError(
             f"--recompute-num-layers {training.recompute_num_layers} does not divide the model's {layers} layers. "

@@ -40,8 +40,8 @@ def plan_verdict(plan: Plan) -> str:
         options = [f"  {remedy}" for remedy in remedies(plan)]
         return "\n".join([f"The job does not fit. {' '.join(causes)} It would fit with one of these:", *options])
     peaks = [f"{place} {plan.peak(place) / GIB:.1f} of {plan.limits.of(place) / GIB:.1f} GiB" for place in plan.places]
-    sentences = [f"The job fits, with samples of up to {plan.job.sample_tokens:,} tokens: {', '.join(peaks)}."]
-    if plan.job.on_gpu:
+    sentences = [f"The job fits, with samples of up to {plan.workload.sample_tokens:,} tokens: {', '.join(peaks)}."]
+    if plan.workload.on_gpu:
         placement = plan.placement
         moved = ["the optimizer"] * placement.optimizer_on_host + ["the reference"] * placement.reference_on_host
         moved += ["the weights of an idle trainer"] * placement.weights_sleep_on_host
@@ -61,7 +61,7 @@ def plan_json(plan: Plan) -> dict[str, Any]:
         "host_peak_gib": gib(plan.peak(HOST)),
         "gpu_limit_gib": gib(plan.limits.card),
         "host_limit_gib": gib(plan.limits.host),
-        "sample_tokens": plan.job.sample_tokens,
+        "sample_tokens": plan.workload.sample_tokens,
         "kv_cache_tokens": plan.kv_tokens,
         "placement": asdict(plan.placement),
         "phases": [

@@ -8,7 +8,7 @@ from typing import Any
 
 from slime.core.errors import UsageError
 from slime.core.units import GIB
-from slime.memory.holdings import HOST, Job
+from slime.memory.holdings import HOST, Workload
 from slime.memory.plan import Plan, make_plan
 
 _Change = tuple[str, dict[str, Any]]
@@ -18,7 +18,7 @@ _MOST_SHOWN = 4
 
 def remedies(plan: Plan) -> list[str]:
     """Each entry is enough alone. Those that leave the results as they are come first."""
-    changes = list(_changes(plan.job))
+    changes = list(_changes(plan.workload))
     found: list[tuple[_Change, ...]] = []
     for count in range(1, _MOST_AT_ONCE + 1):
         for chosen in itertools.combinations(changes, count):
@@ -37,15 +37,15 @@ def remedies(plan: Plan) -> list[str]:
 
 
 def _fits(plan: Plan, chosen: tuple[_Change, ...]) -> bool:
-    config = plan.job.config.updated(**{name: value for _, values in chosen for name, value in values.items()})
+    config = plan.workload.config.updated(**{name: value for _, values in chosen for name, value in values.items()})
     try:
-        return make_plan(replace(plan.job, config=config), plan.limits).fits
+        return make_plan(replace(plan.workload, config=config), plan.limits).fits
     except UsageError:
         return False
 
 
-def _changes(job: Job) -> Iterator[_Change]:
-    config = job.config
+def _changes(workload: Workload) -> Iterator[_Change]:
+    config = workload.config
     cluster, training, engine = config.cluster, config.training, config.engine
     if engine.sglang_max_total_tokens:
         yield "no --sglang-max-total-tokens", {"sglang_max_total_tokens": None}
@@ -58,8 +58,8 @@ def _changes(job: Job) -> Iterator[_Change]:
     full = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     if any(getattr(training, name) != value for name, value in full.items()):
         yield "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1", full
-    if (tokens := training.max_tokens_per_gpu) and tokens > job.sample_tokens:
-        for smaller in sorted({max(tokens >> shift, job.sample_tokens) for shift in (1, 2, 3, 20)}, reverse=True):
+    if (tokens := training.max_tokens_per_gpu) and tokens > workload.sample_tokens:
+        for smaller in sorted({max(tokens >> shift, workload.sample_tokens) for shift in (1, 2, 3, 20)}, reverse=True):
             yield f"--max-tokens-per-gpu {smaller}", {"max_tokens_per_gpu": smaller}
     elif not tokens and training.micro_batch_size > 1:
         yield "--micro-batch-size 1", {"micro_batch_size": 1}
@@ -67,7 +67,7 @@ def _changes(job: Job) -> Iterator[_Change]:
         yield "--log-probs-chunk-size 256", {"log_probs_chunk_size": 256}
     if config.algorithm.use_kl_loss and not config.algorithm.kl_loss_coef:
         yield "no --use-kl-loss", {"use_kl_loss": False}
-    if cluster.colocate and job.on_gpu:
+    if cluster.colocate and workload.on_gpu:
         for factor in (2, 4, 8):
             if (count := cluster.actor_num_gpus_per_node * factor) <= 8:
                 values = {"actor_num_gpus_per_node": count, "rollout_num_gpus": count * cluster.actor_num_nodes}
@@ -76,5 +76,5 @@ def _changes(job: Job) -> Iterator[_Change]:
         moments = {"exp_avg_dtype": "bf16", "exp_avg_sq_dtype": "bf16"}
         yield "--use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16", moments
     for shift in (1, 2, 3):
-        if shorter := (job.sample_tokens - job.prompt_tokens) >> shift:
+        if shorter := (workload.sample_tokens - workload.prompt_tokens) >> shift:
             yield f"--rollout-max-response-len {shorter}", {"rollout_max_response_len": shorter}

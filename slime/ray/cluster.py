@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
+from slime.core.errors import UsageError
 from slime.core.units import GIB
 
 _LOOPBACK = {
@@ -85,3 +86,24 @@ def private_cluster(object_store_bytes: int = 2 * GIB) -> Iterator[str]:
             yield context.address_info["gcs_address"]
         finally:
             ray.shutdown()
+
+
+@contextlib.contextmanager
+def connected_cluster(object_store_bytes: int) -> Iterator[None]:
+    """The running cluster if there is one, and else a private one."""
+    if (address := running_cluster_address()) is None:
+        with private_cluster(object_store_bytes):
+            yield
+        return
+    import ray
+
+    try:
+        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+    except ConnectionError as error:
+        raise UsageError(
+            f"Cannot reach the Ray cluster at {address}: {error} Start it, or set RAY_ADDRESS=local for a private one."
+        ) from None
+    try:
+        yield
+    finally:
+        ray.shutdown()

@@ -45,7 +45,9 @@ class PolicyModel(GPTModel):
         """The log-probs of the trained tokens, and the entropy at each."""
         layout = RowLayout(row, self._frequencies, self.config.params_dtype)
         hidden = self.decoder(self._embed(row.tokens)[:, None], attention_mask=None, packed_seq_params=layout)
-        head = self.shared_embedding_or_output_weight() if self.output_layer.weight is None else self.output_layer.weight
+        head = (
+            self.shared_embedding_or_output_weight() if self.output_layer.weight is None else self.output_layer.weight
+        )
         head_grad = head.main_grad[self._unpadded] if torch.is_grad_enabled() else None
         return token_log_probs(
             hidden.squeeze(1)[row.trained_rows],

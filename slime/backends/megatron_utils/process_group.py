@@ -14,7 +14,9 @@ def open_store(host: str, trainers: int, timeout: timedelta) -> dist.TCPStore:
     """The first trainer's meeting point. Left to itself, a store would listen on all interfaces."""
     listener = socket.create_server((host, 0))
     port = listener.getsockname()[1]
-    return dist.TCPStore(host, port, trainers, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach())
+    return dist.TCPStore(
+        host, port, trainers, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
 
 
 def join(store: dist.Store, rank: int, trainers: int, device: torch.device, timeout: timedelta) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from slime.config import ModelShape
-from slime.memory.sizes import WEIGHT_ALIGNMENT
 from slime.core.units import round_up
+from slime.memory.sizes import WEIGHT_ALIGNMENT
 from slime.models.weight_map import Weight, model_weights
 
 

@@ -1,0 +1,3 @@
+from slime.cli import main
+
+main()

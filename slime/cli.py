@@ -1,0 +1,50 @@
+"""The `slime` command, and the exit codes of every entry point."""
+
+import importlib
+import signal
+import sys
+from types import FrameType
+from typing import NoReturn
+
+from slime import __version__
+from slime.core.errors import RunError, UsageError
+
+_COMMANDS = {
+    "train": "Train a model.",
+    "plan": "Say whether a job fits in memory.",
+    "convert-hf-to-torch-dist": "Convert a Hugging Face model to Megatron's format.",
+    "make-random-checkpoint": "Write a model with random weights.",
+}
+
+
+def main() -> NoReturn:
+    command, *argv = sys.argv[1:] or [""]
+    if command in _COMMANDS:
+        run_tool(command.replace("-", "_"), argv)
+    if command == "--version":
+        print(f"slime {__version__}")
+        sys.exit(0)
+    asked = command in ("--help", "-h")
+    lines = ["usage: slime COMMAND [--help]", *(f"  {name:<26}{text}" for name, text in _COMMANDS.items())]
+    unknown = [f"error: there is no command '{command}'."] * (bool(command) and not asked)
+    print(*unknown, *lines, sep="\n", file=sys.stdout if asked else sys.stderr)
+    sys.exit(0 if asked else 2)
+
+
+def run_tool(name: str, argv: list[str] | None = None) -> NoReturn:
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, _interrupt)
+    try:
+        code = importlib.import_module(f"slime.commands.{name}").main(sys.argv[1:] if argv is None else argv)
+    except (UsageError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        code = 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        code = 130
+    sys.exit(code)
+
+
+def _interrupt(number: int, _frame: FrameType | None) -> None:
+    signal.signal(number, signal.SIG_IGN)  # a second one must not cut the clean-up short
+    raise KeyboardInterrupt

@@ -1,0 +1,1 @@
+"""One module for each command, with a `main(argv)` that returns the exit code."""

@@ -1,0 +1,46 @@
+"""Converts a Hugging Face model to Megatron's torch_dist format. Needs no GPU, and little memory."""
+
+from pathlib import Path
+
+from slime.config.derive import validate_sections
+from slime.config.flags import parse_flags
+from slime.config.help import wants_help
+from slime.config.section import flag_name
+from slime.config.sections import ModelConfig
+from slime.config.shape import checked_shape
+from slime.core.errors import UsageError
+from slime.models.checkpoint_folder import latest_iteration
+from slime.models.hf_weights import HuggingFaceWeights
+from slime.models.hub import model_folder
+
+_USAGE = 'convert_hf_to_torch_dist.py ["${MODEL_ARGS[@]}"] --hf-checkpoint IN --save OUT [--fp32]'
+_OPTIONS = {*ModelConfig.model_fields, "hf_checkpoint", "save", "fp32", "bf16"}
+
+
+def main(argv: list[str]) -> int:
+    if wants_help(argv):
+        print(f"usage: {_USAGE}\n\n{__doc__}")
+        return 0
+    parsed = parse_flags(argv)
+    foreign = [*(parsed.values.keys() - _OPTIONS), *(f"sglang_{name}" for name in parsed.sglang_options)]
+    if foreign:
+        raise UsageError(f"A conversion has no use for {', '.join(map(flag_name, sorted(foreign)))}. Usage: {_USAGE}")
+    sections = validate_sections(parsed.values)
+    flags = sections["checkpoint"]
+    if not (flags.hf_checkpoint and flags.save):
+        raise UsageError(f"Give both --hf-checkpoint and --save. Usage: {_USAGE}")
+    root = Path(flags.save).expanduser()
+    if latest_iteration(root) is not None:
+        raise UsageError(f"--save {root} already holds a checkpoint. Remove it, or name another folder.")
+    folder = model_folder(flags.hf_checkpoint, "--hf-checkpoint")
+    shape = checked_shape(sections["model"], folder)
+    source = HuggingFaceWeights(folder, shape)
+
+    from slime.models.checkpoint_io import convert_hf_to_torch_dist
+
+    try:
+        convert_hf_to_torch_dist(source, shape, "float32" if sections["training"].fp32 else "bfloat16", root)
+    except OSError as error:
+        raise UsageError(f"Cannot write {root}: {error}. Make room, or name another folder.") from None
+    print(f"Wrote {shape.parameter_count:,} parameters to {root}. Train from them with --ref-load {root}")
+    return 0

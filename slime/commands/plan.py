@@ -1,0 +1,52 @@
+"""Says whether a job fits, from its flags alone. Takes those of `slime train`, and --json."""
+
+import json
+
+from slime.config import Config, ModelShape, parse_config
+from slime.config.draft_shape import DraftShape, draft_shape_from_hf
+from slime.config.flags import parse_flags
+from slime.config.hardware import gpu_sizes
+from slime.config.help import help_text, wants_help
+from slime.config.shape import checked_shape, shape_from_flags
+from slime.memory.holdings import Workload
+from slime.memory.limits import find_limits
+from slime.memory.plan import make_plan
+from slime.memory.plan_text import plan_json, plan_table, plan_verdict
+from slime.models.hub import model_folder
+
+_USUAL_PROMPT_TOKENS = 512
+_ONLY_CONFIG = ("config.json",)
+
+
+def main(argv: list[str]) -> int:
+    if wants_help(argv):
+        print(help_text("slime plan FLAGS [--json]", __doc__))
+        return 0
+    flags = [word for word in argv if word != "--json"]
+    for_cards = "max_gpu_memory_gib" in parse_flags(flags).values
+    config = parse_config(flags, gpu_count=len(gpu_sizes()) or int(for_cards))
+    notes = []
+    if not (prompt_tokens := config.data.rollout_max_prompt_len):
+        prompt_tokens = _USUAL_PROMPT_TOKENS
+        notes.append(f"Prompts are taken to have {prompt_tokens} tokens; --rollout-max-prompt-len sets that.")
+    if config.device == "cpu":
+        notes.append("This plan is for a machine without a GPU; --max-gpu-memory-gib makes it one for cards.")
+    workload = Workload(config, _shape(config), _draft(config), prompt_tokens)
+    plan = make_plan(workload, find_limits(config, for_this_machine=False))
+    if "--json" in argv:
+        print(json.dumps(plan_json(plan) | {"notes": notes}, indent=2))
+    else:
+        print(plan_table(plan), "", *notes, plan_verdict(plan), sep="\n")
+    return 0 if plan.fits else 1
+
+
+def _shape(config: Config) -> ModelShape:
+    if name := config.checkpoint.hf_checkpoint:
+        return checked_shape(config.model, model_folder(name, "--hf-checkpoint", _ONLY_CONFIG))
+    return shape_from_flags(config.model)
+
+
+def _draft(config: Config) -> DraftShape | None:
+    if name := config.engine.sglang_speculative_draft_model_path:
+        return draft_shape_from_hf(model_folder(name, "--sglang-speculative-draft-model-path", _ONLY_CONFIG))
+    return None

@@ -1,0 +1,110 @@
+"""Trains a model with GRPO."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from slime.backends.sglang_utils.options import check_option_names, check_sglang
+from slime.config import Config, parse_config
+from slime.config.derive import check_trainable
+from slime.config.help import help_text, wants_help
+from slime.core.errors import UsageError
+from slime.core.plugins import check_importable
+from slime.core.units import GIB
+from slime.memory.holdings import Workload
+from slime.memory.limits import check_allocator_settings, find_limits
+from slime.memory.plan import Plan, make_plan
+from slime.memory.plan_text import plan_json, plan_table, plan_verdict
+from slime.models.sources import ModelSources, find_sources
+from slime.observability.run_folder import RunFolder
+from slime.observability.terminal import Terminal
+from slime.rollout.checks import check_rollout
+
+if TYPE_CHECKING:
+    from slime.loop import Loop
+
+
+def main(argv: list[str]) -> int:
+    if wants_help(argv):
+        print(help_text("slime train FLAGS", __doc__))
+        return 0
+    config = parse_config(argv)
+    check_option_names(config.sglang_options)
+    if config.run.dry_run:
+        print(json.dumps(vars(config.flat()), indent=2))
+        return 0
+    with started(config) as loop:
+        if loop:
+            loop.run()
+    return 0
+
+
+@contextlib.contextmanager
+def started(config: Config) -> Iterator["Loop | None"]:
+    """Checks all that can be checked, and only then starts the actors. Yields None if no round is left."""
+    sources = _checked_sources(config)
+    # The prompts are measured later, by an actor. A job that does not fit with the shortest cannot fit at all.
+    workload = Workload(config, sources.shape, sources.draft, prompt_tokens=1)
+    plan = _fitting(make_plan(workload, find_limits(config, for_this_machine=True)))
+    folder = RunFolder(config.run.run_dir)
+    folder.write("config.json", vars(config.flat()))
+
+    from slime.loop import Loop
+    from slime.ray.cluster import connected_cluster
+    from slime.ray.job import Job
+    from slime.ray.supervisor import Supervisor
+
+    with Terminal() as terminal, connected_cluster(_store_bytes(plan)), Job(config, sources, folder.logs) as job:
+        terminal.notices(config.notices)
+        terminal.say(f"Metrics and logs go to {folder.path}")
+        prompts = job.load_prompts()
+        rounds = range(sources.first_round, _round_count(config, prompts.count))
+        if sources.first_round:
+            left = f"{len(rounds)} rounds are left" if rounds else "none is left. Raise --num-rollout to train on"
+            terminal.say(f"{config.checkpoint.load} holds round {sources.first_round - 1}; {left}.")
+        if not rounds:
+            yield None
+            return
+        prompt_tokens = prompts.longest or config.data.rollout_max_prompt_len or 1  # a replay has no prompts
+        plan = _fitting(make_plan(replace(workload, prompt_tokens=prompt_tokens), plan.limits))
+        folder.write("plan.json", plan_json(plan))
+        terminal.say(plan_verdict(plan))
+        terminal.notices(job.start(plan))
+        yield Loop(job, Supervisor(job, plan, rounds, folder, terminal), rounds, config.checkpoint)
+
+
+def _checked_sources(config: Config) -> ModelSources:
+    """The quick checks come first, since finding the model may mean downloading it."""
+    from slime.transport import check_transport
+
+    check_trainable(config)
+    check_rollout(config)
+    check_transport(config.cluster.rollout_data_transport)
+    training = config.training
+    for path in filter(
+        None, [training.custom_megatron_init_path, training.custom_megatron_before_train_step_hook_path]
+    ):
+        check_importable(path)
+    on_gpu = config.device == "cuda"
+    if config.engine.rollout_engine == "sglang" and config.cluster.rollout_num_gpus:
+        check_sglang(config.sglang_options, needs_memory_saver=on_gpu and config.cluster.offload_rollout)
+        check_allocator_settings(config)
+    return find_sources(config)
+
+
+def _fitting(plan: Plan) -> Plan:
+    if not plan.fits:
+        raise UsageError(f"The job does not fit.\n\n{plan_table(plan)}\n\n{plan_verdict(plan)}")
+    return plan
+
+
+def _round_count(config: Config, prompt_count: int) -> int:
+    rollout = config.rollout
+    return rollout.num_rollout or max(1, prompt_count // rollout.rollout_batch_size) * (rollout.num_epoch or 1)
+
+
+def _store_bytes(plan: Plan) -> int:
+    """Ray would set aside a third of the host. Only the pages that a batch touches are ever resident."""
+    return GIB + 32 * plan.workload.config.rollout.samples_per_round * plan.workload.sample_tokens

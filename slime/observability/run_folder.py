@@ -1,0 +1,43 @@
+"""The files that a run leaves behind. A run that reuses a folder appends to them."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from slime.core.errors import UsageError
+
+FORMAT_VERSION = 1
+
+
+class RunFolder:
+    def __init__(self, name: str | None) -> None:
+        self.path = Path(name or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}").expanduser().absolute()
+        self.logs = self.path / "logs"
+        if (self.path / "config.json").is_file() and not self.logs.is_dir():
+            raise UsageError(f"--run-dir {self.path} has a config.json that is not a run's. Name another folder.")
+        try:
+            self.logs.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UsageError(f"Cannot use {self.path} as --run-dir: {error.strerror}. Name another folder.") from None
+
+    def write(self, name: str, content: Mapping[str, Any]) -> None:
+        (self.path / name).write_text(json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2) + "\n")
+
+    def append(self, name: str, record: Mapping[str, Any]) -> None:
+        with (self.path / name).open("a") as file:
+            file.write(json.dumps(record) + "\n")
+
+
+def send_output_to(path: Path) -> None:
+    """Everything that this process prints from now on, from C too."""
+    path.parent.mkdir(parents=True, exist_ok=True)  # another node may not have the folder
+    with path.open("ab") as log:
+        for stream in sys.stdout, sys.stderr:
+            stream.flush()
+        for descriptor in 1, 2:
+            os.dup2(log.fileno(), descriptor)
+    sys.stdout = sys.stderr = path.open("a", buffering=1)

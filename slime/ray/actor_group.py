@@ -1,0 +1,106 @@
+"""The trainers, and the nodes with their engines, each as one object. A call returns when all its actors have."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from slime.backends.engine_spec import EngineAddress, EngineSpec
+from slime.config import Config
+from slime.memory.plan import Plan
+from slime.models.sources import ModelSources
+from slime.ray.calls import gather
+from slime.ray.node_actor import NodeActor, NodeInfo
+from slime.ray.placement_group import Nodes
+from slime.ray.train_actor import TrainRayActor
+from slime.transport import actor_options
+
+_TRAINER_ENVIRONMENT = {
+    "GOMP_SPINCOUNT": "10000",  # on shared cores, a thread that spins for long holds up the one that it waits for
+    # On a CPU, each new length of a bfloat16 product would stay in these caches.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "32",
+    "LRU_CACHE_CAPACITY": "32",
+}
+
+
+class ActorGroup:
+    def __init__(self, actors: dict[str, Any], logs: Path) -> None:
+        self.actors, self._logs = actors, logs
+
+    def begin(self, method: str, *arguments: Any) -> dict[str, Any]:
+        return {name: getattr(actor, method).remote(*arguments) for name, actor in self.actors.items()}
+
+    def call(self, method: str, *arguments: Any) -> list[Any]:
+        return self.wait(self.begin(method, *arguments))
+
+    def call_each(self, method: str, arguments: list[tuple[Any, ...]]) -> list[Any]:
+        pairs = zip(self.actors.items(), arguments, strict=True)
+        return self.wait({name: getattr(actor, method).remote(*own) for (name, actor), own in pairs})
+
+    def wait(self, calls: dict[str, Any]) -> list[Any]:
+        return list(gather(calls, self._logs).values())
+
+
+class NodeGroup(ActorGroup):
+    def __init__(self, config: Config, nodes: Nodes) -> None:
+        timeout = 60 * config.cluster.distributed_timeout_minutes
+        actors = {
+            f"node-{node}": nodes.start(NodeActor, node, f"node-{node}", timeout, num_gpus=nodes.gpus_each)
+            for node in range(nodes.count)
+        }
+        super().__init__(actors, nodes.workplace.logs)
+        self._cluster = config.cluster
+        self.infos: list[NodeInfo] = self.call("describe")
+
+    def host(self, node: int) -> str:
+        return self.infos[node].address if len(self.infos) > 1 else "127.0.0.1"
+
+    def gpu(self, node: int, slot: int) -> str | None:
+        return self.infos[node].gpus[slot] if self.infos[node].gpus else None
+
+    def threads(self, node: int, processes: int) -> dict[str, str]:
+        """Ray would give each process one."""
+        return {
+            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, self.infos[node].cores // processes))
+        }
+
+    def begin_engines(self, spec: EngineSpec) -> dict[str, Any]:
+        """A colocated engine takes the card of the trainer with its rank. Others take those after the trainers'."""
+        cluster, calls = self._cluster, {}
+        width = cluster.actor_num_gpus_per_node if cluster.colocate else cluster.rollout_num_gpus
+        first = 0 if cluster.colocate else cluster.actor_num_gpus_per_node
+        for node, (name, actor) in enumerate(self.actors.items()):
+            ranks = range(cluster.rollout_num_gpus)[node * width : (node + 1) * width]
+            gpus = {rank: self.gpu(node, first + slot) for slot, rank in enumerate(ranks)}
+            calls[name] = actor.start_engines.remote(spec, gpus, self.host(node), self.threads(node, len(gpus) or 1))
+        return calls
+
+
+class TrainerGroup(ActorGroup):
+    def __init__(self, config: Config, sources: ModelSources, nodes: Nodes, hosts: NodeGroup) -> None:
+        cluster = config.cluster
+        self._per_node, self._host = cluster.actor_num_gpus_per_node, hosts.host(0)
+        self.places: dict[str, tuple[int, str | None]] = {}  # node and card
+        actors, options = {}, actor_options(cluster.rollout_data_transport)
+        for rank in range(cluster.trainer_count):
+            (node, slot), name = divmod(rank, self._per_node), f"trainer-{rank}"
+            gpu, env = hosts.gpu(node, slot), _TRAINER_ENVIRONMENT | hosts.threads(node, self._per_node)
+            self.places[name] = node, gpu
+            env |= cluster.train_env_vars
+            actors[name] = nodes.start(TrainRayActor, node, config, sources, rank, gpu, env=env, **options)
+        super().__init__(actors, nodes.workplace.logs)
+
+    def prepare(self, plan: Plan) -> None:
+        names = list(self.actors)
+        [port] = self.wait({names[0]: self.actors[names[0]].open_store.remote(self._host)})
+        self.call("prepare", self._host, port, plan.placement, plan.allocator_limit)
+        if plan.placement.reference_on_host:
+            firsts = names[:: self._per_node]
+            paths = self.wait({name: self.actors[name].load_shared_reference.remote() for name in firsts})
+            others = (name for name in names if name not in firsts)
+            self.wait(
+                {name: self.actors[name].open_shared_reference.remote(paths[self.places[name][0]]) for name in others}
+            )
+
+    def build(self, rounds: int, engines: list[EngineAddress]) -> None:
+        count = len(self.actors)
+        self.call_each("build", [(rounds, engines[rank::count]) for rank in range(count)])

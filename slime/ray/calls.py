@@ -1,0 +1,37 @@
+"""Waits for actors so that the first failure surfaces, under the name of the process that had it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
+
+from slime.core.errors import RunError, UsageError
+
+
+def gather(calls: Mapping[str, ray.ObjectRef], logs: Path) -> dict[str, Any]:
+    """The results by name, in the order of `calls`. The others may be waiting for one that has failed."""
+    names, results = {reference: name for name, reference in calls.items()}, {}
+    waiting = list(names)
+    while waiting:
+        [done], waiting = ray.wait(waiting)
+        try:
+            results[names[done]] = ray.get(done)
+        except RayError as error:
+            raise _explained(error, names[done], logs) from None
+    return {name: results[name] for name in calls}
+
+
+def _explained(error: RayError, name: str, logs: Path) -> Exception:
+    log = logs / f"{name}.log"
+    if isinstance(error, OutOfMemoryError):
+        return RunError(f"Ray killed {name} because its node ran out of memory. See memory.jsonl in {logs.parent}.")
+    if not isinstance(error, RayTaskError):
+        return RunError(f"{name} died. See {log}.\n{error}")
+    if isinstance(error.cause, UsageError):
+        return error.cause
+    if isinstance(error.cause, RunError):
+        return RunError(f"{name}: {error.cause}")
+    trace = "\n".join(line for line in error.traceback_str.splitlines()[1:] if line.strip(" ^"))
+    return RunError(f"{name} failed; its log is {log}.\n{trace}")

@@ -1,0 +1,86 @@
+"""The actor that turns prompts into one packed batch for each trainer."""
+
+import os
+import time
+from dataclasses import dataclass
+
+from slime.config import Config
+from slime.core.sample import Sample
+from slime.data.schedule import split_round
+from slime.data.train_data import SampleArrays, build_train_data, tensorize
+from slime.memory.heap import trim_heap
+from slime.memory.readings import SelfReport
+from slime.memory.sizes import context_length
+from slime.models.sources import ModelSources
+from slime.ray.placement_group import Workplace
+from slime.rollout.runner import RolloutResult, RolloutRunner
+from slime.transport import BatchSender, Ticket
+
+NAME = "rollout-manager"
+
+
+@dataclass(frozen=True)
+class Prompts:
+    count: int
+    longest: int
+
+
+@dataclass(frozen=True)
+class Rollout:
+    tickets: list[Ticket]  # by data-parallel rank
+    tokens: int
+    metrics: dict[str, float]
+    warnings: list[str]
+    examples: list[tuple[str, str, float]]
+
+
+class RolloutManager:
+    def __init__(self, workplace: Workplace, config: Config, sources: ModelSources) -> None:
+        workplace.enter(NAME)
+        self._config, self._sources = config, sources
+
+    def load_prompts(self) -> Prompts:
+        config, sources = self._config, self._sources
+        self._runner = RolloutRunner(config, sources.hf_folder, context_length(config, sources.shape))
+        if sources.first_round:
+            self._runner.load(sources.first_round - 1)
+        return Prompts(self._runner.prompt_count, self._runner.longest_prompt)
+
+    def connect(self, urls: list[str]) -> list[str]:
+        """Returns the notices about prompts, rewards and engines."""
+        self._sender = BatchSender(self._config.cluster.rollout_data_transport)
+        self._runner.connect(urls)
+        return self._runner.notices
+
+    def generate(self, rollout_id: int) -> Rollout:
+        """The round before must have been trained on: its buffers are reused."""
+        self._sender.release(rollout_id - 1)
+        arrays: dict[int, SampleArrays] = {}
+
+        def convert(sample: Sample) -> None:
+            arrays[id(sample)] = tensorize(sample)
+
+        result = self._runner.generate(rollout_id, on_sample=convert)
+        config, samples, started = self._config, result.samples, time.perf_counter()
+        data = build_train_data(samples, [arrays[id(sample)] for sample in samples], result.raw_rewards, result.rewards)
+        shards = split_round(data, config.training, config.cluster.trainer_count, self._sources.shape.forward_flops)
+        tickets = self._sender.send(rollout_id, shards)
+        shipping = {
+            "perf/transport_bytes": sum(ticket.nbytes for ticket in tickets),
+            "perf/transport_send_time": time.perf_counter() - started,
+        }
+        tokens = sum(data["total_lengths"])
+        return Rollout(tickets, tokens, result.metrics | shipping, result.warnings, self._examples(result))
+
+    def save(self, rollout_id: int) -> None:
+        self._runner.save(rollout_id)
+
+    def report(self) -> SelfReport:
+        trim_heap()
+        return SelfReport(os.getpid(), movable_host=self._sender.held_bytes)
+
+    def _examples(self, result: RolloutResult) -> list[tuple[str, str, float]]:
+        """Spread over the round, so that they answer different prompts."""
+        count = min(self._config.run.show_samples, len(result.samples))
+        chosen = [index * len(result.samples) // count for index in range(count)]
+        return [(str(result.samples[i].prompt), result.samples[i].response, result.raw_rewards[i]) for i in chosen]

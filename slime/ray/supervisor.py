@@ -1,0 +1,113 @@
+"""Times each phase, has the guard judge the boundary after it, and writes both down."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+from statistics import fmean
+
+from slime.core.errors import RunError
+from slime.core.units import GIB
+from slime.memory.guard import Guard
+from slime.memory.plan import Plan
+from slime.memory.readings import FORMAT_VERSION, START, Reading, Verdict
+from slime.observability.run_folder import RunFolder
+from slime.observability.terminal import Terminal
+from slime.ray.job import Job
+from slime.ray.rollout import Rollout
+
+# THUDM/slime's names, where it has the phase.
+_METRIC_NAMES = {
+    "generate": "rollout",
+    "wake": "wake_up",
+    "train": "actor_train",
+    "save": "save_model",
+    "sync": "update_weights",
+}
+_HANDOVER = ("release", "wake", "resume_weights", "sync", "sleep", "resume_cache", "guard")
+
+
+class GuardStop(RunError):
+    """The job is still whole, so it can be saved."""
+
+
+class Supervisor:
+    def __init__(self, job: Job, plan: Plan, rounds: range, folder: RunFolder, terminal: Terminal) -> None:
+        self._job, self._rounds, self._folder, self._terminal = job, rounds, folder, terminal
+        config = plan.workload.config
+        engines = [f"engine-{rank}" for rank in range(config.cluster.rollout_num_gpus)]
+        self._mode, self._guard = config.memory.memory_guard, Guard(plan, engines, rounds.stop - 1)
+        self._warned: set[tuple[str, str, str]] = set()
+        self.begin_round(START)
+
+    def begin_round(self, rollout_id: int) -> None:
+        self._round, self._began = rollout_id, time.perf_counter()
+        self._seconds: dict[str, float] = {}
+        self._readings: list[Reading] = []
+        self._metrics: dict[str, float] = {}
+        self._terminal.show_rounds(max(rollout_id, self._rounds.start), self._rounds.stop)
+
+    @contextlib.contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        self._terminal.show_phase(name)
+        if self._readings:
+            self._judge(self._guard.check_room(name))
+        with self._timed(name):
+            yield
+        if self._mode != "off":
+            with self._timed("guard"):
+                self._readings.append(reading := self._job.read_memory(self._round, name))
+                self._folder.append("memory.jsonl", reading.to_json() | {"seconds": self._seconds[name]})
+                self._judge(self._guard.observe(reading))
+
+    def log_rollout(self, rollout: Rollout) -> None:
+        self._log(rollout.metrics | {"rollout/step": self._round})
+        self._terminal.warnings(rollout.warnings)
+        if rollout.examples and self._round in (self._rounds[0], self._rounds[-1]):
+            self._terminal.show_samples(f"Answers in round {self._round}:", rollout.examples)
+        self._judge(self._guard.note_batch(rollout.tokens, rollout.metrics.get("rollout/spec_accept_length")))
+
+    def log_training(self, steps: list[dict[str, float]], receive_seconds: float) -> None:
+        for step in steps:
+            self._folder.append("metrics.jsonl", step)
+        self._metrics |= {key: fmean(step[key] for step in steps if key in step) for key in steps[0]}
+        self._seconds["transport_receive"] = receive_seconds
+
+    def end_round(self, checksum: str | None) -> None:
+        seconds = self._seconds | {
+            "handover": sum(self._seconds.get(name, 0) for name in _HANDOVER),
+            "step": time.perf_counter() - self._began,
+        }
+        record: dict = {f"perf/{_METRIC_NAMES.get(name, name)}_time": value for name, value in seconds.items()}
+        if self._readings:
+            for name, of_cards in ("gpu", True), ("host", False):
+                record[f"memory/{name}_peak_gib"] = max(reading.peak(of_cards) for reading in self._readings) / GIB
+        self._log(record | ({"sync/checksum": checksum} if checksum else {}) | {"rollout/step": self._round})
+        self._terminal.show_round(self._round, self._metrics)
+        if self._readings:
+            self._judge(self._guard.end_round())
+
+    def _log(self, record: dict) -> None:
+        self._folder.append("metrics.jsonl", record)
+        self._metrics |= record
+
+    def _judge(self, verdicts: list[Verdict]) -> None:
+        stops = []
+        for verdict in verdicts:
+            record = {"format_version": FORMAT_VERSION, "round": self._round, "verdict": asdict(verdict)}
+            self._folder.append("memory.jsonl", record)
+            key = verdict.check, verdict.process, verdict.phase
+            if verdict.fatal and self._mode == "error":
+                stops.append(verdict.message)
+            elif key not in self._warned or verdict.check == "acceptance":
+                self._warned.add(key)
+                self._terminal.warnings([verdict.message])
+        if stops:
+            when = "at the start" if self._round == START else f"in round {self._round}"
+            raise GuardStop("\n".join([f"The memory guard stopped the run {when}.", *stops]))
+
+    @contextlib.contextmanager
+    def _timed(self, name: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._seconds[name] = self._seconds.get(name, 0) + time.perf_counter() - started
