@@ -47,7 +47,8 @@ class Column:
 
 
 def arrival_dtype(array: np.ndarray) -> str:
-    return (array.dtype.metadata or {}).get("arrives_as", array.dtype.name)
+    metadata = array.dtype.metadata
+    return metadata.get("arrives_as", array.dtype.name) if metadata else array.dtype.name
 
 
 def _narrowed(array: np.ndarray) -> np.ndarray:

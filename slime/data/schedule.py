@@ -108,7 +108,7 @@ def _take(name: str, values: Any, partition: list[int], count: int) -> Any:
 
 
 def _length(values: Any) -> int | None:
-    return len(values) if isinstance(values, list | tuple) or getattr(values, "ndim", 0) else None
+    return len(values) if isinstance(values, list | tuple) or getattr(values, "ndim", 0) > 0 else None
 
 
 def _as_list(values: Any) -> list[Any]:

@@ -10,7 +10,7 @@ import ray
 
 from slime.core.errors import UsageError
 from slime.transport.base import Transport
-from slime.transport.compat import forget_borrowed
+from slime.transport.compat import forget_borrowed, start_quiet_agent
 
 if TYPE_CHECKING:
     import torch
@@ -25,6 +25,7 @@ class NixlTransport(Transport):
 
     def __init__(self) -> None:
         self._deregister: dict[int, weakref.finalize] = {}
+        start_quiet_agent()
 
     @classmethod
     def check(cls) -> None:

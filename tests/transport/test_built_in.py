@@ -96,6 +96,14 @@ def test_500_rounds_of_varying_size_are_flat(rig):
     assert (after["producer"]["registrations"] > 0) == (rig.name == "nixl")
 
 
+def test_an_idle_actor_leaves_the_cores_to_others(rig):
+    rig.round(Recipe(0))
+    before = wait(rig.producer.__ray_call__.remote(lambda peer: time.process_time()))
+    time.sleep(2)
+    after = wait(rig.producer.__ray_call__.remote(lambda peer: time.process_time()))
+    assert after - before < 0.3  # a thread that polls would take all it can get
+
+
 def receive_within(peer, name, ticket, timeout):
     BatchReceiver(name, "cpu", timeout).receive(ticket)
 
