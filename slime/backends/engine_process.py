@@ -39,12 +39,14 @@ class EngineProcess:
         environment: Mapping[str, str] | None = None,
     ) -> None:
         self._folder = tempfile.mkdtemp(prefix="slime-", dir="/tmp")  # private, and short enough for a socket
-        port = free_port(host)
+        port, self._port_holder = _reserve_port(host)
         self.address = EngineAddress(
             name, f"http://{host}:{port}", f"{self._folder}/door", secrets.token_hex(16), log_path
         )
         if spec.kind == "sglang":
             module, options, defaults = "sglang_utils.server", sglang_options(spec), sglang_environment(spec, host)
+            # Its one rank meets nobody, and torch's TCP store would listen on every interface.
+            defaults["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{self._folder}/store"
         else:
             module, options, defaults = "embedded", spec.common_options(), _EMBEDDED_ENVIRONMENT
         options |= {"host": [host], "port": [str(port)]}
@@ -94,12 +96,24 @@ class EngineProcess:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
         os.close(self._lifeline)
+        self._port_holder.close()
         shutil.rmtree(self._folder)
         self._process.wait(timeout=60)
 
     def _log_tail(self) -> str:
         lines = self.address.log_path.read_text(errors="replace").splitlines()[-_LOG_TAIL_LINES:]
         return "\n".join([f"The end of {self.address.log_path}:", *lines])
+
+
+def _reserve_port(host: str) -> tuple[int, socket.socket]:
+    """A server takes many seconds to bind. Linux gives a held port to nobody else, yet lets the server listen on it."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind((host, 0))
+    port = holder.getsockname()[1]
+    if sys.platform != "linux":
+        holder.close()
+    return port, holder
 
 
 def free_port(host: str) -> int:

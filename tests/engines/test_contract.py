@@ -3,6 +3,7 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 from transformers import AutoTokenizer
 
@@ -167,6 +168,17 @@ def test_pause_aborts_what_runs_and_holds_what_comes(engine):
 )
 def test_control_needs_the_admin_key(engine, route):
     assert engine.call(route).status_code == 401
+
+
+def test_the_admin_key_is_not_shown(engine):
+    address = engine.process.address
+    assert address.admin_key not in json.dumps(engine.client.get("server_info")) + address.log_path.read_text()
+
+
+def test_every_port_is_on_loopback(engine):
+    server = psutil.Process(engine.process.pid)
+    sockets = [each for process in [server, *server.children(recursive=True)] for each in process.net_connections()]
+    assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
 
 
 def test_information_routes(engine, tiny_model):

@@ -1,17 +1,19 @@
 """An engine's life: a failed start, a stop, and the death of its owner."""
 
 import importlib.util
+import socket
 import subprocess
 import sys
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psutil
 import pytest
 
 from slime.backends.engine_client import EngineClient
 from slime.backends.engine_process import EngineProcess
-from slime.backends.engine_spec import EngineSpec
-from slime.backends.sglang_utils.options import check_sglang
+from slime.backends.engine_spec import EngineSpec, Speculation
+from slime.backends.sglang_utils.options import check_sglang, sglang_options
 from slime.core.errors import RunError, UsageError
 from tests.engines.harness import wait_for
 
@@ -55,6 +57,18 @@ def test_a_failed_start_shows_its_cause(tmp_path):
     process.stop()
 
 
+def test_the_port_is_held_while_the_engine_starts(tiny_model, tmp_path):
+    process = EngineProcess(EngineSpec("embedded", tiny_model), tmp_path / "engine.log")
+    with socket.socket() as rival:
+        address = ("127.0.0.1", urlsplit(process.address.url).port)
+        try:
+            with pytest.raises(OSError, match="in use"):
+                rival.bind(address)
+        finally:
+            process.stop()
+        rival.bind(address)
+
+
 def test_a_stopped_engine_is_a_clear_error(tiny_model, tmp_path):
     process = EngineProcess(EngineSpec("embedded", tiny_model), tmp_path / "engine.log")
     with pytest.raises(RunError, match="did not start within 0 s"):
@@ -67,6 +81,14 @@ def test_a_stopped_engine_is_a_clear_error(tiny_model, tmp_path):
         client.flush_cache()
     with pytest.raises(RunError, match="engine-0 has stopped"), client.visits(draft=False):
         pass
+
+
+@needs_sglang
+def test_sglang_knows_every_option_of_a_gpu_engine(tiny_model, tiny_draft):
+    options = sglang_options(EngineSpec("sglang", tiny_model, device="cuda", speculation=Speculation(tiny_draft)))
+    assert {"enable_memory_saver", "enable_draft_weights_cpu_backup", "speculative_algorithm"} <= options.keys()
+    assert "enable_weights_cpu_backup" not in options
+    check_sglang(options, needs_memory_saver=False)
 
 
 @needs_sglang

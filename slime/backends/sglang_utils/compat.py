@@ -26,6 +26,14 @@ def allow_running_on_cpu() -> None:
     torch.cuda.synchronize = lambda device=None: None  # /weights_checker calls it on any device
 
 
+def require_admin_key(key: str) -> None:
+    """As `--admin-api-key`, whose value SGLang would write to its log and show to anyone in /server_info."""
+    from sglang.srt.entrypoints.http_server import app
+    from sglang.srt.utils.auth import add_api_key_middleware
+
+    add_api_key_middleware(app, api_key=None, admin_api_key=key)
+
+
 def draft_token_maps(draft: Any) -> dict[str, torch.Tensor]:
     """The token map is no buffer, and the copy that drafting reads belongs to a worker further up the call stack."""
     maps = {"hot_token_id": draft.hot_token_id, "worker.hot_token_id": _calling_draft_worker().hot_token_id}

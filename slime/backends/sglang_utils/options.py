@@ -39,7 +39,7 @@ def sglang_options(spec: EngineSpec) -> dict[str, list[str]]:
 
 
 def sglang_environment(spec: EngineSpec, host: str) -> dict[str, str]:
-    environment = {"SGLANG_HOST_IP": host}
+    environment = {"SGLANG_HOST_IP": host, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     if spec.device == "cpu":
         return environment | {"SGLANG_USE_CPU_ENGINE": "1"}
     if spec.releases_memory:

@@ -17,8 +17,10 @@ def serve() -> None:
     from sglang.launch_server import run_server
     from sglang.srt.server_args import prepare_server_args
 
+    arguments = prepare_server_args(sys.argv[1:])
     # The key comes by the environment, because every user of the machine can read a command line.
-    run_server(prepare_server_args([*sys.argv[1:], "--admin-api-key", os.environ[ADMIN_KEY_VARIABLE]]))
+    compat.require_admin_key(os.environ[ADMIN_KEY_VARIABLE])
+    run_server(arguments)
 
 
 # SGLang spawns its scheduler and detokenizer, which run this file again under the second name.
