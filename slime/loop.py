@@ -8,7 +8,7 @@ from slime.ray.supervisor import GuardStop, Supervisor
 
 class Loop:
     def __init__(self, job: Job, supervisor: Supervisor, rounds: range, checkpoint: CheckpointConfig) -> None:
-        self._job, self._supervisor, self._rounds, self._checkpoint = job, supervisor, rounds, checkpoint
+        self.job, self.supervisor, self._rounds, self._checkpoint = job, supervisor, rounds, checkpoint
         self._phase = supervisor.phase
         self._unsaved_round: int | None = None
 
@@ -20,20 +20,20 @@ class Loop:
         except GuardStop as stop:
             raise RunError(f"{stop}\n{self._rescue()}To go on despite a verdict, use --memory-guard warn.") from None
         except RunError:
-            self._job.check_engines()  # if one has died, its log says more than its caller can
+            self.job.check_engines()  # if one has died, its log says more than its caller can
             raise
 
     def start(self) -> None:
         with self._phase("start"):
             pass
         with self._phase("release"):
-            self._job.release_engines()
+            self.job.release_engines()
         with self._phase("load"):
-            self._job.build_trainers(self._rounds.stop)
-        self._hand_over_to_engines(version=self._rounds.start + 1)
+            self.job.build_trainers(self._rounds.stop)
+        self.hand_over_to_engines(version=self._rounds.start + 1)
 
     def run_round(self, rollout_id: int) -> None:
-        job, supervisor = self._job, self._supervisor
+        job, supervisor = self.job, self.supervisor
         supervisor.begin_round(rollout_id)
         with self._phase("generate"):
             rollout = job.generate(rollout_id)
@@ -49,17 +49,17 @@ class Loop:
             with self._phase("save"):
                 job.save(rollout_id)
                 self._unsaved_round = None
-        supervisor.end_round(self._hand_over_to_engines(version=rollout_id + 2))
+        supervisor.end_round(self.hand_over_to_engines(version=rollout_id + 2))
 
-    def _hand_over_to_engines(self, version: int) -> str | None:
+    def hand_over_to_engines(self, version: int) -> str | None:
         with self._phase("resume_weights"):
-            self._job.resume_engine_weights()
+            self.job.resume_engine_weights()
         with self._phase("sync"):
-            checksum = self._job.sync(version)
+            checksum = self.job.sync(version)
         with self._phase("sleep"):
-            self._job.sleep_trainers()
+            self.job.sleep_trainers()
         with self._phase("resume_cache"):
-            self._job.resume_engine_caches()
+            self.job.resume_engine_caches()
         return checksum
 
     def _save_is_due(self, rollout_id: int) -> bool:
@@ -71,9 +71,9 @@ class Loop:
         if self._unsaved_round is None or not self._checkpoint.save:
             return ""
         try:
-            self._job.stop_engines()
-            self._job.wake_trainers()
-            self._job.save(self._unsaved_round)
+            self.job.stop_engines()
+            self.job.wake_trainers()
+            self.job.save(self._unsaved_round)
         except RunError as error:
             return f"Saving round {self._unsaved_round} failed too: {error}\n"
         return f"Round {self._unsaved_round} is saved; --load {self._checkpoint.save} resumes after it. "

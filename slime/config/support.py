@@ -27,32 +27,17 @@ FIXED: dict[str, Any] = {
 }
 
 # Switches for what is always so.
-ALWAYS_ON = [
-    "--swiglu",
-    "--disable-bias-linear",
-    "--use-rotary-position-embeddings",
-    "--use-distributed-optimizer",
-    "--accumulate-allreduce-grads-in-fp32",
-    "--attention-softmax-in-fp32",
-    "--overlap-cpu-optimizer-d2h-h2d",
-]
+ALWAYS_ON = """
+    --swiglu --disable-bias-linear --use-rotary-position-embeddings --use-distributed-optimizer
+    --accumulate-allreduce-grads-in-fp32 --attention-softmax-in-fp32 --overlap-cpu-optimizer-d2h-h2d
+""".split()
 
 # Hints about speed or placement. They cannot change a result, so they get one notice.
-HINTS = [
-    "--attention-backend",
-    "--sequence-parallel",
-    "--overlap-grad-reduce",
-    "--overlap-param-gather",
-    "--data-pad-size-multiplier",
-    "--log-probs-max-tokens-per-gpu",
-    "--recompute-loss-function",
-    "--num-gpus-per-node",
-    "--no-rope-fusion",
-    "--no-gradient-accumulation-fusion",
-    "--no-masked-softmax-fusion",
-    "--no-persist-layer-norm",
-    "--use-flash-attn",
-]
+HINTS = """
+    --attention-backend --sequence-parallel --overlap-grad-reduce --overlap-param-gather --data-pad-size-multiplier
+    --log-probs-max-tokens-per-gpu --recompute-loss-function --num-gpus-per-node --no-rope-fusion
+    --no-gradient-accumulation-fusion --no-masked-softmax-fusion --no-persist-layer-norm --use-flash-attn
+""".split()
 
 # Known, but not built. Running without them would give another result than the one asked for.
 NOT_BUILT: dict[str, list[str]] = {

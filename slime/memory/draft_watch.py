@@ -35,7 +35,7 @@ class DraftWatch:
         """Speculation is lossless, so a bad draft costs only time, and the run goes on."""
         gain, usual = accept_length - 1, median(self._gains) if self._gains else None
         if usual is None and gain < _USELESS_GAIN:
-            message = f"The accept length is {accept_length:.2f}: the draft only costs time. Use one made for this model."
+            message = f"The accept length is {accept_length:.2f}: the draft only costs time. Use one for this model."
         elif usual is not None and usual >= 2 * _USELESS_GAIN and gain < _COLLAPSED * usual:
             message = (
                 f"The accept length has collapsed from {usual + 1:.2f} to {accept_length:.2f}. "

@@ -13,7 +13,7 @@ PHASES = ("generate", "reference", "train", "sync")
 CARD, ENGINE_CARD, HOST = "card", "engine card", "host"
 _AWAKE = ("reference", "train", "sync")
 
-# What a process takes before it holds anything of the workload. docs/memory.md says where these were measured.
+# What a process takes before it holds anything of the job. docs/memory.md says where these were measured.
 _TRAINER_CONTEXT = 0.75 * GIB
 _NCCL_BUFFERS = 1.0 * GIB
 _ENGINE_CONTEXT = 1.3 * GIB

@@ -59,7 +59,7 @@ def find_sources(config: Config) -> ModelSources:
 
 
 def _holds_weights(folder: Path) -> bool:
-    return torch_dist_folder(folder) is not None or (folder / "config.json").is_file() and any(folder.glob("model*"))
+    return torch_dist_folder(folder) is not None or ((folder / "config.json").is_file() and any(folder.glob("model*")))
 
 
 def _checked(path: Path, shape: ModelShape) -> Path:

@@ -74,7 +74,11 @@ def _layer_weights(shape: ModelShape, layer: int) -> list[Weight]:
         )
 
     hidden, ffn, groups = shape.hidden_size, shape.ffn_hidden_size, shape.num_query_groups
-    qkv = {"self_attn.q_proj": shape.query_width, "self_attn.k_proj": shape.kv_width, "self_attn.v_proj": shape.kv_width}
+    qkv = {
+        "self_attn.q_proj": shape.query_width,
+        "self_attn.k_proj": shape.kv_width,
+        "self_attn.v_proj": shape.kv_width,
+    }
     weights = [
         weight("input_layernorm.weight", {"input_layernorm": hidden}),
         weight("self_attention.linear_qkv.weight", qkv, hidden, groups),

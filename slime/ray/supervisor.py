@@ -42,7 +42,7 @@ class Supervisor:
 
     def begin_round(self, rollout_id: int) -> None:
         self._round, self._began = rollout_id, time.perf_counter()
-        self._seconds: dict[str, float] = {}
+        self.seconds: dict[str, float] = {}
         self._readings: list[Reading] = []
         self._metrics: dict[str, float] = {}
         self._terminal.show_rounds(max(rollout_id, self._rounds.start), self._rounds.stop)
@@ -57,7 +57,7 @@ class Supervisor:
         if self._mode != "off":
             with self._timed("guard"):
                 self._readings.append(reading := self._job.read_memory(self._round, name))
-                self._folder.append("memory.jsonl", reading.to_json() | {"seconds": self._seconds[name]})
+                self._folder.append("memory.jsonl", reading.to_json() | {"seconds": self.seconds[name]})
                 self._judge(self._guard.observe(reading))
 
     def log_rollout(self, rollout: Rollout) -> None:
@@ -71,11 +71,11 @@ class Supervisor:
         for step in steps:
             self._folder.append("metrics.jsonl", step)
         self._metrics |= {key: fmean(step[key] for step in steps if key in step) for key in steps[0]}
-        self._seconds["transport_receive"] = receive_seconds
+        self.seconds["transport_receive"] = receive_seconds
 
     def end_round(self, checksum: str | None) -> None:
-        seconds = self._seconds | {
-            "handover": sum(self._seconds.get(name, 0) for name in _HANDOVER),
+        seconds = self.seconds | {
+            "handover": sum(self.seconds.get(name, 0) for name in _HANDOVER),
             "step": time.perf_counter() - self._began,
         }
         record: dict = {f"perf/{_METRIC_NAMES.get(name, name)}_time": value for name, value in seconds.items()}
@@ -110,4 +110,4 @@ class Supervisor:
     def _timed(self, name: str) -> Iterator[None]:
         started = time.perf_counter()
         yield
-        self._seconds[name] = self._seconds.get(name, 0) + time.perf_counter() - started
+        self.seconds[name] = self.seconds.get(name, 0) + time.perf_counter() - started

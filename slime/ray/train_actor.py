@@ -30,7 +30,7 @@ class TrainRayActor:
         self._config, self._sources, self._rank = config, sources, rank
         self._device = torch.device("cpu" if gpu is None else "cuda:0")
         self._timeout = timedelta(minutes=config.cluster.distributed_timeout_minutes)
-        self._engines: list[EngineClient] = []
+        self.engines: list[EngineClient] = []
         self._sender: WeightSender | None = None
         self._is_built = False
 
@@ -69,7 +69,7 @@ class TrainRayActor:
 
         self.trainer.build(rounds)
         self._is_built = True
-        self._engines = [EngineClient(address, self._timeout.total_seconds()) for address in engines]
+        self.engines = [EngineClient(address, self._timeout.total_seconds()) for address in engines]
         if engines:
             cluster, weights = self._config.cluster, self.trainer.model.weights
             shapes = {name: size for weight in weights for name, size in weight.hf_shapes().items()}
@@ -93,7 +93,7 @@ class TrainRayActor:
 
     def sync(self, version: int) -> list[str]:
         """Returns the checksum of each of its engines."""
-        return [self._sender.send(engine, version) for engine in self._engines] if self._sender else []
+        return [self._sender.send(engine, version) for engine in self.engines] if self._sender else []
 
     def wake(self) -> None:
         self.trainer.wake()

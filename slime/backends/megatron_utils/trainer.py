@@ -31,7 +31,7 @@ class Trainer:
         self._shape, self._args, self._pin = sources.shape, config.flat(), device.type == "cuda"
         self._dtype: torch.dtype = getattr(torch, config.training.dtype)
         self._share = share_length(self._shape, dist.get_world_size())
-        self._reference: ReferenceWeights | None = None
+        self.reference: ReferenceWeights | None = None
         self.borrowed_host_bytes = 0  # mapped here, but another trainer's
         torch.manual_seed(config.training.seed)
         if path := config.training.custom_megatron_init_path:
@@ -47,20 +47,20 @@ class Trainer:
         return self._reference_buffer.path
 
     def open_shared_reference(self, path: str) -> None:
-        self._reference = ReferenceWeights(self._shape, open_shared_buffer(path, self._pin).view(self._dtype))
-        self.borrowed_host_bytes = self._reference.flat.nbytes
+        self.reference = ReferenceWeights(self._shape, open_shared_buffer(path, self._pin).view(self._dtype))
+        self.borrowed_host_bytes = self.reference.flat.nbytes
 
     def build(self, rounds: int) -> None:
         config, sources = self._config, self._sources
         self.model = PolicyModel(config, self._shape, self._device)
         self.policy = DataParallelPolicy(self.model)
         self.optimizer = PolicyOptimizer(self.policy, config.optimizer, self._host_state or self._adam_state())
-        self._gradients = Droppable(self.policy.flat.grad_data)
+        self.gradients = Droppable(self.policy.flat.grad_data)
         self._shed_gradients()
         self._weights = None
         if self._placement.weights_sleep_on_host:
             self._weights = SleepingWeights(self.policy.flat.param_data, self._bed, self.policy.dp_group)
-        if sources.reference and not self._reference:
+        if sources.reference and not self.reference:
             self._load_reference(torch.zeros(flat_length(self._shape), dtype=self._dtype, device=self._device))
         self._load_policy()
         if sources.optimizer_steps is not None:
@@ -72,7 +72,7 @@ class Trainer:
     @property
     def movable_bytes(self) -> int:
         """What is on the device now, and is not in every phase."""
-        return self._gradients.resident_bytes + (self._weights.resident_bytes if self._weights else 0)
+        return self.gradients.resident_bytes + (self._weights.resident_bytes if self._weights else 0)
 
     def wake(self) -> None:
         if self._weights:
@@ -86,7 +86,7 @@ class Trainer:
         """The trainer must be awake. Returns the metrics of each step."""
         steps = prepare_steps(batch, self._config.algorithm, self._shape.vocab_size)
         self._forward_only_passes(steps)
-        self._gradients.enter()
+        self.gradients.enter()
         metrics = [self._step(rollout_id, step_id, step) for step_id, step in enumerate(steps)]
         self._shed_gradients()
         return metrics
@@ -107,8 +107,8 @@ class Trainer:
     @torch.no_grad()
     def _forward_only_passes(self, steps: list[Step]) -> None:
         """They come before the gradients, whose room on the card the reference may need."""
-        if self._reference:
-            with self._reference.in_place_of(self.model.weights, self._device):
+        if self.reference:
+            with self.reference.in_place_of(self.model.weights, self._device):
                 for micro_batch in (item for step in steps for item in step.micro_batches):
                     micro_batch.ref_log_probs = self.model(micro_batch.row)[0]
         # In the first step, the old policy is the one that is being trained.
@@ -129,20 +129,20 @@ class Trainer:
 
     def _shed_gradients(self) -> None:
         if self._config.cluster.offload_train:
-            self._gradients.leave()
+            self.gradients.leave()
 
     def _adam_state(self) -> AdamState:
         return AdamState(optimizer_dtypes(self._config), self._share, self._device, self._placement.optimizer_on_host)
 
     def _load_reference(self, flat: torch.Tensor) -> None:
         assert self._sources.reference is not None
-        self._reference = ReferenceWeights(self._shape, flat)
-        load_weights(self._sources.reference, self._shape, self._reference.tensors())
+        self.reference = ReferenceWeights(self._shape, flat)
+        load_weights(self._sources.reference, self._shape, self.reference.tensors())
 
     def _load_policy(self) -> None:
         tensors = {weight: parameter.data for weight, parameter in self.model.weights.items()}
-        if self._reference and self._sources.reference == self._sources.policy:
-            for weight, tensor in self._reference.tensors().items():
+        if self.reference and self._sources.reference == self._sources.policy:
+            for weight, tensor in self.reference.tensors().items():
                 tensors[weight].copy_(tensor)
         else:
             load_weights(self._sources.policy, self._shape, tensors)

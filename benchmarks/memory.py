@@ -1,0 +1,85 @@
+"""Sets finished runs beside their plans, and shows how much their memory drifted.
+
+usage: python -m benchmarks.memory RUN_DIR... [--plot FILE]      The plot, of the first run, needs matplotlib.
+"""
+
+import argparse
+import json
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from slime.core.units import GIB, MIB
+
+FIRST_STEADY_ROUND = 3
+PLACES = {"card": True, "host": False}
+
+
+def readings(folder: Path) -> list[dict[str, Any]]:
+    return [record for record in map(json.loads, (folder / "memory.jsonl").open()) if "pools" in record]
+
+
+def largest(reading: dict[str, Any], place: str, figure: str) -> int:
+    return max((pool[figure] for pool in reading["pools"].values() if pool["is_card"] == PLACES[place]), default=0)
+
+
+def by_phase(folder: Path, place: str) -> dict[str, dict[int, int]]:
+    used: dict[str, dict[int, int]] = defaultdict(dict)
+    for reading in readings(folder):
+        if reading["round"] >= 0:
+            used[reading["phase"]][reading["round"]] = largest(reading, place, "used")
+    return used
+
+
+def compare(folder: Path) -> None:
+    plan = json.loads((folder / "plan.json").read_text())
+    for place, planned in ("card", plan["gpu_peak_gib"]), ("host", plan["host_peak_gib"]):
+        if measured := max(largest(reading, place, "peak") for reading in readings(folder)) / GIB:
+            steady = [
+                [size for index, size in sizes.items() if index >= FIRST_STEADY_ROUND]
+                for sizes in by_phase(folder, place).values()
+            ]
+            drifts = [max(sizes) - min(sizes) for sizes in steady if len(sizes) > 1]
+            drift = f"{max(drifts) / MIB:.0f}" if drifts else "-"
+            print(
+                f"| {folder.name} | {place} | {planned:.2f} | {measured:.2f} | {planned / measured - 1:+.1%} | {drift} |"
+            )
+
+
+def plot(folder: Path, path: Path) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    for axes, place in zip(figure.subplots(1, 2), PLACES, strict=True):
+        peaks: dict[int, int] = defaultdict(int)
+        for reading in readings(folder):
+            peaks[reading["round"]] = max(peaks[reading["round"]], largest(reading, place, "peak"))
+        peaks.pop(-1)
+        axes.plot(list(peaks), [size / GIB for size in peaks.values()], "k--", label="peak of the round")
+        for phase in "generate", "release", "sync", "resume_cache":
+            sizes = by_phase(folder, place)[phase]
+            axes.plot(list(sizes), [size / GIB for size in sizes.values()], ".-", label=f"after {phase}")
+        axes.set(title=f"{place.capitalize()} memory", xlabel="round", ylabel="GiB")
+        axes.set_ylim(0, 1.1 * max(peaks.values()) / GIB or 1)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.legend(loc="lower right")
+    figure.savefig(path, dpi=90)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", nargs="+", type=Path)
+    parser.add_argument("--plot", type=Path)
+    args = parser.parse_args()
+    print(
+        "| Run | Place | Planned peak, GiB | Measured, GiB | Error | Drift from round 3, MiB |\n|---|---|---|---|---|---|"
+    )
+    for folder in args.runs:
+        compare(folder)
+    if args.plot:
+        plot(args.runs[0], args.plot)
+
+
+if __name__ == "__main__":
+    main()

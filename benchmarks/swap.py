@@ -1,0 +1,157 @@
+"""Times the handover between trainer and engine, each part beside the usual way. Needs a GPU.
+
+usage: python -m benchmarks.swap FLAGS      with the flags of a colocated `slime train`, --run-dir among them
+
+The job first runs its rounds. The handover is then repeated without generating, with the memory guard on.
+"""
+
+import sys
+import time
+from collections.abc import Callable
+from statistics import median
+from typing import Any
+
+from benchmarks.card_sampler import sampled_card_mib
+from slime.commands.train import started
+from slime.config import parse_config
+from slime.core.units import GIB
+from slime.loop import Loop
+
+REPEATS = 5
+
+
+def seconds(work: Callable[[], object]) -> float:
+    import torch
+
+    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+    wait()
+    began = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - began
+
+
+def show(name: str, times: list[float]) -> None:
+    print(f"| {name} | {median(times):.3f} | {min(times):.3f} to {max(times):.3f} | {len(times)} |", flush=True)
+
+
+def in_trainer(loop: Loop, work: Callable[[Any], Any]) -> Any:
+    """Runs `work(actor)` in the first trainer's process."""
+    trainers = loop.job.trainers
+    return trainers.wait({"trainer-0": trainers.actors["trainer-0"].__ray_call__.remote(work)})[0]
+
+
+def make_room_for_a_step(actor: Any) -> None:
+    """The traffic inside a training phase: the reference comes and goes, and then the gradients do."""
+    trainer = actor.trainer
+    if trainer.reference:
+        with trainer.reference.in_place_of(trainer.model.weights, trainer.policy.flat.param_data.device):
+            pass
+    trainer.gradients.enter()
+    trainer.policy.zero_grad_buffer()
+    trainer.gradients.leave()
+
+
+def handover(loop: Loop, version: int) -> dict[str, float]:
+    supervisor, job = loop.supervisor, loop.job
+    supervisor.begin_round(version)
+    phases = {
+        "generate": lambda: None,
+        "release": job.release_engines,
+        "wake": job.wake_trainers,
+        "train": lambda: in_trainer(loop, make_room_for_a_step),
+    }
+    for name, work in phases.items():
+        with supervisor.phase(name):
+            work()
+    loop.hand_over_to_engines(version)
+    return supervisor.seconds
+
+
+def streamed_steps(actor: Any) -> list[float]:
+    trainer = actor.trainer
+    trainer.gradients.enter()
+    trainer.policy.flat.grad_data.fill_(1e-6)
+    return [seconds(trainer.optimizer.step) for _ in range(3)]
+
+
+def steps_on_the_cpu(actor: Any) -> list[float]:
+    """Gradients come down, torch's fused AdamW runs on all cores, and weights go up.
+
+    The moments are the real ones. One piece of float32 masters stands in for all, which favours this side.
+    """
+    import torch
+
+    adam = actor.trainer.optimizer.adam
+    longest, pin = max(len(piece.grad) for piece in adam.pieces), torch.cuda.is_available()
+    master, grad = (torch.zeros(longest, pin_memory=pin) for _ in range(2))
+    options = {"lr": 1e-6, "beta1": 0.9, "beta2": 0.98, "weight_decay": 0.1, "eps": 1e-8}
+
+    def step() -> None:
+        for piece in adam.pieces:
+            state, size = adam.adam_state.of(piece.span), len(piece.grad)
+            lists = [master[:size]], [grad[:size].copy_(piece.grad)], [state["exp_avg"]], [state["exp_avg_sq"]]
+            torch._fused_adamw_(*lists, [], [torch.ones(())], **options, amsgrad=False, maximize=False)
+            piece.values.copy_(master[:size], non_blocking=True)
+
+    times = [seconds(step)]
+    actor.trainer.gradients.leave()
+    return times
+
+
+def stock_syncs(actor: Any) -> list[float]:
+    from benchmarks.stock_sync import send_in_fresh_buckets
+
+    shapes = {name: size for weight in actor.trainer.model.weights for name, size in weight.hf_shapes().items()}
+
+    def sync() -> None:
+        tensors = ((name, view.reshape(shapes[name])) for name, view in actor.trainer.hf_views().items())
+        send_in_fresh_buckets(actor.engines[0], tensors, skip_draft=True)
+
+    return [seconds(sync) for _ in range(1 + REPEATS)][1:]
+
+
+def backups_by_memory_saver(nbytes: int) -> list[float]:
+    import torch
+    from torch_memory_saver import torch_memory_saver as saver
+
+    saver.hook_mode = "torch"
+    with saver.region(enable_cpu_backup=True):
+        weights = torch.ones(nbytes, dtype=torch.uint8, device="cuda")
+    times = [seconds(saver.pause) + seconds(saver.resume) for _ in range(2)]
+    assert weights[-1] == 1
+    return times
+
+
+def measure(loop: Loop) -> int:
+    """Returns the bytes of the weights."""
+    loop.run()
+    print("| Work | Median, s | Range, s | Repeats |\n|---|---|---|---|")
+    rounds = [handover(loop, 1000 + index) for index in range(REPEATS)]
+    for phase in rounds[0]:
+        show(f"ours: {phase}", [times[phase] for times in rounds])
+    show("ours: all of these", [sum(times.values()) for times in rounds])
+    loop.job.release_engines()
+    loop.job.wake_trainers()
+    show("ours: optimizer step", in_trainer(loop, streamed_steps))
+    if in_trainer(loop, lambda actor: actor.trainer.optimizer.adam.adam_state.on_host):
+        show("usual: optimizer step on the CPU", in_trainer(loop, steps_on_the_cpu))
+    in_trainer(loop, lambda actor: actor.trainer.gradients.leave())
+    loop.job.resume_engine_weights()
+    show("usual: sync in fresh buckets", in_trainer(loop, stock_syncs))
+    return in_trainer(loop, lambda actor: actor.trainer.policy.flat.param_data.nbytes)
+
+
+def main() -> None:
+    config = parse_config(sys.argv[1:])
+    try:
+        with sampled_card_mib() as samples, started(config) as loop:
+            assert loop is not None
+            weight_bytes = measure(loop)
+    finally:
+        print(f"nvidia-smi saw at most {max(samples) * 2**20 / GIB:.2f} GiB in {len(samples)} samples.", flush=True)
+    show("usual: a trainer's weights to the host and back", backups_by_memory_saver(weight_bytes))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,25 @@
+# Source this from the repository's root. It makes .venv/ from the lock files, unless that is up to date.
+
+# usage: ensure_environment NAME...      where requirements/NAME.lock is a lock file
+ensure_environment() {
+    local name python
+    if [ ! -x .venv/bin/pip ]; then
+        for python in python3.12 python3.11 python3 ""; do
+            "$python" -c 'import sys; sys.exit(sys.version_info[:2] not in [(3, 11), (3, 12)])' 2>/dev/null && break
+        done
+        if [ -z "$python" ]; then
+            echo "error: slime needs Python 3.11 or 3.12. Install one, and put it on PATH." >&2
+            exit 2
+        fi
+        "$python" -m venv .venv
+    fi
+    for name in "$@"; do
+        if ! cmp -s "requirements/$name.lock" ".venv/$name.lock"; then
+            echo "Installing requirements/$name.lock in .venv/ ..."
+            # A lock file lists all that is needed. SGLang's own list would bring its GPU kernels and another torch.
+            .venv/bin/pip install --quiet --disable-pip-version-check --no-deps -r "requirements/$name.lock"
+            cp "requirements/$name.lock" ".venv/$name.lock"
+        fi
+    done
+    [ -x .venv/bin/slime ] || .venv/bin/pip install --quiet --disable-pip-version-check --no-deps --editable .
+}

@@ -1,0 +1,56 @@
+"""Trainer plugins that talk to SGLang by its stock routes: to check our sync, and to plant other frameworks' faults."""
+
+import json
+from pathlib import Path
+
+import torch
+
+from benchmarks.stock_sync import send_as_handles, send_in_fresh_buckets
+from slime.weight_sync.sender import WeightSender
+
+FIRST_FAULTY_VERSION = 3  # the sync that ends round 1
+
+
+def _after_each_sync(action):
+    send = WeightSender.send
+
+    def send_then_act(self, engine, version):
+        checksum = send(self, engine, version)
+        action(engine, version)
+        return checksum
+
+    WeightSender.send = send_then_act
+
+
+def record_sglang_checksums(args):
+    def record(engine, _version):
+        checksums = engine.post("weights_checker", action="checksum")["ranks"][0]["checksums"]
+        with Path(args.run_dir, "checksums.jsonl").open("a") as file:
+            print(json.dumps(checksums), file=file)
+
+    _after_each_sync(record)
+
+
+def leak_by_handles_that_two_models_open(args):
+    def send(engine, version):
+        if version >= FIRST_FAULTY_VERSION:
+            # The draft has one layer, so it opens these and skips them.
+            names = [f"model.layers.{layer}.mlp.down_proj.weight" for layer in range(1, args.num_layers)]
+            names += [name.replace("down", side) for name in names for side in ("up", "gate")]
+            wide, narrow = args.ffn_hidden_size, args.hidden_size
+            shapes = {name: (narrow, wide) if "down" in name else (wide, narrow) for name in names}
+            send_as_handles(engine, {name: _weight(shape) for name, shape in shapes.items()}, skip_draft=False)
+
+    _after_each_sync(send)
+
+
+def overwrite_the_draft(args):
+    def send(engine, version):
+        if version >= FIRST_FAULTY_VERSION:
+            send_in_fresh_buckets(engine, [("model.norm.weight", 1 + _weight((args.hidden_size,)))], skip_draft=False)
+
+    _after_each_sync(send)
+
+
+def _weight(shape):
+    return 0.02 * torch.randn(shape, dtype=torch.bfloat16, device="cuda")

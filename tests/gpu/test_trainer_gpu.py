@@ -1,0 +1,50 @@
+import pytest
+import torch
+
+from slime.memory.sizes import Placement
+from tests.training.harness import (
+    PlainTrainer,
+    gradients_of,
+    join_alone,
+    make_samples,
+    make_trainer,
+    shard_of,
+    train_both,
+    weights_of,
+)
+
+FLAGS = "--use-kl-loss --kl-loss-type k3 --kl-loss-coef 0.3 --recompute-granularity full"
+CARD = "cuda:0"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def process_group():
+    join_alone(CARD)
+
+
+@pytest.mark.parametrize("placement", [Placement(), Placement(True, True, True)], ids=["card", "host"])
+def test_float32_matches_transformers(placement, tiny_model):
+    trainer, config = make_trainer(tiny_model, f"{FLAGS} --fp32", placement, CARD)
+    train_both(trainer, PlainTrainer(tiny_model, config), range(3), device=CARD)
+
+
+def test_flash_attention_over_shared_prompts_gives_the_gradient(tiny_model):
+    trainer, config = make_trainer(tiny_model, "--no-offload-train --clip-grad 0 --max-tokens-per-gpu 999", device=CARD)
+    plain, samples = PlainTrainer(tiny_model, config), make_samples(0)
+    trainer.train(0, shard_of(samples, config, CARD))
+    plain.train(samples)
+    for name, gradient in gradients_of(trainer).items():
+        assert (gradient - plain.gradients[name]).norm() < 0.1 * plain.gradients[name].norm(), name
+
+
+def test_a_streamed_step_equals_a_resident_one(tiny_model):
+    results = []
+    for placement in Placement(), Placement(True, True, True):
+        trainer, config = make_trainer(tiny_model, FLAGS, placement, CARD)
+        for rollout_id in range(3):
+            trainer.sleep()
+            trainer.wake()
+            trainer.train(rollout_id, shard_of(make_samples(rollout_id), config, CARD))
+        state = {kind: flat.cpu() for kind, flat in trainer.optimizer.adam.adam_state.flat.items()}
+        results.append(weights_of(trainer) | state)
+    torch.testing.assert_close(*results, atol=0, rtol=0)

@@ -1,0 +1,56 @@
+"""Runs the library's commands as a user does, and reads what they leave behind."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+# Thirty tokens a prompt, and a reward that random text can earn.
+TASK = f"""--prompt-data {ROOT}/examples/quickstart/prompts.jsonl --input-key prompt
+    --custom-rm-path tests.plugins.even_tokens --lr-decay-style constant"""
+
+
+def command(script, flags):
+    return [sys.executable, str(ROOT / script), *flags.split()]
+
+
+def environment(**variables):
+    search_path = os.pathsep.join(filter(None, [variables.pop("PYTHONPATH", ""), str(ROOT), os.getenv("PYTHONPATH")]))
+    return os.environ | {"PYTHONPATH": search_path} | variables
+
+
+def run_script(script, flags, timeout=540, **variables):
+    return subprocess.run(
+        command(script, flags), env=environment(**variables), cwd=ROOT, capture_output=True, text=True, timeout=timeout
+    )
+
+
+@dataclass
+class Run:
+    folder: Path
+    code: int
+    output: str
+
+    def records(self, name):
+        return [json.loads(line) for line in (self.folder / name).read_text().splitlines()]
+
+    def series(self, key):
+        return [record[key] for record in self.records("metrics.jsonl") if key in record]
+
+    def verdicts(self):
+        """Those on memory, each with its round. A random draft earns one on its acceptance in every run."""
+        found = [
+            item["verdict"] | {"round": item["round"]} for item in self.records("memory.jsonl") if "verdict" in item
+        ]
+        return [verdict for verdict in found if verdict["check"] != "acceptance"]
+
+
+def train(folder, flags, expect=0, **variables):
+    done = run_script("train.py", f"--run-dir {folder} {flags}", **variables)
+    run = Run(folder, done.returncode, done.stdout + done.stderr)
+    print(run.output)
+    assert run.code == expect, run.output
+    return run
