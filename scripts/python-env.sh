@@ -2,7 +2,7 @@
 
 # usage: ensure_environment NAME...      where requirements/NAME.lock is a lock file
 ensure_environment() {
-    local name python
+    local name python bare
     if [ ! -x .venv/bin/pip ]; then
         for python in python3.12 python3.11 python3 ""; do
             "$python" -c 'import sys; sys.exit(sys.version_info[:2] not in [(3, 11), (3, 12)])' 2>/dev/null && break
@@ -16,8 +16,8 @@ ensure_environment() {
     for name in "$@"; do
         if ! cmp -s "requirements/$name.lock" ".venv/$name.lock"; then
             echo "Installing requirements/$name.lock in .venv/ ..."
-            # A lock file lists all that is needed. SGLang's own list would bring its GPU kernels and another torch.
-            .venv/bin/pip install --quiet --disable-pip-version-check --no-deps -r "requirements/$name.lock"
+            [ "$name" = cpu ] && bare="" || bare=--no-deps # each file's first line says why
+            .venv/bin/pip install --quiet --disable-pip-version-check $bare -r "requirements/$name.lock"
             cp "requirements/$name.lock" ".venv/$name.lock"
         fi
     done

@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/python-env.sh
-ensure_environment cpu
+ensure_environment cpu nixl
 
 export CUDA_VISIBLE_DEVICES=""
 exec .venv/bin/python train.py \

@@ -114,9 +114,3 @@ def _reserve_port(host: str) -> tuple[int, socket.socket]:
     if sys.platform != "linux":
         holder.close()
     return port, holder
-
-
-def free_port(host: str) -> int:
-    with socket.socket() as probe:
-        probe.bind((host, 0))
-        return probe.getsockname()[1]
