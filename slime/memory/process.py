@@ -1,8 +1,14 @@
 """A process tidies up its own memory, so that a reading of it means something."""
 
+import gc
+import os
+
+import psutil
 import torch
 
+from slime.core.units import GIB
 from slime.memory.heap import trim_heap
+from slime.memory.monitor import host_bytes
 
 
 def settled_allocator_bytes() -> int:
@@ -13,3 +19,29 @@ def settled_allocator_bytes() -> int:
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
     return torch.cuda.memory_allocated()
+
+
+def clear_memory(clear_host_memory: bool = False) -> None:
+    """Collects garbage first, which the guard never does: that would take longer than a handover."""
+    gc.collect()
+    settled_allocator_bytes()
+    if clear_host_memory and torch.cuda.is_initialized():
+        torch._C._host_emptyCache()
+
+
+def available_memory() -> dict[str, float]:
+    """In GiB. The figures of the card are there only if this process uses one."""
+    figures = {"host_free_GB": psutil.virtual_memory().available, "host_process_GB": host_bytes(os.getpid())}
+    if torch.cuda.is_initialized():
+        free, total = torch.cuda.mem_get_info()
+        figures |= {"total_GB": total, "free_GB": free, "used_GB": total - free}
+        figures |= {"allocated_GB": torch.cuda.memory_allocated(), "reserved_GB": torch.cuda.memory_reserved()}
+    return {name: round(nbytes / GIB, 2) for name, nbytes in figures.items()}
+
+
+def print_memory(message: str, clear_before_print: bool = False) -> dict[str, float]:
+    if clear_before_print:
+        clear_memory()
+    figures = available_memory()
+    print(f"Memory {message}: {figures}", flush=True)
+    return figures

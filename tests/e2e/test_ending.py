@@ -16,7 +16,9 @@ def running(job, tmp_path):
     flags = f"{job} --num-rollout 10000 --run-dir {tmp_path}"
     variables = environment(RAY_ADDRESS="local", OMP_NUM_THREADS="1")
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(command("train.py", flags), env=variables, cwd=ROOT, start_new_session=True, **streams) as run:
+    with subprocess.Popen(
+        command("train.py", flags), env=variables, cwd=ROOT, start_new_session=True, **streams
+    ) as run:
         assert any(line.startswith("round") for line in run.stdout)
         processes = psutil.Process(run.pid).children(recursive=True)
         yield run, processes
@@ -30,7 +32,9 @@ def alive(processes, timeout=20):
 
 def test_ctrl_c(running):
     run, processes = running
-    addresses = [item.laddr.ip for process in processes for item in process.net_connections() if item.status == "LISTEN"]
+    addresses = [
+        item.laddr.ip for process in processes for item in process.net_connections() if item.status == "LISTEN"
+    ]
     os.killpg(run.pid, signal.SIGINT)
     output = run.communicate(timeout=60)[0]
     assert run.returncode == 130

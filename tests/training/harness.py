@@ -47,7 +47,9 @@ def make_samples(seed):
     generator = torch.Generator().manual_seed(seed)
 
     def tokens(low, high):
-        return torch.randint(500, (int(torch.randint(low, high, (), generator=generator)),), generator=generator).tolist()
+        return torch.randint(
+            500, (int(torch.randint(low, high, (), generator=generator)),), generator=generator
+        ).tolist()
 
     samples = []
     for group in range(GROUPS):

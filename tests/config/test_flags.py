@@ -1,0 +1,60 @@
+import subprocess
+import sys
+
+import pytest
+
+from slime.config import parse_config
+from slime.core.errors import UsageError
+
+
+def parse(flags, gpu_count=8):
+    return parse_config(f"--rollout-batch-size 8 --n-samples-per-prompt 4 {flags}".split(), gpu_count)
+
+
+@pytest.mark.parametrize(
+    ("flags", "gpus", "expected"),
+    [
+        ("--colocate", 8, {"rollout_num_gpus": 8, "offload_train": True, "bf16": True, "rollout_engine": "sglang"}),
+        ("", 0, {"rollout_num_gpus": 1, "offload_train": False, "fp32": True, "rollout_engine": "embedded"}),
+        ("--colocate --no-offload-train", 4, {"offload_train": False, "offload_rollout": True}),
+        ("--num-steps-per-rollout 4", 0, {"global_batch_size": 8}),
+        ("--global-batch-size 10", 0, {"num_steps_per_rollout": 3}),
+        ("--eps-clip 0.1 --lr 1 --lr=2", 0, {"eps_clip_high": 0.1, "lr": 2}),
+        ("--n-samples-per-prompt 1", 0, {"grpo_std_normalization": False}),
+        ("--rollout-max-context-len 100", 0, {"rollout_max_prompt_len": 99}),
+        ("--colocate --sglang-cuda-graph-bs 1 2 --sglang-enable-metrics", 1, {"sglang_cuda_graph_bs": [1, 2]}),
+    ],
+)
+def test_derived_values(flags, gpus, expected):
+    args = vars(parse(flags, gpus).flat())
+    assert {name: args[name] for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--colocat", "Did you mean --colocate"),
+        ("--colocate true", "takes no value"),
+        ("--colocate --lr fast", "--lr fast"),
+        ("--colocate --rollout-temperature 0", "greater than 0"),
+        ("--colocate --use-tis", "not built"),
+        ("--colocate --tensor-model-parallel-size 2", "not supported"),
+        ("--colocate --kl-loss-coef 0.1", "needs --use-kl-loss"),
+        ("--colocate --global-batch-size 16 --num-steps-per-rollout 4", "disagrees"),
+        ("--colocate --sglang-enable-weights-cpu-backup", "set by the library"),
+        ("", "The engines have no GPUs"),
+    ],
+)
+def test_refusals(flags, cause):
+    with pytest.raises(UsageError, match=cause):
+        parse(flags)
+
+
+def test_a_hint_gets_one_notice():
+    [notice] = parse("--colocate --attention-backend flash --sequence-parallel").notices
+    assert "--attention-backend, --sequence-parallel" in notice
+
+
+def test_the_driver_never_imports_torch():
+    code = "import sys, slime.commands.train, slime.commands.plan, slime.loop; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

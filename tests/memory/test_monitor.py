@@ -1,0 +1,35 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from slime.core.units import MIB
+from slime.memory.monitor import NodeMonitor, Watched
+from slime.memory.readings import SelfReport
+from slime.utils.memory_utils import available_memory, print_memory
+
+SPIKE = "import time; input(); held = b'x' * (200 << 20); time.sleep(1); del held; print(flush=True); input()"
+
+
+def test_a_peak_between_readings_is_charged_to_the_nearest_watched_ancestor():
+    monitor = NodeMonitor("node", [])
+    with subprocess.Popen([sys.executable, "-c", SPIKE], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        monitor.watch({"parent": Watched(SelfReport(os.getpid())), "child": Watched(SelfReport(child.pid))})
+        monitor.read()
+        os.write(child.stdin.fileno(), b"\n")
+        child.stdout.readline()
+        processes, pools = monitor.read()
+        child.kill()
+    monitor.stop()
+    peak = pools["node host"].peak_by_process
+    assert peak["child"] - processes["child"].host == pytest.approx(200 * MIB, rel=0.05)
+    assert abs(peak["parent"] - processes["parent"].host) < 100 * MIB
+
+
+def test_a_plugin_sees_its_garbage_go():
+    cycle = [b"x" * (300 * MIB)]
+    cycle.append(cycle)
+    before = available_memory()["host_process_GB"]
+    del cycle
+    assert print_memory("after a cycle", clear_before_print=True)["host_process_GB"] < before - 0.25

@@ -1,0 +1,94 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from slime.commands import plan as plan_command
+from slime.config import parse_config
+from slime.core.errors import UsageError
+from slime.core.units import GIB
+from slime.memory.limits import check_allocator_settings
+from tests.runs import ROOT
+
+QWEN3_8B = """--num-layers 36 --hidden-size 4096 --ffn-hidden-size 12288 --num-attention-heads 32 --vocab-size 151936
+    --group-query-attention --num-query-groups 8 --kv-channels 128 --qk-layernorm --untie-embeddings-and-output-weights"""
+SHORT = f"""{QWEN3_8B} --colocate --actor-num-gpus-per-node 1 --use-kl-loss --rollout-batch-size 4 --n-samples-per-prompt 4
+    --rollout-max-prompt-len 256 --rollout-max-response-len 256 --max-host-memory-gib 125"""
+LONG = f"""{SHORT} --rollout-max-prompt-len 5500 --rollout-max-response-len 4096 --max-gpu-memory-gib 76
+    --use-dynamic-batch-size --max-tokens-per-gpu 9596"""
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(flags):
+        code = plan_command.main([*flags.split(), "--json"])
+        result = json.loads(capsys.readouterr().out)
+        assert code == (0 if result["fits"] else 1)
+        return result
+
+    return run
+
+
+def test_the_long_context_example_fits_four_cards_and_140_gib():
+    script = ROOT / "examples/long_context/run-qwen3-8b-4x80gb.sh"
+    output = subprocess.check_output(["bash", script, "plan", "--json"], env=os.environ | {"PYTHON": sys.executable})
+    result = json.loads(output)
+    assert result["fits"]
+    assert result["sample_tokens"] == 9596
+    assert result["host_peak_gib"] < 140
+    assert result["phases"][0]["owners"]["host"]["trainer: reference"] == pytest.approx(15.26, abs=0.01)
+
+
+def test_state_has_the_size_that_arithmetic_gives(plan):
+    phases = plan(f"{SHORT} --max-gpu-memory-gib 300")["phases"]
+    owners = next(phase for phase in phases if phase["name"] == "train")["owners"]["card"]
+    for name, item_bytes in ("weights", 2), ("gradients", 4), ("optimizer", 10), ("reference", 2):
+        assert owners[f"trainer: {name}"] == pytest.approx(8_190_735_360 * item_bytes / GIB, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("flags", "moved"),
+    [
+        ("--max-gpu-memory-gib 300", []),
+        ("--max-gpu-memory-gib 300 --optimizer-cpu-offload", ["optimizer_on_host"]),
+        ("--max-gpu-memory-gib 79", ["optimizer_on_host"]),
+        ("--max-gpu-memory-gib 60", ["optimizer_on_host", "reference_on_host"]),
+        ("--max-gpu-memory-gib 79 --actor-num-gpus-per-node 8 --max-host-memory-gib 500", []),
+    ],
+)
+def test_what_may_stay_on_the_card_does_not_travel(flags, moved, plan):
+    result = plan(f"{SHORT} {flags}")
+    assert result["fits"]
+    assert [name for name, on_host in result["placement"].items() if on_host] == moved
+
+
+def test_the_kv_cache_takes_what_a_round_can_use_and_no_more_than_is_left(plan):
+    assert 16 * 512 <= plan(f"{SHORT} --max-gpu-memory-gib 79")["kv_cache_tokens"] < 17 * 512
+    result = plan(f"{LONG} --recompute-granularity full --rollout-batch-size 64")
+    assert 70 < result["phases"][0]["gpu_gib"] < 76
+    assert plan(f"{SHORT} --max-gpu-memory-gib 79 --sglang-max-total-tokens 999")["kv_cache_tokens"] == 999
+
+
+def test_a_job_that_does_not_fit_gets_flags_with_which_it_does(plan, capsys):
+    result = plan(LONG)
+    assert [(item["phase"], item["place"]) for item in result["shortfalls"]] == [("train", "card")]
+    assert result["remedies"][0].startswith("--recompute-granularity full")
+    for remedy in result["remedies"]:
+        assert plan(f"{LONG} {remedy.removesuffix(', if the hardware has that much').replace(',', '')}")["fits"]
+    plan_command.main(LONG.split())
+    assert "In the train phase, the card is short of" in capsys.readouterr().out
+
+
+def test_the_host_has_a_budget_too(plan):
+    result = plan(f"{SHORT} --max-gpu-memory-gib 79 --max-host-memory-gib 70")
+    assert [item["place"] for item in result["shortfalls"]] == ["host"]
+    assert any("--exp-avg-dtype bf16" in remedy for remedy in result["remedies"])
+
+
+def test_expandable_segments_are_refused():
+    config = parse_config(["--colocate", "--rollout-batch-size", "1"], gpu_count=1)
+    check_allocator_settings(config, {"PYTORCH_ALLOC_CONF": "expandable_segments:False"})
+    with pytest.raises(UsageError, match="Unset it"):
+        check_allocator_settings(config, {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64, expandable_segments:True"})
