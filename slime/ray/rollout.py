@@ -3,6 +3,7 @@
 import os
 import time
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from slime.config import Config
 from slime.core.sample import Sample
@@ -13,8 +14,10 @@ from slime.memory.readings import SelfReport
 from slime.memory.sizes import context_length
 from slime.models.sources import ModelSources
 from slime.ray.placement_group import Workplace
-from slime.rollout.runner import RolloutResult, RolloutRunner
 from slime.transport import BatchSender, Ticket
+
+if TYPE_CHECKING:
+    from slime.rollout.runner import RolloutResult
 
 NAME = "rollout-manager"
 
@@ -40,6 +43,8 @@ class RolloutManager:
         self._config, self._sources = config, sources
 
     def load_prompts(self) -> Prompts:
+        from slime.rollout.runner import RolloutRunner  # imports torch, which the driver does without
+
         config, sources = self._config, self._sources
         self._runner = RolloutRunner(config, sources.hf_folder, context_length(config, sources.shape))
         if sources.first_round:
@@ -79,7 +84,7 @@ class RolloutManager:
         trim_heap()
         return SelfReport(os.getpid(), movable_host=self._sender.held_bytes)
 
-    def _examples(self, result: RolloutResult) -> list[tuple[str, str, float]]:
+    def _examples(self, result: "RolloutResult") -> list[tuple[str, str, float]]:
         """Spread over the round, so that they answer different prompts."""
         count = min(self._config.run.show_samples, len(result.samples))
         chosen = [index * len(result.samples) // count for index in range(count)]

@@ -13,8 +13,9 @@ ROUND = f"{TASK} --rollout-batch-size 8 --n-samples-per-prompt 8 --use-dynamic-b
 def test_the_reward_rises_and_each_sync_arrives(qwen3, tmp_path):
     run = train(
         tmp_path / "run",
-        f"""{qwen3[1]} {ROUND} --num-rollout 20 --rollout-max-response-len 16 --lr 1e-4 --rollout-data-transport nixl
-        --custom-rm-path tests.plugins.repeats_earlier_tokens --use-kl-loss --save {tmp_path}/saved
+        f"""{qwen3[1]} {ROUND} --num-rollout 20 --n-samples-per-prompt 64 --rollout-max-response-len 8 --lr 1.5e-5
+        --rollout-data-transport nixl
+        --custom-rm-path tests.plugins.first_coordinate --use-kl-loss --save {tmp_path}/saved
         --custom-megatron-init-path tests.gpu.plugins.record_sglang_checksums""",
     )
     rewards, checksums = run.series("rollout/raw_reward"), run.records("checksums.jsonl")
