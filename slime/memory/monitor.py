@@ -47,7 +47,8 @@ class NodeMonitor:
         with self._lock:
             host = self._host_usage()
             pools = {pool_name(self._node): self._pool(None, host, psutil.virtual_memory().available)}
-            card_bytes, exact = {}, {}
+            card_bytes: dict[str, int] = {}
+            exact = {}
             for gpu, card in self._cards.items():
                 usage, exact[gpu] = self._card_usage(gpu)
                 card_bytes |= usage

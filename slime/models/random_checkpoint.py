@@ -158,7 +158,7 @@ def _write_draft(folder: Path, target: dict[str, Any], seed: int) -> None:
     }
     layer = _layer_shapes(config, attention_input=2 * hidden) | {"hidden_norm.weight": (hidden,)}
     shapes: Shapes = {"fc.weight": (hidden, 3 * hidden), "norm.weight": (hidden,), "lm_head.weight": (size, hidden)}
-    weights = _random_tensors(shapes | _prefixed("midlayer.", layer), config["initializer_range"], seed)
+    weights = _random_tensors(shapes | _prefixed("midlayer.", layer), target["initializer_range"], seed)
     kept = np.sort(np.random.default_rng(seed).choice(vocabulary, size, replace=False))
     # Draft id i is the target's id i + d2t[i]. The widest type goes first, so that every tensor is aligned.
     tensors = {"d2t": kept - np.arange(size), **weights, "t2d": np.isin(np.arange(vocabulary), kept)}

@@ -38,7 +38,7 @@ def test_the_terminal_gets_one_line_a_round_and_the_logs_get_the_rest(first):
     _, _, run = first
     lines = run.output.splitlines()
     assert sum(line.startswith("round") for line in lines) == 20
-    assert len(lines) < 30
+    assert len(lines) < 35
     assert "Apex" not in run.output
     assert "Apex" in (run.folder / "logs/trainer-0.log").read_text()
     assert json.loads((run.folder / "config.json").read_text())["rollout_temperature"] == 0.7

@@ -13,9 +13,10 @@ from slime.memory.limits import check_allocator_settings
 from tests.runs import ROOT
 
 QWEN3_8B = """--num-layers 36 --hidden-size 4096 --ffn-hidden-size 12288 --num-attention-heads 32 --vocab-size 151936
-    --group-query-attention --num-query-groups 8 --kv-channels 128 --qk-layernorm --untie-embeddings-and-output-weights"""
-SHORT = f"""{QWEN3_8B} --colocate --actor-num-gpus-per-node 1 --use-kl-loss --rollout-batch-size 4 --n-samples-per-prompt 4
-    --rollout-max-prompt-len 256 --rollout-max-response-len 256 --max-host-memory-gib 125"""
+    --group-query-attention --num-query-groups 8 --kv-channels 128 --qk-layernorm
+    --untie-embeddings-and-output-weights"""
+SHORT = f"""{QWEN3_8B} --colocate --actor-num-gpus-per-node 1 --use-kl-loss --rollout-batch-size 4
+    --n-samples-per-prompt 4 --rollout-max-prompt-len 256 --rollout-max-response-len 256 --max-host-memory-gib 125"""
 LONG = f"""{SHORT} --rollout-max-prompt-len 5500 --rollout-max-response-len 4096 --max-gpu-memory-gib 76
     --use-dynamic-batch-size --max-tokens-per-gpu 9596"""
 

@@ -24,7 +24,8 @@ def accumulate_gradients(policy: DataParallelPolicy, step: Step, algorithm: Algo
 
     def forward(micro_batches: Iterator[MicroBatch], model: DataParallelPolicy) -> tuple[torch.Tensor, Callable]:
         micro_batch = next(micro_batches)
-        terms = _terms(micro_batch, *model(micro_batch.row), algorithm)
+        log_probs, entropy = model(micro_batch.row)
+        terms = _terms(micro_batch, log_probs, entropy, algorithm)
         present = micro_batch.weights.sum()
         for name, values in terms.items():
             sums[_TERMS.index(name)] += torch.stack([values.detach() @ micro_batch.weights, present])
