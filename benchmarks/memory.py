@@ -41,9 +41,8 @@ def compare(folder: Path) -> None:
             ]
             drifts = [max(sizes) - min(sizes) for sizes in steady if len(sizes) > 1]
             drift = f"{max(drifts) / MIB:.0f}" if drifts else "-"
-            print(
-                f"| {folder.name} | {place} | {planned:.2f} | {measured:.2f} | {planned / measured - 1:+.1%} | {drift} |"
-            )
+            error = planned / measured - 1
+            print(f"| {folder.name} | {place} | {planned:.2f} | {measured:.2f} | {error:+.1%} | {drift} |")
 
 
 def plot(folder: Path, path: Path) -> None:
@@ -72,9 +71,8 @@ def main() -> None:
     parser.add_argument("runs", nargs="+", type=Path)
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
-    print(
-        "| Run | Place | Planned peak, GiB | Measured, GiB | Error | Drift from round 3, MiB |\n|---|---|---|---|---|---|"
-    )
+    print("| Run | Place | Planned peak, GiB | Measured, GiB | Error | Drift from round 3, MiB |")
+    print("|---" * 6 + "|")
     for folder in args.runs:
         compare(folder)
     if args.plot:

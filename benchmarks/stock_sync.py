@@ -33,7 +33,6 @@ def send_as_handles(engine: EngineClient, tensors: Mapping[str, torch.Tensor], s
     from sglang.srt.model_executor.model_runner_components.weight_updater import LocalSerializedTensor
 
     _update(engine, [(name, LocalSerializedTensor([_dump(item)])) for name, item in tensors.items()], skip_draft)
-    torch.cuda.ipc_collect()
 
 
 def _update(engine: EngineClient, payload: Any, skip_draft: bool, **body: Any) -> None:

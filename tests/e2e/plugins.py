@@ -16,6 +16,10 @@ def die_in_round_1(args, rollout_id, step_id, model, optimizer, schedule):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+def fail(args):
+    raise KeyError("planted")
+
+
 async def generate_varying_lengths(args, sample, sampling_params):
     """Prompts get longer for 40 rounds at a time, and vary within a round."""
     longest = 10 + 5 * (sample.group_index // args.rollout_batch_size % 40)

@@ -59,3 +59,9 @@ def test_a_dead_trainer(train, job, tmp_path):
     hook = "--custom-megatron-before-train-step-hook-path tests.e2e.plugins.die_in_round_1"
     run = train(tmp_path, f"{job} {hook} --num-rollout 3", expect=1)
     assert "error: trainer-0 died" in run.output
+
+
+def test_a_failing_plugin_shows_its_own_traceback(train, job, tmp_path):
+    run = train(tmp_path, f"{job} --custom-megatron-init-path tests.e2e.plugins.fail --num-rollout 1", expect=1)
+    assert "error: trainer-0 failed" in run.output
+    assert 'raise KeyError("planted")' in run.output

@@ -32,22 +32,27 @@ def record_sglang_checksums(args):
 
 
 def leak_by_handles_that_two_models_open(args):
+    """The earlier syncs send the same handles to the target alone, which leaks nothing."""
+
     def send(engine, version):
-        if version >= FIRST_FAULTY_VERSION:
-            # The draft has one layer, so it opens these and skips them.
-            names = [f"model.layers.{layer}.mlp.down_proj.weight" for layer in range(1, args.num_layers)]
-            names += [name.replace("down", side) for name in names for side in ("up", "gate")]
-            wide, narrow = args.ffn_hidden_size, args.hidden_size
-            shapes = {name: (narrow, wide) if "down" in name else (wide, narrow) for name in names}
-            send_as_handles(engine, {name: _weight(shape) for name, shape in shapes.items()}, skip_draft=False)
+        wide, narrow = args.ffn_hidden_size, args.hidden_size
+        shapes = {"up": (wide, narrow), "gate": (wide, narrow), "down": (narrow, wide)}
+        tensors = {
+            f"model.layers.{layer}.mlp.{name}_proj.weight": _weight(shape)
+            for layer in range(1, args.num_layers)  # the draft has one layer, so it opens these and skips them
+            for name, shape in shapes.items()
+        }
+        send_as_handles(engine, tensors, skip_draft=version < FIRST_FAULTY_VERSION)
+        tensors.clear()
+        torch.cuda.ipc_collect()
 
     _after_each_sync(send)
 
 
 def overwrite_the_draft(args):
     def send(engine, version):
-        if version >= FIRST_FAULTY_VERSION:
-            send_in_fresh_buckets(engine, [("model.norm.weight", 1 + _weight((args.hidden_size,)))], skip_draft=False)
+        norm = [("model.norm.weight", 1 + _weight((args.hidden_size,)))]
+        send_in_fresh_buckets(engine, norm, skip_draft=version < FIRST_FAULTY_VERSION)
 
     _after_each_sync(send)
 
