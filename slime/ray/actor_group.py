@@ -10,7 +10,7 @@ from slime.memory.plan import Plan
 from slime.models.sources import ModelSources
 from slime.ray.calls import gather
 from slime.ray.node_actor import NodeActor, NodeInfo
-from slime.ray.placement_group import Nodes
+from slime.ray.placement_group import Nodes, sees_only
 from slime.ray.train_actor import TrainRayActor
 from slime.transport import actor_options
 
@@ -85,8 +85,8 @@ class TrainerGroup(ActorGroup):
             (node, slot), name = divmod(rank, self._per_node), f"trainer-{rank}"
             gpu, env = hosts.gpu(node, slot), _TRAINER_ENVIRONMENT | hosts.threads(node, self._per_node)
             self.places[name] = node, gpu
-            env |= cluster.train_env_vars
-            actors[name] = nodes.start(TrainRayActor, node, config, sources, rank, gpu, env=env, **options)
+            env |= cluster.train_env_vars | sees_only(gpu)
+            actors[name] = nodes.start(TrainRayActor, node, config, sources, rank, env=env, **options)
         super().__init__(actors, nodes.workplace.logs)
 
     def prepare(self, plan: Plan) -> None:

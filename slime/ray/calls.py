@@ -33,5 +33,5 @@ def _explained(error: RayError, name: str, logs: Path) -> Exception:
         return error.cause
     if isinstance(error.cause, RunError):
         return RunError(f"{name}: {error.cause}")
-    trace = str(error).partition("\n")[2]  # the first line is Ray's name for the actor
+    trace = str(error)[max(0, str(error).find('  File "')) :]  # before that is Ray's name for the actor
     return RunError(f"{name} failed; its log is {log}.\n{trace}")

@@ -19,7 +19,7 @@ from slime.memory.readings import Reading, SelfReport
 from slime.models.sources import ModelSources
 from slime.ray import rollout
 from slime.ray.actor_group import ActorGroup, NodeGroup, TrainerGroup
-from slime.ray.placement_group import Nodes
+from slime.ray.placement_group import Nodes, sees_only
 from slime.ray.rollout import Prompts, Rollout, RolloutManager
 from slime.transport import actor_options
 
@@ -44,7 +44,7 @@ class Job(contextlib.AbstractContextManager["Job"]):
     def load_prompts(self) -> Prompts:
         """The trainers do their imports meanwhile."""
         config, options = self._config, actor_options(self._config.cluster.rollout_data_transport)
-        manager = self._reserved.start(RolloutManager, 0, config, self._sources, **options)
+        manager = self._reserved.start(RolloutManager, 0, config, self._sources, env=sees_only(None), **options)
         self._manager = ActorGroup({rollout.NAME: manager}, self._logs)
         loading = self._manager.begin("load_prompts")
         self.nodes = NodeGroup(config, self._reserved)

@@ -20,6 +20,11 @@ _ACTOR_ENVIRONMENT = {
 }
 
 
+def sees_only(gpu: str | None) -> dict[str, str]:
+    """The environment of an actor that reserves no card itself."""
+    return {"CUDA_VISIBLE_DEVICES": gpu or "", "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
+
+
 @dataclass(frozen=True)
 class Workplace:
     """Makes an actor's process see paths as the driver does, and keeps its output off the terminal."""

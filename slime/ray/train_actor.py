@@ -20,15 +20,14 @@ if TYPE_CHECKING:
 
 
 class TrainRayActor:
-    def __init__(self, workplace: Workplace, config: Config, sources: ModelSources, rank: int, gpu: str | None) -> None:
+    def __init__(self, workplace: Workplace, config: Config, sources: ModelSources, rank: int) -> None:
         workplace.enter(f"trainer-{rank}")
-        os.environ["CUDA_VISIBLE_DEVICES"] = gpu or ""
         import torch
 
         import slime.backends.megatron_utils.trainer  # noqa: F401 (slow, and all ranks can do it at once)
 
         self._config, self._sources, self._rank = config, sources, rank
-        self._device = torch.device("cpu" if gpu is None else "cuda:0")
+        self._device = torch.device("cpu" if config.device == "cpu" else "cuda:0")
         self._timeout = timedelta(minutes=config.cluster.distributed_timeout_minutes)
         self.engines: list[EngineClient] = []
         self._sender: WeightSender | None = None
