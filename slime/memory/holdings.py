@@ -83,7 +83,9 @@ class Workload:
 
     @property
     def draft_bytes(self) -> int:
-        return self.draft.parameter_count * self.item_bytes if self.draft else 0
+        """SGLang gives a draft an embedding before it shares the target's, and that room is never returned."""
+        embedding = self.shape.vocab_size * self.shape.hidden_size * self.on_gpu
+        return (self.draft.parameter_count + embedding) * self.item_bytes if self.draft else 0
 
     @property
     def kv_token_bytes(self) -> int:
