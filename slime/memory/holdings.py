@@ -16,12 +16,12 @@ _AWAKE = ("reference", "train", "sync")
 # What a process takes before it holds anything of the job. docs/memory.md says where these were measured.
 _TRAINER_CONTEXT = 0.75 * GIB
 _NCCL_BUFFERS = 1.0 * GIB
-_ENGINE_CONTEXT = 1.3 * GIB
+_ENGINE_CONTEXT = 1.1 * GIB
 _PROCESS_BYTES = {
-    "cuda": {"trainer": 1.6 * GIB, "sglang": 3.6 * GIB},
-    "cpu": {"trainer": 0.55 * GIB, "sglang": 1.5 * GIB, "embedded": 0.35 * GIB},
+    "cuda": {"trainer": 1.25 * GIB, "sglang": 3.5 * GIB, "others": 1.2 * GIB},
+    "cpu": {"trainer": 0.4 * GIB, "sglang": 1.5 * GIB, "embedded": 0.3 * GIB, "others": 0.85 * GIB},
 }
-_RAY_AND_MANAGER = 1.0 * GIB
+_CHECKPOINT_BUFFERS = 0.4 * GIB
 _PREFILL_TOKENS = 8192  # SGLang's chunk on cards of this class
 _FRAGMENTATION = 1.15
 
@@ -99,7 +99,7 @@ def holdings(workload: Workload, placement: Placement, kv_tokens: int) -> list[H
         *_trainer(workload, placement),
         *(_engine(workload, kv_tokens) if workload.config.cluster.rollout_num_gpus else ()),
         Holding("rollout manager", "samples", HOST, batch_bytes),
-        Holding("rollout manager", "process, and Ray's", HOST, int(_RAY_AND_MANAGER)),
+        Holding("rollout manager", "process, and Ray's", HOST, int(_PROCESS_BYTES[workload.config.device]["others"])),
     ]
 
 
@@ -135,6 +135,8 @@ def _trainer(workload: Workload, placement: Placement) -> Iterator[Holding]:
         shard_tokens = config.rollout.samples_per_round * workload.sample_tokens / cluster.trainer_count
         yield on_device("batch", shard_tokens * sizes.CARD_BYTES_PER_TOKEN)
         yield on_device("CUDA context", _TRAINER_CONTEXT + _NCCL_BUFFERS * (cluster.trainer_count > 1))
+    if config.checkpoint.save:
+        yield on_host("checkpoint buffers", min(_CHECKPOINT_BUFFERS, weight_bytes), ("train",))
     yield on_host("process", _PROCESS_BYTES[config.device]["trainer"])
 
 

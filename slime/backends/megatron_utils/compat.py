@@ -37,6 +37,12 @@ def typed_as_cuda(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
             del vars(parameter)["type"]
 
 
+def claim_cublas_workspaces(device: torch.device) -> None:
+    """Torch keeps one for each thread for ever. Made in mid-step, it would pin whatever large block was free."""
+    matrix = torch.ones(64, 64, dtype=torch.bfloat16, device=device, requires_grad=True)
+    torch.addmm(matrix[0], matrix, matrix @ matrix).sum().backward()
+
+
 def flash_attention(
     query: torch.Tensor,
     key: torch.Tensor,

@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from slime.backends.megatron_utils.adam_state import AdamState
 from slime.backends.megatron_utils.checkpoint import load_optimizer, save_checkpoint
+from slime.backends.megatron_utils.compat import claim_cublas_workspaces
 from slime.backends.megatron_utils.model import DataParallelPolicy, PolicyModel
 from slime.backends.megatron_utils.optimizer import PolicyOptimizer, make_schedule
 from slime.backends.megatron_utils.passes import accumulate_gradients
@@ -17,6 +18,7 @@ from slime.config import Config
 from slime.core.batch import Batch
 from slime.core.plugins import load_function
 from slime.memory.host import SharedBuffer, open_shared_buffer, private_buffer
+from slime.memory.process import settled_allocator_bytes
 from slime.memory.sizes import Placement, flat_length, optimizer_dtypes, share_length
 from slime.models.checkpoint_folder import Manifest
 from slime.models.checkpoint_io import load_weights
@@ -52,6 +54,8 @@ class Trainer:
 
     def build(self, rounds: int) -> None:
         config, sources = self._config, self._sources
+        if self._device.type == "cuda":
+            claim_cublas_workspaces(self._device)
         self.model = PolicyModel(config, self._shape, self._device)
         self.policy = DataParallelPolicy(self.model)
         self.optimizer = PolicyOptimizer(self.policy, config.optimizer, self._host_state or self._adam_state())
@@ -111,6 +115,7 @@ class Trainer:
             with self.reference.in_place_of(self.model.weights, self._device):
                 for micro_batch in (item for step in steps for item in step.micro_batches):
                     micro_batch.ref_log_probs = self.model(micro_batch.row)[0]
+            settled_allocator_bytes()  # anything that moved into the reference's block would keep all of it
         # In the first step, the old policy is the one that is being trained.
         for micro_batch in (item for step in steps[1:] for item in step.micro_batches):
             micro_batch.old_log_probs = self.model(micro_batch.row)[0]

@@ -42,6 +42,8 @@ def sglang_environment(spec: EngineSpec, host: str) -> dict[str, str]:
     environment = {"SGLANG_HOST_IP": host, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     if spec.device == "cpu":
         return environment | {"SGLANG_USE_CPU_ENGINE": "1"}
+    # Speculation compiles a few small functions, and torch would keep a worker for each core ever after.
+    environment["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     if spec.releases_memory:
         # The draft's backup is pinned once, not on each release.
         environment |= {"SGLANG_MEMORY_SAVER_CUDA_GRAPH": "true", "TMS_RETAIN_CPU_BACKUP": "1"}
