@@ -45,7 +45,10 @@ class GrowthWatch:
                 break
             floors = [min(value for value, _ in recent[start : start + span]) for start in range(0, len(recent), span)]
             rises = [later - earlier for earlier, later in itertools.pairwise(floors)]
-            if min(rises) >= SMALLEST_RISE and rises[-1] >= _LEAST_SUSTAINED * min(rises[:-1]):
+            # A figure that only swings, as with what an engine keeps of its last batch, sets no record.
+            record = max((value for value, _ in list(self._rounds)[: -len(recent)]), default=floors[0])
+            is_record = floors[-1] >= record + 2 * SMALLEST_RISE
+            if min(rises) >= SMALLEST_RISE and rises[-1] >= _LEAST_SUSTAINED * min(rises[:-1]) and is_record:
                 per_round = int(median(rises)) // span
                 return Growth(per_round, _blame([changes for _, changes in recent[span:]], per_round), span > 1)
         return None

@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from slime.backends.megatron_utils.residence import Droppable
+from slime.core.units import MIB
 from slime.memory.sizes import Placement
 from tests.training.harness import (
     PlainTrainer,
@@ -48,3 +50,13 @@ def test_a_streamed_step_equals_a_resident_one(tiny_model):
         state = {kind: flat.cpu() for kind, flat in trainer.optimizer.adam.adam_state.flat.items()}
         results.append(weights_of(trainer) | state)
     torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
+def test_a_small_tensor_does_not_keep_a_dropped_buffer_on_the_card():
+    buffer = Droppable(torch.empty(512 * MIB + 512, dtype=torch.uint8, device=CARD))
+    buffer.leave()
+    before = torch.cuda.memory_reserved()
+    buffer.enter()
+    lodgers = [torch.empty(MIB + 512, dtype=torch.uint8, device=CARD) for _ in range(100)]  # more than any gap holds
+    buffer.leave()
+    assert torch.cuda.memory_reserved() - before < 2 * MIB * len(lodgers)

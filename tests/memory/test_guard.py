@@ -129,10 +129,12 @@ def another_job_grows(card, index, phase):
     card.foreign += 100 * MIB * (phase == "generate")
 
 
+warms_up = grows(TRAINER, "train", lambda index: GIB >> index)
+swings = grows(ENGINE, "generate", lambda index: [0, 120, 0, 0, -120, 40, 40, 40][index] * MIB if index < 8 else 0)
+
+
 @pytest.mark.parametrize("exact", [True, False])
-@pytest.mark.parametrize(
-    "cause", [grows(TRAINER, "train", lambda index: GIB >> index), longer_batches, another_job_grows]
-)
+@pytest.mark.parametrize("cause", [warms_up, swings, longer_batches, another_job_grows])
 def test_these_are_no_leak(cause, exact):
     assert Card(cause, exact).first_verdict(30) is None
 

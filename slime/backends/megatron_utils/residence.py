@@ -3,7 +3,10 @@
 import torch
 import torch.distributed as dist
 
+from slime.core.units import MIB, round_up
 from slime.memory.process import settled_allocator_bytes
+
+_SEGMENT_ALIGNMENT = 2 * MIB  # of the memory that torch takes from the driver
 
 
 class Droppable:
@@ -23,7 +26,8 @@ class Droppable:
     def enter(self) -> None:
         if not self.resident_bytes:
             settled_allocator_bytes()  # release before acquire: cached blocks would add to the peak
-            self._storage.resize_(self._flat.nbytes)
+            # Torch would lend the end of the segment to a small tensor, which would keep all of it on the card.
+            self._storage.resize_(round_up(self._flat.nbytes, _SEGMENT_ALIGNMENT if self._flat.is_cuda else 1))
 
 
 class SleepingWeights(Droppable):
