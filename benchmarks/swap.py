@@ -45,7 +45,7 @@ def make_room_for_a_step(actor: Any) -> None:
     """The traffic inside a training phase: the reference comes and goes, and then the gradients do."""
     trainer = actor.trainer
     if trainer.reference:
-        with trainer.reference.in_place_of(trainer.model.weights, trainer.policy.flat.param_data.device):
+        with trainer.reference.in_place_of(trainer.model.weights, trainer.policy.flats[0].param_data.device):
             pass
     trainer.gradients.enter()
     trainer.policy.zero_grad_buffer()
@@ -71,7 +71,7 @@ def handover(loop: Loop, version: int) -> dict[str, float]:
 def streamed_steps(actor: Any) -> list[float]:
     trainer = actor.trainer
     trainer.gradients.enter()
-    trainer.policy.flat.grad_data.fill_(1e-6)
+    trainer.policy.flats[0].grad_data.fill_(1e-6)
     return [seconds(trainer.optimizer.step) for _ in range(3)]
 
 
@@ -139,7 +139,7 @@ def measure(loop: Loop) -> int:
     in_trainer(loop, lambda actor: actor.trainer.gradients.leave())
     loop.job.resume_engine_weights()
     show("usual: sync in fresh buckets", in_trainer(loop, stock_syncs))
-    return in_trainer(loop, lambda actor: actor.trainer.policy.flat.param_data.nbytes)
+    return in_trainer(loop, lambda actor: actor.trainer.policy.flats[0].param_data.nbytes)
 
 
 def main() -> None:

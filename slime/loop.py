@@ -47,7 +47,7 @@ class Loop:
             self._unsaved_round = rollout_id
         if self._save_is_due(rollout_id):
             with self._phase("save"):
-                job.save(rollout_id)
+                job.save(rollout_id, wait=not self._checkpoint.async_save or rollout_id == self._rounds[-1])
                 self._unsaved_round = None
         supervisor.end_round(self.hand_over_to_engines(version=rollout_id + 2))
 

@@ -30,6 +30,15 @@ def tiny_draft(tiny_model):
 
 
 @pytest.fixture(scope="session")
+def presets(tiny_model):
+    """The folders of the tiny models, by preset."""
+    from slime.models.random_checkpoint import make_random_checkpoint
+
+    make_random_checkpoint("tiny-moe", tiny_model.with_name("tiny-moe"))
+    return {"tiny": tiny_model, "tiny-moe": tiny_model.with_name("tiny-moe")}
+
+
+@pytest.fixture(scope="session")
 def shared():
     """Reference material that is not part of the repository."""
     if not SHARED.is_dir():

@@ -23,6 +23,7 @@ def main(argv: list[str]) -> int:
         return 0
     parsed = parse_flags(argv)
     foreign = [*(parsed.values.keys() - _OPTIONS), *(f"sglang_{name}" for name in parsed.sglang_options)]
+    foreign += [f"router_{name}" for name in parsed.router_options]
     if foreign:
         raise UsageError(f"A conversion has no use for {', '.join(map(flag_name, sorted(foreign)))}. Usage: {_USAGE}")
     sections = validate_sections(parsed.values)

@@ -8,10 +8,10 @@ from slime.config.flags import parse_flags
 from slime.config.hardware import gpu_sizes
 from slime.config.help import help_text, wants_help
 from slime.config.shape import checked_shape, shape_from_flags
-from slime.memory.holdings import Workload
 from slime.memory.limits import find_limits
 from slime.memory.plan import make_plan
 from slime.memory.plan_text import plan_json, plan_table, plan_verdict
+from slime.memory.workload import Workload
 from slime.models.hub import model_folder
 
 _USUAL_PROMPT_TOKENS = 512

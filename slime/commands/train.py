@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 
 from slime.backends.sglang_utils.options import check_option_names, check_sglang
 from slime.config import Config, parse_config
-from slime.config.derive import check_trainable
 from slime.config.help import help_text, wants_help
+from slime.config.rules import check_trainable
 from slime.core.errors import UsageError
 from slime.core.plugins import check_importable
 from slime.core.units import GIB
-from slime.memory.holdings import Workload
 from slime.memory.limits import check_allocator_settings, find_limits
 from slime.memory.plan import Plan, make_plan
 from slime.memory.plan_text import plan_json, plan_table, plan_verdict
+from slime.memory.workload import Workload
 from slime.models.sources import ModelSources, find_sources
 from slime.observability.run_folder import RunFolder
 from slime.observability.terminal import Terminal

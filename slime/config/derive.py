@@ -1,4 +1,4 @@
-"""From parsed flags to a whole `Config`: derived values, and the rules that span several flags."""
+"""From parsed flags to a whole `Config`: derived values and notices."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,14 +7,21 @@ from pydantic import ValidationError
 
 from slime.config.flags import ParsedFlags, parse_flags
 from slime.config.hardware import gpu_sizes
+from slime.config.rules import check_rules
 from slime.config.section import Section, flag_name
-from slime.config.sections import SECTION_OF, SECTIONS, Config
+from slime.config.sections import SECTION_OF, SECTIONS, Config, FaultConfig, RouterConfig
 from slime.core.errors import UsageError
+from slime.core.units import round_up
 
 # A flag on the left would be ignored without the one on the right.
 _NEEDS = {
     "save_interval": "save",
+    "save_hf": "save",
+    "async_save": "save",
     "no_save_optim": "save",
+    "ckpt_step": "load",
+    "ref_ckpt_step": "ref_load",
+    "sglang_router_ip": "sglang_router_port",
     "no_load_optim": "load",
     "kl_loss_coef": "use_kl_loss",
     "use_dynamic_batch_size": "max_tokens_per_gpu",
@@ -33,20 +40,22 @@ _NEEDS = {
 _EXCLUSIVE = [("fp32", "bf16"), ("lr_warmup_iters", "lr_warmup_fraction")]
 
 
-def parse_config(argv: Sequence[str], gpu_count: int | None = None) -> Config:
+def parse_config(argv: Sequence[str], gpu_count: int | None = None, is_async: bool = False) -> Config:
     """`gpu_count` is that of the machine the job is for; by default, this one. Opens no path."""
     gpu_count = len(gpu_sizes()) if gpu_count is None else gpu_count
     parsed = parse_flags(argv)
     config = Config(
         **validate_sections(parsed.values),
         device="cuda" if gpu_count else "cpu",
+        is_async=is_async,
         sglang_options=parsed.sglang_options,
+        router_options=parsed.router_options,
         inert=parsed.inert,
         notices=(),
     )
     _check_pairs(config, given=set(parsed.values))
     config = config.updated(**_cluster_values(config, gpu_count), **_batch_values(config), **_other_values(config))
-    _check_derived(config)
+    check_rules(config)
     return config.model_copy(update={"notices": tuple(_notices(config, parsed))})
 
 
@@ -64,19 +73,6 @@ def validate_sections(values: dict[str, Any]) -> dict[str, Any]:
     if problems:
         raise UsageError("\n".join(problems))
     return sections
-
-
-def check_trainable(config: Config) -> None:
-    """What a run needs beyond what a plan needs."""
-    if not config.checkpoint.hf_checkpoint:
-        raise UsageError("--hf-checkpoint is missing. Name the model's folder, or its name on the hub.")
-    if not (config.rollout.num_rollout or config.rollout.num_epoch):
-        raise UsageError("Say how long to train, with --num-rollout or --num-epoch.")
-    if config.rollout.load_debug_rollout_data:
-        if not config.rollout.num_rollout:
-            raise UsageError("--load-debug-rollout-data needs --num-rollout, the number of dumps to train on.")
-    elif not config.data.prompt_data:
-        raise UsageError("--prompt-data is missing. Name a file of prompts.")
 
 
 def _check_pairs(config: Config, given: set[str]) -> None:
@@ -98,12 +94,15 @@ def _cluster_values(config: Config, gpu_count: int) -> dict[str, Any]:
     elif engines is None and cluster.colocate:
         engines = cluster.actor_num_nodes * per_node
     elif engines is None and not gpu_count:
-        engines = 1
+        engines = cluster.rollout_num_gpus_per_engine
     elif not engines:
         raise UsageError("The engines have no GPUs. Add --colocate to share the trainers', or --rollout-num-gpus N.")
     offload = (cluster.colocate or cluster.offload) and engines > 0
+    width = cluster.rollout_num_gpus_per_engine
+    spread = per_node + round_up(-(-engines // cluster.actor_num_nodes), width)  # without GPUs, a node has no limit
     return {
         "actor_num_gpus_per_node": per_node,
+        "num_gpus_per_node": cluster.num_gpus_per_node or (max(gpu_count, per_node, width) if gpu_count else spread),
         "rollout_num_gpus": engines,
         "offload_train": offload if cluster.offload_train is None else cluster.offload_train,
         "offload_rollout": offload if cluster.offload_rollout is None else cluster.offload_rollout,
@@ -128,11 +127,12 @@ def _batch_values(config: Config) -> dict[str, Any]:
 
 
 def _other_values(config: Config) -> dict[str, Any]:
-    algorithm, data, engine = config.algorithm, config.data, config.engine
+    algorithm, data, engine, parallel = config.algorithm, config.data, config.engine, config.parallel
     # Most CPUs emulate bfloat16, many times slower than they compute in float32.
     fp32 = bool(config.training.fp32 or (config.device == "cpu" and not config.training.bf16))
     context = data.rollout_max_context_len
     return {
+        "expert_tensor_parallel_size": parallel.expert_tensor_parallel_size or parallel.tensor_model_parallel_size,
         "fp32": fp32,
         "bf16": not fp32,
         "ref_load": config.checkpoint.ref_load or config.checkpoint.hf_checkpoint,
@@ -144,46 +144,6 @@ def _other_values(config: Config) -> dict[str, Any]:
             engine.sglang_speculative_num_draft_tokens or engine.sglang_speculative_num_steps + 1
         ),
     }
-
-
-def _check_derived(config: Config) -> None:
-    cluster, training, engine, rollout = config.cluster, config.training, config.engine, config.rollout
-    trainers, size = cluster.trainer_count, training.global_batch_size
-    if size < trainers:
-        raise UsageError(f"A step of {size} responses cannot feed {trainers} trainers. Raise --global-batch-size.")
-    if not training.use_dynamic_batch_size and -(-size // training.micro_batch_size) % trainers:
-        raise UsageError(
-            f"A step of {size} responses in micro-batches of {training.micro_batch_size} does not divide among "
-            f"{trainers} trainers. Change --global-batch-size, or add --use-dynamic-batch-size."
-        )
-    if cluster.colocate and cluster.rollout_num_gpus > trainers:
-        raise UsageError(f"With --colocate, --rollout-num-gpus can be at most the number of trainers, {trainers}.")
-    if not cluster.colocate and cluster.rollout_num_gpus and cluster.actor_num_nodes > 1:
-        raise UsageError("Engines with GPUs of their own must share one node with the trainers. Add --colocate.")
-    if rollout.rollout_top_k == 0:
-        raise UsageError("--rollout-top-k 0 would leave no token. Use -1 to keep all.")
-    if config.optimizer.min_lr > config.optimizer.lr:
-        raise UsageError("--min-lr is above --lr. Lower it.")
-    if rollout.save_debug_rollout_data and "{rollout_id}" not in rollout.save_debug_rollout_data:
-        raise UsageError("--save-debug-rollout-data needs {rollout_id} in its path, or each dump replaces the last.")
-    if engine.sglang_speculative_algorithm:
-        _check_speculation(config)
-    if engine.rollout_engine == "embedded" and config.device == "cuda":
-        raise UsageError("The embedded engine runs on the CPU only. Hide the GPUs with CUDA_VISIBLE_DEVICES=''.")
-
-
-def _check_speculation(config: Config) -> None:
-    engine = config.engine
-    chain = engine.sglang_speculative_eagle_topk == 1
-    if engine.rollout_engine == "sglang" and config.device == "cpu":
-        raise UsageError("SGLang cannot speculate without a GPU. Use --rollout-engine embedded.")
-    if engine.rollout_engine == "embedded" and not chain:
-        raise UsageError("The embedded engine drafts a chain, not a tree. Use --sglang-speculative-eagle-topk 1.")
-    if chain and engine.sglang_speculative_num_draft_tokens != engine.sglang_speculative_num_steps + 1:
-        raise UsageError(
-            "With --sglang-speculative-eagle-topk 1, --sglang-speculative-num-draft-tokens must be "
-            f"--sglang-speculative-num-steps + 1 = {engine.sglang_speculative_num_steps + 1}."
-        )
 
 
 def _notices(config: Config, parsed: ParsedFlags) -> list[str]:
@@ -198,6 +158,12 @@ def _notices(config: Config, parsed: ParsedFlags) -> list[str]:
         idle.append("--micro-batch-size")
     if config.rollout.num_rollout and config.rollout.num_epoch:
         idle.append("--num-epoch")
+    unread = [] if config.faults.use_fault_tolerance else list(FaultConfig.model_fields)
+    unread += ["update_weights_interval"] * (not config.is_async and config.cluster.update_weights_interval > 1)
+    if config.cluster.engine_count < 2 and not config.router.sglang_router_ip:
+        unread += RouterConfig.model_fields
+        idle += [flag_name(f"router_{name}") for name in config.router_options]
+    idle += [flag_name(name) for name in unread if name in parsed.values]
     if idle:
         notices.append(f"These flags have no effect in this run: {', '.join(idle)}.")
     if left_over := config.rollout.samples_per_round % config.training.global_batch_size:

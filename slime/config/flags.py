@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 import types
 import typing
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from slime.config.section import flag_name
 from slime.config.sections import SECTIONS, parse_word
 from slime.core.errors import UsageError
 
-_SGLANG_PREFIX = "--sglang-"
+_SGLANG_PREFIX, _ROUTER_PREFIX = "--sglang-", "--router-"
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Flag:
 class ParsedFlags:
     values: dict[str, Any] = field(default_factory=dict)
     sglang_options: dict[str, list[str]] = field(default_factory=dict)
+    router_options: dict[str, list[str]] = field(default_factory=dict)
     inert: dict[str, Any] = field(default_factory=dict)
     hints: list[str] = field(default_factory=list)
 
@@ -99,6 +101,8 @@ def _claim(flag: str, words: list[str], parsed: ParsedFlags) -> None:
     if flag in FLAGS:
         parsed.values[FLAGS[flag].field_name] = _value(flag, FLAGS[flag], words)
     elif flag in support.FIXED:
+        if flag == "--moe-layer-freq" and re.fullmatch(r"\[1(, ?1)*\](\*\d+)?", " ".join(words)):
+            words = ["1"]  # a list that gives every layer experts
         if [parse_word(word) for word in words] != [support.FIXED[flag]]:
             raise UsageError(f"{flag} {' '.join(words)} is not supported. Use {flag} {support.FIXED[flag]}.")
     elif flag in support.ALWAYS_ON:
@@ -113,6 +117,8 @@ def _claim(flag: str, words: list[str], parsed: ParsedFlags) -> None:
         if name in support.OWNED_SGLANG_OPTIONS:
             raise UsageError(f"{flag} is set by the library: {support.OWNED_SGLANG_OPTIONS[name]}.")
         parsed.sglang_options[name] = words
+    elif flag.startswith(_ROUTER_PREFIX):
+        parsed.router_options[_attribute(flag).removeprefix("router_")] = words
     else:
         known = [*FLAGS, *support.FIXED, *support.ALWAYS_ON, *support.HINTS, *_FEATURE_OF]
         raise UsageError(f"Unknown flag {flag}.{suggestion(flag, known) or ' See --help.'}")

@@ -19,7 +19,11 @@ class ClusterConfig(Section):
     )
     colocate: bool = option(False, "Engines and trainers take turns on the same GPUs.")
     rollout_num_gpus: int = option(
-        DERIVED, "Engines, one on each GPU. Default: one per trainer if colocated; without a GPU, 1 process.", ge=0
+        DERIVED, "GPUs of all engines. Default: the trainers' if colocated; without a GPU, those of 1 engine.", ge=0
+    )
+    rollout_num_gpus_per_engine: int = option(1, "An engine's tensor parallelism, within one node.", ge=1)
+    num_gpus_per_node: int = option(
+        DERIVED, "Engines with GPUs of their own fill each node up to this many. Default: this machine's.", ge=1
     )
     offload: bool = option(False, "Both --offload-train and --offload-rollout.")
     offload_train: bool = option(DERIVED, "Idle trainers give up memory. Default: on with --colocate.")
@@ -28,12 +32,38 @@ class ClusterConfig(Section):
         "object-store", "How batches reach the trainers: object-store, nixl, or the dotted path of a class."
     )
     update_weight_buffer_size: int = option(512 * MIB, "Bytes of the staging area of a weight sync.", ge=1)
+    update_weights_interval: int = option(1, "Rounds between syncs, in train_async.py.", ge=1)
+    check_weight_update_equal: bool = option(False, "Scramble the engines' weights; the first sync must restore them.")
     train_env_vars: dict[str, str] = option({}, "Environment variables for the trainers, as JSON.")
     distributed_timeout_minutes: float = option(10, "Deadline of a collective, and of a call to an engine.", gt=0)
 
     @property
     def trainer_count(self) -> int:
         return self.actor_num_nodes * self.actor_num_gpus_per_node
+
+    @property
+    def engine_count(self) -> int:
+        return self.rollout_num_gpus // self.rollout_num_gpus_per_engine
+
+
+class ParallelConfig(Section):
+    """Layout of the trainers (what these leave is data parallelism)"""
+
+    tensor_model_parallel_size: int = option(1, "Trainers that share each matrix.", ge=1)
+    sequence_parallel: bool = option(False, "Those also share the tokens between products. Always on with experts.")
+    pipeline_model_parallel_size: int = option(1, "Stages that share the layers.", ge=1)
+    decoder_first_pipeline_num_layers: int | None = option(None, "Layers of the first stage.", ge=1)
+    decoder_last_pipeline_num_layers: int | None = option(None, "Layers of the last stage.", ge=1)
+    context_parallel_size: int = option(1, "Trainers that share each sequence.", ge=1)
+    expert_model_parallel_size: int = option(1, "Trainers that share the experts of a layer.", ge=1)
+    expert_tensor_parallel_size: int = option(
+        DERIVED, "Trainers that share each expert. Default: --tensor-model-parallel-size.", ge=1
+    )
+
+    @property
+    def trainers_per_shard(self) -> int:
+        """They read the same samples."""
+        return self.tensor_model_parallel_size * self.pipeline_model_parallel_size * self.context_parallel_size
 
 
 class ModelConfig(Section):
@@ -55,6 +85,9 @@ class ModelConfig(Section):
     add_qkv_bias: bool = option(False, "The query, key and value projections have biases.")
     qk_layernorm: bool = option(False, "Queries and keys are normalised per head.")
     untie_embeddings_and_output_weights: bool = option(False, "The output layer has a matrix of its own.")
+    num_experts: int | None = option(None, "Experts of each layer.", ge=1)
+    moe_router_topk: int | None = option(None, "Experts that each token goes to.", ge=1)
+    moe_ffn_hidden_size: int | None = option(None, "Width of an expert.", ge=1)
 
 
 class CheckpointConfig(Section):
@@ -67,6 +100,10 @@ class CheckpointConfig(Section):
     load: str | None = option(None, "Resume from this folder if it holds a checkpoint.")
     save: str | None = option(None, "Save checkpoints in this folder. The last round is always saved.")
     save_interval: int | None = option(None, "Rounds between saves.", ge=1)
+    save_hf: str | None = option(None, "At each save, also export to this folder. It may contain {rollout_id}.")
+    async_save: bool = option(False, "Write checkpoints while the next round generates.")
+    ckpt_step: int | None = option(None, "The round of --load to resume after. Default: the latest.", ge=0)
+    ref_ckpt_step: int | None = option(None, "The round of --ref-load to read. Default: the latest.", ge=0)
     no_save_optim: bool = option(False, "Save weights only.")
     no_load_optim: bool = option(False, "Resume with a fresh optimizer.")
 
@@ -171,6 +208,7 @@ class TrainingConfig(Section):
         "uniform", "uniform: all layers, in runs of --recompute-num-layers. block: only that many layers."
     )
     recompute_num_layers: int = option(1, "See --recompute-method.", ge=1)
+    use_rollout_routing_replay: bool = option(False, "Send each token to the experts that the engine chose for it.")
     log_probs_chunk_size: int = option(-1, "Tokens whose logits exist at once; -1 means 1,024.", ge=-1)
     fp32: bool = option(DERIVED, "Train and generate in float32. Default: only without a GPU.")
     bf16: bool = option(DERIVED, "Train and generate in bfloat16, with float32 gradients and master weights.")
@@ -206,6 +244,23 @@ class EngineConfig(Section):
     sglang_speculative_num_draft_tokens: int = option(DERIVED, "Tokens verified at once. Default: depth + 1.", ge=2)
 
 
+class RouterConfig(Section):
+    """Router, for several engines (any option --x of sglang-router is also accepted as --router-x)"""
+
+    sglang_router_ip: str | None = option(None, "Use the router at this address. Default: start one.")
+    sglang_router_port: int | None = option(None, "The router's port. Default: a free one.", ge=1, le=65535)
+    sglang_router_request_timeout_secs: int = option(14400, "Deadline of a request in the router.", ge=1)
+
+
+class FaultConfig(Section):
+    """Fault tolerance"""
+
+    use_fault_tolerance: bool = option(False, "Replace an engine that dies or hangs, and redo its requests.")
+    rollout_health_check_interval: float = option(30, "Seconds between probes of an engine.", gt=0)
+    rollout_health_check_timeout: float = option(30, "Seconds after which a probe counts as failed.", gt=0)
+    rollout_health_check_first_wait: float = option(0, "Seconds from the start of generation to the first probe.", ge=0)
+
+
 class MemoryConfig(Section):
     """Memory"""
 
@@ -224,6 +279,7 @@ class RunConfig(Section):
 
 class Config(Section):
     cluster: ClusterConfig
+    parallel: ParallelConfig
     model: ModelConfig
     checkpoint: CheckpointConfig
     data: DataConfig
@@ -233,24 +289,33 @@ class Config(Section):
     optimizer: OptimizerConfig
     training: TrainingConfig
     engine: EngineConfig
+    router: RouterConfig
+    faults: FaultConfig
     memory: MemoryConfig
     run: RunConfig
 
     device: Literal["cuda", "cpu"]
+    is_async: bool  # the next rollout overlaps training
     # Options for SGLang that no section declares: `{"attention_backend": ["triton"]}`.
     sglang_options: dict[str, list[str]]
+    router_options: dict[str, list[str]]
     # Flags that change nothing here (see `support.py`), kept because plugins may read them.
     inert: dict[str, Any]
     notices: tuple[str, ...]
+
+    @property
+    def data_parallel_size(self) -> int:
+        return self.cluster.trainer_count // self.parallel.trainers_per_shard
 
     def flat(self) -> Namespace:
         """A fresh, mutable `args` for plugins."""
         values: dict[str, Any] = dict(self.inert)
         for name in SECTIONS:
             values |= getattr(self, name).model_dump()
-        for name, words in self.sglang_options.items():
-            parsed = [parse_word(word) for word in words] or [True]
-            values[f"sglang_{name}"] = parsed[0] if len(parsed) == 1 else parsed
+        for prefix, options in ("sglang", self.sglang_options), ("router", self.router_options):
+            for name, words in options.items():
+                parsed = [parse_word(word) for word in words] or [True]
+                values[f"{prefix}_{name}"] = parsed[0] if len(parsed) == 1 else parsed
         return Namespace(**values)
 
     def updated(self, **values: Any) -> "Config":

@@ -5,17 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from slime.config.families import families
 from slime.config.section import flag_name
 from slime.config.sections import ModelConfig
 from slime.core.errors import UsageError
 from slime.core.units import round_up
 
-# What sets the families apart, by `model_type`.
-FAMILIES: dict[str, dict[str, bool]] = {
-    "llama": {"add_qkv_bias": False, "qk_layernorm": False},
-    "qwen2": {"add_qkv_bias": True, "qk_layernorm": False},
-    "qwen3": {"add_qkv_bias": False, "qk_layernorm": True},
-}
 _DIMENSIONS = ("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "vocab_size")
 _SWITCHES = ("add_qkv_bias", "qk_layernorm", "untie_embeddings_and_output_weights", "use_rope_scaling")
 
@@ -48,6 +43,10 @@ class ModelShape:
     qk_layernorm: bool
     untie_embeddings_and_output_weights: bool
     rope_scaling: RopeScaling | None = None
+    num_experts: int = 0
+    moe_router_topk: int = 0
+    moe_ffn_hidden_size: int = 0
+    normalizes_topk: bool = True  # the weights of a token's experts add up to 1
 
     @property
     def use_rope_scaling(self) -> bool:
@@ -57,9 +56,8 @@ class ModelShape:
     def rotary_scaling_factor(self) -> float:
         return self.rope_scaling.factor if self.rope_scaling else 1.0
 
-    @property
-    def padded_vocab_size(self) -> int:
-        return round_up(self.vocab_size, 128)
+    def padded_vocab_size(self, tensor_ranks: int = 1) -> int:
+        return round_up(self.vocab_size, 128 * tensor_ranks)
 
     @property
     def query_width(self) -> int:
@@ -70,20 +68,26 @@ class ModelShape:
         return self.num_query_groups * self.kv_channels
 
     @property
-    def layer_matrix_parameters(self) -> int:
-        return self.hidden_size * (2 * self.query_width + 2 * self.kv_width + 3 * self.ffn_hidden_size)
+    def active_ffn_size(self) -> int:
+        """The width of all the MLPs that one token passes in a layer."""
+        return self.moe_router_topk * self.moe_ffn_hidden_size or self.ffn_hidden_size
+
+    def layer_matrix_parameters(self, ffn_size: int) -> int:
+        return self.hidden_size * (2 * self.query_width + 2 * self.kv_width + 3 * ffn_size + self.num_experts)
 
     @property
     def parameter_count(self) -> int:
         """As the trainer holds them, with the vocabulary padded."""
-        layer = self.layer_matrix_parameters + 2 * self.hidden_size
+        ffn_size = self.num_experts * self.moe_ffn_hidden_size or self.ffn_hidden_size
+        layer = self.layer_matrix_parameters(ffn_size) + 2 * self.hidden_size
         layer += self.add_qkv_bias * (self.query_width + 2 * self.kv_width) + self.qk_layernorm * 2 * self.kv_channels
-        embeddings = (1 + self.untie_embeddings_and_output_weights) * self.padded_vocab_size * self.hidden_size
+        embeddings = (1 + self.untie_embeddings_and_output_weights) * self.padded_vocab_size() * self.hidden_size
         return self.num_layers * layer + embeddings + self.hidden_size
 
     def forward_flops(self, length: int) -> int:
         """Of one causal sequence, output layer included."""
-        matrices = self.num_layers * self.layer_matrix_parameters + self.vocab_size * self.hidden_size
+        matrices = self.num_layers * self.layer_matrix_parameters(self.active_ffn_size)
+        matrices += self.vocab_size * self.hidden_size
         return 2 * length * (matrices + self.num_layers * length * self.query_width)
 
 
@@ -102,10 +106,10 @@ def read_hf_config(folder: Path) -> dict[str, Any]:
 
 def shape_from_hf(folder: Path) -> ModelShape:
     config, path = read_hf_config(folder), folder / "config.json"
-    family = config.get("model_type")
-    if family not in FAMILIES:
-        raise UsageError(f"{path} describes a '{family}' model. The supported types are {', '.join(FAMILIES)}.")
-    for key in ("attention_bias", "mlp_bias", "use_sliding_window", "quantization_config"):
+    kind = str(config.get("model_type"))
+    if not (family := families().get(kind)):
+        raise UsageError(f"{path} describes a '{kind}' model. The supported types are {', '.join(families())}.")
+    for key in ("attention_bias", "mlp_bias", "use_sliding_window", "quantization_config", "mlp_only_layers"):
         if config.get(key):
             raise UsageError(f"{path} sets {key}, which the trainer does not support. Use a model without it.")
     if config.get("hidden_act", "silu") != "silu":
@@ -119,15 +123,16 @@ def shape_from_hf(folder: Path) -> ModelShape:
             ffn_hidden_size=config["intermediate_size"],
             num_attention_heads=heads,
             num_query_groups=config.get("num_key_value_heads") or heads,
-            kv_channels=config.get("head_dim") or (128 if family == "qwen3" else config["hidden_size"] // heads),
+            kv_channels=config.get("head_dim") or family.default_head_dim or config["hidden_size"] // heads,
             vocab_size=config["vocab_size"],
             norm_epsilon=config.get("rms_norm_eps", 1e-6),
             rotary_base=float(rope.get("rope_theta") or config.get("rope_theta", 10000)),
             max_position_embeddings=config["max_position_embeddings"],
             untie_embeddings_and_output_weights=not config.get("tie_word_embeddings", False),
             rope_scaling=_rope_scaling(rope, path),
-            add_qkv_bias=FAMILIES[family]["add_qkv_bias"],
-            qk_layernorm=FAMILIES[family]["qk_layernorm"],
+            add_qkv_bias=family.add_qkv_bias,
+            qk_layernorm=family.qk_layernorm,
+            **(_experts(config, path) if family.has_experts else {}),
         )
     except KeyError as error:
         raise UsageError(f"{path} lacks {error}. Download the model again.") from None
@@ -147,6 +152,9 @@ def shape_from_flags(flags: ModelConfig) -> ModelShape:
         rotary_base=flags.rotary_base or 10000.0,
         max_position_embeddings=flags.max_position_embeddings or 32768,
         rope_scaling=RopeScaling(flags.rotary_scaling_factor or 8.0) if flags.use_rope_scaling else None,
+        num_experts=flags.num_experts or 0,
+        moe_router_topk=(flags.moe_router_topk or 2) if flags.num_experts else 0,
+        moe_ffn_hidden_size=(flags.moe_ffn_hidden_size or given["ffn_hidden_size"]) if flags.num_experts else 0,
     )
 
 
@@ -165,6 +173,17 @@ def checked_shape(flags: ModelConfig, folder: Path) -> ModelShape:
         mend = "Use this model's file in scripts/models/, or leave the shape flags out."
         raise UsageError("\n".join([f"The shape flags disagree with {folder / 'config.json'}:", *conflicts, mend]))
     return shape
+
+
+def _experts(config: dict[str, Any], path: Path) -> dict[str, Any]:
+    if config.get("decoder_sparse_step", 1) != 1:
+        raise UsageError(f"{path} sets decoder_sparse_step; the trainer needs experts in all layers or in none.")
+    return {
+        "num_experts": config.get("num_local_experts") or config["num_experts"],
+        "moe_router_topk": config["num_experts_per_tok"],
+        "moe_ffn_hidden_size": config["moe_intermediate_size"],
+        "normalizes_topk": config.get("norm_topk_prob", False),
+    }
 
 
 def _rope_scaling(rope: dict[str, Any], path: Path) -> RopeScaling | None:

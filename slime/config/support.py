@@ -4,13 +4,6 @@ from typing import Any
 
 # Accepted at the one value that describes what the trainer does; any other value is refused.
 FIXED: dict[str, Any] = {
-    "--tensor-model-parallel-size": 1,
-    "--pipeline-model-parallel-size": 1,
-    "--context-parallel-size": 1,
-    "--expert-model-parallel-size": 1,
-    "--expert-tensor-parallel-size": 1,
-    "--rollout-num-gpus-per-engine": 1,
-    "--update-weights-interval": 1,
     "--sglang-pp-size": 1,
     "--sglang-dp-size": 1,
     "--sglang-ep-size": 1,
@@ -18,6 +11,10 @@ FIXED: dict[str, Any] = {
     "--hidden-dropout": 0.0,
     "--rotary-percent": 1.0,
     "--kl-coef": 0.0,
+    "--moe-layer-freq": 1,
+    "--moe-aux-loss-coeff": 0,
+    "--moe-router-score-function": "softmax",
+    "--moe-router-dtype": "fp32",
     "--normalization": "RMSNorm",
     "--position-embedding-type": "rope",
     "--optimizer": "adam",
@@ -29,29 +26,26 @@ FIXED: dict[str, Any] = {
 # Switches for what is always so.
 ALWAYS_ON = """
     --swiglu --disable-bias-linear --use-rotary-position-embeddings --use-distributed-optimizer
-    --accumulate-allreduce-grads-in-fp32 --attention-softmax-in-fp32 --overlap-cpu-optimizer-d2h-h2d
+    --accumulate-allreduce-grads-in-fp32 --attention-softmax-in-fp32 --overlap-cpu-optimizer-d2h-h2d --moe-grouped-gemm
 """.split()
 
 # Hints about speed or placement. They cannot change a result, so they get one notice.
 HINTS = """
-    --attention-backend --sequence-parallel --overlap-grad-reduce --overlap-param-gather --data-pad-size-multiplier
-    --log-probs-max-tokens-per-gpu --recompute-loss-function --num-gpus-per-node --no-rope-fusion
+    --attention-backend --overlap-grad-reduce --overlap-param-gather --data-pad-size-multiplier
+    --log-probs-max-tokens-per-gpu --recompute-loss-function --no-rope-fusion
     --no-gradient-accumulation-fusion --no-masked-softmax-fusion --no-persist-layer-norm --use-flash-attn
+    --moe-token-dispatcher-type --moe-token-drop-policy --moe-permute-fusion --moe-enable-deepep
 """.split()
 
 # Known, but not built. Running without them would give another result than the one asked for.
 NOT_BUILT: dict[str, list[str]] = {
     feature: flags.split()
     for feature, flags in {
-        "mixture-of-experts training": """
-            --num-experts --moe-router-topk --moe-ffn-hidden-size --moe-layer-freq --moe-router-score-function
-            --moe-router-dtype --moe-aux-loss-coeff --moe-token-drop-policy --moe-token-dispatcher-type
-            --moe-grouped-gemm --moe-permute-fusion --moe-enable-deepep --use-routing-replay
-            --use-rollout-routing-replay""",
+        "this option for experts": "--use-routing-replay --moe-expert-capacity-factor",
         "multi-token prediction": "--mtp-num-layers --enable-mtp-training --mtp-loss-scaling-factor",
-        "pipeline parallelism": "--decoder-first-pipeline-num-layers --decoder-last-pipeline-num-layers",
+        "an interleaved pipeline": "--num-layers-per-virtual-pipeline-stage --num-virtual-stages-per-pipeline-rank",
         "float16 training": "--fp16",
-        "this checkpoint option": "--save-hf --async-save --ckpt-step --ref-ckpt-step --start-rollout-id",
+        "this checkpoint option": "--start-rollout-id",
         "evaluation": """
             --eval-interval --eval-prompt-data --n-samples-per-eval-prompt --eval-max-response-len --eval-top-p
             --eval-top-k --eval-temperature --eval-input-key --eval-label-key --eval-tool-key --eval-reward-key
@@ -76,13 +70,8 @@ NOT_BUILT: dict[str, list[str]] = {
         "this logging option": """
             --use-wandb --wandb-project --wandb-group --wandb-key --wandb-team --wandb-host --wandb-mode --wandb-dir
             --disable-wandb-random-suffix --use-tensorboard --tb-project-name --tb-experiment-name --log-passrate
-            --log-multi-turn --ci-test --check-weight-update-equal""",
-        "fault tolerance": """
-            --use-fault-tolerance --rollout-health-check-interval --rollout-health-check-timeout
-            --rollout-health-check-first-wait""",
-        "a router in front of the engines": """
-            --sglang-router-ip --sglang-router-port --sglang-router-request-timeout-secs --router-policy
-            --router-balance-abs-threshold --router-balance-rel-threshold --router-log-level --sglang-config""",
+            --log-multi-turn --ci-test""",
+        "a mix of different engines": "--sglang-config --sglang-enable-dp-attention",
         "a quantized engine": "--sglang-quantization",
     }.items()
 }
@@ -93,6 +82,7 @@ OWNED_SGLANG_OPTIONS = {
     "dtype": "use --fp32 or --bf16",
     "random_seed": "use --seed",
     "tp_size": "use --rollout-num-gpus-per-engine",
+    "enable_return_routed_experts": "use --use-rollout-routing-replay",
     "enable_memory_saver": "use --offload-rollout",
     "enable_weights_cpu_backup": "each sync sends the weights anew, so a backup would only fill the host",
     **dict.fromkeys(

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from slime.config.sections import TrainingConfig
+from slime.config import Config
 from slime.core.batch import COLUMNS, Batch, Layout
 from slime.core.errors import RunError
 from slime.data.balance import balanced_parts
@@ -14,12 +14,13 @@ from slime.data.micro_batches import MicroBatch, SampleSizes, pack_by_tokens, sp
 _REQUIRED = ("tokens", "loss_masks", "response_lengths", "rollout_ids")
 
 
-def split_round(train_data: Batch, training: TrainingConfig, dp_size: int, flops: Callable[[int], int]) -> list[Batch]:
+def split_round(train_data: Batch, config: Config, flops: Callable[[int], int]) -> list[Batch]:
     """One shard for each rank. `flops` gives the cost of a forward pass over one sequence of that many tokens."""
     _check_columns(train_data)
+    training, dp_size = config.training, config.data_parallel_size
     sizes = _sample_sizes(train_data, functools.cache(flops))
     steps = _cut_into_steps(train_data["rollout_ids"], training.global_batch_size, dp_size)
-    plans = [_plan_step(step, sizes, training, dp_size) for step in steps]
+    plans = [_plan_step(step, sizes, config) for step in steps]
     mask_sums = [int(COLUMNS["loss_masks"].to_array(mask).sum()) for mask in train_data["loss_masks"]]
     token_counts = [sum(max(mask_sums[sample], 1) for sample in step) for step in steps]
     shards = []
@@ -82,11 +83,14 @@ def _cut_into_steps(trajectory_ids: Sequence[int], step_size: int, dp_size: int)
     return steps
 
 
-def _plan_step(step: list[int], sizes: SampleSizes, training: TrainingConfig, dp_size: int) -> list[list[MicroBatch]]:
+def _plan_step(step: list[int], sizes: SampleSizes, config: Config) -> list[list[MicroBatch]]:
     """The micro-batches of each rank."""
+    training, dp_size = config.training, config.data_parallel_size
     if training.use_dynamic_batch_size:
         assert training.max_tokens_per_gpu is not None
-        batches = pack_by_tokens(step, sizes, training.max_tokens_per_gpu, dp_size)
+        batches = pack_by_tokens(
+            step, sizes, training.max_tokens_per_gpu * config.parallel.context_parallel_size, dp_size
+        )
     else:
         size = training.micro_batch_size
         batches = [step[start : start + size] for start in range(0, len(step), size)]

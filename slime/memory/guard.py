@@ -9,7 +9,6 @@ from slime.memory.growth import HANDOVER, GrowthWatch
 from slime.memory.holdings import CARD, HOST
 from slime.memory.plan import Plan
 from slime.memory.readings import START, PoolReading, ProcessReading, Reading, Verdict, pool_name
-from slime.memory.sizes import HOST_BYTES_PER_TOKEN
 
 _LEAST_FREED = 0.9
 _NOISE = 16 * MIB
@@ -87,7 +86,7 @@ class Guard:
                     yield self._leak("sync", name, place, "sync", change)
 
     def _unexplained(self, process: ProcessReading) -> dict[str, int]:
-        values = {HOST: process.host - process.movable_host - self._most_tokens * HOST_BYTES_PER_TOKEN}
+        values = {HOST: process.host - process.movable_host - self._most_tokens * self._plan.workload.host_token_bytes}
         if process.gpu is not None:
             # A figure that is inferred from the whole card would make another job's growth ours.
             values[CARD] = (process.card if process.card_is_exact else process.allocated) - process.movable_card

@@ -4,10 +4,12 @@ import functools
 import itertools
 from dataclasses import dataclass
 
+from slime.config.layout import check_layout
 from slime.core.errors import UsageError
 from slime.core.units import GIB
-from slime.memory.holdings import CARD, ENGINE_CARD, HOST, PHASES, Holding, Workload, holdings
+from slime.memory.holdings import CARD, ENGINE_CARD, HOST, PHASES, Holding, holdings
 from slime.memory.sizes import Placement, spare_tokens
+from slime.memory.workload import Workload
 
 # The KV cache takes what is left, less this share of the limit, which absorbs the error of the estimates.
 _HEADROOM = 0.04
@@ -81,7 +83,7 @@ class Plan:
 
 def make_plan(workload: Workload, limits: Limits) -> Plan:
     """Of the placements that fit, the one with the largest useful KV cache, and then with the least travel."""
-    _check_recomputation(workload)
+    check_layout(workload.config, workload.shape)
     plans = [_with_kv_cache(workload, limits, placement) for placement in _placements(workload)]
     if fitting := [plan for plan in plans if plan.fits]:
         return max(fitting, key=lambda plan: plan.kv_tokens)
@@ -96,11 +98,12 @@ def _placements(workload: Workload) -> list[Placement]:
         return [Placement(optimizer_on_host=forced, reference_on_host=has_reference)]
     may_sleep = config.cluster.offload_train and config.cluster.colocate
     choices = itertools.product(sorted({forced, True}), sorted({False, has_reference}), sorted({False, may_sleep}))
-    trainers, steps = config.cluster.trainer_count, config.training.num_steps_per_rollout
+    peers = config.data_parallel_size * config.parallel.context_parallel_size
+    steps = config.training.num_steps_per_rollout
 
     def travel(placement: Placement) -> float:
-        optimizer = 10 * steps / trainers * placement.optimizer_on_host
-        return optimizer + 2 * placement.reference_on_host + 4 / trainers * placement.weights_sleep_on_host
+        optimizer = 10 * steps / peers * placement.optimizer_on_host
+        return optimizer + 2 * placement.reference_on_host + 4 / peers * placement.weights_sleep_on_host
 
     return sorted(itertools.starmap(Placement, choices), key=travel)
 
@@ -138,12 +141,3 @@ def _asked_kv_tokens(workload: Workload, limits: Limits, least: int) -> int | No
                 "Raise it, leave it out, or lower --rollout-max-response-len."
             )
     return min(asked.values(), default=None)
-
-
-def _check_recomputation(workload: Workload) -> None:
-    training, layers = workload.config.training, workload.shape.num_layers
-    if training.recompute_method == "uniform" and layers % training.recompute_num_layers:
-        raise UsageError(
-            f"--recompute-num-layers {training.recompute_num_layers} does not divide the model's {layers} layers. "
-            "Choose a number that does, or --recompute-method block."
-        )

@@ -6,10 +6,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from slime.config.rules import check_rules
+from slime.config.section import flag_name
 from slime.core.errors import UsageError
 from slime.core.units import GIB
-from slime.memory.holdings import HOST, Workload
+from slime.memory.holdings import HOST
 from slime.memory.plan import Plan, make_plan
+from slime.memory.workload import Workload
 
 _Change = tuple[str, dict[str, Any]]
 _MOST_AT_ONCE = 3
@@ -39,6 +42,7 @@ def remedies(plan: Plan) -> list[str]:
 def _fits(plan: Plan, chosen: tuple[_Change, ...]) -> bool:
     config = plan.workload.config.updated(**{name: value for _, values in chosen for name, value in values.items()})
     try:
+        check_rules(config)
         return make_plan(replace(plan.workload, config=config), plan.limits).fits
     except UsageError:
         return False
@@ -67,6 +71,11 @@ def _changes(workload: Workload) -> Iterator[_Change]:
         yield "--log-probs-chunk-size 256", {"log_probs_chunk_size": 256}
     if config.algorithm.use_kl_loss and not config.algorithm.kl_loss_coef:
         yield "no --use-kl-loss", {"use_kl_loss": False}
+    kinds = ["tensor_model", "context", "pipeline_model"] + ["expert_model"] * bool(workload.shape.num_experts)
+    for name, factor in itertools.product((f"{kind}_parallel_size" for kind in kinds), (2, 4, 8)):
+        if config.data_parallel_size % factor == 0 or name.startswith("expert"):
+            size = getattr(config.parallel, name) * factor
+            yield f"{flag_name(name)} {size}", {name: size}
     if cluster.colocate and workload.on_gpu:
         for factor in (2, 4, 8):
             if (count := cluster.actor_num_gpus_per_node * factor) <= 8:

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from slime.config import Config, ModelShape
-from slime.core.units import round_up
+from slime.config.layout import ModelSlice
 
 WEIGHT_ALIGNMENT = 64  # elements; Megatron aligns each parameter so
+_BUCKET_ALIGNMENT = 128  # and each trainer's share of the dense weights, a tied table and the experts
 OPTIMIZER_PIECE = 1 << 24  # elements that are stepped at once
 OPTIMIZER_SLOTS = 3
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "int16": 2}
@@ -23,15 +24,34 @@ class Placement:
     weights_sleep_on_host: bool = False
 
 
-def flat_length(shape: ModelShape) -> int:
-    """Elements of a buffer for all weights, with room to align each."""
-    most_tensors = 10 * shape.num_layers + 3
-    return shape.parameter_count + WEIGHT_ALIGNMENT * most_tensors
+@dataclass(frozen=True)
+class TrainerSize:
+    """In elements, with room to align each weight."""
+
+    dense: int
+    experts: int
+    share: int  # of both, the most that this trainer steps
+
+    @property
+    def length(self) -> int:
+        return self.dense + self.experts
 
 
-def share_length(shape: ModelShape, trainers: int) -> int:
-    """Most elements of that buffer that fall to one trainer."""
-    return round_up(flat_length(shape), 128 * trainers) // trainers
+def trainer_size(config: Config, shape: ModelShape, held: ModelSlice) -> TrainerSize:
+    hidden, layers, tensors = shape.hidden_size, len(held.layers), held.tensor.count
+    is_first, is_last = held.layers.start == 0, held.layers.stop == shape.num_layers
+    tables = is_first + (is_last and (shape.untie_embeddings_and_output_weights or not is_first))
+    cut = hidden * (2 * shape.query_width + 2 * shape.kv_width + 3 * shape.ffn_hidden_size * (not shape.num_experts))
+    cut += shape.add_qkv_bias * (shape.query_width + 2 * shape.kv_width)
+    uncut = hidden * (2 + shape.num_experts) + shape.qk_layernorm * 2 * shape.kv_channels + 10 * WEIGHT_ALIGNMENT
+    dense = (layers * cut + tables * shape.padded_vocab_size(tensors) * hidden) // tensors + layers * uncut
+    dense += hidden + 3 * WEIGHT_ALIGNMENT
+    expert_cuts = held.experts.count * held.expert_tensor.count
+    expert = 3 * hidden * shape.moe_ffn_hidden_size * shape.num_experts // expert_cuts
+    experts = layers * (expert + 2 * WEIGHT_ALIGNMENT * bool(expert))
+    stage = config.cluster.trainer_count // config.parallel.pipeline_model_parallel_size
+    share = dense * tensors // stage + experts * expert_cuts // stage + 3 * _BUCKET_ALIGNMENT
+    return TrainerSize(dense, experts, share)
 
 
 def optimizer_dtypes(config: Config) -> dict[str, str]:

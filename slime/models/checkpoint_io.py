@@ -1,6 +1,8 @@
 """Loads a model's weights from either kind of folder, and writes them as Megatron does."""
 
 import json
+import math
+import operator
 import shutil
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -44,24 +46,31 @@ def load_weights(path: Path, shape: ModelShape, tensors: Mapping[Weight, torch.T
     reader = TorchDistReader(folder)
     boxes = []
     for weight, tensor in tensors.items():
-        [box] = boxes_of(weight, shape, tensor[: weight.unpadded_rows].flatten())
-        _check_stored_shape(reader, weight, box)
-        boxes.append(box)
+        _check_stored_shape(reader, weight)
+        boxes += boxes_of(weight, tensor.view(-1), padded=False)
     reader.read_into(boxes)
 
 
-def boxes_of(weight: Weight, shape: ModelShape, flat: torch.Tensor, start: int = 0, prefix: str = "") -> Iterator[Box]:
-    """`flat` holds the elements of `weight` from `start` on: the end of a row, whole rows, and the start of a row."""
-    layer, layers = ((), ()) if weight.layer is None else ((weight.layer,), (shape.num_layers,))
-    columns = weight.shape[-1]
-    while len(flat):
-        row, column = divmod(start, columns)
-        width = min(columns - column, len(flat))
-        height = len(flat) // columns if width == columns else 1
-        rank = len(weight.shape)
-        piece = flat[: height * width].view(*[1] * len(layer), *(height, width)[-rank:])
-        yield Box(prefix + weight.key, (*layers, *weight.shape), (*layer, *(row, column)[-rank:]), piece)
-        flat, start = flat[height * width :], start + height * width
+def boxes_of(
+    weight: Weight, flat: torch.Tensor, start: int = 0, prefix: str = "", padded: bool = True
+) -> Iterator[Box]:
+    """`flat` holds elements of `weight`, from `start` on. Read without padding: that depends on the writer's layout."""
+    first = 0
+    for block in weight.blocks:
+        size, columns = math.prod(block.shape), block.shape[-1]
+        wanted = size if padded else size // block.shape[0] * block.unpadded_rows
+        at, end = max(start, first), min(start + len(flat), first + wanted)
+        while at < end:  # the end of a row, whole rows, and the start of a row
+            row, column = divmod(at - first, columns)
+            width = min(columns - column, end - at)
+            height = (end - at) // columns if width == columns else 1
+            axes, rank = len(weight.stored_shape), len(block.shape)
+            piece = flat[at - start :][: height * width].view((*[1] * (axes - rank), *(height, width)[-rank:]))
+            within = (*[0] * (axes - rank), *(row, column)[-rank:])
+            offset = tuple(map(operator.add, block.stored_offset, within))
+            yield Box(prefix + weight.key, weight.stored_shape, offset, piece)
+            at += height * width
+        first += size
 
 
 def begin_checkpoint(root: Path, iteration: int | str) -> None:
@@ -88,7 +97,8 @@ def finish_checkpoint(
         if weight.layer is not None and len(weight.shape) == 2
     ]
     write_index(folder, records + write_shared_object(folder / "__0_objects.distcp", extra_state, [None]))
-    args = Namespace(**asdict(shape), padded_vocab_size=shape.padded_vocab_size, num_experts=None)
+    args = Namespace(**asdict(shape), padded_vocab_size=shape.padded_vocab_size())
+    args.num_experts = shape.num_experts or None
     args.tensor_model_parallel_size = args.pipeline_model_parallel_size = 1
     number = 0 if iteration == RELEASE else iteration
     torch.save({"args": args, "iteration": number, "checkpoint_version": 3.0}, folder / "common.pt")
@@ -102,9 +112,10 @@ def convert_hf_to_torch_dist(source: HuggingFaceWeights, shape: ModelShape, dtyp
     def boxes(weights: list[Weight]) -> Iterator[Box]:
         for weight in weights:
             tensor = torch.empty(weight.shape, dtype=getattr(torch, dtype))
-            tensor[weight.unpadded_rows :] = 0
+            for block, view in weight.block_views(tensor):
+                view[block.unpadded_rows :] = 0
             source.read_into(weight, tensor)
-            yield from boxes_of(weight, shape, tensor.flatten())
+            yield from boxes_of(weight, tensor.flatten())
 
     begin_checkpoint(root, RELEASE)
     weights, count = sorted(model_weights(shape), key=lambda weight: -weight.numel), io_threads()
@@ -112,12 +123,12 @@ def convert_hf_to_torch_dist(source: HuggingFaceWeights, shape: ModelShape, dtyp
     finish_checkpoint(root, RELEASE, records, shape, Manifest(dtype))
 
 
-def _check_stored_shape(reader: TorchDistReader, weight: Weight, box: Box) -> None:
-    stored = reader.shape_of(box.key)
+def _check_stored_shape(reader: TorchDistReader, weight: Weight) -> None:
+    stored = reader.shape_of(weight.key)
     # The padding of the vocabulary depends on the writer's layout.
     first_axis = int(weight.layer is None and len(weight.shape) == 2)
-    if stored is not None and stored[first_axis:] != box.whole_shape[first_axis:]:
+    if stored is not None and stored[first_axis:] != weight.stored_shape[first_axis:]:
         raise UsageError(
-            f"The model needs {box.key} as {list(box.whole_shape)}, but {reader.folder} has it as {list(stored)}. "
-            "Name a checkpoint of this model."
+            f"The model needs {weight.key} as {list(weight.stored_shape)}, but {reader.folder} has it as "
+            f"{list(stored)}. Name a checkpoint of this model."
         )

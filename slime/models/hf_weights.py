@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 
 from slime.config.shape import ModelShape
 from slime.core.errors import UsageError
-from slime.models.weight_map import Weight, model_weights
+from slime.models.weight_map import Weight, hf_shapes
 
 if TYPE_CHECKING:
     import torch
@@ -27,18 +27,17 @@ class HuggingFaceWeights:
                         self._files[name], stored[name] = path, tuple(file.get_slice(name).get_shape())
             except (OSError, SafetensorError) as error:
                 raise UsageError(f"Cannot read {path}: {error}. Download the model again.") from None
-        for weight in model_weights(shape):
-            for name, size in weight.hf_shapes().items():
-                if stored.get(name) != size:
-                    found = f"has it as {list(stored[name])}" if name in stored else "lacks it"
-                    raise UsageError(
-                        f"The model needs {name} as {list(size)}, but {folder} {found}. Name this model's weights."
-                    )
+        for name, size in hf_shapes(shape).items():
+            if stored.get(name) != size:
+                found = f"has it as {list(stored[name])}" if name in stored else "lacks it"
+                raise UsageError(
+                    f"The model needs {name} as {list(size)}, but {folder} {found}. Name this model's weights."
+                )
 
     def read_into(self, weight: Weight, tensor: "torch.Tensor") -> None:
-        for name, view in weight.hf_views(tensor).items():
-            with safe_open(self._files[name], "pt") as file:
-                view.copy_(file.get_tensor(name).view(view.shape))
+        for part, view in weight.hf_views(tensor).items():
+            with safe_open(self._files[part.name], "pt") as file:
+                view.copy_(file.get_slice(part.name)[part.slices].reshape(view.shape))
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -36,6 +36,7 @@ _TINY = {
     "tie_word_embeddings": True,
 }
 _TINY_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True}
+_A3B = _QWEN3 | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
 _LLAMA3_1 = {
     "vocab_size": 128256,
     "max_position_embeddings": 131072,
@@ -57,6 +58,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "qwen3-1.7B": _model("qwen3", 28, 2048, 6144, 16, 8, **_QWEN3, tie_word_embeddings=True),
     "qwen3-4B": _model("qwen3", 36, 2560, 9728, 32, 8, **_QWEN3, tie_word_embeddings=True),
     "qwen3-8B": _model("qwen3", 36, 4096, 12288, 32, 8, **_QWEN3, tie_word_embeddings=False),
+    "qwen3-30B-A3B": _model("qwen3_moe", 48, 2048, 6144, 32, 4, **_A3B, tie_word_embeddings=False),
     "qwen2.5-0.5B": _model(
         "qwen2", 24, 896, 4864, 14, 2, vocab_size=151936, max_position_embeddings=32768, tie_word_embeddings=True
     ),

@@ -13,17 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from slime.config.families import families
 from slime.core.errors import UsageError
 from slime.core.units import MIB, round_up
 from slime.models.byte_tokenizer import special_token_ids, write_tokenizer
 from slime.models.presets import PRESETS
 
-_ARCHITECTURES = {
-    "llama": "LlamaForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-    "qwen3_moe": "Qwen3MoeForCausalLM",
-}
 _SHARD_BYTES = 512 * MIB  # small, because one thread writes one shard
 _CHUNK_VALUES = 1 << 19
 _DRAFT_VOCAB_SIZE = 32000
@@ -84,9 +79,9 @@ def _hf_config(preset: str, overrides: dict[str, Any]) -> dict[str, Any]:
     if preset not in PRESETS:
         raise UsageError(f"There is no preset '{preset}'. Choose one of {', '.join(PRESETS)}.")
     config = PRESETS[preset] | overrides
-    if config["model_type"] not in _ARCHITECTURES:
-        raise UsageError(f"Cannot make a '{config['model_type']}' model. Choose one of {', '.join(_ARCHITECTURES)}.")
-    return {"architectures": [_ARCHITECTURES[config["model_type"]]]} | special_token_ids(config["vocab_size"]) | config
+    if not (family := families().get(config["model_type"])):
+        raise UsageError(f"Cannot make a '{config['model_type']}' model. Choose one of {', '.join(families())}.")
+    return {"architectures": [family.architecture]} | special_token_ids(config["vocab_size"]) | config
 
 
 def _make_empty_folders(folders: list[Path]) -> None:
@@ -114,17 +109,17 @@ def _model_shapes(config: dict[str, Any]) -> Shapes:
 
 
 def _layer_shapes(config: dict[str, Any], attention_input: int) -> Shapes:
-    family, hidden, head = config["model_type"], config["hidden_size"], _head_dim(config)
+    family, hidden, head = families()[config["model_type"]], config["hidden_size"], _head_dim(config)
     query, key_value = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
     shapes: Shapes = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
     for name, width in ("q", query), ("k", key_value), ("v", key_value):
         shapes[f"self_attn.{name}_proj.weight"] = (width, attention_input)
-        if family == "qwen2":
+        if family.add_qkv_bias:
             shapes[f"self_attn.{name}_proj.bias"] = (width,)
     shapes["self_attn.o_proj.weight"] = (hidden, query)
-    if family.startswith("qwen3"):
+    if family.qk_layernorm:
         shapes |= {"self_attn.q_norm.weight": (head,), "self_attn.k_norm.weight": (head,)}
-    if family != "qwen3_moe":
+    if not family.has_experts:
         return shapes | _prefixed("mlp.", _mlp_shapes(hidden, config["intermediate_size"]))
     shapes["mlp.gate.weight"] = (config["num_experts"], hidden)
     for expert in range(config["num_experts"]):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from slime.config import Config, ModelShape
 from slime.config.draft_shape import DraftShape
+from slime.config.layout import check_layout
 from slime.config.shape import checked_shape
 from slime.core.errors import UsageError
 from slime.models.checkpoint_folder import latest_iteration, read_manifest, torch_dist_folder
@@ -30,6 +31,7 @@ def find_sources(config: Config) -> ModelSources:
     flags = config.checkpoint
     hf_folder = model_folder(str(flags.hf_checkpoint), "--hf-checkpoint")
     shape = checked_shape(config.model, hf_folder)
+    check_layout(config, shape)
     load = Path(flags.load).expanduser().absolute() if flags.load else None
     iteration = latest_iteration(load) if load else None
     loads_policy = load is not None and _holds_weights(load)

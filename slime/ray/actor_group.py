@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from slime.backends.engine_spec import EngineAddress, EngineSpec
+from slime.backends.engine_spec import EngineSpec
 from slime.config import Config
 from slime.memory.plan import Plan
 from slime.models.sources import ModelSources
@@ -93,14 +93,3 @@ class TrainerGroup(ActorGroup):
         names = list(self.actors)
         [port] = self.wait({names[0]: self.actors[names[0]].open_store.remote(self._host)})
         self.call("prepare", self._host, port, plan.placement, plan.allocator_limit)
-        if plan.placement.reference_on_host:
-            firsts = names[:: self._per_node]
-            paths = self.wait({name: self.actors[name].load_shared_reference.remote() for name in firsts})
-            others = (name for name in names if name not in firsts)
-            self.wait(
-                {name: self.actors[name].open_shared_reference.remote(paths[self.places[name][0]]) for name in others}
-            )
-
-    def build(self, rounds: int, engines: list[EngineAddress]) -> None:
-        count = len(self.actors)
-        self.call_each("build", [(rounds, engines[rank::count]) for rank in range(count)])

@@ -11,7 +11,7 @@ import ray
 from slime.backends.engine_client import CACHES, WEIGHTS
 from slime.backends.engine_spec import EngineSpec, Speculation
 from slime.config import Config
-from slime.core.errors import RunError
+from slime.config.layout import data_rank
 from slime.memory.heap import trim_heap
 from slime.memory.monitor import Watched
 from slime.memory.plan import Plan
@@ -21,6 +21,7 @@ from slime.ray import rollout
 from slime.ray.actor_group import ActorGroup, NodeGroup, TrainerGroup
 from slime.ray.placement_group import Nodes, sees_only
 from slime.ray.rollout import Prompts, Rollout, RolloutManager
+from slime.ray.sync import WeightSync
 from slime.transport import actor_options
 
 _CLOSING_SECONDS = 10
@@ -61,7 +62,9 @@ class Job(contextlib.AbstractContextManager["Job"]):
         return self._manager.call("connect", [address.url for address in self.engines])[0]
 
     def build_trainers(self, rounds: int) -> None:
-        self.trainers.build(rounds, self.engines)
+        self.trainers.call("build", rounds)
+        self._sync = WeightSync(self._config, self.trainers, self.nodes)
+        self._sync.connect(self.engines)
 
     def generate(self, rollout_id: int) -> Rollout:
         self._manager_report = None
@@ -76,13 +79,14 @@ class Job(contextlib.AbstractContextManager["Job"]):
 
     def train(self, rollout_id: int, batch: Rollout) -> tuple[list[dict[str, float]], float]:
         """Returns the metrics of each step, and the longest that a trainer took to receive its shard."""
-        results = self.trainers.call_each("train", [(rollout_id, ticket) for ticket in batch.tickets])
+        tickets = [batch.tickets[data_rank(self._config, rank)] for rank in range(len(self.trainers.actors))]
+        results = self.trainers.call_each("train", [(rollout_id, ticket) for ticket in tickets])
         return results[0][0], max(seconds for _, seconds in results)
 
-    def save(self, rollout_id: int) -> None:
+    def save(self, rollout_id: int, wait: bool = True) -> None:
         """The cursor comes first: a checkpoint is in force only when all of it is there."""
         self._manager.call("save", rollout_id)
-        self.trainers.call("save", rollout_id)
+        self.trainers.call("save", rollout_id, wait)
 
     def resume_engine_weights(self) -> None:
         if self._releases:
@@ -90,10 +94,7 @@ class Job(contextlib.AbstractContextManager["Job"]):
 
     def sync(self, version: int) -> str | None:
         """Returns the checksum of the weights that the engines now hold."""
-        checksums = {checksum for own in self.trainers.call("sync", version) for checksum in own}
-        if len(checksums) > 1:
-            raise RunError(f"After sync {version} the engines hold different weights, so the trainers have diverged.")
-        return next(iter(checksums), None)
+        return self._sync.send(version)
 
     def sleep_trainers(self) -> None:
         self.trainers.call("sleep")

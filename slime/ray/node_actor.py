@@ -66,6 +66,10 @@ class NodeActor:
         """Calls that method of each engine's client."""
         self._each(lambda engine: getattr(engine.client, method)(*arguments))
 
+    def on_engines(self, work: Callable[..., T], *arguments: object) -> dict[str, T]:
+        """Calls `work(client, *arguments)` for all engines at once. Returns the results by engine name."""
+        return dict(zip(self._engines, self._each(lambda engine: work(engine.client, *arguments)), strict=True))
+
     def check_engines(self) -> None:
         self._each(lambda engine: engine.process.check_alive())
 

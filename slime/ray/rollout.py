@@ -68,7 +68,7 @@ class RolloutManager:
         result = self._runner.generate(rollout_id, on_sample=convert)
         config, samples, started = self._config, result.samples, time.perf_counter()
         data = build_train_data(samples, [arrays[id(sample)] for sample in samples], result.raw_rewards, result.rewards)
-        shards = split_round(data, config.training, config.cluster.trainer_count, self._sources.shape.forward_flops)
+        shards = split_round(data, config, self._sources.shape.forward_flops)
         tickets = self._sender.send(rollout_id, shards)
         shipping = {
             "perf/transport_bytes": sum(ticket.nbytes for ticket in tickets),

@@ -12,6 +12,7 @@ from slime.core.errors import RunError
 from slime.memory.readings import SelfReport
 from slime.memory.sizes import Placement
 from slime.models.sources import ModelSources
+from slime.models.weight_map import hf_shapes
 from slime.ray.placement_group import Workplace
 from slime.transport import Ticket
 
@@ -56,23 +57,18 @@ class TrainRayActor:
         self.trainer = Trainer(self._config, self._sources, placement, self._device)
         self._receiver = BatchReceiver(cluster.rollout_data_transport, self._device, self._timeout.total_seconds())
 
-    def load_shared_reference(self) -> str:
-        return self.trainer.load_shared_reference()
+    def build(self, rounds: int) -> None:
+        self.trainer.build(rounds)
+        self._is_built = True
 
-    def open_shared_reference(self, path: str) -> None:
-        self.trainer.open_shared_reference(path)
-
-    def build(self, rounds: int, engines: list[EngineAddress]) -> None:
+    def connect_engines(self, engines: list[EngineAddress]) -> None:
         """`engines` are those that get their weights from this trainer."""
         from slime.weight_sync.sender import WeightSender
 
-        self.trainer.build(rounds)
-        self._is_built = True
         self.engines = [EngineClient(address, self._timeout.total_seconds()) for address in engines]
         if engines:
-            cluster, weights = self._config.cluster, self.trainer.model.weights
-            shapes = {name: size for weight in weights for name, size in weight.hf_shapes().items()}
-            views = self.trainer.hf_views()
+            cluster, shapes = self._config.cluster, hf_shapes(self._sources.shape)
+            views = {part.name: view for share in self.trainer.weight_shares() for part, view in share.views.items()}
             self._sender = WeightSender(views, shapes, cluster.update_weight_buffer_size, same_card=cluster.colocate)
 
     def train(self, rollout_id: int, ticket: Ticket) -> tuple[list[dict[str, float]], float]:
@@ -104,8 +100,8 @@ class TrainRayActor:
     def sleep(self) -> None:
         self.trainer.sleep()
 
-    def save(self, rollout_id: int) -> None:
-        self.trainer.save(rollout_id)
+    def save(self, rollout_id: int, wait: bool) -> None:
+        self.trainer.save(rollout_id, wait)
 
     def report(self) -> SelfReport:
         import torch
@@ -122,5 +118,5 @@ class TrainRayActor:
             reserved=torch.cuda.memory_reserved() + staged if on_card else 0,
             movable_host=self._receiver.held_bytes + movable * (not on_card),
             movable_card=self._receiver.held_device_bytes + movable * on_card,
-            borrowed_host=self.trainer.borrowed_host_bytes,
+            borrowed_host=self.trainer.reference.borrowed_bytes if self.trainer.reference else 0,
         )

@@ -38,7 +38,12 @@ def test_derived_values(flags, gpus, expected):
         ("--colocate --lr fast", "--lr fast"),
         ("--colocate --rollout-temperature 0", "greater than 0"),
         ("--colocate --use-tis", "not built"),
-        ("--colocate --tensor-model-parallel-size 2", "not supported"),
+        ("--colocate --moe-layer-freq [1,0]", "not supported"),
+        ("--colocate --tensor-model-parallel-size 3", "does not divide the 8 trainer"),
+        ("--colocate --expert-model-parallel-size 8 --tensor-model-parallel-size 2", "expert x pipeline make 16"),
+        ("--colocate --decoder-last-pipeline-num-layers 3", "Only a pipeline"),
+        ("--colocate --rollout-num-gpus-per-engine 3", "does not divide the engines"),
+        ("--colocate --actor-num-nodes 2 --rollout-num-gpus-per-engine 16", "cannot span nodes"),
         ("--colocate --kl-loss-coef 0.1", "needs --use-kl-loss"),
         ("--colocate --global-batch-size 16 --num-steps-per-rollout 4", "disagrees"),
         ("--colocate --sglang-enable-weights-cpu-backup", "set by the library"),
@@ -51,8 +56,8 @@ def test_refusals(flags, cause):
 
 
 def test_a_hint_gets_one_notice():
-    [notice] = parse("--colocate --attention-backend flash --sequence-parallel").notices
-    assert "--attention-backend, --sequence-parallel" in notice
+    [notice] = parse("--colocate --attention-backend flash --rollout-health-check-timeout 5").notices
+    assert "--attention-backend, --rollout-health-check-timeout" in notice
 
 
 def test_the_driver_never_imports_torch():

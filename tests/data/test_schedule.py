@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from slime.config.sections import TrainingConfig
+from slime.config import parse_config
 from slime.core.errors import RunError
 from slime.data.balance import balanced_parts
 from slime.data.schedule import split_round
@@ -22,8 +22,9 @@ def round_of(lengths, prompt=1, **columns):
 
 def split(data, dp_size=1, budget=None, **options):
     options = {"global_batch_size": len(set(data["rollout_ids"]))} | options
-    training = TrainingConfig(use_dynamic_batch_size=bool(budget), max_tokens_per_gpu=budget, **options)
-    return split_round(data, training, dp_size, flops=lambda length: length * length)
+    options |= {"use_dynamic_batch_size": bool(budget), "max_tokens_per_gpu": budget}
+    config = parse_config(["--rollout-batch-size", "1"], 0).updated(actor_num_gpus_per_node=dp_size, **options)
+    return split_round(data, config, flops=lambda length: length * length)
 
 
 def micro_batches(shard):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from slime.config.sections import TrainingConfig
+from slime.config import parse_config
 from slime.core.batch import COLUMNS
 from slime.core.errors import RunError
 from slime.core.sample import Sample
@@ -122,7 +122,8 @@ def test_every_column_reaches_the_trainer_with_its_type(ray_address):
         full(1, status=Sample.Status.TRUNCATED, multimodal_train_inputs=image, train_metadata={"loss": "sft"}),
     )
     data["mine"] = [np.zeros(1), np.ones(2)]
-    shards = split_round(data, TrainingConfig(global_batch_size=1), dp_size=2, flops=lambda length: length)
+    config = parse_config(["--rollout-batch-size", "1"], 0).updated(actor_num_gpus_per_node=2)
+    shards = split_round(data, config, flops=lambda length: length)
     batch = BatchReceiver("object-store", "cpu").receive(BatchSender("object-store").send(0, shards)[1])
     expected = {
         "tokens": [torch.tensor([5, 6, 7, 8])],

@@ -53,7 +53,7 @@ def test_a_streamed_step_equals_a_resident_one(tiny_model):
 
 
 def test_a_small_tensor_does_not_keep_a_dropped_buffer_on_the_card():
-    buffer = Droppable(torch.empty(512 * MIB + 512, dtype=torch.uint8, device=CARD))
+    buffer = Droppable([torch.empty(512 * MIB + 512, dtype=torch.uint8, device=CARD)])
     buffer.leave()
     before = torch.cuda.memory_reserved()
     buffer.enter()

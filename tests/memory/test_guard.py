@@ -7,9 +7,9 @@ from slime.config.shape import shape_from_flags
 from slime.core.units import GIB, MIB
 from slime.memory.draft_watch import DraftWatch
 from slime.memory.guard import Guard
-from slime.memory.holdings import Workload
 from slime.memory.plan import Limits, make_plan
 from slime.memory.readings import DraftAudit, PoolReading, ProcessReading, Reading
+from slime.memory.workload import Workload
 from tests.memory.test_plan import SHORT
 
 PHASES = ("generate", "release", "train", "resume_weights", "sync", "resume_cache")

@@ -1,5 +1,7 @@
 """A trainer without Ray, and the same training written plainly with transformers."""
 
+import contextlib
+import functools
 import itertools
 from datetime import timedelta
 
@@ -10,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from slime.backends.megatron_utils.process_group import join
 from slime.backends.megatron_utils.trainer import Trainer
 from slime.config import parse_config
+from slime.config.layout import data_rank
 from slime.core.sample import Sample
 from slime.data.schedule import split_round
 from slime.data.train_data import build_train_data, tensorize
@@ -33,11 +36,6 @@ def make_trainer(folder, flags="", placement=None, device="cpu", rounds=3):
     config = parse_config(words, gpu_count=int(device != "cpu"))
     sources, placement = find_sources(config), placement or Placement()
     trainer = Trainer(config, sources, placement, torch.device(device))
-    if placement.reference_on_host:
-        path = [trainer.load_shared_reference() if dist.get_rank() == 0 else None]
-        dist.broadcast_object_list(path)
-        if dist.get_rank():
-            trainer.open_shared_reference(path[0])
     trainer.build(rounds)
     return trainer, config
 
@@ -75,8 +73,14 @@ def make_samples(seed):
 def shard_of(samples, config, device="cpu"):
     rewards = [sample.reward for sample in samples]
     data = build_train_data(samples, [tensorize(sample) for sample in samples], rewards, rewards)
-    shard = split_round(data, config.training, dist.get_world_size(), lambda length: length)[dist.get_rank()]
-    for name, dtype in ("tokens", torch.int64), ("loss_masks", torch.int32), ("rollout_log_probs", torch.float32):
+    shard = split_round(data, config, lambda length: length)[data_rank(config, dist.get_rank())]
+    dtypes = {
+        "tokens": torch.int64,
+        "loss_masks": torch.int32,
+        "rollout_log_probs": None,
+        "rollout_routed_experts": None,
+    }
+    for name, dtype in dtypes.items():
         if name in shard:
             shard[name] = [torch.tensor(array, dtype=dtype, device=device) for array in shard[name]]
     shard["rollout_mask_sums"] = torch.tensor(shard["rollout_mask_sums"], device=device)
@@ -84,16 +88,38 @@ def shard_of(samples, config, device="cpu"):
 
 
 def weights_of(trainer):
-    shapes = {name: size for weight in trainer.model.weights for name, size in weight.hf_shapes().items()}
-    return {name: view.reshape(shapes[name]).float().cpu().clone() for name, view in trainer.hf_views().items()}
+    """Of all trainers, as whole Hugging Face tensors."""
+    return _assembled({part: view for share in trainer.weight_shares() for part, view in share.views.items()})
 
 
 def gradients_of(trainer):
-    return {
-        name: view.reshape(weight.hf_shapes()[name]).cpu()
-        for weight, parameter in trainer.model.weights.items()
-        for name, view in weight.hf_views(parameter.main_grad).items()
-    }
+    views = (weight.hf_views(parameter.main_grad) for weight, parameter in trainer.model.weights.items())
+    return _assembled({part: view for own in views for part, view in own.items()})
+
+
+def _assembled(views):
+    gathered, tensors = [None] * dist.get_world_size(), {}
+    dist.all_gather_object(gathered, {part: view.to("cpu", torch.float32, copy=True) for part, view in views.items()})
+    for part, view in (item for own in gathered for item in own.items()):
+        whole = tensors.setdefault(part.name, torch.full(part.whole_shape, torch.nan))
+        whole[part.slices] = view.reshape(part.shape)
+    return tensors
+
+
+def hf_named(tensors):
+    """Transformers stacks the experts of a layer, which its files keep apart."""
+    named = {}
+    for name, tensor in tensors.items():
+        module, _, stack = name.rpartition(".")
+        if not module.endswith(".experts"):
+            named[name] = tensor
+            continue
+        kinds = ["gate", "up"] if stack == "gate_up_proj" else ["down"]
+        for expert, matrix in enumerate(tensor):
+            named |= zip(
+                (f"{module}.{expert}.{kind}_proj.weight" for kind in kinds), matrix.chunk(len(kinds)), strict=True
+            )
+    return named
 
 
 class PlainTrainer:
@@ -114,7 +140,8 @@ class PlainTrainer:
 
     def log_probs(self, sample, model=None):
         tokens = torch.tensor(sample.tokens)
-        logits = (model or self.model)(tokens[None]).logits[0, -sample.response_length - 1 : -1]
+        with _routed(model or self.model, sample.rollout_routed_experts):
+            logits = (model or self.model)(tokens[None, :-1]).logits[0, -sample.response_length :]
         table = (logits / self.config.rollout.rollout_temperature).log_softmax(-1)
         return table[range(len(table)), tokens[-sample.response_length :]], -(table.exp() * table).sum(-1)
 
@@ -133,14 +160,14 @@ class PlainTrainer:
                 loss = sum(total / count for total, count in zip(sums, counts, strict=True)) / size
             self.adam.zero_grad()
             loss.backward()
-            self.gradients = {name: item.grad.clone() for name, item in self.model.named_parameters()}
+            self.gradients = hf_named({name: item.grad.clone() for name, item in self.model.named_parameters()})
             norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.config.optimizer.clip_grad or 1e30)
             self.adam.step()
             results.append((loss.item(), norm.item()))
         return results
 
     def weights(self):
-        return {name: item.detach() for name, item in self.model.named_parameters()}
+        return hf_named({name: item.detach() for name, item in self.model.named_parameters()})
 
     def _token_losses(self, sample, old):
         options = self.config.algorithm
@@ -152,6 +179,18 @@ class PlainTrainer:
             gap = self.log_probs(sample, self.reference)[0].detach() - log_probs
             losses = losses + options.kl_loss_coef * (gap.exp() - 1 - gap)
         return losses
+
+
+@contextlib.contextmanager
+def _routed(model, experts):
+    def choose(chosen, _router, _inputs, output):
+        weights = output[0].softmax(-1).gather(1, chosen)
+        return output[0], weights / weights.sum(1, keepdim=True), chosen
+
+    with contextlib.ExitStack() as hooks:
+        for number, layer in enumerate(() if experts is None else model.model.layers):
+            hooks.enter_context(layer.mlp.gate.register_forward_hook(functools.partial(choose, experts[:, number])))
+        yield
 
 
 def train_both(trainer, plain, rounds, tolerance=1e-5, device="cpu"):

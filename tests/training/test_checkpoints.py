@@ -27,7 +27,7 @@ def megatron_on_the_cpu(monkeypatch):
 def test_megatron_loads_a_conversion(converted, tiny_model, megatron_on_the_cpu):
     trainer, _ = make_trainer(tiny_model)
     expected = weights_of(trainer)
-    trainer.policy.flat.param_data.zero_()
+    trainer.policy.flats[0].param_data.zero_()
     dist_checkpointing.load(trainer.model.sharded_state_dict(), converted / "release")  # in place
     torch.testing.assert_close(weights_of(trainer), expected, atol=0, rtol=0)
     assert (converted / "latest_checkpointed_iteration.txt").read_text() == "release"

@@ -8,7 +8,7 @@ from tests.training.harness import make_samples, make_trainer, shard_of
 
 
 def step_with(trainer, seed):
-    gradients = trainer.policy.flat.grad_data
+    gradients = trainer.policy.flats[0].grad_data
     gradients.copy_(torch.randn(gradients.shape, generator=torch.Generator().manual_seed(seed)))
     trainer.optimizer.step()
 
@@ -70,8 +70,8 @@ def test_the_schedule_warms_up_and_decays(tiny_model):
 )
 def test_an_unusable_sample_changes_no_weight(field, value, cause, tiny_model):
     trainer, config = make_trainer(tiny_model)
-    before, samples = trainer.policy.flat.param_data.clone(), make_samples(0)
+    before, samples = trainer.policy.flats[0].param_data.clone(), make_samples(0)
     setattr(samples[0], field, value)
     with pytest.raises(RunError, match=cause):
         trainer.train(0, shard_of(samples, config))
-    assert torch.equal(trainer.policy.flat.param_data, before)
+    assert torch.equal(trainer.policy.flats[0].param_data, before)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from slime.backends.megatron_utils.packing import Sequences, pack
+from slime.config.families import families
 from slime.memory.sizes import Placement
 from slime.models.random_checkpoint import make_random_checkpoint
 from tests.training.harness import PlainTrainer, gradients_of, make_samples, make_trainer, train_both
@@ -17,13 +18,24 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
+# A line for each family, with what its config.json needs beyond that of the tiny preset.
+FAMILIES = {
+    "llama": {"rope_scaling": LLAMA3_ROPE},
+    "qwen2": {},
+    "qwen3": {},
+    "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "norm_topk_prob": False},
+}
+
+
+def test_each_family_has_its_line():
+    assert FAMILIES.keys() == families().keys()
 
 
 @pytest.mark.parametrize("tied", [True, False])
-@pytest.mark.parametrize("family", ["qwen3", "qwen2", "llama"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_log_probs_gradients_and_weights_match(family, tied, tmp_path):
-    rope = {"rope_scaling": LLAMA3_ROPE} if family == "llama" else {}
-    make_random_checkpoint("tiny", tmp_path, model_type=family, tie_word_embeddings=tied, num_hidden_layers=2, **rope)
+    settings = {"model_type": family, "tie_word_embeddings": tied, "num_hidden_layers": 2} | FAMILIES[family]
+    make_random_checkpoint("tiny", tmp_path, **settings)
     trainer, config = make_trainer(tmp_path, f"{KL} --no-offload-train --clip-grad 0")
     plain = PlainTrainer(tmp_path, config)
 

@@ -5,7 +5,9 @@ import math
 from typing import Any
 
 import torch
+from megatron.core import parallel_state
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch.nn.functional import scaled_dot_product_attention
 
 from slime.backends.megatron_utils.compat import flash_attention
@@ -48,6 +50,7 @@ class PackedAttention(torch.nn.Module):
 
     def __init__(self, **_: Any) -> None:
         super().__init__()
+        self._context_group = parallel_state.get_context_parallel_group()
 
     def forward(
         self,
@@ -61,6 +64,9 @@ class PackedAttention(torch.nn.Module):
     ) -> torch.Tensor:
         layout, row = packed_seq_params, packed_seq_params.row
         query, key = layout.rotate(query), layout.rotate(key)
+        if self._context_group.size() > 1:
+            both = gather_from_sequence_parallel_region(torch.stack([key, value], 1), group=self._context_group)
+            key, value = both.unbind(1)
         if row.key_rows is not None:
             key, value = key[row.key_rows], value[row.key_rows]
         if query.is_cuda and query.dtype == torch.bfloat16:

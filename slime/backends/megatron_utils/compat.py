@@ -12,16 +12,32 @@ import torch
 @functools.cache
 def allow_training_on_cpu() -> None:
     """Megatron names CUDA in a few places. Only those modules get a `torch` in which that means the CPU."""
+    from megatron.core import utils
     from megatron.core.distributed import param_and_grad_buffer
     from megatron.core.optimizer import optimizer
-    from megatron.core.pipeline_parallel import schedules
-    from megatron.core.tensor_parallel import random
+    from megatron.core.pipeline_parallel import p2p_communication, schedules
+    from megatron.core.tensor_parallel import layers, mappings, random
 
-    for module in (param_and_grad_buffer, optimizer, schedules):
+    for module in (param_and_grad_buffer, optimizer, schedules, p2p_communication, layers, mappings, utils):
         module.torch = _TorchOnCpu()
     # Recomputation saves and restores the card's generator.
     random._get_all_rng_states = lambda: (torch.get_rng_state(),)
     random._set_all_rng_states = torch.set_rng_state
+
+
+@functools.cache
+def track_no_generators() -> None:
+    """Sequence parallelism switches to a generator of its own on the card, for dropout. There is none."""
+    from megatron.core import tensor_parallel
+
+    tensor_parallel.get_cuda_rng_tracker = lambda: SimpleNamespace(fork=contextlib.nullcontext)
+
+
+def drop_gather_buffers() -> None:
+    """Sequence parallelism keeps one as large as the longest row so far, which would look like a leak."""
+    from megatron.core import parallel_state
+
+    parallel_state.get_global_memory_buffer().buffer.clear()
 
 
 @contextlib.contextmanager
@@ -62,7 +78,7 @@ def flash_attention(
 
 
 class _TorchOnCpu:
-    cuda = SimpleNamespace(current_device=lambda: "cpu")
+    cuda = SimpleNamespace(current_device=lambda: "cpu", synchronize=lambda: None)
 
     def __getattr__(self, name: str) -> Any:
         attribute = getattr(torch, name)

@@ -1,101 +1,141 @@
-"""Megatron's GPTModel, run on a packed row and giving log-probs."""
+"""One trainer's slice of Megatron's GPTModel, run on a packed row and giving log-probs."""
 
+import functools
 from typing import Any
 
 import torch
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import finalize_model_grads
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
-from slime.algorithms.log_probs import token_log_probs
+from slime.algorithms.log_probs import Vocabulary, token_log_probs
 from slime.backends.megatron_utils.attention import PackedAttention, RowLayout, rotary_frequencies
+from slime.backends.megatron_utils.experts import MixtureOfExperts
 from slime.backends.megatron_utils.packing import PackedRow
 from slime.config import Config, ModelShape
+from slime.config.layout import ModelSlice, splits_sequences
 from slime.models.weight_map import Weight, model_weights
 
 
 class PolicyModel(GPTModel):
     """Its parameters take no memory until `DataParallelPolicy` gives them their place."""
 
-    def __init__(self, config: Config, shape: ModelShape, device: torch.device) -> None:
-        layer = get_gpt_layer_local_spec(qk_layernorm=shape.qk_layernorm, normalization="RMSNorm")
-        parts, attention = layer.submodules, layer.submodules.self_attention.submodules
-        attention.core_attention = PackedAttention
+    def __init__(self, config: Config, shape: ModelShape, held: ModelSlice, device: torch.device) -> None:
+        padded = shape.padded_vocab_size(held.tensor.count)
         super().__init__(
             _transformer_config(config, shape),
-            # Left to itself, Megatron would take the last norm from Transformer Engine or Apex if it finds them.
-            TransformerBlockSubmodules([layer] * shape.num_layers, layer_norm=parts.input_layernorm),
-            vocab_size=shape.padded_vocab_size,
+            TransformerBlockSubmodules([_layer_spec(shape, held)] * len(held.layers), layer_norm=_RmsNorm),
+            vocab_size=padded,
             max_sequence_length=shape.max_position_embeddings,
+            pre_process=held.layers.start == 0,
+            post_process=held.layers.stop == shape.num_layers,
             position_embedding_type="none",  # `PackedAttention` rotates
             share_embeddings_and_output_weights=not shape.untie_embeddings_and_output_weights,
         )
         for parameter in self.parameters():
             parameter.data = torch.zeros(1, dtype=self.config.params_dtype, device=device).expand(parameter.shape)
         self.weights: dict[Weight, torch.Tensor] = {
-            weight: self.get_parameter(weight.name) for weight in model_weights(shape)
+            weight: self.get_parameter(weight.name) for weight in model_weights(shape, held)
         }
-        self._frequencies = rotary_frequencies(shape).to(device)
-        self._unpadded = slice(shape.vocab_size)
+        self._frequencies, self._tensor = rotary_frequencies(shape).to(device), held.tensor
+        rows = held.tensor.of(padded)
+        self._vocabulary = Vocabulary(
+            range(shape.vocab_size)[rows.start : rows.stop], parallel_state.get_tensor_model_parallel_group()
+        )
         self._temperature, self._chunk_tokens = config.rollout.rollout_temperature, config.training.logit_chunk_tokens
+        if config.training.use_rollout_routing_replay:
+            for number, layer in zip(held.layers, self.decoder.layers, strict=True):
+                layer.register_forward_pre_hook(functools.partial(self._replay, number), with_kwargs=True)
 
-    def forward(self, row: PackedRow) -> tuple[torch.Tensor, torch.Tensor]:
-        """The log-probs of the trained tokens, and the entropy at each."""
+    def setup_embeddings_and_output_layer(self) -> None:
+        """Megatron would also send a tied table to the last stage, which here loads it like any other weight."""
+        if self.share_embeddings_and_output_weights and self.pre_process != self.post_process:
+            self.shared_embedding_or_output_weight().shared_embedding = True
+
+    def forward(self, row: PackedRow) -> Any:
+        """The log-probs of the trained tokens and the entropy at each; before the last stage, the hidden states."""
         layout = RowLayout(row, self._frequencies, self.config.params_dtype)
-        hidden = self.decoder(self._embed(row.tokens)[:, None], attention_mask=None, packed_seq_params=layout)
+        embedded = self._embed(row.tokens)[:, None] if self.pre_process else None
+        hidden = self.decoder(embedded, attention_mask=None, packed_seq_params=layout)
+        if not self.post_process:
+            return hidden
+        if self.config.sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
+        else:
+            hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
         head = (
             self.shared_embedding_or_output_weight() if self.output_layer.weight is None else self.output_layer.weight
         )
-        head_grad = head.main_grad[self._unpadded] if torch.is_grad_enabled() else None
+        unpadded = slice(len(self._vocabulary.ids))
         return token_log_probs(
             hidden.squeeze(1)[row.trained_rows],
             row.targets,
-            head[self._unpadded],
-            head_grad,
+            head[unpadded],
+            head.main_grad[unpadded] if torch.is_grad_enabled() else None,
             self._temperature,
             self._chunk_tokens,
+            self._vocabulary,
         )
 
     def _embed(self, tokens: torch.Tensor) -> torch.Tensor:
-        """Autograd would make a gradient of the whole table, nearly all zeros, for each micro-batch."""
         table = self.embedding.word_embeddings.weight
-        embedded = table.detach()[tokens]
-        if torch.is_grad_enabled():
+        if self._tensor.count == 1:
+            return _look_up(table, tokens)
+        rows = tokens - self._tensor.index * len(table)
+        own = rows.clamp(0, len(table) - 1)
+        embedded = _look_up(table, own) * (own == rows)[:, None]
+        if self.config.sequence_parallel:
+            return tensor_parallel.reduce_scatter_to_sequence_parallel_region(embedded)
+        return tensor_parallel.reduce_from_tensor_model_parallel_region(embedded)
 
-            def accumulate(leaf: torch.Tensor) -> None:
-                assert leaf.grad is not None
-                if leaf.is_cuda:  # on each device, the one of the two that is deterministic
-                    table.main_grad.index_put_((tokens,), leaf.grad.float(), accumulate=True)
-                else:
-                    table.main_grad.index_add_(0, tokens, leaf.grad.float())
-                leaf.grad = None
-
-            embedded.requires_grad_().register_post_accumulate_grad_hook(accumulate)
-        return embedded
+    def _replay(self, number: int, layer: Any, _: Any, keywords: dict[str, Any]) -> None:
+        """Megatron hands the row to a layer, again when it recomputes it, but not on to the layer's MLP."""
+        chosen = keywords["packed_seq_params"].row.experts[:, number]
+        layer.mlp.replayed = chosen.chunk(self._tensor.count)[self._tensor.index]
 
 
-class DataParallelPolicy(DistributedDataParallel):
-    """Puts all weights in one flat buffer, and all gradients, in float32, in another."""
+def _look_up(table: Any, tokens: torch.Tensor) -> torch.Tensor:
+    """Autograd would make a gradient of the whole table, nearly all zeros, for each micro-batch."""
 
-    def __init__(self, model: PolicyModel) -> None:
-        options = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
-        super().__init__(model.config, options, model)
-        [self.flat] = self.buffers
+    def accumulate(leaf: torch.Tensor) -> None:
+        assert leaf.grad is not None
+        if leaf.is_cuda:  # on each device, the one of the two that is deterministic
+            table.main_grad.index_put_((tokens,), leaf.grad.float(), accumulate=True)
+        else:
+            table.main_grad.index_add_(0, tokens, leaf.grad.float())
+        leaf.grad = None
 
-    # Alone, a trainer has nothing to exchange, but a collective would still copy the buffer or set up NCCL.
-    def finish_grad_sync(self, *args: Any, **kwargs: Any) -> None:
-        if self.dp_group.size() > 1:
-            super().finish_grad_sync(*args, **kwargs)
+    embedded = table.detach()[tokens]
+    if torch.is_grad_enabled():
+        embedded.requires_grad_().register_post_accumulate_grad_hook(accumulate)
+    return embedded
 
-    def start_param_sync(self, *args: Any, **kwargs: Any) -> None:
-        if self.dp_group.size() > 1:
-            super().start_param_sync(*args, **kwargs)
+
+class _RmsNorm(torch.nn.RMSNorm):
+    """Megatron's own wrapper refuses sequence parallelism, and prefers Transformer Engine or Apex if it finds them."""
+
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> None:
+        super().__init__(hidden_size, eps)
+        vars(self.weight)["sequence_parallel"] = config.sequence_parallel
+
+
+def _layer_spec(shape: ModelShape, held: ModelSlice) -> ModuleSpec:
+    layer = get_gpt_layer_local_spec(qk_layernorm=shape.qk_layernorm, normalization="RMSNorm")
+    parts, attention = layer.submodules, layer.submodules.self_attention.submodules
+    attention.core_attention = PackedAttention
+    parts.input_layernorm = parts.pre_mlp_layernorm = _RmsNorm
+    if shape.qk_layernorm:
+        attention.q_layernorm = attention.k_layernorm = _RmsNorm
+    if shape.num_experts:
+        parts.mlp = ModuleSpec(MixtureOfExperts, params={"shape": shape, "held": held})
+    return layer
 
 
 def _transformer_config(config: Config, shape: ModelShape) -> TransformerConfig:
-    training = config.training
+    training, parallel = config.training, config.parallel
     recompute: dict[str, Any] = {}
     if training.recompute_granularity:
         recompute = training.model_dump(include={"recompute_granularity", "recompute_method", "recompute_num_layers"})
@@ -117,6 +157,15 @@ def _transformer_config(config: Config, shape: ModelShape) -> TransformerConfig:
         attention_dropout=0.0,
         bf16=training.bf16,
         params_dtype=getattr(torch, training.dtype),
+        pipeline_dtype=getattr(torch, training.dtype),
+        tensor_model_parallel_size=parallel.tensor_model_parallel_size,
+        sequence_parallel=splits_sequences(parallel, shape),
+        context_parallel_size=parallel.context_parallel_size,
+        pipeline_model_parallel_size=parallel.pipeline_model_parallel_size,
+        num_layers_in_first_pipeline_stage=parallel.decoder_first_pipeline_num_layers,
+        num_layers_in_last_pipeline_stage=parallel.decoder_last_pipeline_num_layers,
+        variable_seq_lengths=True,
+        moe_token_dispatcher_type="alltoall",  # unused, but the default refuses variable lengths
         use_cpu_initialization=True,
         perform_initialization=False,
         # The loss comes with its divisor applied, so Megatron must sum over micro-batches and ranks, and not scale.

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from slime.backends.megatron_utils.adam_state import AdamState, State
 from slime.backends.megatron_utils.compat import typed_as_cuda
-from slime.backends.megatron_utils.model import DataParallelPolicy
+from slime.backends.megatron_utils.data_parallel import DataParallelPolicy
+from slime.backends.megatron_utils.process_group import sum_over_trainers
 from slime.config import sections
 from slime.core.errors import RunError
 from slime.memory.sizes import OPTIMIZER_PIECE
@@ -105,8 +105,8 @@ class PolicyOptimizer(DistributedOptimizer):
                 grad_scaler=None,
                 init_state_fn=None,
                 model_chunks=[policy],
-                per_model_buffers={0: policy.buffers},
-                data_parallel_group=policy.dp_group,
+                per_model_buffers={index: [flat] for index, flat in enumerate(policy.flats)},
+                data_parallel_group=policy.dp_cp_group,
                 data_parallel_group_gloo=None,
                 data_parallel_group_idx=0,
                 distributed_optimizer_instance_id=0,
@@ -116,9 +116,8 @@ class PolicyOptimizer(DistributedOptimizer):
 
     def clip_grad_norm(self, clip_grad: float) -> float:
         """The step divides as it reads, which saves a pass over the gradients."""
-        square = torch.stack(torch._foreach_norm([piece.grad for piece in self.adam.pieces])).double().square().sum()
-        if self.data_parallel_group.size() > 1:
-            dist.all_reduce(square, group=self.data_parallel_group)
+        grads = [piece.grad for piece in self.adam.pieces if not piece.weight.is_copy] or [torch.zeros(1)]
+        [square] = sum_over_trainers(torch.stack(torch._foreach_norm(grads)).double().square().sum()[None])
         norm = math.sqrt(square)
         if not math.isfinite(norm):
             raise RunError(f"The gradient's norm is {norm}, so no step was taken. Lower --lr, or check the rewards.")

@@ -1,9 +1,15 @@
 """Lays the samples of a micro-batch out in one row. A prompt that several of them share is in it once."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
+
+from slime.config.layout import Cut
+from slime.core.units import round_up
+
+_UNCUT = Cut()
 
 
 @dataclass(frozen=True)
@@ -13,22 +19,34 @@ class Sequences:
     tokens: Sequence[torch.Tensor]
     loss_masks: Sequence[torch.Tensor]
     groups: Sequence[Hashable]
+    experts: Sequence[torch.Tensor] | None = None  # to replay, for each token but the last
 
-    def prompt(self, sample: int) -> torch.Tensor:
-        return self.tokens[sample][: len(self.tokens[sample]) - len(self.loss_masks[sample])]
+    def prompt_length(self, sample: int) -> int:
+        return len(self.tokens[sample]) - len(self.loss_masks[sample])
+
+    def share_prompt(self, first: int, second: int) -> bool:
+        length = self.prompt_length(first)
+        columns = [self.tokens] if self.experts is None else [self.tokens, self.experts]
+        return length == self.prompt_length(second) and all(
+            torch.equal(column[first][: length - 1], column[second][: length - 1]) for column in columns
+        )
 
 
 @dataclass(frozen=True)
 class PackedRow:
-    """The row is cut into segments. A segment's queries see the keys of `key_rows` that end with its own."""
+    """One trainer's tokens, cut into segments. A segment's queries see the keys of `key_rows` that end with its own.
+
+    Under context parallelism, `key_rows` point into the rows of all those trainers, one after another.
+    """
 
     samples: list[int]  # in the order of their responses
     tokens: torch.Tensor
     positions: torch.Tensor
+    experts: torch.Tensor | None
     query_lengths: list[int]
     key_lengths: list[int]
     key_rows: torch.Tensor | None  # None if each segment sees only itself
-    trained: torch.Tensor  # which of the samples' response tokens the loss needs
+    trained: torch.Tensor  # which of the samples' response tokens the loss needs of this trainer
     trained_rows: torch.Tensor  # the row that predicts each of those
     targets: torch.Tensor
 
@@ -37,54 +55,78 @@ class PackedRow:
         return torch.cat([per_response_token[sample] for sample in self.samples])[self.trained]
 
 
-def pack(sequences: Sequences, samples: Sequence[int]) -> PackedRow:
-    pieces, positions, key_rows, response_rows, order = [], [], [], [], []
-    query_lengths: list[int] = []
-    key_lengths: list[int] = []
-    row = 0
+class _Segment(NamedTuple):
+    sample: int
+    positions: range  # in that sample
+    rows: range  # in the row as it would be on one trainer
+    context: range  # the rows of a shared prompt
 
-    def add_segment(tokens: torch.Tensor, context: range) -> range:
-        nonlocal row
-        rows = range(row, row + len(tokens))
-        pieces.append(tokens)
-        positions.append(range(len(context), len(context) + len(rows)))
-        key_rows.extend([context, rows])
-        query_lengths.append(len(rows))
-        key_lengths.append(len(context) + len(rows))
-        row = rows.stop
-        return rows
+
+def pack(sequences: Sequences, samples: Sequence[int], context: Cut = _UNCUT, multiple: int = 1) -> PackedRow:
+    """All trainers of a `context` get rows of one length, which `multiple` divides."""
+    segments, responses = _segments(sequences, samples)
+    device, order = sequences.tokens[samples[0]].device, list(responses)
+    shares = [_share(segments, Cut(rank, context.count)) for rank in range(context.count)]
+    rows = [_joined(piece for _, piece in share) for share in shares]
+    length = round_up(max(map(len, rows)), multiple)
+    place = torch.empty(segments[-1].rows.stop, dtype=torch.int64)
+    for rank, own in enumerate(rows):
+        place[own] = rank * length + torch.arange(len(own))
+
+    share, own, first = shares[context.index], rows[context.index], context.index * length
+    query_lengths = [len(piece) for _, piece in share]
+    keys = [place[_joined([segment.context, range(segment.rows.start, piece.stop)])] for segment, piece in share]
+    if padding := length - len(own):  # copies of the first token, which see only each other
+        query_lengths.append(padding)
+        keys.append(torch.arange(first + len(own), first + length))
+    own = torch.cat([own, own.new_zeros(padding)]).to(device)
+    key_lengths = list(map(len, keys))
+
+    def column(values: Sequence[torch.Tensor]) -> torch.Tensor:
+        return torch.cat([values[item.sample][item.positions.start : item.positions.stop] for item in segments])[own]
+
+    predicting = (place[_joined(responses.values())] - first).to(device)
+    masks = torch.cat([sequences.loss_masks[sample] for sample in order])
+    trained = ((masks != 0) & (predicting >= 0) & (predicting < length)).nonzero().squeeze(1)
+    return PackedRow(
+        samples=order,
+        tokens=column(sequences.tokens),
+        positions=_joined(segment.positions for segment in segments).to(device)[own],
+        experts=None if sequences.experts is None else column(sequences.experts),
+        query_lengths=query_lengths,
+        key_lengths=key_lengths,
+        key_rows=None if key_lengths == query_lengths and context.count == 1 else torch.cat(keys).to(device),
+        trained=trained,
+        trained_rows=predicting[trained],
+        targets=torch.cat([sequences.tokens[sample][sequences.prompt_length(sample) :] for sample in order])[trained],
+    )
+
+
+def _segments(sequences: Sequences, samples: Sequence[int]) -> tuple[list[_Segment], dict[int, range]]:
+    """Also the rows that predict each sample's response."""
+    segments: list[_Segment] = []
+    responses = {}
+
+    def add(sample: int, stop: int, context: range) -> range:
+        row = segments[-1].rows.stop if segments else 0
+        segments.append(_Segment(sample, range(len(context), stop), range(row, row + stop - len(context)), context))
+        return segments[-1].rows
 
     for family in _families(sequences, samples):
         # The prompt's last token stays with each response, whose first token it predicts.
-        shared = sequences.prompt(family[0])[:-1]
-        context = add_segment(shared, range(0)) if len(family) > 1 and len(shared) else range(0)
+        shared = sequences.prompt_length(family[0]) - 1
+        context = add(family[0], shared, range(0)) if len(family) > 1 and shared else range(0)
         for sample in family:
-            rows = add_segment(sequences.tokens[sample][len(context) : -1], context)
-            response_rows.append(rows[len(shared) - len(context) :])
-        order += family
-
-    tokens = torch.cat(pieces)
-    trained = torch.cat([sequences.loss_masks[sample] for sample in order]).nonzero().squeeze(1)
-    responses = [sequences.tokens[sample][len(sequences.prompt(sample)) :] for sample in order]
-    return PackedRow(
-        samples=order,
-        tokens=tokens,
-        positions=_joined(positions, tokens.device),
-        query_lengths=query_lengths,
-        key_lengths=key_lengths,
-        key_rows=None if key_lengths == query_lengths else _joined(key_rows, tokens.device),
-        trained=trained,
-        trained_rows=_joined(response_rows, tokens.device)[trained],
-        targets=torch.cat(responses)[trained],
-    )
+            responses[sample] = add(sample, len(sequences.tokens[sample]) - 1, context)[shared - len(context) :]
+    return segments, responses
 
 
 def _families(sequences: Sequences, samples: Sequence[int]) -> list[list[int]]:
     """Samples with the same prompt. A plugin may give the samples of one group different ones."""
     by_group: dict[Hashable, list[list[int]]] = {}
     for sample in samples:
-        families, prompt = by_group.setdefault(sequences.groups[sample], []), sequences.prompt(sample)
-        family = next((family for family in families if torch.equal(sequences.prompt(family[0]), prompt)), None)
+        families = by_group.setdefault(sequences.groups[sample], [])
+        family = next((family for family in families if sequences.share_prompt(family[0], sample)), None)
         if family is None:
             families.append([sample])
         else:
@@ -92,5 +134,13 @@ def _families(sequences: Sequences, samples: Sequence[int]) -> list[list[int]]:
     return [family for families in by_group.values() for family in families]
 
 
-def _joined(ranges: Sequence[range], device: torch.device) -> torch.Tensor:
-    return torch.cat([torch.arange(run.start, run.stop) for run in ranges]).to(device)
+def _share(segments: Sequence[_Segment], context: Cut) -> list[tuple[_Segment, range]]:
+    """An early piece of each segment and the matching late one, so that all trainers attend to as many keys."""
+    count = 2 * context.count
+    cuts = [Cut(context.index, count), Cut(count - 1 - context.index, count)] if context.count > 1 else [context]
+    pieces = ((segment, cut.of(len(segment.rows))) for segment in segments for cut in cuts)
+    return [(segment, segment.rows[piece.start : piece.stop]) for segment, piece in pieces if piece]
+
+
+def _joined(ranges: Iterable[range]) -> torch.Tensor:
+    return torch.cat([torch.arange(run.start, run.stop) for run in (range(0), *ranges)])

@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
-from slime.backends.megatron_utils.compat import allow_training_on_cpu
+from slime.backends.megatron_utils.compat import allow_training_on_cpu, track_no_generators
+from slime.config.sections import ParallelConfig
 
 
 def open_store(host: str, trainers: int, timeout: timedelta) -> dist.TCPStore:
@@ -20,14 +21,21 @@ def open_store(host: str, trainers: int, timeout: timedelta) -> dist.TCPStore:
 
 
 def join(store: dist.Store, rank: int, trainers: int, device: torch.device, timeout: timedelta) -> None:
+    track_no_generators()
     if device.type == "cpu":
         allow_training_on_cpu()
     else:
         torch.cuda.set_device(device)
     backend = "gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl"
     dist.init_process_group(backend, store=store, rank=rank, world_size=trainers, timeout=timeout)
+
+
+def form_groups(parallel: ParallelConfig, timeout_minutes: float) -> None:
+    """Replaces those of an earlier layout."""
+    parallel_state.destroy_model_parallel()
+    sizes = {name: size for name, size in parallel.model_dump().items() if name.endswith("_parallel_size")}
     parallel_state.initialize_model_parallel(
-        distributed_timeout_minutes=timeout.total_seconds() / 60, create_gloo_process_groups=False
+        **sizes, distributed_timeout_minutes=timeout_minutes, create_gloo_process_groups=False
     )
 
 
@@ -36,3 +44,9 @@ def sum_over_trainers(values: torch.Tensor) -> list[float]:
     total = values.double().cpu()
     dist.all_reduce(total)
     return total.tolist()
+
+
+def most_of_trainers(count: int) -> int:
+    most = torch.tensor(count)
+    dist.all_reduce(most, dist.ReduceOp.MAX)
+    return int(most)

@@ -1,8 +1,10 @@
 """Takes a trainer's flat buffers off the card and puts them back. All views of them stay valid."""
 
-import torch
-import torch.distributed as dist
+from collections.abc import Sequence
 
+import torch
+
+from slime.backends.megatron_utils.data_parallel import DataParallelPolicy
 from slime.core.units import MIB, round_up
 from slime.memory.process import settled_allocator_bytes
 
@@ -10,42 +12,62 @@ _SEGMENT_ALIGNMENT = 2 * MIB  # of the memory that torch takes from the driver
 
 
 class Droppable:
-    """A buffer whose content nobody needs while it is away."""
+    """Buffers whose content nobody needs while they are away."""
 
-    def __init__(self, flat: torch.Tensor) -> None:
-        self._flat, self._storage = flat, flat.untyped_storage()
+    def __init__(self, flats: Sequence[torch.Tensor]) -> None:
+        self._flats = flats
 
     @property
     def resident_bytes(self) -> int:
-        return self._storage.nbytes()
+        return sum(flat.untyped_storage().nbytes() for flat in self._flats)
 
     def leave(self) -> None:
-        self._storage.resize_(0)
+        for flat in self._flats:
+            flat.untyped_storage().resize_(0)
         settled_allocator_bytes()
 
     def enter(self) -> None:
         if not self.resident_bytes:
             settled_allocator_bytes()  # release before acquire: cached blocks would add to the peak
-            # Torch would lend the end of the segment to a small tensor, which would keep all of it on the card.
-            self._storage.resize_(round_up(self._flat.nbytes, _SEGMENT_ALIGNMENT if self._flat.is_cuda else 1))
+            for flat in self._flats:
+                # Torch would lend the end of the segment to a small tensor, which would keep all of it on the card.
+                flat.untyped_storage().resize_(round_up(flat.nbytes, _SEGMENT_ALIGNMENT if flat.is_cuda else 1))
 
 
 class SleepingWeights(Droppable):
-    """The trainers' weights are all the same, so each keeps only its share on the host and gets the rest back."""
+    """Each trainer keeps on the host only the share that it steps, and gets the rest back from its peers."""
 
-    def __init__(self, flat: torch.Tensor, host_bytes: torch.Tensor, group: dist.ProcessGroup) -> None:
-        super().__init__(flat)
-        self._group, self._share = group, flat.chunk(group.size())[group.rank()]
-        self._backup = host_bytes[: self._share.nbytes].view(flat.dtype)
+    def __init__(self, policy: DataParallelPolicy, host_bytes: torch.Tensor) -> None:
+        super().__init__([flat.param_data for flat in policy.flats])
+        self._policy = policy
+        shares = [
+            bucket.param_data.chunk(flat.data_parallel_world_size)[flat.data_parallel_group.rank()]
+            for flat in policy.flats
+            for bucket in flat.buckets
+        ]
+        lengths = [len(share) for share in shares]
+        self._backups = list(zip(shares, host_bytes.view(shares[0].dtype)[: sum(lengths)].split(lengths), strict=True))
+
+    def back_up(self) -> None:
+        if self.resident_bytes:
+            for share, backup in self._backups:
+                backup.copy_(share)
+
+    def backup_of(self, view: torch.Tensor) -> torch.Tensor:
+        """`view` is flat, and lies in this trainer's share."""
+        for share, backup in self._backups:
+            start = int(view.storage_offset() - share.storage_offset())
+            if view.untyped_storage() is share.untyped_storage() and 0 <= start < len(share):
+                return backup[start : start + len(view)]
+        raise ValueError("These weights are in another trainer's share.")
 
     def leave(self) -> None:
-        if self.resident_bytes:
-            self._backup.copy_(self._share)
-            super().leave()
+        self.back_up()
+        super().leave()
 
     def enter(self) -> None:
         if not self.resident_bytes:
             super().enter()
-            self._share.copy_(self._backup, non_blocking=True)
-            if self._group.size() > 1:
-                dist.all_gather_into_tensor(self._flat, self._share, group=self._group)
+            for share, backup in self._backups:
+                share.copy_(backup, non_blocking=True)
+            self._policy.start_param_sync(force_sync=True)

@@ -1,0 +1,3 @@
+from slime.config.families import Family
+
+FAMILY = Family("LlamaForCausalLM")

@@ -1,0 +1,3 @@
+from slime.config.families import Family
+
+FAMILY = Family("Qwen3MoeForCausalLM", qk_layernorm=True, has_experts=True)

@@ -1,0 +1,99 @@
+"""The rules that span several flags, once the derived values are filled in."""
+
+from slime.config.sections import Config
+from slime.core.errors import UsageError
+
+
+def check_rules(config: Config) -> None:
+    _check_trainers(config)
+    _check_engines(config)
+    engine, rollout = config.engine, config.rollout
+    if rollout.rollout_top_k == 0:
+        raise UsageError("--rollout-top-k 0 would leave no token. Use -1 to keep all.")
+    if config.optimizer.min_lr > config.optimizer.lr:
+        raise UsageError("--min-lr is above --lr. Lower it.")
+    if rollout.save_debug_rollout_data and "{rollout_id}" not in rollout.save_debug_rollout_data:
+        raise UsageError("--save-debug-rollout-data needs {rollout_id} in its path, or each dump replaces the last.")
+    if engine.sglang_speculative_algorithm:
+        _check_speculation(config)
+    if engine.rollout_engine == "embedded" and config.device == "cuda":
+        raise UsageError("The embedded engine runs on the CPU only. Hide the GPUs with CUDA_VISIBLE_DEVICES=''.")
+
+
+def check_trainable(config: Config) -> None:
+    """What a run needs beyond what a plan needs."""
+    if not config.checkpoint.hf_checkpoint:
+        raise UsageError("--hf-checkpoint is missing. Name the model's folder, or its name on the hub.")
+    if not (config.rollout.num_rollout or config.rollout.num_epoch):
+        raise UsageError("Say how long to train, with --num-rollout or --num-epoch.")
+    if config.rollout.load_debug_rollout_data:
+        if not config.rollout.num_rollout:
+            raise UsageError("--load-debug-rollout-data needs --num-rollout, the number of dumps to train on.")
+    elif not config.data.prompt_data:
+        raise UsageError("--prompt-data is missing. Name a file of prompts.")
+
+
+def _check_trainers(config: Config) -> None:
+    parallel, training, trainers = config.parallel, config.training, config.cluster.trainer_count
+    stages = parallel.pipeline_model_parallel_size
+    products = {
+        "tensor x context x pipeline": parallel.trainers_per_shard,
+        "expert tensor x expert x pipeline": (
+            parallel.expert_tensor_parallel_size * parallel.expert_model_parallel_size * stages
+        ),
+    }
+    for sizes, product in products.items():
+        if trainers % product:
+            raise UsageError(
+                f"The parallel sizes {sizes} make {product}, which does not divide the {trainers} trainer(s). "
+                "Lower a size, or change --actor-num-gpus-per-node or --actor-num-nodes."
+            )
+    if stages == 1 and (parallel.decoder_first_pipeline_num_layers or parallel.decoder_last_pipeline_num_layers):
+        raise UsageError("Only a pipeline has a first and a last stage. Add --pipeline-model-parallel-size.")
+    ranks, size = config.data_parallel_size, training.global_batch_size
+    if size < ranks:
+        raise UsageError(f"A step of {size} responses cannot feed {ranks} data ranks. Raise --global-batch-size.")
+    if not training.use_dynamic_batch_size and -(-size // training.micro_batch_size) % ranks:
+        raise UsageError(
+            f"A step of {size} responses in micro-batches of {training.micro_batch_size} does not divide among "
+            f"{ranks} data ranks. Change --global-batch-size, or add --use-dynamic-batch-size."
+        )
+
+
+def _check_engines(config: Config) -> None:
+    cluster = config.cluster
+    width = cluster.rollout_num_gpus_per_engine
+    if not cluster.rollout_num_gpus:
+        return
+    if cluster.rollout_num_gpus % width:
+        raise UsageError(
+            f"--rollout-num-gpus-per-engine {width} does not divide the engines' {cluster.rollout_num_gpus} GPU(s). "
+            "Change it, or --rollout-num-gpus."
+        )
+    if cluster.colocate and cluster.rollout_num_gpus > cluster.trainer_count:
+        raise UsageError(f"With --colocate, --rollout-num-gpus can be at most the trainers' {cluster.trainer_count}.")
+    if cluster.actor_num_gpus_per_node % width if cluster.colocate else cluster.num_gpus_per_node < width:
+        raise UsageError(
+            f"An engine cannot span nodes, and with {width} GPUs it would. Lower --rollout-num-gpus-per-engine."
+        )
+    if width > 1 and config.engine.rollout_engine == "embedded":
+        raise UsageError("The embedded engine is one process. Use --rollout-num-gpus-per-engine 1.")
+    if config.is_async and (cluster.colocate or cluster.offload_rollout):
+        raise UsageError(
+            "In train_async.py the engines generate while the trainers train, so they cannot share GPUs or sleep. "
+            "Replace --colocate or --offload with --rollout-num-gpus N, or use train.py."
+        )
+
+
+def _check_speculation(config: Config) -> None:
+    engine = config.engine
+    chain = engine.sglang_speculative_eagle_topk == 1
+    if engine.rollout_engine == "sglang" and config.device == "cpu":
+        raise UsageError("SGLang cannot speculate without a GPU. Use --rollout-engine embedded.")
+    if engine.rollout_engine == "embedded" and not chain:
+        raise UsageError("The embedded engine drafts a chain, not a tree. Use --sglang-speculative-eagle-topk 1.")
+    if chain and engine.sglang_speculative_num_draft_tokens != engine.sglang_speculative_num_steps + 1:
+        raise UsageError(
+            "With --sglang-speculative-eagle-topk 1, --sglang-speculative-num-draft-tokens must be "
+            f"--sglang-speculative-num-steps + 1 = {engine.sglang_speculative_num_steps + 1}."
+        )

@@ -1,0 +1,49 @@
+"""Estimates of what passes through a model hold for a moment."""
+
+from slime.config.layout import ModelSlice, splits_sequences
+from slime.memory.workload import Workload
+
+_PREFILL_TOKENS = 8192  # SGLang's chunk on cards of this class
+_FRAGMENTATION = 1.15
+_ROUTING_SKEW = 2  # a trainer's experts may get this many times their even share of the tokens
+
+
+def trainer_activation_bytes(workload: Workload, held: ModelSlice, in_flight: int) -> float:
+    """`in_flight` micro-batches wait for their backward pass. With none, this is a forward pass alone."""
+    shape, training, tensors = workload.shape, workload.config.training, held.tensor.count
+    tokens, layers = workload.micro_batch_tokens, len(held.layers)
+    hidden = shape.hidden_size / (tensors if splits_sequences(workload.config.parallel, shape) else 1)
+    # Context parallelism gathers all keys and values, and a trainer's two pieces each take those before them.
+    context = workload.config.parallel.context_parallel_size
+    attention = (4 * shape.query_width + (5 + 4 * (context - 1)) * shape.kv_width) / tensors
+    ffn, routed, matrix = shape.active_ffn_size / tensors, 0.0, 2 * shape.hidden_size * shape.ffn_hidden_size / tensors
+    if shape.num_experts:
+        skew = _ROUTING_SKEW if held.experts.count > 1 else 1
+        ffn, routed = ffn * skew, (1 + skew) * hidden * shape.moe_router_topk * held.expert_tensor.count
+        matrix = 2 * shape.hidden_size * shape.moe_ffn_hidden_size * len(held.experts.of(shape.num_experts))
+        matrix /= held.expert_tensor.count
+    layer = tokens * workload.item_bytes * (4 * hidden + attention + 4 * ffn + routed)
+    responses = tokens * (1 - workload.prompt_tokens / workload.sample_tokens) * (held.layers.stop == shape.num_layers)
+    logits = 8 * min(training.logit_chunk_tokens, responses) * shape.vocab_size / tensors
+    if not in_flight:
+        return _FRAGMENTATION * (layer + logits)
+    kept, inputs, again = layers, 0, 0
+    if training.recompute_granularity and training.recompute_method == "uniform":
+        kept, inputs, again = 0, layers // training.recompute_num_layers, training.recompute_num_layers
+    elif training.recompute_granularity:
+        inputs = min(training.recompute_num_layers, layers)
+        kept, again = layers - inputs, 1
+    # The gradients that flow through one layer, and those of its largest matrix before they are accumulated.
+    flowing = workload.item_bytes * (tokens * (3 * ffn + routed) + matrix)
+    stored = kept * layer + (inputs + 3) * tokens * hidden * workload.item_bytes
+    return in_flight * stored + _FRAGMENTATION * (again * layer + flowing + logits)
+
+
+def engine_activation_bytes(workload: Workload) -> float:
+    """A prefill, and the logits of a decode step in the several copies that graphs and sampling keep."""
+    config, shape, requests = workload.config, workload.shape, workload.running_requests
+    widths = 3 * shape.active_ffn_size / config.cluster.rollout_num_gpus_per_engine
+    widths += (4 + shape.moe_router_topk + 6 * bool(workload.draft)) * shape.hidden_size
+    prefill = min(_PREFILL_TOKENS, requests * workload.prompt_tokens) * workload.item_bytes * widths
+    rows = requests * (config.engine.sglang_speculative_num_draft_tokens if workload.draft else 1)
+    return _FRAGMENTATION * (prefill + 6 * 4 * rows * shape.vocab_size)

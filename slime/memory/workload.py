@@ -1,0 +1,87 @@
+"""A job, reduced to the sizes that its memory follows from. Those of an engine are for one of its cards."""
+
+from dataclasses import dataclass
+
+from slime.config import Config, ModelShape
+from slime.config.draft_shape import DraftShape
+from slime.memory import sizes
+from slime.memory.sizes import ITEM_BYTES
+
+
+@dataclass(frozen=True)
+class Workload:
+    config: Config
+    shape: ModelShape
+    draft: DraftShape | None
+    prompt_tokens: int  # of the longest prompt
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.config.device == "cuda"
+
+    @property
+    def item_bytes(self) -> int:
+        return ITEM_BYTES[self.config.training.dtype]
+
+    @property
+    def engines_release(self) -> bool:
+        """SGLang on a CPU answers a release, but frees nothing."""
+        cluster, embedded = self.config.cluster, self.config.engine.rollout_engine == "embedded"
+        return cluster.offload_rollout and cluster.rollout_num_gpus > 0 and (self.on_gpu or embedded)
+
+    @property
+    def sample_tokens(self) -> int:
+        context = sizes.context_length(self.config, self.shape)
+        return min(context, self.prompt_tokens + (self.config.rollout.rollout_max_response_len or context))
+
+    @property
+    def micro_batch_tokens(self) -> int:
+        """On one trainer."""
+        training = self.config.training
+        sample = -(-self.sample_tokens // self.config.parallel.context_parallel_size)
+        if not training.max_tokens_per_gpu:
+            return training.micro_batch_size * sample
+        share = -(-training.global_batch_size // self.config.data_parallel_size)
+        return min(max(training.max_tokens_per_gpu, sample), share * sample)
+
+    @property
+    def running_requests(self) -> int:
+        """Of one engine. Groups are dealt out whole."""
+        config = self.config
+        groups = -(-config.rollout.rollout_batch_size // max(config.cluster.engine_count, 1))
+        share = min(groups * config.rollout.n_samples_per_prompt, config.engine.sglang_server_concurrency)
+        return config.engine.sglang_max_running_requests or share
+
+    @property
+    def engine_weight_bytes(self) -> int:
+        return self.shape.parameter_count * self.item_bytes // self.config.cluster.rollout_num_gpus_per_engine
+
+    @property
+    def draft_bytes(self) -> int:
+        """SGLang gives a draft an embedding before it shares the target's, and that room is never returned."""
+        embedding = self.shape.vocab_size * self.shape.hidden_size * self.on_gpu
+        whole = (self.draft.parameter_count + embedding) * self.item_bytes if self.draft else 0
+        return whole // self.config.cluster.rollout_num_gpus_per_engine
+
+    @property
+    def kv_token_bytes(self) -> int:
+        width = self.shape.num_layers * self.shape.kv_width + (self.draft.kv_width if self.draft else 0)
+        return (
+            2
+            * width
+            * self.item_bytes
+            // min(self.config.cluster.rollout_num_gpus_per_engine, self.shape.num_query_groups)
+        )
+
+    @property
+    def routing_token_bytes(self) -> int:
+        replays = self.config.training.use_rollout_routing_replay
+        return 4 * self.shape.num_layers * self.shape.moe_router_topk * replays
+
+    @property
+    def host_token_bytes(self) -> int:
+        return sizes.HOST_BYTES_PER_TOKEN + 2 * self.routing_token_bytes
+
+    @property
+    def staging_bytes(self) -> int:
+        return min(self.config.cluster.update_weight_buffer_size, self.shape.parameter_count * self.item_bytes)
