@@ -55,6 +55,19 @@ class EngineClient:
     def resume(self, tags: tuple[str, ...]) -> None:
         self.post("resume_memory_occupation", tags=list(tags))
 
+    def allocator_bytes(self) -> list[int]:
+        """By TP rank: the card memory that torch has handed out."""
+        with self.visits(draft=False) as conversations:
+            return [target.ask("allocator_bytes") for target in conversations]
+
+    def audit_draft(self) -> dict[str, Any] | None:
+        """The fields of a `DraftAudit`, or None without a draft. The engine must have its weights."""
+        with self.visits(draft=False) as conversations:
+            [borrowed] = [target.ask("addresses") for target in conversations]
+        with self.visits(draft=True) as conversations:
+            audits = [visit.ask("audit", borrowed=borrowed) for visit in conversations if visit.role == "draft"]
+        return audits[0] if audits else None
+
     @contextlib.contextmanager
     def visits(self, *, draft: bool, weight_version: str | None = None) -> Iterator[Iterator[Conversation]]:
         """Has the engine come to its door: for the draft, if asked and if there is one, then for the target.

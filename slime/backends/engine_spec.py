@@ -23,6 +23,8 @@ class EngineSpec:
     max_running_requests: int = 64
     releases_memory: bool = True
     speculation: Speculation | None = None
+    tp_size: int = 1
+    returns_routed_experts: bool = False
     sglang_options: dict[str, list[str]] = field(default_factory=dict)
 
     def common_options(self) -> dict[str, list[str]]:

@@ -103,6 +103,9 @@ class TrainRayActor:
     def save(self, rollout_id: int, wait: bool) -> None:
         self.trainer.save(rollout_id, wait)
 
+    def finish_saving(self) -> None:
+        self.trainer.checkpoints.finish()
+
     def report(self) -> SelfReport:
         import torch
 

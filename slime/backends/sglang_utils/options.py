@@ -28,6 +28,10 @@ def sglang_options(spec: EngineSpec) -> dict[str, list[str]]:
             options |= dict.fromkeys(
                 ["enable_memory_saver", "enable_draft_weights_cpu_backup", "disable_prefill_cuda_graph"], ""
             )
+    if spec.tp_size > 1:
+        options["tp_size"] = str(spec.tp_size)
+    if spec.returns_routed_experts:
+        options["enable_return_routed_experts"] = ""
     if spec.speculation:
         options |= {
             "speculative_algorithm": "EAGLE3",
