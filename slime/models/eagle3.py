@@ -26,7 +26,7 @@ class _Layer(nn.Module):
         self.hidden_norm = Norm(shape.hidden_size, shape.norm_epsilon)
         self.self_attn = Attention(shape, 0, 2 * shape.hidden_size)
         self.post_attention_layernorm = Norm(shape.hidden_size, shape.norm_epsilon)
-        self.mlp = Mlp(shape)
+        self.mlp = Mlp(shape.hidden_size, shape.ffn_hidden_size)
 
     def forward(self, embeddings: Tensor, states: Tensor, rotation: Tensor, attend: Attend) -> Tensor:
         both = torch.cat([self.input_layernorm(embeddings), self.hidden_norm(states)], -1)

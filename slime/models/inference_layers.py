@@ -45,14 +45,35 @@ class Norm(nn.Module):
 
 
 class Mlp(nn.Module):
-    def __init__(self, shape: ModelShape) -> None:
+    def __init__(self, width: int, inner: int) -> None:
         super().__init__()
-        self.gate_proj = Matrix(shape.ffn_hidden_size, shape.hidden_size)
-        self.up_proj = Matrix(shape.ffn_hidden_size, shape.hidden_size)
-        self.down_proj = Matrix(shape.hidden_size, shape.ffn_hidden_size)
+        self.gate_proj = Matrix(inner, width)
+        self.up_proj = Matrix(inner, width)
+        self.down_proj = Matrix(width, inner)
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.down_proj(functional.silu(self.gate_proj(inputs), inplace=True).mul_(self.up_proj(inputs)))
+
+
+class Experts(nn.Module):
+    def __init__(self, shape: ModelShape) -> None:
+        super().__init__()
+        self._top_k, self._normalizes = shape.moe_router_topk, shape.normalizes_topk
+        self.gate = Matrix(shape.num_experts, shape.hidden_size)
+        self.experts = nn.ModuleList(
+            Mlp(shape.hidden_size, shape.moe_ffn_hidden_size) for _ in range(shape.num_experts)
+        )
+
+    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """The outputs, and each token's experts, the likeliest first."""
+        shares, chosen = self.gate(inputs).softmax(-1, dtype=torch.float32).topk(self._top_k)
+        if self._normalizes:
+            shares /= shares.sum(-1, keepdim=True)
+        outputs = torch.zeros_like(inputs, dtype=torch.float32)
+        for expert in chosen.unique().tolist():
+            rows, places = torch.where(chosen == expert)
+            outputs.index_add_(0, rows, self.experts[expert](inputs[rows]) * shares[rows, places, None])
+        return outputs.to(inputs.dtype), chosen
 
 
 class Attention(nn.Module):

@@ -2,19 +2,23 @@
 
 import base64
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import psutil
 import pytest
 import requests
 import torch
 
 from slime.backends.engine_client import CACHES, WEIGHTS
-from slime.backends.engine_spec import EngineSpec
+from slime.backends.engine_spec import EngineSpec, Speculation
+from slime.config.shape import shape_from_hf
 from slime.core.errors import RunError
 from slime.core.units import MIB
 from slime.models.presets import PRESETS
 from slime.models.random_checkpoint import make_random_checkpoint
-from tests.engines.harness import PROMPT, load_model, log_prob_gap, sender_of, started, weights_of
+from slime.models.weight_map import hf_shapes
+from tests.engines.harness import PROMPT, expected_log_probs, load_model, log_prob_gap, sender_of, started, weights_of
 
 
 def refusal(server, route, **body):
@@ -43,6 +47,52 @@ def test_refusals_name_their_cause(embedded, body, cause):
 def test_no_new_tokens(embedded):
     reply = embedded.generate(max_new_tokens=0)
     assert (reply["output_ids"], reply["meta_info"]["finish_reason"]["type"]) == ([], "length")
+
+
+def test_a_seeded_draw_depends_only_on_its_seed_and_position(embedded):
+    def draw(seed, prompt=PROMPT, length=16):
+        return embedded.generate(prompt, temperature=1, max_new_tokens=length, sampling_seed=seed)["output_ids"]
+
+    alone = [draw(seed) for seed in range(4)]
+    assert len(set(map(tuple, alone))) == 4
+    with embedded.busy(), ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(draw, [3, None, 2, 1, None, 0]))[:4:2] == [alone[3], alone[2]]
+    assert draw(0, PROMPT + alone[0][:5], 11) == alone[0][5:]
+    assert draw(None) != draw(None)
+
+
+def test_seeded_draws_follow_the_distribution(embedded, reference):
+    """Each token's place in its cumulative distribution is uniform, and independent of the one before."""
+    output = embedded.generate(temperature=1, max_new_tokens=400, sampling_seed=0)["output_ids"]
+    places = expected_log_probs(reference, PROMPT, output).exp().cumsum(1)[range(400), output]
+    assert (places.sort().values - torch.linspace(0, 1, 400)).abs().max() < 0.1
+    assert torch.corrcoef(torch.stack([places[1:], places[:-1]]))[0, 1].abs() < 0.2
+
+
+@pytest.mark.parametrize("speculates", [False, True])
+def test_experts_and_their_routes_match_transformers(speculates, tmp_path):
+    folder, draft = tmp_path / "model", tmp_path / "draft"
+    make_random_checkpoint("tiny-moe", folder, draft, norm_topk_prob=not speculates)
+    model = load_model(folder)
+    asked = [(PROMPT, 9), (PROMPT, 14), (PROMPT, 1), ([9], 6), (list(range(40)), 20), (PROMPT[:3], 0)]
+    with started(
+        EngineSpec("embedded", folder, speculation=Speculation(draft) if speculates else None), tmp_path
+    ) as server:
+
+        def ask(prompt, length):
+            params = {"max_new_tokens": length, "ignore_eos": True}
+            body = {"input_ids": prompt, "sampling_params": params, "return_logprob": True}
+            return server.call("generate", **body, return_routed_experts=True).json()
+
+        with ThreadPoolExecutor(len(asked)) as pool:
+            replies = list(pool.map(ask, *zip(*asked, strict=True)))
+        assert "routed_experts" not in server.generate()["meta_info"]
+        assert server.checksums().keys() >= hf_shapes(shape_from_hf(folder)).keys()
+    for (prompt, length), reply in zip(asked, replies, strict=True):
+        assert not length or log_prob_gap(model, reply, prompt) < 1e-4
+        logits = model(torch.tensor([prompt + reply["output_ids"]])[:, :-1], output_router_logits=True).router_logits
+        routes = np.frombuffer(base64.b64decode(reply["meta_info"]["routed_experts"]), np.int32)
+        assert routes.reshape(-1, 7, 2).tolist() == torch.stack(logits, 1).topk(2).indices.tolist()
 
 
 def test_tensors_over_http_are_refused(embedded):

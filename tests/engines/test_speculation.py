@@ -107,6 +107,14 @@ def test_a_stop_inside_an_accepted_chain(trained, greedy):
         assert reply["output_ids"] == greedy[0][: greedy[0].index(stop) + 1]
 
 
+def test_a_seeded_response_is_the_same_with_a_draft(trained, embedded):
+    params = {"temperature": 0.05, "max_new_tokens": 28, "sampling_seed": 7}  # cold, so that guesses are accepted
+    replies = trained.generate_all(PROMPTS, **params)
+    assert accept_length(replies) > 1.1
+    for prompt, reply in zip(PROMPTS, replies, strict=True):
+        assert reply["output_ids"] == embedded.generate(prompt, **params)["output_ids"]
+
+
 def test_sampling_distribution_is_unchanged(echo):
     """A lossy acceptance rule would favour the draft's guess, which is a repeat."""
     server, model = echo

@@ -1,5 +1,6 @@
 """Continuous batching: each step admits the requests that fit, or else extends all that run."""
 
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from slime.backends.embedded.generation import Generation
 from slime.backends.embedded.kv_cache import DecodePass, KvCache, PromptPass, SlotPool
 from slime.backends.embedded.policy import Policy
-from slime.backends.embedded.sampling import sample
+from slime.backends.embedded.sampling import chance, sample
 from slime.backends.embedded.speculator import Speculator
 
 _PREFILL_TOKENS = 2048  # of one pass; a longer prompt goes alone
@@ -47,7 +48,9 @@ class Batcher:
         self.cache = KvCache(policy.shape, capacity, policy.lm_head.weight.dtype)
         self.longest = min(policy.shape.max_position_embeddings, capacity - self._lookahead)
         self._slots = SlotPool(capacity)
-        self._generator = torch.Generator().manual_seed(seed)
+        self._random = random.Random(seed)
+        # By slot, as keys and values are: a shared prompt's are shared, and a wrong guess's are overwritten.
+        self._experts = torch.zeros(capacity, policy.shape.num_layers, policy.shape.moe_router_topk, dtype=torch.int32)
         self._prompts: dict[tuple[int, ...], _Prompt] = {}
         self.running: dict[Generation, _Row] = {}
 
@@ -88,6 +91,8 @@ class Batcher:
     def _drop_finished(self) -> None:
         for generation in [generation for generation in self.running if generation.done]:
             row = self.running.pop(generation)
+            if generation.wants_experts and self._policy.shape.num_experts:
+                generation.experts = self._experts[row.table[: row.last]].numpy().tobytes()
             self._slots.give_back(row.table[len(row.prompt.tokens) :])
             row.prompt.users -= 1
             if not row.prompt.users:
@@ -97,7 +102,7 @@ class Batcher:
         step = PromptPass(self.cache, [prompt.slots for prompt in prompts])
         tokens = torch.tensor([token for prompt in prompts for token in prompt.tokens])
         lengths = [len(prompt.tokens) for prompt in prompts]
-        outputs = [output.split(lengths) for output in self._policy(tokens, step.positions, step.attend, self._taps)]
+        outputs = [output.split(lengths) for output in self._forward(tokens, step)]
         for prompt, hidden, features in zip(prompts, *outputs, strict=True):
             prompt.hidden, prompt.features = hidden[-1:].clone(), features[-1:].clone()
             if self._speculator:
@@ -110,8 +115,14 @@ class Batcher:
             states = torch.stack([row.draft_state for row in rows])
             tokens = torch.cat([tokens, self._speculator.propose(states, tables, lasts)], 1)
         step = DecodePass(self.cache, tables, lasts, tokens.shape[1])
-        hidden, features = self._policy(tokens.flatten(), step.positions, step.attend, self._taps)
+        hidden, features = self._forward(tokens.flatten(), step)
         self._extend(rows, hidden, features, guesses=tokens[:, 1:])
+
+    def _forward(self, tokens: Tensor, step: PromptPass | DecodePass) -> tuple[Tensor, Tensor]:
+        hidden, features, experts = self._policy(tokens, step.positions, step.attend, self._taps)
+        if experts:
+            self._experts[step.slots] = torch.stack(experts, 1).int()
+        return hidden, features
 
     def _extend(self, rows: Sequence[_Row], hidden: Tensor, features: Tensor, guesses: Tensor) -> None:
         """Every token is drawn from the policy. A right guess only means that the next draw had the right context."""
@@ -133,8 +144,10 @@ class Batcher:
 
     def _sample(self, rows: Sequence[_Row], hidden: Tensor) -> tuple[Tensor, Tensor]:
         """Tokens and log-probs, [rows, width]."""
-        params = [row.generation.params for row in rows for _ in range(len(hidden) // len(rows))]
+        draws = [(row, row.last + 1 + ahead) for row in rows for ahead in range(len(hidden) // len(rows))]
+        params = [row.generation.params for row, _ in draws]
+        chances = [chance(row.generation.params.sampling_seed, position, self._random) for row, position in draws]
         chunks = [slice(start, start + _LOGIT_ROWS) for start in range(0, len(hidden), _LOGIT_ROWS)]
-        drawn = [sample(self._policy.logits(hidden[chunk]), params[chunk], self._generator) for chunk in chunks]
+        drawn = [sample(self._policy.logits(hidden[chunk]), params[chunk], chances[chunk]) for chunk in chunks]
         tokens, log_probs = (torch.cat(parts).view(len(rows), -1) for parts in zip(*drawn, strict=True))
         return tokens, log_probs

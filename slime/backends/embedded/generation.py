@@ -1,5 +1,6 @@
 """One request: its tokens so far, when it ends, and its reply."""
 
+import base64
 import math
 import uuid
 from collections import Counter
@@ -29,11 +30,13 @@ class Generation:
         self.budget = min(longest if wanted is None else wanted, longest - len(self.prompt))
         self.output: list[int] = []
         self._log_probs: list[float] = []
+        self.wants_experts = request.return_routed_experts
+        self.experts: bytes | None = None  # int32 [each token but the last, layer, top-k], once it has run and ended
         self.cached_tokens = 0
         self.weight_version = ""
         self.speculation: Counter[str] = Counter()
         self.abort_wanted = False  # the only field that the event loop writes
-        self.finish_reason: dict[str, Any] | None = None if self.budget else {"type": "length", "length": 0}
+        self.finish_reason: dict[str, Any] | None = None
         self.refusal: str | None = None
 
     @property
@@ -45,8 +48,9 @@ class Generation:
         if not math.isfinite(log_prob):
             self.refusal = "The model's logits are not finite. Its weights have diverged; lower the learning rate."
             return
-        self.output.append(token)
-        self._log_probs.append(log_prob)
+        if self.budget:  # without one, the prompt is still read
+            self.output.append(token)
+            self._log_probs.append(log_prob)
         if len(self.output) == self.budget:
             self.finish_reason = {"type": "length", "length": self.budget}
         elif (text := self._stop_string()) is not None:
@@ -69,6 +73,8 @@ class Generation:
         if self._return_logprob:
             pairs = zip(self._log_probs, self.output, strict=True)
             meta_info["output_token_logprobs"] = [[log_prob, token, None] for log_prob, token in pairs]
+        if self.experts is not None:
+            meta_info["routed_experts"] = base64.b64encode(self.experts).decode()
         return {"text": self._text(), "output_ids": self.output, "meta_info": meta_info}
 
     def _stop_string(self) -> str | None:

@@ -34,11 +34,11 @@ class PromptPass:
     """A forward pass over whole prompts, packed one after another. Each has a table of its tokens' slots."""
 
     def __init__(self, cache: KvCache, tables: Sequence[Tensor]) -> None:
-        self._cache, self._slots, self._lengths = cache, torch.cat(list(tables)), [len(table) for table in tables]
+        self._cache, self.slots, self._lengths = cache, torch.cat(list(tables)), [len(table) for table in tables]
         self.positions = torch.cat([torch.arange(length) for length in self._lengths])
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        self._cache.entries[layer][self._slots] = torch.stack([keys, values], 1)
+        self._cache.entries[layer][self.slots] = torch.stack([keys, values], 1)
         split = [tensor.transpose(0, 1)[None].split(self._lengths, 2) for tensor in (queries, keys, values)]
         read = [
             scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
@@ -57,12 +57,12 @@ class DecodePass:
         # A short row is padded with its own last slot: masking another's NaN would still give NaN.
         self._context = pad_sequence(used, batch_first=True).gather(1, context.minimum(positions[:, -1:]))
         self._visible = (context <= positions[:, :, None])[:, None]
-        self._cache, self._slots = cache, self._context.gather(1, positions).flatten()
+        self._cache, self.slots = cache, self._context.gather(1, positions).flatten()
         self.positions = positions.flatten()
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         entries, rows = self._cache.entries[layer], (len(self._context), -1)
-        entries[self._slots] = torch.stack([keys, values], 1)
+        entries[self.slots] = torch.stack([keys, values], 1)
         keys, values = entries.index_select(0, self._context.flatten()).unflatten(0, rows).permute(2, 0, 3, 1, 4)
         queries = queries.unflatten(0, rows).transpose(1, 2)
         read = scaled_dot_product_attention(queries, keys, values, self._visible, enable_gqa=True)

@@ -19,6 +19,7 @@ class SamplingParams(Message):
     temperature: float = Field(default=1.0, ge=0)
     top_p: float = Field(default=1.0, gt=0, le=1)
     top_k: int = -1
+    sampling_seed: int | None = None
     max_new_tokens: int | None = Field(default=128, ge=0)
     stop: list[str] | None = None
     stop_token_ids: list[int] | None = None
@@ -45,6 +46,7 @@ class Generate(Message):
     text: str | None = None
     sampling_params: SamplingParams = SamplingParams()
     return_logprob: bool = False
+    return_routed_experts: bool = False
     rid: str | None = None
     stream: Literal[False] = False
 

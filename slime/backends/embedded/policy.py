@@ -1,4 +1,4 @@
-"""The policy: a Qwen3, Qwen2 or Llama with the parameters that transformers would give it.
+"""The policy: a model of any family, whose parameters have the names of the tensors in its files.
 
 Importing transformers would take longer than the rest of the start-up, and its caches grow as they go.
 """
@@ -13,20 +13,22 @@ from torch import Tensor, nn
 from slime.backends.embedded.region import Region
 from slime.config.shape import ModelShape, shape_from_hf
 from slime.core.errors import UsageError
-from slime.models.inference_layers import Attend, Attention, Matrix, Mlp, Norm, rotary_cache
+from slime.models.inference_layers import Attend, Attention, Experts, Matrix, Mlp, Norm, rotary_cache
 
 
 class _Layer(nn.Module):
     def __init__(self, shape: ModelShape, index: int) -> None:
         super().__init__()
         self.self_attn = Attention(shape, index, shape.hidden_size)
-        self.mlp = Mlp(shape)
+        self.mlp = Experts(shape) if shape.num_experts else Mlp(shape.hidden_size, shape.ffn_hidden_size)
         self.input_layernorm = Norm(shape.hidden_size, shape.norm_epsilon)
         self.post_attention_layernorm = Norm(shape.hidden_size, shape.norm_epsilon)
 
-    def forward(self, hidden: Tensor, rotation: Tensor, attend: Attend) -> Tensor:
+    def forward(self, hidden: Tensor, rotation: Tensor, attend: Attend) -> tuple[Tensor, Tensor | None]:
         hidden = hidden + self.self_attn(self.input_layernorm(hidden), rotation, attend)
-        return hidden + self.mlp(self.post_attention_layernorm(hidden))
+        inputs = self.post_attention_layernorm(hidden)
+        outputs, experts = self.mlp(inputs) if isinstance(self.mlp, Experts) else (self.mlp(inputs), None)
+        return hidden + outputs, experts
 
 
 class _Decoder(nn.Module):
@@ -54,15 +56,20 @@ class Policy(nn.Module):
 
     def forward(
         self, tokens: Tensor, positions: Tensor, attend: Attend, taps: Collection[int]
-    ) -> tuple[Tensor, Tensor]:
-        """The last layer's output, and the features for a draft: the inputs of the layers in `taps`, side by side."""
+    ) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """The last layer's output, the features for a draft, and the experts that each layer chose, if it has any.
+
+        The features are the inputs of the layers in `taps`, side by side.
+        """
         hidden, rotation = self.model.embed_tokens.weight[tokens], self._rotary_cache[positions]
-        features = [hidden[:, :0]]
+        features, experts = [hidden[:, :0]], []
         for index, layer in enumerate(self.model.layers):
             if index in taps:
                 features.append(hidden)
-            hidden = layer(hidden, rotation, attend)
-        return hidden, torch.cat(features, 1)
+            hidden, chosen = layer(hidden, rotation, attend)
+            if chosen is not None:
+                experts.append(chosen)
+        return hidden, torch.cat(features, 1), experts
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head(self.model.norm(hidden)).float()

@@ -1,5 +1,7 @@
 """Draws tokens, each row with its own settings."""
 
+import hashlib
+import random
 from collections.abc import Sequence
 
 import torch
@@ -10,7 +12,15 @@ from slime.backends.embedded.messages import SamplingParams
 _GREEDY_BELOW = 1e-6
 
 
-def sample(logits: Tensor, params: Sequence[SamplingParams], generator: torch.Generator) -> tuple[Tensor, Tensor]:
+def chance(seed: int | None, position: int, unseeded: random.Random) -> float:
+    """Uniform in (0, 1]. With a seed, it depends on nothing but that and the position of the token that it picks."""
+    if seed is None:
+        return 1 - unseeded.random()
+    digest = hashlib.blake2b(f"{seed} {position}".encode(), digest_size=6).digest()
+    return (int.from_bytes(digest, "little") + 1) / 2**48
+
+
+def sample(logits: Tensor, params: Sequence[SamplingParams], chances: Sequence[float]) -> tuple[Tensor, Tensor]:
     """Tokens and their log-probs. As in SGLang, those are taken after the temperature and before top-k and top-p."""
     temperatures = torch.tensor([row.temperature for row in params])
     greedy = temperatures < _GREEDY_BELOW
@@ -21,7 +31,7 @@ def sample(logits: Tensor, params: Sequence[SamplingParams], generator: torch.Ge
             _keep_likeliest(weights[index], row.top_k, row.top_p)
     # One draw per row: torch.multinomial would make one for each token of the vocabulary.
     totals = weights.cumsum_(-1)
-    points = (1 - torch.rand(len(params), 1, generator=generator)) * totals[:, -1:]
+    points = torch.tensor(chances)[:, None] * totals[:, -1:]
     tokens = torch.searchsorted(totals, points)[:, 0].clamp_(max=logits.shape[1] - 1)  # NaN sorts past the end
     tokens[greedy] = logits[greedy].argmax(-1)
     return tokens, log_probs.gather(1, tokens[:, None])[:, 0]
