@@ -96,10 +96,11 @@ def _stage(workload: Workload, placement: Placement, stage: int) -> Iterator[Hol
 
 
 def _shared_reference_length(workload: Workload) -> int:
-    """On the node that needs most: each different slice of its trainers, once."""
+    """Each different slice of a node's trainers, once. Of the nodes on which a stage begins, the one with most."""
     config, shape, width = workload.config, workload.shape, workload.config.cluster.actor_num_gpus_per_node
-    lengths = []
-    for first in range(0, config.cluster.trainer_count, width):
+    count, lengths = config.cluster.trainer_count, []
+    stage_starts = range(0, count, count // config.parallel.pipeline_model_parallel_size)
+    for first in {rank - rank % width for rank in stage_starts}:
         buffers: dict[object, int] = {}
         for held in (model_slice(config, shape, rank) for rank in range(first, first + width)):
             size = sizes.trainer_size(config, shape, held)

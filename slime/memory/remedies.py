@@ -71,11 +71,7 @@ def _changes(workload: Workload) -> Iterator[_Change]:
         yield "--log-probs-chunk-size 256", {"log_probs_chunk_size": 256}
     if config.algorithm.use_kl_loss and not config.algorithm.kl_loss_coef:
         yield "no --use-kl-loss", {"use_kl_loss": False}
-    kinds = ["tensor_model", "context", "pipeline_model"] + ["expert_model"] * bool(workload.shape.num_experts)
-    for name, factor in itertools.product((f"{kind}_parallel_size" for kind in kinds), (2, 4, 8)):
-        if config.data_parallel_size % factor == 0 or name.startswith("expert"):
-            size = getattr(config.parallel, name) * factor
-            yield f"{flag_name(name)} {size}", {name: size}
+    yield from _layouts(workload)
     if cluster.colocate and workload.on_gpu:
         for factor in (2, 4, 8):
             if (count := cluster.actor_num_gpus_per_node * factor) <= 8:
@@ -87,3 +83,14 @@ def _changes(workload: Workload) -> Iterator[_Change]:
     for shift in (1, 2, 3):
         if shorter := (workload.sample_tokens - workload.prompt_tokens) >> shift:
             yield f"--rollout-max-response-len {shorter}", {"rollout_max_response_len": shorter}
+
+
+def _layouts(workload: Workload) -> Iterator[_Change]:
+    config, has_experts = workload.config, workload.shape.num_experts > 0
+    kinds = ["tensor_model", "context", "pipeline_model"] + ["expert_model"] * has_experts
+    for name, factor in itertools.product((f"{kind}_parallel_size" for kind in kinds), (2, 4, 8)):
+        if (config.cluster.trainer_count if name.startswith("expert") else config.data_parallel_size) % factor == 0:
+            values = {name: getattr(config.parallel, name) * factor}
+            if has_experts and name.startswith("tensor"):  # or its default would follow
+                values["expert_tensor_parallel_size"] = config.parallel.expert_tensor_parallel_size
+            yield " ".join(f"{flag_name(key)} {size}" for key, size in values.items()), values

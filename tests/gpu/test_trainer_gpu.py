@@ -60,3 +60,16 @@ def test_a_small_tensor_does_not_keep_a_dropped_buffer_on_the_card():
     lodgers = [torch.empty(MIB + 512, dtype=torch.uint8, device=CARD) for _ in range(100)]  # more than any gap holds
     buffer.leave()
     assert torch.cuda.memory_reserved() - before < 2 * MIB * len(lodgers)
+
+
+def test_grouped_products_give_the_gradient_with_idle_experts_too(presets):
+    flags = "--no-offload-train --clip-grad 0 --use-rollout-routing-replay"
+    trainer, config = make_trainer(presets["tiny-moe"], flags, device=CARD)
+    plain, samples = PlainTrainer(presets["tiny-moe"], config), make_samples(0)
+    chosen = torch.rand(40, 7, 3, generator=torch.Generator().manual_seed(0)).topk(2).indices
+    for sample in samples:
+        sample.rollout_routed_experts = torch.tensor([0, 2, 3])[chosen[: len(sample.tokens) - 1]]
+    trainer.train(0, shard_of(samples, config, CARD))
+    plain.train(samples)
+    for name, gradient in gradients_of(trainer).items():
+        assert (gradient - plain.gradients[name]).norm() <= 0.1 * plain.gradients[name].norm(), name

@@ -93,3 +93,52 @@ def test_expandable_segments_are_refused():
     check_allocator_settings(config, {"PYTORCH_ALLOC_CONF": "expandable_segments:False"})
     with pytest.raises(UsageError, match="Unset it"):
         check_allocator_settings(config, {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64, expandable_segments:True"})
+
+
+EIGHT = f"{LONG} --actor-num-gpus-per-node 8 --max-gpu-memory-gib 900 --max-host-memory-gib 900"
+EXPERTS = """--num-layers 48 --hidden-size 2048 --num-query-groups 4 --num-experts 128 --moe-router-topk 8
+    --moe-ffn-hidden-size 768 --recompute-granularity full"""
+
+
+def in_training(result):
+    return next(phase for phase in result["phases"] if phase["name"] == "train")["owners"]["card"]
+
+
+@pytest.mark.parametrize(
+    ("layout", "weights", "activations"),
+    [
+        ("--tensor-model-parallel-size 4 --sequence-parallel", 1 / 4, 1 / 4),
+        ("--pipeline-model-parallel-size 2", 1 / 2, 1),  # the first stage holds two micro-batches
+        ("--context-parallel-size 2 --max-tokens-per-gpu 4798", 1, 1 / 2),
+    ],
+)
+def test_a_layout_divides_what_it_should(layout, weights, activations, plan):
+    whole, cut = in_training(plan(EIGHT)), in_training(plan(f"{EIGHT} {layout}"))
+    assert cut["trainer: weights"] == pytest.approx(weights * whole["trainer: weights"], rel=0.01)
+    assert cut["trainer: optimizer"] == pytest.approx(whole["trainer: optimizer"], rel=0.01)
+    assert cut["trainer: activations"] == pytest.approx(activations * whole["trainer: activations"], rel=0.1)
+
+
+def test_a_mixture_that_does_not_fit_is_given_a_layout(plan):
+    flags = f"{EIGHT} {EXPERTS} --max-gpu-memory-gib 79"
+    remedy = next(remedy for remedy in plan(flags)["remedies"] if "--expert-model-parallel-size" in remedy)
+    assert plan(f"{flags} {remedy.replace(',', '')}")["fits"]
+    experts = 48 * 128 * 3 * 2048 * 768
+    weights = in_training(plan(f"{flags} --expert-model-parallel-size 8"))["trainer: weights"]
+    assert weights == pytest.approx(2 * (30_532_122_624 - experts * 7 / 8) / GIB, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("layout", "cause"),
+    [
+        ("--pipeline-model-parallel-size 8", "36 are left for 8 pipeline stages"),
+        ("--pipeline-model-parallel-size 2 --decoder-last-pipeline-num-layers 36", "0 are left for 1"),
+        ("--tensor-model-parallel-size 8 --num-query-groups 4", "key and value heads"),
+        ("--expert-model-parallel-size 2", "this is none"),
+        ("--use-rollout-routing-replay", "this is none"),
+        (f"{EXPERTS} --num-experts 12 --expert-model-parallel-size 8", "experts evenly"),
+    ],
+)
+def test_a_layout_that_the_model_does_not_allow(layout, cause, plan):
+    with pytest.raises(UsageError, match=cause):
+        plan(f"{EIGHT} {layout}")

@@ -1,6 +1,7 @@
 """Runs a function as several trainers, in processes that share the cost of importing Megatron."""
 
 import multiprocessing
+import os
 import tempfile
 from datetime import timedelta
 from pathlib import Path
@@ -41,6 +42,8 @@ def on_trainers(count, function, *arguments, device="cpu"):
 
 def _one_trainer(rank, count, folder, device, function, arguments):
     torch.set_num_threads(1)
+    os.environ |= {"NCCL_HOSTID": f"rank-{rank}", "NCCL_IB_DISABLE": "1"}  # lets them share one card
+    os.environ |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
     join(dist.FileStore(str(folder / "store"), count), rank, count, torch.device(device), timedelta(minutes=2))
     result = function(*arguments)
     if rank == 0:

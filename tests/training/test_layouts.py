@@ -4,9 +4,12 @@ import functools
 
 import pytest
 import torch
+import torch.distributed as dist
 
-from slime.memory.sizes import Placement
+from slime.config.layout import model_slice
+from slime.memory.sizes import Placement, trainer_size
 from slime.models.random_checkpoint import make_random_checkpoint
+from slime.models.sources import find_sources
 from slime.rollout.dumps import load_dump, save_dump
 from tests.training.harness import PlainTrainer, make_samples, make_trainer, shard_of, weights_of
 from tests.training.ranks import EP2, LAYOUTS, PP2, TP2, UNEVEN, on_trainers
@@ -27,6 +30,10 @@ def dump(tmp_path_factory):
 def replay(model, flags, dump, placement=None):
     """The metrics of both steps, and the weights after them."""
     trainer, config = make_trainer(model, flags, placement)
+    shape = find_sources(config).shape
+    planned = trainer_size(config, shape, model_slice(config, shape, dist.get_rank()))
+    assert 0.95 < sum(flat.numel for flat in trainer.policy.flats) / planned.length <= 1
+    assert 0.9 < sum(len(piece.values) for piece in trainer.optimizer.adam.pieces) / planned.share <= 1
     trainer.sleep()
     trainer.wake()
     steps = trainer.train(0, shard_of(load_dump(dump), config))
