@@ -36,7 +36,8 @@ def on_trainers(count, function, *arguments, device="cpu"):
     multiprocessing.set_forkserver_preload(["tests.training.harness", "transformers.models.qwen3.modeling_qwen3"])
     with tempfile.TemporaryDirectory() as folder:
         own = count, Path(folder), device, function, arguments
-        torch.multiprocessing.start_processes(_one_trainer, own, count, start_method="forkserver")
+        method = "forkserver" if device == "cpu" else "spawn"  # CUDA does not survive a fork
+        torch.multiprocessing.start_processes(_one_trainer, own, count, start_method=method)
         return torch.load(Path(folder, "result"), weights_only=False)
 
 
