@@ -33,7 +33,7 @@ def main(argv: list[str]) -> int:
     config = parse_config(argv)
     check_option_names(config.sglang_options)
     if config.run.dry_run:
-        print(json.dumps(vars(config.flat()), indent=2))
+        print(json.dumps(config.shown(), indent=2))
         return 0
     with started(config) as loop:
         if loop:
@@ -49,7 +49,7 @@ def started(config: Config) -> Iterator["Loop | None"]:
     workload = Workload(config, sources.shape, sources.draft, prompt_tokens=1)
     plan = _fitting(make_plan(workload, find_limits(config, for_this_machine=True)))
     folder = RunFolder(config.run.run_dir)
-    folder.write("config.json", vars(config.flat()))
+    folder.write("config.json", config.shown())
 
     from slime.loop import Loop
     from slime.ray.cluster import connected_cluster
@@ -82,10 +82,7 @@ def _checked_sources(config: Config) -> ModelSources:
     check_trainable(config)
     check_rollout(config)
     check_transport(config.cluster.rollout_data_transport)
-    training = config.training
-    for path in filter(
-        None, [training.custom_megatron_init_path, training.custom_megatron_before_train_step_hook_path]
-    ):
+    for path in filter(None, config.trainer_plugins.model_dump().values()):
         check_importable(path)
     on_gpu = config.device == "cuda"
     if config.engine.rollout_engine == "sglang" and config.cluster.rollout_num_gpus:

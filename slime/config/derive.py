@@ -5,11 +5,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from slime.config.flags import ParsedFlags, parse_flags
+from slime.config.flags import parse_flags
 from slime.config.hardware import gpu_sizes
+from slime.config.notices import notices_of
+from slime.config.overlays import CRITIC_OPTIONS, apply_overlays
 from slime.config.rules import check_rules
 from slime.config.section import Section, flag_name
-from slime.config.sections import SECTION_OF, SECTIONS, Config, FaultConfig, RouterConfig
+from slime.config.sections import SECTION_OF, SECTIONS, Config
 from slime.core.errors import UsageError
 from slime.core.units import round_up
 
@@ -24,6 +26,13 @@ _NEEDS = {
     "sglang_router_ip": "sglang_router_port",
     "no_load_optim": "load",
     "kl_loss_coef": "use_kl_loss",
+    "use_unbiased_kl": "use_kl_loss",
+    "use_opd": "opd_type",
+    "opd_type": "use_opd",
+    "opd_teacher_load": "use_opd",
+    "custom_tis_function_path": "use_tis",
+    "mask_offpolicy_in_partial_rollout": "partial_rollout",
+    "group_rm": "custom_rm_path",
     "use_dynamic_batch_size": "max_tokens_per_gpu",
     "max_tokens_per_gpu": "use_dynamic_batch_size",
     "apply_chat_template_kwargs": "apply_chat_template",
@@ -37,13 +46,21 @@ _NEEDS = {
     "sglang_speculative_eagle_topk": "sglang_speculative_algorithm",
     "sglang_speculative_num_draft_tokens": "sglang_speculative_algorithm",
 }
-_EXCLUSIVE = [("fp32", "bf16"), ("lr_warmup_iters", "lr_warmup_fraction")]
+_EXCLUSIVE = [
+    ("fp32", "bf16"),
+    ("lr_warmup_iters", "lr_warmup_fraction"),
+    ("kl_coef", "kl_loss_coef"),
+    ("use_tis", "use_rollout_logprobs"),
+    ("debug_train_only", "debug_rollout_only"),
+    ("load_debug_rollout_data", "debug_rollout_only"),
+]
 
 
 def parse_config(argv: Sequence[str], gpu_count: int | None = None, is_async: bool = False) -> Config:
-    """`gpu_count` is that of the machine the job is for; by default, this one. Opens no path."""
+    """`gpu_count` is that of the machine the job is for; by default, this one. Opens no model or data."""
     gpu_count = len(gpu_sizes()) if gpu_count is None else gpu_count
     parsed = parse_flags(argv)
+    critic = apply_overlays(parsed)
     config = Config(
         **validate_sections(parsed.values),
         device="cuda" if gpu_count else "cpu",
@@ -51,12 +68,16 @@ def parse_config(argv: Sequence[str], gpu_count: int | None = None, is_async: bo
         sglang_options=parsed.sglang_options,
         router_options=parsed.router_options,
         inert=parsed.inert,
+        critic_values=_critic_values(critic) if critic is not None else {},
         notices=(),
     )
     _check_pairs(config, given=set(parsed.values))
     config = config.updated(**_cluster_values(config, gpu_count), **_batch_values(config), **_other_values(config))
     check_rules(config)
-    return config.model_copy(update={"notices": tuple(_notices(config, parsed))})
+    notices = notices_of(config, parsed)
+    if config.engine.rollout_engine == "embedded" and not config.run.dry_run:  # which is one process, however wide
+        config = config.updated(rollout_num_gpus=config.cluster.engine_count, rollout_num_gpus_per_engine=1)
+    return config.model_copy(update={"notices": tuple(notices)})
 
 
 def validate_sections(values: dict[str, Any]) -> dict[str, Any]:
@@ -75,6 +96,12 @@ def validate_sections(values: dict[str, Any]) -> dict[str, Any]:
     return sections
 
 
+def _critic_values(values: dict[str, Any]) -> dict[str, Any]:
+    sections = validate_sections(values)
+    found = {name: getattr(sections[SECTION_OF[name]], name) for name in CRITIC_OPTIONS}
+    return {name: value for name, value in found.items() if value or name not in ("load", "save")}
+
+
 def _check_pairs(config: Config, given: set[str]) -> None:
     args = vars(config.flat())
     for name, needed in _NEEDS.items():
@@ -89,7 +116,7 @@ def _cluster_values(config: Config, gpu_count: int) -> dict[str, Any]:
     cluster = config.cluster
     per_node = cluster.actor_num_gpus_per_node or min(gpu_count, 8) or 1
     engines = cluster.rollout_num_gpus
-    if config.rollout.load_debug_rollout_data:
+    if config.rollout.load_debug_rollout_data or config.rollout.debug_train_only:
         engines = 0
     elif engines is None and cluster.colocate:
         engines = cluster.actor_num_nodes * per_node
@@ -128,11 +155,18 @@ def _batch_values(config: Config) -> dict[str, Any]:
 
 def _other_values(config: Config) -> dict[str, Any]:
     algorithm, data, engine, parallel = config.algorithm, config.data, config.engine, config.parallel
+    rollout, plugins = config.rollout, config.rollout_plugins
     # Most CPUs emulate bfloat16, many times slower than they compute in float32.
     fp32 = bool(config.training.fp32 or (config.device == "cpu" and not config.training.bf16))
     context = data.rollout_max_context_len
     return {
         "expert_tensor_parallel_size": parallel.expert_tensor_parallel_size or parallel.tensor_model_parallel_size,
+        "over_sampling_batch_size": rollout.over_sampling_batch_size or rollout.rollout_batch_size,
+        "eval_function_path": plugins.eval_function_path or plugins.rollout_function_path,
+        "eval_reward_key": config.eval.eval_reward_key or config.reward.reward_key,
+        "debug_train_only": rollout.debug_train_only or bool(rollout.load_debug_rollout_data),
+        "save_debug_rollout_data": rollout.save_debug_rollout_data
+        or (rollout.dump_details and f"{rollout.dump_details}/rollout_data/{{rollout_id}}.pt"),
         "fp32": fp32,
         "bf16": not fp32,
         "ref_load": config.checkpoint.ref_load or config.checkpoint.hf_checkpoint,
@@ -144,32 +178,3 @@ def _other_values(config: Config) -> dict[str, Any]:
             engine.sglang_speculative_num_draft_tokens or engine.sglang_speculative_num_steps + 1
         ),
     }
-
-
-def _notices(config: Config, parsed: ParsedFlags) -> list[str]:
-    notices = []
-    idle = list(parsed.hints)
-    if config.engine.rollout_engine == "embedded":
-        idle += [flag_name(f"sglang_{name}") for name in config.sglang_options]
-    if config.device == "cpu":
-        gpu_only = ("sglang_mem_fraction_static", "max_gpu_memory_gib")
-        idle += [flag_name(name) for name in gpu_only if name in parsed.values]
-    if config.training.use_dynamic_batch_size and "micro_batch_size" in parsed.values:
-        idle.append("--micro-batch-size")
-    if config.rollout.num_rollout and config.rollout.num_epoch:
-        idle.append("--num-epoch")
-    unread = [] if config.faults.use_fault_tolerance else list(FaultConfig.model_fields)
-    unread += ["update_weights_interval"] * (not config.is_async and config.cluster.update_weights_interval > 1)
-    if config.cluster.engine_count < 2 and not config.router.sglang_router_ip:
-        unread += RouterConfig.model_fields
-        idle += [flag_name(f"router_{name}") for name in config.router_options]
-    idle += [flag_name(name) for name in unread if name in parsed.values]
-    if idle:
-        notices.append(f"These flags have no effect in this run: {', '.join(idle)}.")
-    if left_over := config.rollout.samples_per_round % config.training.global_batch_size:
-        notices.append(f"The last {left_over} responses of each round fill no step, and are not trained on.")
-    if config.rollout.n_samples_per_prompt == 1 and config.algorithm.rewards_normalization:
-        notices.append("With --n-samples-per-prompt 1 every advantage is zero. Sample more responses per prompt.")
-    if config.rollout.rollout_top_p < 1 or config.rollout.rollout_top_k > 0:
-        notices.append("Log-probs are those of the whole vocabulary, though top-p or top-k narrows the sampling.")
-    return notices

@@ -61,7 +61,7 @@ _FEATURE_OF = {flag: feature for feature, flags in support.NOT_BUILT.items() for
 
 def parse_flags(argv: Sequence[str]) -> ParsedFlags:
     """A repeated flag keeps its last value. All mistakes are reported at once."""
-    parsed = ParsedFlags(inert={_attribute(flag): value for flag, value in support.FIXED.items()})
+    parsed = ParsedFlags(inert={_attribute(flag): value for flag, value in support.FIXED.items()} | support.ATTRIBUTES)
     problems = []
     for flag, words in _last_uses(argv).items():
         try:
@@ -84,8 +84,8 @@ def _last_uses(argv: Sequence[str]) -> dict[str, list[str]]:
     for word in argv:
         if word.startswith("--") and word[2:3].isalpha():
             flag, has_value, value = word.partition("=")
-            uses.pop(flag, None)  # so that the later of --x and --no-x wins
-            words = uses[flag] = [value] if has_value else []
+            earlier = uses.pop(flag, [])  # so that the later of --x and --no-x wins
+            words = uses[flag] = earlier * (flag in support.REPEATABLE) + [value] * bool(has_value)
         elif words is None:
             raise UsageError(f"'{word}' follows no flag. Flags begin with two dashes; see --help.")
         else:

@@ -7,9 +7,14 @@ from slime.core.errors import UsageError
 def check_rules(config: Config) -> None:
     _check_trainers(config)
     _check_engines(config)
+    _check_algorithm(config)
     engine, rollout = config.engine, config.rollout
-    if rollout.rollout_top_k == 0:
-        raise UsageError("--rollout-top-k 0 would leave no token. Use -1 to keep all.")
+    if 0 in (rollout.rollout_top_k, config.eval.eval_top_k):
+        raise UsageError("A top-k of 0 would leave no token. Use -1 to keep all.")
+    if rollout.over_sampling_batch_size < rollout.rollout_batch_size:
+        raise UsageError("--over-sampling-batch-size is below --rollout-batch-size. Raise it, or leave it out.")
+    if config.eval.eval_interval and not (config.eval.eval_prompt_data or config.eval.eval_config):
+        raise UsageError("--eval-interval needs something to evaluate. Add --eval-prompt-data NAME FILE.")
     if config.optimizer.min_lr > config.optimizer.lr:
         raise UsageError("--min-lr is above --lr. Lower it.")
     if rollout.save_debug_rollout_data and "{rollout_id}" not in rollout.save_debug_rollout_data:
@@ -24,12 +29,15 @@ def check_trainable(config: Config) -> None:
     """What a run needs beyond what a plan needs."""
     if not config.checkpoint.hf_checkpoint:
         raise UsageError("--hf-checkpoint is missing. Name the model's folder, or its name on the hub.")
-    if not (config.rollout.num_rollout or config.rollout.num_epoch):
+    if config.rollout.num_rollout == 0 and (config.rollout.debug_train_only or not config.eval.eval_interval):
+        raise UsageError("--num-rollout 0 only evaluates, which needs engines and --eval-interval.")
+    if config.rollout.num_rollout is None and not config.rollout.num_epoch:
         raise UsageError("Say how long to train, with --num-rollout or --num-epoch.")
+    has_own_source = not config.rollout_plugins.data_source_path.startswith("slime.")
     if config.rollout.load_debug_rollout_data:
         if not config.rollout.num_rollout:
             raise UsageError("--load-debug-rollout-data needs --num-rollout, the number of dumps to train on.")
-    elif not config.data.prompt_data:
+    elif not config.data.prompt_data and config.rollout.num_rollout != 0 and not has_own_source:
         raise UsageError("--prompt-data is missing. Name a file of prompts.")
 
 
@@ -76,13 +84,31 @@ def _check_engines(config: Config) -> None:
         raise UsageError(
             f"An engine cannot span nodes, and with {width} GPUs it would. Lower --rollout-num-gpus-per-engine."
         )
-    if width > 1 and config.engine.rollout_engine == "embedded":
-        raise UsageError("The embedded engine is one process. Use --rollout-num-gpus-per-engine 1.")
     if config.is_async and (cluster.colocate or cluster.offload_rollout):
         raise UsageError(
             "In train_async.py the engines generate while the trainers train, so they cannot share GPUs or sleep. "
             "Replace --colocate or --offload with --rollout-num-gpus N, or use train.py."
         )
+
+
+def _check_algorithm(config: Config) -> None:
+    algorithm, plugins = config.algorithm, config.trainer_plugins
+    if algorithm.advantage_estimator.startswith("reinforce") and not algorithm.normalize_advantages:
+        raise UsageError(f"{algorithm.advantage_estimator} whitens its advantages. Add --normalize-advantages.")
+    if (algorithm.loss_type == "custom_loss") != bool(plugins.custom_loss_function_path):
+        raise UsageError("--loss-type custom_loss and --custom-loss-function-path go together. Give both, or neither.")
+    if (algorithm.opd_type == "megatron") != bool(algorithm.opd_teacher_load):
+        raise UsageError("--opd-type megatron and --opd-teacher-load go together. Give both, or neither.")
+    if algorithm.tis_clip_low > algorithm.tis_clip:
+        raise UsageError("--tis-clip-low is above --tis-clip. Lower it.")
+    if not algorithm.compute_advantages_and_returns:
+        own = plugins.rollout_data_postprocess_path, config.rollout_plugins.custom_convert_samples_to_train_data_path
+        needs = algorithm.has_critic, algorithm.use_opd, algorithm.has_reference, plugins.custom_advantage_function_path
+        if any(needs) or (algorithm.loss_type == "policy_loss" and not any(own)):
+            raise UsageError(
+                "--disable-compute-advantages-and-returns is for a loss without advantages, a critic, a teacher or a "
+                "reference. Leave it out, or use --loss-type sft_loss."
+            )
 
 
 def _check_speculation(config: Config) -> None:

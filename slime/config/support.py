@@ -10,7 +10,6 @@ FIXED: dict[str, Any] = {
     "--attention-dropout": 0.0,
     "--hidden-dropout": 0.0,
     "--rotary-percent": 1.0,
-    "--kl-coef": 0.0,
     "--moe-layer-freq": 1,
     "--moe-aux-loss-coeff": 0,
     "--moe-router-score-function": "softmax",
@@ -18,10 +17,15 @@ FIXED: dict[str, Any] = {
     "--normalization": "RMSNorm",
     "--position-embedding-type": "rope",
     "--optimizer": "adam",
-    "--loss-type": "policy_loss",
     "--train-backend": "megatron",
     "--ckpt-format": "torch_dist",
 }
+
+# What plugins read of `args` that no flag sets.
+ATTRIBUTES: dict[str, Any] = {"rollout_global_dataset": True, "multimodal_keys": None, "qkv_format": "thd"}
+
+# Each use adds to a list.
+REPEATABLE = ["--rollout-sample-hook-path"]
 
 # Switches for what is always so.
 ALWAYS_ON = """
@@ -45,32 +49,20 @@ NOT_BUILT: dict[str, list[str]] = {
         "multi-token prediction": "--mtp-num-layers --enable-mtp-training --mtp-loss-scaling-factor",
         "an interleaved pipeline": "--num-layers-per-virtual-pipeline-stage --num-virtual-stages-per-pipeline-rank",
         "float16 training": "--fp16",
-        "this checkpoint option": "--start-rollout-id",
-        "evaluation": """
-            --eval-interval --eval-prompt-data --n-samples-per-eval-prompt --eval-max-response-len --eval-top-p
-            --eval-top-k --eval-temperature --eval-input-key --eval-label-key --eval-tool-key --eval-reward-key
-            --skip-eval-before-train --eval-config --eval-function-path""",
-        "this rollout option": """
-            --over-sampling-batch-size --partial-rollout --mask-offpolicy-in-partial-rollout --rm-url --group-rm
-            --loss-mask-type --multimodal-keys --debug-train-only --debug-rollout-only --dump-details""",
+        "this evaluation option": "--eval-max-prompt-len --eval-min-new-tokens --eval-max-context-len",
+        "multimodal training": "--multimodal-keys",
         "this algorithm option": """
-            --eps-clip-c --disable-compute-advantages-and-returns --normalize-advantages --gamma --lambd --value-clip
-            --num-critic-only-steps --megatron-config-path --use-tis --tis-clip --tis-clip-low --use-rollout-logprobs
-            --use-unbiased-kl --ref-update-interval --use-opd --opd-type --opd-kl-coef --opd-teacher-load --use-opsm
-            --opsm-delta --keep-old-actor""",
-        "this plugin hook": """
-            --custom-config-path --rollout-function-path --data-source-path --dynamic-sampling-filter-path
-            --buffer-filter-path --rollout-sample-hook-path --rollout-sample-filter-path
-            --rollout-all-samples-process-path --custom-reward-post-process-path
-            --custom-convert-samples-to-train-data-path --custom-rollout-log-function-path
-            --custom-eval-rollout-log-function-path --custom-loss-function-path --custom-advantage-function-path
-            --rollout-data-postprocess-path --custom-tis-function-path --custom-pg-loss-reducer-function-path
-            --custom-model-provider-path --custom-megatron-before-log-prob-hook-path
+            --use-opsm --opsm-delta --keep-old-actor --get-mismatch-metrics --use-rollout-entropy --use-stateless-adam
+            --reset-optimizer-states --only-train-params-name-list --freeze-params-name-list --opd-teacher-ckpt-step""",
+        "a sync through files": """
+            --update-weight-mode --update-weight-transport --update-weight-disk-dir
             --custom-update-weight-post-write-path""",
+        "this rollout option": """
+            --prefill-num-servers --rollout-external-engine-addrs --rollout-buffer-url --disable-rollout-global-dataset
+            --use-distributed-post --http-proxy""",
         "this logging option": """
-            --use-wandb --wandb-project --wandb-group --wandb-key --wandb-team --wandb-host --wandb-mode --wandb-dir
-            --disable-wandb-random-suffix --use-tensorboard --tb-project-name --tb-experiment-name --log-passrate
-            --log-multi-turn --ci-test""",
+            --log-reward-category --log-correct-samples --wandb-always-use-train-step --wandb-run-id
+            --save-debug-train-data --load-debug-rollout-data-subsample --profile-target --record-memory-history""",
         "a mix of different engines": "--sglang-config --sglang-enable-dp-attention",
         "a quantized engine": "--sglang-quantization",
     }.items()

@@ -37,7 +37,7 @@ def test_derived_values(flags, gpus, expected):
         ("--colocate true", "takes no value"),
         ("--colocate --lr fast", "--lr fast"),
         ("--colocate --rollout-temperature 0", "greater than 0"),
-        ("--colocate --use-tis", "not built"),
+        ("--colocate --use-opsm", "not built"),
         ("--colocate --moe-layer-freq [1,0]", "not supported"),
         ("--colocate --tensor-model-parallel-size 3", "does not divide the 8 trainer"),
         ("--colocate --expert-model-parallel-size 8 --tensor-model-parallel-size 2", "expert x pipeline make 16"),

@@ -51,7 +51,7 @@ class Trainer:
         self._held = model_slice(config, self._shape, rank)
         self._share = trainer_size(config, self._shape, self._held).share
         torch.manual_seed(config.training.seed)
-        if path := config.training.custom_megatron_init_path:
+        if path := config.trainer_plugins.custom_megatron_init_path:
             load_function(path)(self._args)
         self._host_state = self._adam_state() if placement.optimizer_on_host else None
         if placement.weights_sleep_on_host:
@@ -131,7 +131,7 @@ class Trainer:
 
     def _step(self, rollout_id: int, step_id: int, step: Step) -> dict[str, float]:
         training = self._config.training
-        if path := training.custom_megatron_before_train_step_hook_path:
+        if path := self._config.trainer_plugins.custom_megatron_before_train_step_hook_path:
             load_function(path)(self._args, rollout_id, step_id, [self.policy], self.optimizer, self.schedule)
         metrics = accumulate_gradients(self.policy, step, self._config)
         metrics |= {f"lr-pg_{index}": group["lr"] for index, group in enumerate(self.optimizer.param_groups)}

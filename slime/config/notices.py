@@ -1,0 +1,51 @@
+"""What a user should know about flags that are accepted."""
+
+from collections.abc import Iterator
+
+from slime.config.flags import ParsedFlags
+from slime.config.section import flag_name
+from slime.config.sections import Config, EvalConfig, FaultConfig, LoggingConfig, RouterConfig
+
+
+def notices_of(config: Config, parsed: ParsedFlags) -> list[str]:
+    algorithm, rollout, notices = config.algorithm, config.rollout, []
+    given = {*parsed.values, *(f"sglang_{name}" for name in config.sglang_options)}
+    given |= {f"router_{name}" for name in config.router_options}
+    if idle := [*parsed.hints, *(flag_name(name) for name in dict.fromkeys(_unread(config)) if name in given)]:
+        notices.append(f"These flags have no effect in this run: {', '.join(idle)}.")
+    if left_over := rollout.samples_per_round % config.training.global_batch_size:
+        notices.append(f"The last {left_over} responses of each round fill no step, and are not trained on.")
+    if rollout.n_samples_per_prompt == 1 and algorithm.subtracts_group_mean and not algorithm.use_opd:
+        notices.append("With --n-samples-per-prompt 1 every advantage is zero. Sample more responses per prompt.")
+    if rollout.rollout_top_p < 1 or rollout.rollout_top_k > 0:
+        notices.append("Log-probs are those of the whole vocabulary, though top-p or top-k narrows the sampling.")
+    return notices
+
+
+def _unread(config: Config) -> Iterator[str]:
+    algorithm, cluster = config.algorithm, config.cluster
+    is_embedded = config.engine.rollout_engine == "embedded"
+    for is_idle, names in [
+        (is_embedded, [f"sglang_{name}" for name in config.sglang_options]),
+        (config.device == "cpu", ["sglang_mem_fraction_static", "max_gpu_memory_gib"]),
+        (config.training.use_dynamic_batch_size, ["micro_batch_size"]),
+        (config.rollout.num_rollout is not None, ["num_epoch"]),
+        (not config.faults.use_fault_tolerance, FaultConfig.model_fields),
+        (not config.is_async and cluster.update_weights_interval > 1, ["update_weights_interval"]),
+        (
+            cluster.engine_count < 2 and not config.router.sglang_router_ip,
+            [*RouterConfig.model_fields, *(f"router_{name}" for name in config.router_options)],
+        ),
+        (not config.eval.eval_interval or config.rollout.debug_train_only, EvalConfig.model_fields),
+        (not config.logging.use_wandb, [name for name in LoggingConfig.model_fields if name.startswith("wandb")]),
+        (not config.logging.use_tensorboard, ["tb_project_name", "tb_experiment_name"]),
+        (not algorithm.has_critic, ["lambd", "value_clip", "num_critic_only_steps"]),
+        (algorithm.advantage_estimator not in ("ppo", "reinforce_plus_plus"), ["gamma"]),
+        (algorithm.advantage_estimator == "cispo", ["eps_clip_c"]),
+        (not algorithm.use_tis, ["tis_clip", "tis_clip_low"]),
+        (not algorithm.use_opd, ["opd_kl_coef"]),
+        (not algorithm.has_reference, ["ref_update_interval"]),
+        (algorithm.loss_type == "sft_loss", ["entropy_coef", "use_kl_loss", "use_tis", "eps_clip", "eps_clip_high"]),
+    ]:
+        if is_idle:
+            yield from names

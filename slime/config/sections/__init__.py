@@ -1,0 +1,116 @@
+"""Every option, declared once. A default of `None` that `derive.py` fills in says so in its description."""
+
+import re
+from argparse import Namespace
+from typing import Any, Literal
+
+from slime.config.section import Section
+from slime.config.sections.cluster import (
+    ClusterConfig,
+    EngineConfig,
+    FaultConfig,
+    MemoryConfig,
+    ParallelConfig,
+    RouterConfig,
+)
+from slime.config.sections.model import CheckpointConfig, ModelConfig
+from slime.config.sections.rollout import DataConfig, EvalConfig, RewardConfig, RolloutConfig, RolloutPluginConfig
+from slime.config.sections.run import LoggingConfig, RunConfig
+from slime.config.sections.training import AlgorithmConfig, OptimizerConfig, TrainerPluginConfig, TrainingConfig
+
+_SECRET = re.compile(r"(wandb|api|admin|access|secret)_key|(^|_)(token|secret|password)$", re.IGNORECASE)
+
+
+class Config(Section):
+    cluster: ClusterConfig
+    parallel: ParallelConfig
+    model: ModelConfig
+    checkpoint: CheckpointConfig
+    data: DataConfig
+    rollout: RolloutConfig
+    reward: RewardConfig
+    eval: EvalConfig
+    algorithm: AlgorithmConfig
+    optimizer: OptimizerConfig
+    training: TrainingConfig
+    engine: EngineConfig
+    router: RouterConfig
+    faults: FaultConfig
+    memory: MemoryConfig
+    rollout_plugins: RolloutPluginConfig
+    trainer_plugins: TrainerPluginConfig
+    logging: LoggingConfig
+    run: RunConfig
+
+    device: Literal["cuda", "cpu"]
+    is_async: bool  # the next rollout overlaps training
+    # Options for SGLang that no section declares: `{"attention_backend": ["triton"]}`.
+    sglang_options: dict[str, list[str]]
+    router_options: dict[str, list[str]]
+    # Flags that change nothing here (see `support.py`), kept because plugins may read them.
+    inert: dict[str, Any]
+    critic_values: dict[str, Any]  # where its options differ from the actor's
+    notices: tuple[str, ...]
+
+    @property
+    def data_parallel_size(self) -> int:
+        return self.cluster.trainer_count // self.parallel.trainers_per_shard
+
+    def flat(self) -> Namespace:
+        """A fresh, mutable `args` for plugins."""
+        values: dict[str, Any] = dict(self.inert)
+        for name in SECTIONS:
+            values |= getattr(self, name).model_dump()
+        for prefix, options in ("sglang", self.sglang_options), ("router", self.router_options):
+            for name, words in options.items():
+                parsed = [parse_word(word) for word in words] or [True]
+                values[f"{prefix}_{name}"] = parsed[0] if len(parsed) == 1 else parsed
+        return Namespace(**values, use_critic=self.algorithm.has_critic)
+
+    def shown(self) -> dict[str, Any]:
+        """The same values for a file or a screen, without keys and tokens."""
+        return _without_secrets(vars(self.flat()))
+
+    def for_critic(self) -> "Config":
+        flags = self.checkpoint
+        folders = {name: f"{root}/critic" for name, root in (("load", flags.load), ("save", flags.save)) if root}
+        return self.updated(**folders | self.critic_values, save_hf=None, custom_model_provider_path=None)
+
+    def updated(self, **values: Any) -> "Config":
+        """A copy in which the named options have these values. Nothing is derived again."""
+        sections: dict[str, Section] = {}
+        for name, value in values.items():
+            owner = SECTION_OF[name]
+            sections[owner] = sections.get(owner, getattr(self, owner)).model_copy(update={name: value})
+        return self.model_copy(update=sections)
+
+
+SECTIONS: dict[str, type[Section]] = {
+    name: field.annotation
+    for name, field in Config.model_fields.items()
+    if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
+}
+SECTION_OF = {field: name for name, section in SECTIONS.items() for field in section.model_fields}
+
+
+def parse_word(word: str) -> int | float | str:
+    for kind in (int, float):
+        try:
+            return kind(word)
+        except ValueError:
+            continue
+    return word
+
+
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {
+            key: "***" if item and _SECRET.search(str(key)) else _without_secrets(item) for key, item in value.items()
+        }
+    if isinstance(value, list):
+        return list(map(_without_secrets, value))
+    return (
+        re.sub(r"(?<=://)[^/@\s]+@|(?<=key=)[^&\s]+|(?<=token=)[^&\s]+", "***", value)
+        if isinstance(value, str)
+        else value
+    )

@@ -1,0 +1,104 @@
+"""Options for where a job runs."""
+
+from typing import Literal
+
+from slime.config.section import DERIVED, Section, option
+from slime.core.units import MIB
+
+
+class ClusterConfig(Section):
+    """Cluster"""
+
+    actor_num_nodes: int = option(1, "Nodes that train.", ge=1)
+    actor_num_gpus_per_node: int = option(
+        DERIVED, "Trainers on each node. Default: this machine's GPUs, up to 8; without a GPU, 1 process.", ge=1
+    )
+    colocate: bool = option(False, "Engines and trainers take turns on the same GPUs.")
+    rollout_num_gpus: int = option(
+        DERIVED, "GPUs of all engines. Default: the trainers' if colocated; without a GPU, those of 1 engine.", ge=0
+    )
+    rollout_num_gpus_per_engine: int = option(1, "An engine's tensor parallelism, within one node.", ge=1)
+    num_gpus_per_node: int = option(
+        DERIVED, "Engines with GPUs of their own fill each node up to this many. Default: this machine's.", ge=1
+    )
+    offload: bool = option(False, "Both --offload-train and --offload-rollout.")
+    offload_train: bool = option(DERIVED, "Idle trainers give up memory. Default: on with --colocate.")
+    offload_rollout: bool = option(DERIVED, "Idle engines give up memory. Default: on with --colocate.")
+    rollout_data_transport: str = option(
+        "object-store", "How batches reach the trainers: object-store, nixl, or the dotted path of a class."
+    )
+    update_weight_buffer_size: int = option(512 * MIB, "Bytes of the staging area of a weight sync.", ge=1)
+    update_weights_interval: int = option(1, "Rounds between syncs, in train_async.py.", ge=1)
+    check_weight_update_equal: bool = option(False, "Scramble the engines' weights; the first sync must restore them.")
+    train_env_vars: dict[str, str] = option({}, "Environment variables for the trainers, as JSON.")
+    distributed_timeout_minutes: float = option(10, "Deadline of a collective, and of a call to an engine.", gt=0)
+
+    @property
+    def trainer_count(self) -> int:
+        return self.actor_num_nodes * self.actor_num_gpus_per_node
+
+    @property
+    def engine_count(self) -> int:
+        return self.rollout_num_gpus // self.rollout_num_gpus_per_engine
+
+
+class ParallelConfig(Section):
+    """Layout of the trainers (what these leave is data parallelism)"""
+
+    tensor_model_parallel_size: int = option(1, "Trainers that share each matrix.", ge=1)
+    sequence_parallel: bool = option(False, "Those also share the tokens between products. Always on with experts.")
+    pipeline_model_parallel_size: int = option(1, "Stages that share the layers.", ge=1)
+    decoder_first_pipeline_num_layers: int | None = option(None, "Layers of the first stage.", ge=1)
+    decoder_last_pipeline_num_layers: int | None = option(None, "Layers of the last stage.", ge=1)
+    context_parallel_size: int = option(1, "Trainers that share each sequence.", ge=1)
+    expert_model_parallel_size: int = option(1, "Trainers that share the experts of a layer.", ge=1)
+    expert_tensor_parallel_size: int = option(
+        DERIVED, "Trainers that share each expert. Default: --tensor-model-parallel-size.", ge=1
+    )
+
+    @property
+    def trainers_per_shard(self) -> int:
+        """They read the same samples."""
+        return self.tensor_model_parallel_size * self.pipeline_model_parallel_size * self.context_parallel_size
+
+
+class EngineConfig(Section):
+    """Engines (any option --x of SGLang's server is also accepted as --sglang-x)"""
+
+    rollout_engine: Literal["sglang", "embedded"] = option(DERIVED, "Default: sglang with a GPU, else embedded.")
+    sglang_server_concurrency: int = option(512, "Most requests in flight to one engine.", ge=1)
+    sglang_mem_fraction_static: float | None = option(
+        None, "Share of the card for weights and KV cache. Default: the plan sizes the cache.", gt=0, lt=1
+    )
+    sglang_max_total_tokens: int | None = option(None, "Tokens of the KV cache. Default: from the plan.", ge=1)
+    sglang_max_running_requests: int | None = option(None, "Largest batch. Default: a round's share.", ge=1)
+    sglang_speculative_algorithm: Literal["EAGLE3"] | None = option(None, "Speculate with a draft model.")
+    sglang_speculative_draft_model_path: str | None = option(None, "The draft: a folder or a hub name.")
+    sglang_speculative_num_steps: int = option(3, "Depth of a draft.", ge=1)
+    sglang_speculative_eagle_topk: int = option(1, "Branches at each depth.", ge=1)
+    sglang_speculative_num_draft_tokens: int = option(DERIVED, "Tokens verified at once. Default: depth + 1.", ge=2)
+
+
+class RouterConfig(Section):
+    """Router, for several engines (any option --x of sglang-router is also accepted as --router-x)"""
+
+    sglang_router_ip: str | None = option(None, "Use the router at this address. Default: start one.")
+    sglang_router_port: int | None = option(None, "The router's port. Default: a free one.", ge=1, le=65535)
+    sglang_router_request_timeout_secs: int = option(14400, "Deadline of a request in the router.", ge=1)
+
+
+class FaultConfig(Section):
+    """Fault tolerance"""
+
+    use_fault_tolerance: bool = option(False, "Replace an engine that dies or hangs, and redo its requests.")
+    rollout_health_check_interval: float = option(30, "Seconds between probes of an engine.", gt=0)
+    rollout_health_check_timeout: float = option(30, "Seconds after which a probe counts as failed.", gt=0)
+    rollout_health_check_first_wait: float = option(0, "Seconds from the start of generation to the first probe.", ge=0)
+
+
+class MemoryConfig(Section):
+    """Memory"""
+
+    max_gpu_memory_gib: float | None = option(None, "Limit for each card. Default: what is there.", gt=0)
+    max_host_memory_gib: float | None = option(None, "Limit for each node. Default: what is there.", gt=0)
+    memory_guard: Literal["error", "warn", "off"] = option("error", "What a verdict of the guard does.")

@@ -1,0 +1,45 @@
+"""Options for the model and its checkpoints."""
+
+from slime.config.section import Section, option
+
+
+class ModelConfig(Section):
+    """Model shape (optional with --hf-checkpoint, and then it must agree)"""
+
+    num_layers: int | None = option(None, "Transformer layers.", ge=1)
+    hidden_size: int | None = option(None, "Width of the residual stream.", ge=1)
+    ffn_hidden_size: int | None = option(None, "Width of the MLP.", ge=1)
+    num_attention_heads: int | None = option(None, "Query heads.", ge=1)
+    group_query_attention: bool = option(False, "Query heads share key and value heads.")
+    num_query_groups: int | None = option(None, "Key and value heads.", ge=1)
+    kv_channels: int | None = option(None, "Width of a head.", ge=1)
+    vocab_size: int | None = option(None, "Rows of the embedding, before padding.", ge=1)
+    norm_epsilon: float | None = option(None, "Epsilon of the RMS norms.", gt=0)
+    rotary_base: float | None = option(None, "Theta of the rotary embedding.", gt=0)
+    use_rope_scaling: bool = option(False, "Llama 3's rotary scaling.")
+    rotary_scaling_factor: float | None = option(None, "Factor of that scaling.", gt=0)
+    max_position_embeddings: int | None = option(None, "Longest sequence of the model.", ge=1)
+    add_qkv_bias: bool = option(False, "The query, key and value projections have biases.")
+    qk_layernorm: bool = option(False, "Queries and keys are normalised per head.")
+    untie_embeddings_and_output_weights: bool = option(False, "The output layer has a matrix of its own.")
+    num_experts: int | None = option(None, "Experts of each layer.", ge=1)
+    moe_router_topk: int | None = option(None, "Experts that each token goes to.", ge=1)
+    moe_ffn_hidden_size: int | None = option(None, "Width of an expert.", ge=1)
+
+
+class CheckpointConfig(Section):
+    """Checkpoints"""
+
+    hf_checkpoint: str | None = option(None, "A Hugging Face folder or hub name: tokenizer, shape and weights.")
+    ref_load: str | None = option(
+        None, "Reference and first weights: a torch_dist or Hugging Face folder. Default: --hf-checkpoint."
+    )
+    load: str | None = option(None, "Resume from this folder if it holds a checkpoint.")
+    save: str | None = option(None, "Save checkpoints in this folder. The last round is always saved.")
+    save_interval: int | None = option(None, "Rounds between saves.", ge=1)
+    save_hf: str | None = option(None, "At each save, also export to this folder. It may contain {rollout_id}.")
+    async_save: bool = option(False, "Write checkpoints while the next round generates.")
+    ckpt_step: int | None = option(None, "The round of --load to resume after. Default: the latest.", ge=0)
+    ref_ckpt_step: int | None = option(None, "The round of --ref-load to read. Default: the latest.", ge=0)
+    no_save_optim: bool = option(False, "Save weights only.")
+    no_load_optim: bool = option(False, "Resume with a fresh optimizer.")
