@@ -1,13 +1,15 @@
-"""Workarounds for SGLang 0.5.17. They run in the engine's processes only."""
+"""Workarounds for SGLang 0.5.17."""
 
 import importlib.abc
 import importlib.machinery
 import importlib.util
+import os
 import sys
 import traceback
 import types
 from collections.abc import Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -24,6 +26,28 @@ def allow_running_on_cpu() -> None:
     absent = {name: version for name, version in _GPU_PACKAGES.items() if importlib.util.find_spec(name) is None}
     sys.meta_path.append(_AbsentPackages(absent))
     torch.cuda.synchronize = lambda device=None: None  # /weights_checker calls it on any device
+
+
+def allow_experts_on_cpu() -> None:
+    """SGLang would pick the experts with a GPU kernel, and keep their record in pinned memory."""
+    from sglang.srt.layers.moe import topk
+    from sglang.srt.state_capturer.base import BaseHostCache
+
+    def choose(hidden_states: Any, gating_output: Any, topk: int, renormalize: bool, **_: Any) -> Any:
+        weights, experts = gating_output.float().softmax(-1).topk(topk)
+        return weights / weights.sum(-1, keepdim=True) if renormalize else weights, experts.int()
+
+    def unpinned(*size: Any, pin_memory: bool = False, **options: Any) -> torch.Tensor:
+        return zeros(*size, **options)
+
+    zeros, topk.fused_topk = torch.zeros, choose
+    BaseHostCache.__init__ = mock.patch("torch.zeros", unpinned)(BaseHostCache.__init__)
+
+
+def match_nccl_settings() -> None:
+    """For a trainer, before its first use of NCCL. SGLang turns these off, and the ranks of a group have to agree."""
+    for name in "NCCL_CUMEM_ENABLE", "NCCL_NVLS_ENABLE":
+        os.environ.setdefault(name, "0")
 
 
 def require_admin_key(key: str) -> None:

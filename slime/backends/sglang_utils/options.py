@@ -1,6 +1,7 @@
 """SGLang's command line and environment. Does not import SGLang, which takes many seconds."""
 
 import importlib.util
+import ipaddress
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -21,6 +22,7 @@ def sglang_options(spec: EngineSpec) -> dict[str, list[str]]:
         options["disable_overlap_schedule"] = ""
     else:
         options["load_format"] = "dummy"  # a sync precedes the first request, so reading weights would be wasted
+        options["moe_runner_backend"] = "triton"  # the others rearrange the experts' weights
         options["mem_fraction_static"] = "0.97"  # out of the way: max_total_tokens sizes the cache
         if not any(re.fullmatch(r"cuda_graph_(max_)?bs(_decode)?", name) for name in spec.sglang_options):
             options["cuda_graph_max_bs_decode"] = str(min(spec.max_running_requests, _LARGEST_GRAPH_BATCH))
@@ -43,9 +45,14 @@ def sglang_options(spec: EngineSpec) -> dict[str, list[str]]:
 
 
 def sglang_environment(spec: EngineSpec, host: str) -> dict[str, str]:
-    environment = {"SGLANG_HOST_IP": host, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    environment = {"SGLANG_HOST_IP": host, "GLOO_SOCKET_IFNAME": "lo"}
+    if ipaddress.ip_address(host).is_loopback:  # else a broadcast has to reach it from another node
+        environment["NCCL_SOCKET_IFNAME"] = "lo"
     if spec.device == "cpu":
-        return environment | {"SGLANG_USE_CPU_ENGINE": "1"}
+        # Without a list of cores, SGLang wants a NUMA node for each rank. It binds threads only with its own kernels.
+        cores = {"SGLANG_CPU_OMP_THREADS_BIND": "|".join(map(str, range(spec.tp_size)))} if spec.tp_size > 1 else {}
+        return environment | cores | {"SGLANG_USE_CPU_ENGINE": "1"}
+    environment["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] = "false"  # trainers take their share at their own pace
     # Speculation compiles a few small functions, and torch would keep a worker for each core ever after.
     environment["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     if spec.releases_memory:

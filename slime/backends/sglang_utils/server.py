@@ -11,6 +11,7 @@ def apply_workarounds() -> None:
     compat.hide_megatron()
     if os.environ.get("SGLANG_USE_CPU_ENGINE") == "1":
         compat.allow_running_on_cpu()
+        compat.allow_experts_on_cpu()
 
 
 def serve() -> None:
