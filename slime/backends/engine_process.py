@@ -41,11 +41,11 @@ class EngineProcess:
         self._folder = tempfile.mkdtemp(prefix="slime-", dir="/tmp")  # private, and short enough for a socket
         port, self._port_holder = _reserve_port(host)
         self.address = EngineAddress(
-            name, f"http://{host}:{port}", f"{self._folder}/door", secrets.token_hex(16), log_path
+            name, f"http://{host}:{port}", f"{self._folder}/door", secrets.token_hex(16), log_path, spec.tp_size
         )
         if spec.kind == "sglang":
             module, options, defaults = "sglang_utils.server", sglang_options(spec), sglang_environment(spec, host)
-            # Its one rank meets nobody, and torch's TCP store would listen on every interface.
+            # Its ranks share a node, and torch's TCP store would listen on every interface.
             defaults["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{self._folder}/store"
         else:
             module, options, defaults = "embedded", spec.common_options(), _EMBEDDED_ENVIRONMENT

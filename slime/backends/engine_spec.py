@@ -46,6 +46,7 @@ class EngineSpec:
 class EngineAddress:
     name: str
     url: str
-    door: str  # a socket path, so it works on the engine's node only
+    door: str  # with a rank after it, a socket path; so it works on the engine's node only
     admin_key: str = field(repr=False)
     log_path: Path
+    tp_size: int = 1

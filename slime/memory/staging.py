@@ -19,22 +19,23 @@ ALIGNMENT = 256
 class Staging:
     bytes: torch.Tensor
     handle: dict[str, Any]  # JSON, for `open_staging`
+    is_own: bool = False
     owner: SharedBuffer | None = None
 
 
-def create_staging(nbytes: int, on_card: bool, pin: bool) -> Staging:
+def create_staging(nbytes: int, on_card: bool) -> Staging:
     if on_card:
         block, handle = cuda_ipc.export_block(nbytes)
-        return Staging(block, {"cuda": handle, "nbytes": nbytes})
-    buffer = SharedBuffer(nbytes, pin)
+        return Staging(block, {"cuda": handle, "nbytes": nbytes}, True)
+    buffer = SharedBuffer(nbytes, pin=False)
     # The id tells this area from an earlier one that had the same path.
-    return Staging(buffer.bytes, {"path": buffer.path, "pin": pin, "id": os.urandom(8).hex()}, buffer)
+    return Staging(buffer.bytes, {"path": buffer.path, "id": os.urandom(8).hex()}, True, buffer)
 
 
 def open_staging(handle: dict[str, Any]) -> Staging:
     if "cuda" in handle:
         return Staging(cuda_ipc.open_block(handle["cuda"], handle["nbytes"]), handle)
-    return Staging(open_shared_buffer(handle["path"], handle["pin"]), handle)
+    return Staging(open_shared_buffer(handle["path"], pin=False), handle)
 
 
 def staged_views(staging: Staging, dtype: torch.dtype, shapes: Sequence[Sequence[int]]) -> list[torch.Tensor]:

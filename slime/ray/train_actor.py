@@ -3,7 +3,7 @@
 import os
 import time
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from slime.backends.engine_client import EngineClient
 from slime.backends.engine_spec import EngineAddress
@@ -12,12 +12,13 @@ from slime.core.errors import RunError
 from slime.memory.readings import SelfReport
 from slime.memory.sizes import Placement
 from slime.models.sources import ModelSources
-from slime.models.weight_map import hf_shapes
 from slime.ray.placement_group import Workplace
 from slime.transport import Ticket
+from slime.weight_sync.outcomes import attempt
+from slime.weight_sync.proof import Sent
 
 if TYPE_CHECKING:
-    from slime.weight_sync.sender import WeightSender
+    from slime.weight_sync.source import WeightSource
 
 
 class TrainRayActor:
@@ -26,12 +27,14 @@ class TrainRayActor:
         import torch
 
         import slime.backends.megatron_utils.trainer  # noqa: F401 (slow, and all ranks can do it at once)
+        from slime.backends.sglang_utils.compat import match_nccl_settings
 
+        if config.engine.rollout_engine == "sglang" and not config.cluster.colocate:
+            match_nccl_settings()
         self._config, self._sources, self._rank = config, sources, rank
         self._device = torch.device("cpu" if config.device == "cpu" else "cuda:0")
         self._timeout = timedelta(minutes=config.cluster.distributed_timeout_minutes)
-        self.engines: list[EngineClient] = []
-        self._sender: WeightSender | None = None
+        self._source: WeightSource | None = None
         self._is_built = False
 
     def open_store(self, host: str) -> int:
@@ -61,15 +64,40 @@ class TrainRayActor:
         self.trainer.build(rounds)
         self._is_built = True
 
-    def connect_engines(self, engines: list[EngineAddress]) -> None:
-        """`engines` are those that get their weights from this trainer."""
+    def connect_engine(self, engine: EngineAddress | None, rank: int) -> None:
+        """If colocated, `rank` of `engine` shares this trainer's card."""
+        from slime.weight_sync.broadcaster import Broadcaster
         from slime.weight_sync.sender import WeightSender
+        from slime.weight_sync.source import WeightSource
 
-        self.engines = [EngineClient(address, self._timeout.total_seconds()) for address in engines]
-        if engines:
-            cluster, shapes = self._config.cluster, hf_shapes(self._sources.shape)
-            views = {part.name: view for share in self.trainer.weight_shares() for part, view in share.views.items()}
-            self._sender = WeightSender(views, shapes, cluster.update_weight_buffer_size, same_card=cluster.colocate)
+        # A hung engine must be given up before the other trainers give this one up.
+        self.engine = EngineClient(engine, self._timeout.total_seconds() / 2) if engine else None
+        self._engine_rank = rank
+        if self._source is None:
+            self._source = WeightSource(self.trainer.weight_shares(), self._config.cluster.update_weight_buffer_size)
+            self._sender, self._broadcaster = WeightSender(self._source), Broadcaster(self._source)
+
+    def first_weights(self) -> str | None:
+        """The Hugging Face folder whose weights the policy should have started with, unless --load gave it others."""
+        sources = self._sources
+        return str(sources.hf_folder) if sources.policy in (sources.hf_folder, sources.reference) else None
+
+    def sync(self, version: int) -> str | RunError:
+        """To colocated engines. Returns the checksum of the weights."""
+        return attempt(self._sender.send, self.engine, version, self._engine_rank)
+
+    def offer_broadcast(self, host: str) -> tuple[int, dict[str, Any], int]:
+        """For the first trainer. Returns the port of a new meeting point, and `Broadcaster.offer`."""
+        from slime.backends.megatron_utils.process_group import open_store
+
+        self._meeting_point = open_store(host, 1, self._timeout)
+        return self._meeting_point.port, *self._broadcaster.offer()
+
+    def join_broadcast(self, meeting: dict[str, Any]) -> RunError | None:
+        return attempt(self._broadcaster.join, meeting)
+
+    def broadcast(self) -> Sent | RunError:
+        return attempt(self._broadcaster.send)
 
     def train(self, rollout_id: int, ticket: Ticket) -> tuple[list[dict[str, float]], float]:
         """Returns the metrics of each step, and the seconds that the batch took to arrive."""
@@ -85,10 +113,6 @@ class TrainRayActor:
                 f"The card ran out of memory in round {rollout_id}. Lower --max-tokens-per-gpu, or add "
                 f"--recompute-granularity full, or end what else uses the card.\n{error}"
             ) from None
-
-    def sync(self, version: int) -> list[str]:
-        """Returns the checksum of each of its engines."""
-        return [self._sender.send(engine, version) for engine in self.engines] if self._sender else []
 
     def wake(self) -> None:
         self.trainer.wake()
@@ -113,8 +137,7 @@ class TrainRayActor:
 
         allocated, on_card = settled_allocator_bytes(), self._device.type == "cuda"
         movable = self.trainer.movable_bytes if self._is_built else 0
-        staging = self._sender.staging.bytes if self._sender else None
-        staged = staging.nbytes if staging is not None and staging.is_cuda else 0
+        staged = self._source.card_bytes if self._source else 0
         return SelfReport(
             pid=os.getpid(),
             allocated=allocated,

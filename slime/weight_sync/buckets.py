@@ -1,20 +1,20 @@
-"""Cuts a model's weights into buckets that fit the staging area."""
+"""Cuts a trainer's weights into buckets that fit the staging area."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from slime.core.units import round_up
 from slime.memory.staging import ALIGNMENT
+from slime.models.weight_map import Part
 
 
 @dataclass(frozen=True)
 class Piece:
-    """Consecutive elements of one Hugging Face tensor, as a view of the trainer's weights."""
+    """A box of a Hugging Face tensor, as a view of the trainer's weights."""
 
-    name: str
-    start: int
+    part: Part
     view: torch.Tensor
 
     @property
@@ -22,7 +22,7 @@ class Piece:
         return round_up(self.view.nbytes, ALIGNMENT)
 
 
-def cut_into_buckets(views: Mapping[str, torch.Tensor], limit: int) -> list[list[Piece]]:
+def cut_into_buckets(views: Mapping[Part, torch.Tensor], limit: int) -> list[list[Piece]]:
     """A bucket exceeds `limit` only if a single slice along a view's first axis does."""
     buckets: list[list[Piece]] = []
     room = 0
@@ -35,9 +35,11 @@ def cut_into_buckets(views: Mapping[str, torch.Tensor], limit: int) -> list[list
     return buckets
 
 
-def _pieces(views: Mapping[str, torch.Tensor], limit: int) -> Iterator[Piece]:
-    for name, view in views.items():
-        slice_size = view[0].numel()
+def _pieces(views: Mapping[Part, torch.Tensor], limit: int) -> Iterator[Piece]:
+    for part, view in views.items():
+        rows = part.shape[0] // len(view)  # of a slice, which may be a group of heads
         step = max(1, limit // ALIGNMENT * ALIGNMENT // view[0].nbytes) if view.dim() > 1 else len(view)
         for first in range(0, len(view), step):
-            yield Piece(name, first * slice_size, view[first : first + step])
+            slices = view[first : first + step]
+            offset, shape = (part.offset[0] + first * rows, *part.offset[1:]), (len(slices) * rows, *part.shape[1:])
+            yield Piece(replace(part, offset=offset, shape=shape), slices)

@@ -1,72 +1,88 @@
-"""Sends a trainer's weights to the engines of its node, and proves that they arrived."""
+"""Sends the weights to colocated engines: each trainer serves the engine's rank on its card, from its staging area."""
 
-import hashlib
-import uuid
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
+import torch.distributed as dist
 
 from slime.backends.door.outside import Conversation
 from slime.backends.engine_client import EngineClient
 from slime.core.errors import RunError
-from slime.memory.fingerprint import word_sums
-from slime.memory.staging import create_staging, staged_views
-from slime.weight_sync.buckets import cut_into_buckets
+from slime.weight_sync.outcomes import attempt, settled
+from slime.weight_sync.proof import Arrived, Sent, prove
+from slime.weight_sync.source import WeightSource, exchange
+
+T = TypeVar("T")
 
 
 class WeightSender:
-    """`views` are live views of the weights, by Hugging Face name. Read in order, each gives a tensor of `shapes`."""
-
-    def __init__(
-        self,
-        views: Mapping[str, torch.Tensor],
-        shapes: Mapping[str, Sequence[int]],
-        buffer_bytes: int,
-        same_card: bool,
-    ) -> None:
-        buckets = cut_into_buckets(views, buffer_bytes)
-        self._pieces = [piece for bucket in buckets for piece in bucket]
-        first = self._pieces[0].view
-        self._on_gpu = first.is_cuda
-        size = max(sum(piece.staged_bytes for piece in bucket) for bucket in buckets)
-        self.staging = create_staging(size, on_card=first.is_cuda and same_card, pin=first.is_cuda)
-        sources = [[piece.view for piece in bucket] for bucket in buckets]
-        self._copies = [
-            list(zip(staged_views(self.staging, first.dtype, [view.shape for view in bucket]), bucket, strict=True))
-            for bucket in sources
-        ]
-        self._id = uuid.uuid4().hex
-        self._manifest = {
-            "sender_id": self._id,
-            "staging": self.staging.handle,
-            "dtype": str(first.dtype).removeprefix("torch."),
-            "shapes": {name: list(shape) for name, shape in shapes.items()},
-            "buckets": [[(piece.name, piece.start, list(piece.view.shape)) for piece in bucket] for bucket in buckets],
-        }
+    def __init__(self, source: WeightSource) -> None:
+        self._source = source
 
     @torch.no_grad()
-    def send(self, engine: EngineClient, version: int) -> str:
-        """The engine's weights must be resumed, and no request may come meanwhile. Returns a checksum of them."""
-        engine.flush_cache()  # SGLang would go on using prefixes that the old weights computed
-        with engine.visits(draft=False, weight_version=str(version)) as conversations:
-            target = next(conversation for conversation in conversations if conversation.role == "target")
-            if target.ask("prepared_for") != self._id:
-                target.ask("prepare", **self._manifest)
-            self._copy(target)
-            target.begin("fingerprints")
-            sent = word_sums([piece.view for piece in self._pieces])
-            arrived = target.result()
-            if wrong := [piece.name for piece, a, b in zip(self._pieces, sent, arrived, strict=True) if a != b]:
-                raise RunError(
-                    f"Sync {version} did not arrive: in {engine.address.name}, {wrong[0]} and {len(wrong) - 1} "
-                    "other pieces differ from the trainer's."
-                )
-        return hashlib.blake2b(str(arrived).encode(), digest_size=8).hexdigest()
+    def send(self, engine: EngineClient | None, version: int, rank: int = 0) -> str:
+        """All trainers call this together, each with the engine and the `rank` of it that shares its card, if any.
 
-    def _copy(self, target: Conversation) -> None:
-        for index, copies in enumerate(self._copies):
-            for staged, source in copies:
-                staged.copy_(source, non_blocking=True)
-            if self._on_gpu:
+        The engines' weights must be resumed, and no request may come meanwhile. Returns a checksum of them.
+        If an engine fails, all trainers raise at the same step, so their process groups stay usable.
+        """
+        leader, door, target = engine if rank == 0 else None, None, None
+        with contextlib.ExitStack() as stack:
+
+            def listen() -> bool:
+                nonlocal door
+                if leader:
+                    leader.flush_cache()  # SGLang would go on using prefixes that the old weights computed
+                door = stack.enter_context(engine.doorstep(rank)) if engine else None
+                return door is not None
+
+            def knock() -> None:
+                nonlocal target
+                if leader and door:
+                    target = door.admit(stack.enter_context(leader.knock(door, draft=False)))
+
+            def prepare() -> None:
+                nonlocal target
+                target = target or (door.admit() if door else None)
+                if target and target.ask("prepared_for") != self._source.id:
+                    manifest = self._source.manifest([0] * len(self._source.buckets))
+                    target.ask("prepare", staging=self._source.staging.handle, **manifest)
+
+            has_engine = _together(listen)
+            _together(knock)  # only the leader would notice at once that the engine is dead
+            _together(prepare)
+            reports = _together(lambda: (engine.address.name if engine else "", *self._copy(target, has_engine)))
+        engines: dict[str, list[Arrived]] = {}
+        for name, _, arrived in reports:
+            if name:
+                engines.setdefault(name, []).append(arrived)
+        checksum = prove(version, [sent for _, sent, _ in reports], engines)
+        if leader:
+            leader.name_version(version)
+        return checksum
+
+    def _copy(self, target: Conversation | None, has_engine: list[bool]) -> tuple[Sent, Arrived]:
+        source, failure = self._source, None
+        is_wanted = [any(has_engine[rank] for rank in members) for members in source.members]
+        for index, bucket in enumerate(source.buckets):
+            if not is_wanted[bucket.share]:
+                continue
+            source.pack(index)
+            if len(members := source.members[bucket.share]) > 1:
+                staged = source.staging.bytes[: bucket.nbytes]
+                dist.broadcast(staged, members[bucket.holder], source.groups[bucket.share])
+            if source.on_card:
                 torch.cuda.synchronize()
-            target.ask("copy_bucket", index=index)
+            if target and not failure:  # after one, the other trainers still need this one's buckets
+                failure = attempt(target.ask, "copy_bucket", index=index)
+        if isinstance(failure, RunError):
+            raise failure
+        if target:
+            target.begin("fingerprints")
+        return source.sums(), target.result() if target else []
+
+
+def _together(step: Callable[[], T]) -> list[T]:
+    return settled(exchange(attempt(step)))

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import requests
 import torch
@@ -10,7 +11,9 @@ from transformers import AutoModelForCausalLM
 
 from slime.backends.engine_client import EngineClient
 from slime.backends.engine_process import EngineProcess
+from slime.models.weight_map import Part
 from slime.weight_sync.sender import WeightSender
+from slime.weight_sync.source import WeightSource
 
 PROMPT = [5, 300, 17, 260, 411, 98, 333]
 # More than one thread gains a tiny model nothing.
@@ -87,8 +90,15 @@ def weights_of(model):
     return {name: weight.data for name, weight in model.named_parameters()}
 
 
-def sender_of(weights, buffer_bytes=1 << 20):
-    return WeightSender(weights, {name: weight.shape for name, weight in weights.items()}, buffer_bytes, False)
+def source_of(weights, buffer_bytes=1 << 20, shapes=None):
+    """As one trainer with the whole model. `shapes` are those of the tensors whose views have another."""
+    shapes = {name: tuple(weight.shape) for name, weight in weights.items()} | (shapes or {})
+    views = {Part(name, shape, (0,) * len(shape), shape): weights[name] for name, shape in shapes.items()}
+    return WeightSource([SimpleNamespace(views=views, group=None)], buffer_bytes)
+
+
+def sender_of(weights, buffer_bytes=1 << 20, shapes=None):
+    return WeightSender(source_of(weights, buffer_bytes, shapes))
 
 
 def expected_log_probs(model, prompt, output, temperature=1.0):

@@ -5,7 +5,6 @@ import torch
 
 from slime.backends.engine_client import CACHES, WEIGHTS, EngineClient
 from slime.core.errors import RunError
-from slime.weight_sync.sender import WeightSender
 from tests.engines.harness import log_prob_gap, perturbed, sender_of, weights_of
 
 KEY = "model.layers.3.self_attn.k_proj.weight"
@@ -36,8 +35,8 @@ def test_rounds_of_release_resume_and_sync(engine, tiny_model):
     for version in range(3):
         model.get_parameter(KEY).mul_(1.5)
         engine.client.release()
-        with engine.client.visits(draft=True) as conversations:  # the guard asks a released engine too
-            assert [(visit.role, visit.ask("allocator_bytes")) for visit in conversations] == [("target", 0)]
+        assert engine.client.allocator_bytes() == [0]  # the guard asks a released engine too
+        assert engine.client.audit_draft() is None
         engine.client.resume(WEIGHTS)
         checksums.add(sender.send(engine.client, version))
         engine.client.resume(CACHES)
@@ -52,8 +51,7 @@ def test_strided_views(engine, tiny_model):
     weights = weights_of(model)
     interleaved = torch.zeros(2, 96, 64)
     interleaved[:, 32:64] = weights[KEY].view(2, 32, 64)
-    shapes = {name: weight.shape for name, weight in weights.items()}
-    WeightSender(weights | {KEY: interleaved[:, 32:64]}, shapes, 10_000, False).send(engine.client, 1)
+    sender_of(weights | {KEY: interleaved[:, 32:64]}, 10_000, {KEY: (64, 64)}).send(engine.client, 1)
     assert log_prob_gap(model, engine.generate(temperature=1)) < 1e-4
 
 
@@ -72,7 +70,7 @@ def test_two_senders_take_turns(engine, tiny_model):
         ({"model.norm.weight": torch.zeros(65)}, r"model.norm.weight is sent as \[65\]"),
         ({KEY: torch.zeros(64, 32)}, r"k_proj.weight is sent as \[64, 32\]"),
         ({KEY: None}, "rows for model.layers.3.self_attn"),
-        ({"model.embed_tokens.weight": torch.zeros(499, 64)}, "499 rows for .*, which has 500"),
+        ({"model.embed_tokens.weight": torch.zeros(499, 64)}, r"sent as \[499, 64\] .* is \[500, 64\]"),
     ],
     ids=["unknown", "too long", "too narrow", "missing", "short vocabulary"],
 )
@@ -93,7 +91,7 @@ def test_a_sync_in_another_dtype(engine, reference):
 
 def test_a_sync_that_does_not_arrive_is_noticed(engine, tiny_model):
     sender = sender_of(weights_of(perturbed(tiny_model, 5)), 50_000)
-    sender._copies[3].pop()  # the engine copies stale bytes for this piece
+    sender._source._copies[3].pop()  # the engine copies stale bytes for this piece
     with pytest.raises(RunError, match="Sync 55 did not arrive"):
         sender.send(engine.client, 55)
     assert engine.client.get("model_info")["weight_version"] != "55"

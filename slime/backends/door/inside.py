@@ -4,11 +4,13 @@ import os
 import socket
 import traceback
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 
 from slime.backends.door.receiver import WeightReceiver
+from slime.backends.door.scramble import scramble, unrestored
 from slime.backends.door.wire import Wire
 from slime.backends.lifeline import DOOR_VARIABLE
 from slime.core.errors import RunError
@@ -20,23 +22,23 @@ _receiver = WeightReceiver()  # outlives a visit, so that the staging area is op
 
 @torch.no_grad()
 def visit(
-    model: torch.nn.Module, role: str, loose_tensors: Mapping[str, torch.Tensor] | None = None, released: bool = False
+    model: torch.nn.Module,
+    role: str,
+    loose_tensors: Mapping[str, torch.Tensor] | None = None,
+    released: bool = False,
+    rank: int = 0,
 ) -> None:
     """Serves one caller. Never raises: in SGLang that would kill the server. `loose_tensors` are audited too."""
     commands: dict[str, Callable[..., Any]] = {"allocator_bytes": settled_allocator_bytes}
     if role == "draft":  # no command writes to a draft
         commands["audit"] = lambda borrowed: _audit(model, set(borrowed), loose_tensors or {})
     else:
-        commands |= {
-            "addresses": lambda: [weight.data_ptr() for weight in model.parameters()],
-            "prepared_for": lambda: _receiver.sender_id,
-            "prepare": lambda **manifest: _receiver.prepare(model, **manifest),
-            "copy_bucket": _refuse_write if released else _receiver.copy_bucket,
-            "fingerprints": lambda: _receiver.fingerprints(model),
-        }
+        commands["addresses"] = lambda: [weight.data_ptr() for weight in model.parameters()]
+        syncing = _sync_commands(model)
+        commands |= dict.fromkeys(syncing, _refuse_sync) if released else syncing
     wire = Wire(connection := socket.socket(socket.AF_UNIX))
     try:
-        connection.connect(os.environ[DOOR_VARIABLE])
+        connection.connect(f"{os.environ[DOOR_VARIABLE]}{rank}")
         wire.send({"result": role})
         while (message := wire.receive()) is not None:
             wire.send(_answer(commands, message))
@@ -44,6 +46,23 @@ def visit(
         traceback.print_exc()  # the caller is gone, and has its own error to report
     finally:
         wire.close()
+
+
+def _sync_commands(model: torch.nn.Module) -> dict[str, Callable[..., Any]]:
+    def receive() -> Any:
+        _receiver.receive()
+        return _receiver.fingerprints(model)
+
+    return {
+        "prepared_for": lambda: _receiver.sender_id,
+        "prepare": partial(_receiver.prepare, model),
+        "copy_bucket": _receiver.copy_bucket,
+        "fingerprints": partial(_receiver.fingerprints, model),
+        "join": _receiver.join,
+        "receive": receive,
+        "scramble": partial(scramble, model),
+        "unrestored": partial(unrestored, model),
+    }
 
 
 def _answer(commands: Mapping[str, Callable[..., Any]], message: dict[str, Any]) -> dict[str, Any]:
@@ -55,7 +74,7 @@ def _answer(commands: Mapping[str, Callable[..., Any]], message: dict[str, Any])
         return {"error": traceback.format_exc()}
 
 
-def _refuse_write(index: int) -> None:
+def _refuse_sync(**_: Any) -> None:
     raise RunError("The weights are released. Resume them before a sync.")
 
 

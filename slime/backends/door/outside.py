@@ -5,6 +5,7 @@ import errno
 import os
 import select
 import socket
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any
@@ -60,25 +61,36 @@ class Doorstep(contextlib.AbstractContextManager["Doorstep"]):
             raise RunError(f"{engine_name} has stopped, or runs on another node: {path}: {error.strerror}.") from error
         self._listener.listen()
 
+    def admit(self, request: Future[Any] | None = None) -> Conversation:
+        """Ends the last visit, and waits for the next. Whoever knocked has the `request`."""
+        if self._wire:
+            self._wire.close()
+        deadline = time.monotonic() + self._timeout
+        while not select.select([self._listener], [], [], 0.05)[0]:
+            if request and request.done():
+                request.result()
+                raise RunError(f"{self._engine_name} reported success, but never ran slime's weight loader.")
+            if time.monotonic() > deadline:
+                raise RunError(f"{self._engine_name} did not take a call within {self._timeout:.0f} s. See its log.")
+        connection, _ = self._listener.accept()
+        connection.settimeout(self._timeout)
+        self._wire = Wire(connection)
+        return Conversation(self._wire, self._engine_name)
+
     def conversations(self, request: Future[Any]) -> Iterator[Conversation]:
         """Ends after the target's visit, which is the last."""
-        while True:
-            while not select.select([self._listener], [], [], 0.05)[0]:
-                if request.done():  # it has its own deadline
-                    request.result()
-                    raise RunError(f"{self._engine_name} reported success, but never ran slime's weight loader.")
-            connection, _ = self._listener.accept()
-            connection.settimeout(self._timeout)
-            self._wire = Wire(connection)
-            conversation = Conversation(self._wire, self._engine_name)
+        while (conversation := self.admit(request)).role != "target":
             yield conversation
-            self._wire.close()
-            if conversation.role == "target":
-                return
+        yield conversation
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
+        if self._listener.fileno() < 0:
+            return
         if self._wire:
             self._wire.close()
         self._listener.close()
         with contextlib.suppress(FileNotFoundError):  # a dying engine removes its folder
             os.unlink(self._path)
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

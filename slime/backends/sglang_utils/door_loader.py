@@ -9,7 +9,8 @@ from slime.backends.sglang_utils.compat import draft_token_maps
 
 
 def enter(model: torch.nn.Module, _named_tensors: Any) -> None:
+    rank = torch.distributed.get_rank()  # an engine has no ranks but those of its tensor parallelism
     if "Eagle3" in type(model).__name__:
-        visit(model, "draft", draft_token_maps(model))
+        visit(model, "draft", draft_token_maps(model), rank=rank)
     else:
-        visit(model, "target")
+        visit(model, "target", rank=rank)
