@@ -11,8 +11,10 @@ from slime.core.errors import RunError, UsageError
 
 _COMMANDS = {
     "train": "Train a model.",
+    "train-async": "Train a model, generating the next round meanwhile.",
     "plan": "Say whether a job fits in memory.",
     "convert-hf-to-torch-dist": "Convert a Hugging Face model to Megatron's format.",
+    "convert-torch-dist-to-hf": "Convert a checkpoint to a Hugging Face model.",
     "make-random-checkpoint": "Write a model with random weights.",
 }
 

@@ -9,7 +9,8 @@ from slime.config.section import flag_name
 from slime.config.sections import ModelConfig
 from slime.config.shape import checked_shape
 from slime.core.errors import UsageError
-from slime.models.checkpoint_folder import latest_iteration
+from slime.models.checkpoint_folder import discard_unfinished, latest_iteration
+from slime.models.durable_files import check_writable
 from slime.models.hf_weights import HuggingFaceWeights
 from slime.models.hub import model_folder
 
@@ -31,6 +32,7 @@ def main(argv: list[str]) -> int:
     if not (flags.hf_checkpoint and flags.save):
         raise UsageError(f"Give both --hf-checkpoint and --save. Usage: {_USAGE}")
     root = Path(flags.save).expanduser()
+    check_writable(root, "--save")
     if latest_iteration(root) is not None:
         raise UsageError(f"--save {root} already holds a checkpoint. Remove it, or name another folder.")
     folder = model_folder(flags.hf_checkpoint, "--hf-checkpoint")
@@ -43,5 +45,7 @@ def main(argv: list[str]) -> int:
         convert_hf_to_torch_dist(source, shape, "float32" if sections["training"].fp32 else "bfloat16", root)
     except OSError as error:
         raise UsageError(f"Cannot write {root}: {error}. Make room, or name another folder.") from None
+    finally:
+        discard_unfinished(root)
     print(f"Wrote {shape.parameter_count:,} parameters to {root}. Train from them with --ref-load {root}")
     return 0

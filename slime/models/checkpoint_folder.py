@@ -1,12 +1,11 @@
 """The folders and small files of a Megatron checkpoint. Needs no torch."""
 
 import json
-import os
-import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from slime.core.errors import UsageError
+from slime.models.durable_files import discard, make_folder, replace_folder, sync_folder, write_durably
 
 FORMAT_VERSION = 1
 RELEASE = "release"
@@ -18,6 +17,8 @@ _MANIFEST = "slime.json"
 class Manifest:
     dtype: str
     optimizer_steps: int | None = None  # None if the optimizer was not saved
+    trainers: int | None = None  # how many saved their generators
+    vocab_size: int | None = None  # without padding
     format_version: int = FORMAT_VERSION
 
 
@@ -48,6 +49,17 @@ def torch_dist_folder(path: Path) -> Path | None:
     return folder
 
 
+def chosen_folder(root: Path, iteration: int, flag: str) -> Path:
+    folder = iteration_folder(root, iteration)
+    if not (folder / ".metadata").is_file():
+        names = (path.parent.name.removeprefix("iter_") for path in root.glob("iter_*/.metadata"))
+        saved = ", ".join(map(str, sorted(int(name) for name in names if name.isdecimal()))) or "none"
+        raise UsageError(
+            f"{flag} {iteration}: {root} holds no such round. Leave it out, or name a saved one ({saved})."
+        )
+    return folder
+
+
 def read_manifest(folder: Path) -> Manifest | None:
     """None for a checkpoint that another program wrote."""
     path = folder / _MANIFEST
@@ -66,19 +78,26 @@ def unfinished_folder(root: Path, iteration: int | str) -> Path:
     return iteration_folder(root, iteration).with_suffix(".unfinished")
 
 
+def discard_unfinished(root: Path) -> None:
+    for folder in *root.glob("iter_*.unfinished"), unfinished_folder(root, RELEASE):
+        discard(folder)
+
+
+def begin_checkpoint(root: Path, iteration: int | str) -> None:
+    discard_unfinished(root)
+    make_folder(unfinished_folder(root, iteration))
+
+
 def publish(root: Path, iteration: int | str, manifest: Manifest) -> None:
     """The tracker changes last, so a crash at any point leaves the previous checkpoint in force."""
-    unfinished, final = unfinished_folder(root, iteration), iteration_folder(root, iteration)
+    unfinished = unfinished_folder(root, iteration)
     write_durably(unfinished / _MANIFEST, json.dumps(asdict(manifest)).encode())
-    if final.exists():  # a crash came between this rename and the tracker
-        shutil.rmtree(final)
-    unfinished.rename(final)
-    write_durably(root / f"{_TRACKER}.new", str(iteration).encode())
-    os.replace(root / f"{_TRACKER}.new", root / _TRACKER)
+    replace_folder(unfinished, iteration_folder(root, iteration))
+    set_latest_iteration(root, iteration)
 
 
-def write_durably(path: Path, content: bytes) -> None:
-    with path.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
+def set_latest_iteration(root: Path, iteration: int | str) -> None:
+    draft = root / f"{_TRACKER}.new"
+    write_durably(draft, str(iteration).encode())
+    draft.replace(root / _TRACKER)
+    sync_folder(root)

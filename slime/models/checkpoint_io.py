@@ -3,30 +3,31 @@
 import json
 import math
 import operator
-import shutil
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
 
 from slime.config.shape import ModelShape
-from slime.core.errors import UsageError
-from slime.models.checkpoint_folder import RELEASE, Manifest, publish, torch_dist_folder, unfinished_folder
-from slime.models.hf_weights import HuggingFaceWeights
-from slime.models.torch_dist import (
-    Box,
-    Record,
-    TorchDistReader,
-    io_threads,
-    write_boxes,
-    write_index,
-    write_shared_object,
+from slime.models.checkpoint_folder import (
+    RELEASE,
+    Manifest,
+    begin_checkpoint,
+    publish,
+    torch_dist_folder,
+    unfinished_folder,
 )
-from slime.models.weight_map import Weight, model_weights
+from slime.models.durable_files import write_durably
+from slime.models.hf_weights import HuggingFaceWeights
+from slime.models.torch_dist import Box, Record, io_threads, write_boxes, write_index, write_object
+from slime.models.torch_dist_index import TorchDistIndex
+from slime.models.torch_dist_reader import read_boxes
+from slime.models.weight_map import Block, Weight, model_weights
 
+_PIECE_VALUES = 1 << 22
 _BACKENDS = {
     "sharded_backend": "torch_dist",
     "sharded_backend_version": 1,
@@ -43,12 +44,10 @@ def load_weights(path: Path, shape: ModelShape, tensors: Mapping[Weight, torch.T
         for weight, tensor in tensors.items():
             source.read_into(weight, tensor)
         return
-    reader = TorchDistReader(folder)
-    boxes = []
-    for weight, tensor in tensors.items():
-        _check_stored_shape(reader, weight)
-        boxes += boxes_of(weight, tensor.view(-1), padded=False)
-    reader.read_into(boxes)
+    index = TorchDistIndex(folder)
+    index.check(shape)
+    flats = ((index.as_stored(weight), tensor.view(-1)) for weight, tensor in tensors.items())
+    read_boxes(index, (box for weight, flat in flats for box in boxes_of(weight, flat, padded=False)))
 
 
 def boxes_of(
@@ -73,10 +72,17 @@ def boxes_of(
         first += size
 
 
-def begin_checkpoint(root: Path, iteration: int | str) -> None:
-    folder = unfinished_folder(root, iteration)
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
+def row_pieces(weight: Weight) -> Iterator[Weight]:
+    """`weight` as small ones of one block each. A block in which several tensors alternate stays whole."""
+    for block in weight.blocks:
+        (rows, *columns), (part, *others) = block.shape, block.parts
+        step = rows if others else max(1, _PIECE_VALUES // math.prod(columns))
+        for start in range(0, rows, step):
+            shape, offset = (min(step, rows - start), *columns), list(block.stored_offset)
+            offset[-len(shape)] += start
+            unpadded = len(range(part.shape[0])[start : start + step])
+            own = replace(part, offset=(part.offset[0] + start, *part.offset[1:]), shape=(unpadded, *columns))
+            yield replace(weight, shape=shape, blocks=(block if others else Block(shape, tuple(offset), (own,)),))
 
 
 def write_files(root: Path, iteration: int | str, rank: int, files: Sequence[Iterable[Box]]) -> list[Record]:
@@ -90,24 +96,18 @@ def finish_checkpoint(
     root: Path, iteration: int | str, records: list[Record], shape: ModelShape, manifest: Manifest
 ) -> None:
     folder = unfinished_folder(root, iteration)
-    # Megatron's loader asks for Transformer Engine's extra state of each product, though it is empty.
-    extra_state = [
-        f"{weight.key.removesuffix('weight')}_extra_state/shard_{weight.layer}_{shape.num_layers}"
-        for weight in model_weights(shape)
-        if weight.layer is not None and len(weight.shape) == 2
-    ]
-    write_index(folder, records + write_shared_object(folder / "__0_objects.distcp", extra_state, [None]))
+    write_index(folder, records + write_object(folder / "__0_objects.distcp", [None], _extra_state_keys(shape)))
     args = Namespace(**asdict(shape), padded_vocab_size=shape.padded_vocab_size())
     args.num_experts = shape.num_experts or None
     args.tensor_model_parallel_size = args.pipeline_model_parallel_size = 1
     number = 0 if iteration == RELEASE else iteration
-    torch.save({"args": args, "iteration": number, "checkpoint_version": 3.0}, folder / "common.pt")
-    (folder / "metadata.json").write_text(json.dumps(_BACKENDS))
-    publish(root, iteration, manifest)
+    write_object(folder / "common.pt", {"args": args, "iteration": number, "checkpoint_version": 3.0})
+    write_durably(folder / "metadata.json", json.dumps(_BACKENDS).encode())
+    publish(root, iteration, replace(manifest, vocab_size=shape.vocab_size))
 
 
 def convert_hf_to_torch_dist(source: HuggingFaceWeights, shape: ModelShape, dtype: str, root: Path) -> None:
-    """Holds one parameter for each thread, never the model."""
+    """Holds a few rows for each thread, never the model."""
 
     def boxes(weights: list[Weight]) -> Iterator[Box]:
         for weight in weights:
@@ -118,17 +118,19 @@ def convert_hf_to_torch_dist(source: HuggingFaceWeights, shape: ModelShape, dtyp
             yield from boxes_of(weight, tensor.flatten())
 
     begin_checkpoint(root, RELEASE)
-    weights, count = sorted(model_weights(shape), key=lambda weight: -weight.numel), io_threads()
+    weights, count = [piece for weight in model_weights(shape) for piece in row_pieces(weight)], io_threads()
+    weights.sort(key=lambda weight: -weight.numel)
     records = write_files(root, RELEASE, 0, [boxes(weights[index::count]) for index in range(count)])
     finish_checkpoint(root, RELEASE, records, shape, Manifest(dtype))
 
 
-def _check_stored_shape(reader: TorchDistReader, weight: Weight) -> None:
-    stored = reader.shape_of(weight.key)
-    # The padding of the vocabulary depends on the writer's layout.
-    first_axis = int(weight.layer is None and len(weight.shape) == 2)
-    if stored is not None and stored[first_axis:] != weight.stored_shape[first_axis:]:
-        raise UsageError(
-            f"The model needs {weight.key} as {list(weight.stored_shape)}, but {reader.folder} has it as "
-            f"{list(stored)}. Name a checkpoint of this model."
-        )
+def _extra_state_keys(shape: ModelShape) -> Iterator[str]:
+    """Megatron's loader asks for Transformer Engine's extra state of each product, though it is empty."""
+    for weight in model_weights(shape):
+        if weight.layer is not None and ".linear_" in weight.key and len(weight.shape) > 1:
+            stem = f"{weight.key.removesuffix('weight')}_extra_state/shard_{weight.layer}"
+            if weight.is_expert:
+                count = shape.num_experts
+                yield from (f"{stem}.{expert}_{shape.num_layers}.{count}" for expert in range(count))
+            else:
+                yield f"{stem}_{shape.num_layers}"

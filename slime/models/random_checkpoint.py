@@ -1,12 +1,10 @@
 """Hugging Face folders with random weights, for tests and for machines with no network."""
 
-import json
 import math
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from statistics import NormalDist
 from typing import Any
@@ -15,36 +13,21 @@ import numpy as np
 
 from slime.config.families import families
 from slime.core.errors import UsageError
-from slime.core.units import MIB, round_up
 from slime.models.byte_tokenizer import special_token_ids, write_tokenizer
 from slime.models.presets import PRESETS
+from slime.models.safetensors_writer import (
+    StreamedTensor,
+    Tensors,
+    split_into_shards,
+    write_json,
+    write_safetensors,
+    write_shard_index,
+)
 
-_SHARD_BYTES = 512 * MIB  # small, because one thread writes one shard
 _CHUNK_VALUES = 1 << 19
 _DRAFT_VOCAB_SIZE = 32000
 
 Shapes = dict[str, tuple[int, ...]]
-
-
-@dataclass(frozen=True)
-class _RandomTensor:
-    shape: tuple[int, ...]
-    mean: float
-    std: float
-    seed: tuple[int, ...]
-
-    @property
-    def nbytes(self) -> int:
-        return 2 * math.prod(self.shape)
-
-    def chunks(self) -> Iterator[np.ndarray]:
-        """The bits of its bfloat16 values. A look-up of quantiles is several times faster than drawing normals."""
-        table, generator = _bfloat16_quantiles(self.mean, self.std), np.random.default_rng(self.seed)
-        for left in range(math.prod(self.shape), 0, -_CHUNK_VALUES):
-            yield table.take(generator.integers(len(table), size=min(left, _CHUNK_VALUES), dtype=np.uint16))
-
-
-Tensors = dict[str, _RandomTensor | np.ndarray]
 
 
 def make_random_checkpoint(
@@ -55,24 +38,19 @@ def make_random_checkpoint(
     if seed < 0:
         raise UsageError(f"The seed {seed} is negative. Use 0 or more.")
     _make_empty_folders([folder] if eagle3_draft is None else [folder, eagle3_draft])
-    shards = _split(_random_tensors(_model_shapes(config), config["initializer_range"], seed))
+    shards = split_into_shards(_random_tensors(_model_shapes(config), config["initializer_range"], seed))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         jobs = [pool.submit(_write_draft, eagle3_draft, config, seed)] if eagle3_draft else []
-        largest_first = sorted(shards, key=lambda name: -_nbytes(shards[name]))
-        jobs += [pool.submit(_write_safetensors, folder / name, shards[name]) for name in largest_first]
+        jobs += [pool.submit(write_safetensors, folder / name, shard) for name, shard in shards.items()]
         try:
             write_tokenizer(folder, config["vocab_size"], config["max_position_embeddings"])
             for job in jobs:
                 job.result()
         finally:
             pool.shutdown(cancel_futures=True)
-    index = {
-        "metadata": {"total_size": sum(map(_nbytes, shards.values()))},
-        "weight_map": {name: file for file, tensors in shards.items() for name in tensors},
-    }
-    _write_json(folder / "model.safetensors.index.json", index)
-    _write_json(folder / "generation_config.json", {key: config[key] for key in ("bos_token_id", "eos_token_id")})
-    _write_json(folder / "config.json", config)  # last, so that an unfinished folder is no model
+    write_shard_index(folder, shards)
+    write_json(folder / "generation_config.json", {key: config[key] for key in ("bos_token_id", "eos_token_id")})
+    write_json(folder / "config.json", config)  # last, so that an unfinished folder is no model
 
 
 def _hf_config(preset: str, overrides: dict[str, Any]) -> dict[str, Any]:
@@ -156,16 +134,28 @@ def _write_draft(folder: Path, target: dict[str, Any], seed: int) -> None:
     weights = _random_tensors(shapes | _prefixed("midlayer.", layer), target["initializer_range"], seed)
     kept = np.sort(np.random.default_rng(seed).choice(vocabulary, size, replace=False))
     # Draft id i is the target's id i + d2t[i]. The widest type goes first, so that every tensor is aligned.
-    tensors = {"d2t": kept - np.arange(size), **weights, "t2d": np.isin(np.arange(vocabulary), kept)}
-    _write_safetensors(folder / "model.safetensors", tensors)
-    _write_json(folder / "config.json", config)
+    tensors = {"d2t": _whole(kept - np.arange(size)), **weights, "t2d": _whole(np.isin(np.arange(vocabulary), kept))}
+    write_safetensors(folder / "model.safetensors", tensors)
+    write_json(folder / "config.json", config)
 
 
 def _random_tensors(shapes: Shapes, std: float, seed: int) -> Tensors:
     return {
-        name: _RandomTensor(shape, float(name.endswith("norm.weight")), std, (seed, *name.encode()))
+        name: StreamedTensor("bfloat16", shape, partial(_random_chunks, name, math.prod(shape), std, seed))
         for name, shape in shapes.items()
     }
+
+
+def _random_chunks(name: str, count: int, std: float, seed: int) -> Iterator[np.ndarray]:
+    """The bits of bfloat16 values. A look-up of quantiles is several times faster than drawing normals."""
+    table = _bfloat16_quantiles(float(name.endswith("norm.weight")), std)
+    generator = np.random.default_rng((seed, *name.encode()))
+    for left in range(count, 0, -_CHUNK_VALUES):
+        yield table.take(generator.integers(len(table), size=min(left, _CHUNK_VALUES), dtype=np.uint16))
+
+
+def _whole(array: np.ndarray) -> StreamedTensor:
+    return StreamedTensor(array.dtype.name, array.shape, lambda: [array])
 
 
 @cache
@@ -173,39 +163,3 @@ def _bfloat16_quantiles(mean: float, std: float) -> np.ndarray:
     normal, count = NormalDist(mean, std), 1 << 16
     values = np.array([normal.inv_cdf((index + 0.5) / count) for index in range(count)], dtype=np.float32)
     return ((values.view(np.uint32) + 0x8000) >> 16).astype("<u2")
-
-
-def _nbytes(tensors: Tensors) -> int:
-    return sum(tensor.nbytes for tensor in tensors.values())
-
-
-def _split(tensors: Tensors) -> dict[str, Tensors]:
-    """By file name. Even a tiny model gets several shards, so that tests read it as they would a large one."""
-    limit = min(_SHARD_BYTES, _nbytes(tensors) * 2 // 3)
-    shards: list[Tensors] = []
-    for name, tensor in tensors.items():
-        if not shards or _nbytes(shards[-1]) + tensor.nbytes > limit:
-            shards.append({})
-        shards[-1][name] = tensor
-    return {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
-
-
-def _write_safetensors(path: Path, tensors: Tensors) -> None:
-    """Chunk by chunk: the safetensors library would want the whole shard in memory."""
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    offset = 0
-    for name, tensor in tensors.items():
-        dtype = "BF16" if isinstance(tensor, _RandomTensor) else {"int64": "I64", "bool": "BOOL"}[tensor.dtype.name]
-        header[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": [offset, offset + tensor.nbytes]}
-        offset += tensor.nbytes
-    text = json.dumps(header).encode()
-    text = text.ljust(round_up(len(text), 8))
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for tensor in tensors.values():
-            for chunk in tensor.chunks() if isinstance(tensor, _RandomTensor) else [tensor]:
-                file.write(chunk.data)
-
-
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")

@@ -1,6 +1,5 @@
 """Where a run's weights come from and go to, all checked before anything starts. Needs no torch."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,10 +8,19 @@ from slime.config.draft_shape import DraftShape
 from slime.config.layout import check_layout
 from slime.config.shape import checked_shape
 from slime.core.errors import UsageError
-from slime.models.checkpoint_folder import latest_iteration, read_manifest, torch_dist_folder
+from slime.models.checkpoint_folder import (
+    chosen_folder,
+    iteration_folder,
+    latest_iteration,
+    read_manifest,
+    torch_dist_folder,
+)
 from slime.models.draft_check import check_draft
+from slime.models.durable_files import check_writable
+from slime.models.export_folder import check_destination, export_path, refuse_foreign, rounds_in_the_way
 from slime.models.hf_weights import HuggingFaceWeights
 from slime.models.hub import model_folder
+from slime.models.torch_dist_index import TorchDistIndex
 
 
 @dataclass(frozen=True)
@@ -33,28 +41,36 @@ def find_sources(config: Config) -> ModelSources:
     shape = checked_shape(config.model, hf_folder)
     check_layout(config, shape)
     load = Path(flags.load).expanduser().absolute() if flags.load else None
-    iteration = latest_iteration(load) if load else None
-    loads_policy = load is not None and _holds_weights(load)
+    iteration, policy = None, None
+    if load and flags.ckpt_step is not None:
+        iteration, policy = flags.ckpt_step, _checked(chosen_folder(load, flags.ckpt_step, "--ckpt-step"), shape)
+    elif load and _holds_weights(load):
+        iteration, policy = latest_iteration(load), _checked(load, shape)
     reference = None
-    if config.algorithm.use_kl_loss or not loads_policy:
-        same = flags.ref_load == flags.hf_checkpoint
-        reference = _checked(hf_folder if same else model_folder(str(flags.ref_load), "--ref-load"), shape)
-    policy = _checked(load, shape) if load and loads_policy else reference
+    if config.algorithm.use_kl_loss or not policy:
+        folder = hf_folder if flags.ref_load == flags.hf_checkpoint else model_folder(str(flags.ref_load), "--ref-load")
+        if flags.ref_ckpt_step is not None:
+            folder = chosen_folder(folder, flags.ref_ckpt_step, "--ref-ckpt-step")
+        reference = _checked(folder, shape)
+    policy = policy or reference
     assert policy is not None
+    first_round = iteration + 1 if isinstance(iteration, int) else 0
     if flags.save:
-        _check_save_folder(Path(flags.save).expanduser().absolute(), resumed_from=load, iteration=iteration)
+        save = Path(flags.save).expanduser().absolute()
+        _check_save_folder(save, resumed_from=load, iteration=iteration)
+        if flags.save_hf:
+            _check_exports(config, flags.save_hf, first_round, save, [hf_folder, policy, reference or policy])
     if config.engine.rollout_engine == "embedded" or config.device == "cpu":
         HuggingFaceWeights(hf_folder, shape)  # these engines boot from it
     draft_name = config.engine.sglang_speculative_draft_model_path
     draft_folder = _draft_folder(draft_name) if draft_name else None
-    resumes = isinstance(iteration, int)
     return ModelSources(
         shape=shape,
         hf_folder=hf_folder,
         policy=policy,
         reference=reference if config.algorithm.use_kl_loss else None,
-        first_round=iteration + 1 if isinstance(iteration, int) else 0,
-        optimizer_steps=_optimizer_steps(policy, config) if resumes and not flags.no_load_optim else None,
+        first_round=first_round,
+        optimizer_steps=_optimizer_steps(policy, config) if first_round and not flags.no_load_optim else None,
         draft_folder=draft_folder,
         draft=check_draft(draft_folder, shape) if draft_folder else None,
     )
@@ -66,7 +82,7 @@ def _holds_weights(folder: Path) -> bool:
 
 def _checked(path: Path, shape: ModelShape) -> Path:
     if folder := torch_dist_folder(path):
-        read_manifest(folder)
+        TorchDistIndex(folder).check(shape)
         return folder
     HuggingFaceWeights(path, shape)
     return path
@@ -90,12 +106,19 @@ def _optimizer_steps(folder: Path, config: Config) -> int:
 
 
 def _check_save_folder(save: Path, resumed_from: Path | None, iteration: int | str | None) -> None:
-    existing = next(folder for folder in (save, *save.parents) if folder.exists())
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise UsageError(f"--save {save}: {existing} is not a folder that you can write to. Name another.")
+    check_writable(save, "--save")
     resumes_here = resumed_from is not None and resumed_from.resolve() == save.resolve() and iteration is not None
     if latest_iteration(save) is not None and not resumes_here:
         raise UsageError(
             f"--save {save} already holds a checkpoint, which this run would replace. "
             f"Add --load {save} to resume from it, or name another folder."
         )
+
+
+def _check_exports(config: Config, template: str, first_round: int, save: Path, read: list[Path]) -> None:
+    in_use = [*read, save, save / "rollout", *([Path(config.run.run_dir).expanduser()] if config.run.run_dir else [])]
+    later = (number for number in rounds_in_the_way(template, in_use) if number > first_round)
+    for number in first_round, *sorted(later):
+        final = export_path(template, number)
+        check_destination(final, "--save-hf", [*in_use, iteration_folder(save, number)])
+        refuse_foreign(final)

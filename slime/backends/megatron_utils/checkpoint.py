@@ -1,5 +1,7 @@
 """Saves and restores what the trainers hold. Each writes and reads only the elements that it steps."""
 
+import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,14 +15,25 @@ import torch.distributed as dist
 from slime.backends.megatron_utils.optimizer import PiecewiseAdamW
 from slime.config import Config
 from slime.core.errors import RunError
-from slime.models.checkpoint_folder import Manifest
-from slime.models.checkpoint_io import begin_checkpoint, boxes_of, finish_checkpoint, write_files
+from slime.models import checkpoint_folder
+from slime.models.checkpoint_folder import Manifest, iteration_folder
+from slime.models.checkpoint_io import boxes_of, finish_checkpoint, write_files
+from slime.models.durable_files import discard, write_durably
+from slime.models.export_folder import draft_folder, export_path
+from slime.models.hf_export import HuggingFaceExport
+from slime.models.random_states import generator_states, restore_generators, seed_generators
 from slime.models.sources import ModelSources
-from slime.models.torch_dist import Box, TorchDistReader, io_threads
+from slime.models.torch_dist import Box, Record, io_threads
+from slime.models.torch_dist_index import TorchDistIndex
+from slime.models.torch_dist_reader import read_boxes
 from slime.models.weight_map import Weight
 
 _BACKGROUND_FILES = 2  # each holds a box in memory, and the guard must not take them for a leak
 _PATIENCE = timedelta(hours=2)  # for the slowest writer; a dead one closes its sockets at once
+
+
+class _Failure(Exception):
+    """Raised on all trainers at once."""
 
 
 class Checkpoints:
@@ -28,6 +41,8 @@ class Checkpoints:
 
     def __init__(self, config: Config, sources: ModelSources, adam: PiecewiseAdamW) -> None:
         self._config, self._sources, self._adam = config, sources, adam
+        self._rank, self._on_card = dist.get_rank(), config.device != "cpu"
+        self._generator_file = f"rng_state_{self._rank}.json"
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._pending: Future[None] | None = None
         if config.checkpoint.save:  # the writer's collectives must not mix with those of the training
@@ -36,10 +51,20 @@ class Checkpoints:
 
     def restore(self) -> None:
         """What a checkpoint holds beside the weights."""
-        if self._sources.optimizer_steps is not None:
+        sources = self._sources
+        if sources.optimizer_steps is not None:
             boxes = [box for share in self._shares() for box in self._optimizer_boxes(*share, padded=False)]
-            TorchDistReader(self._sources.policy).read_into(boxes)
-            self._adam.steps = self._sources.optimizer_steps
+            read_boxes(TorchDistIndex(sources.policy), boxes)
+            self._adam.steps = sources.optimizer_steps
+        if sources.first_round:
+            seed_generators(self._config.training.seed, sources.first_round)
+            manifest = checkpoint_folder.read_manifest(sources.policy)
+            if manifest and manifest.trainers == dist.get_world_size():
+                restore_generators(sources.policy / self._generator_file, self._on_card)
+        if self._config.checkpoint.save:
+            with self._failing_as(f"Cannot prepare {self._root}"):
+                self._together(lambda: None)  # all have loaded, so the checkpoint is good
+                self._on_first(self._take_over)
 
     def save(self, rollout_id: int, steady: Callable[[torch.Tensor], torch.Tensor], wait: bool) -> None:
         """`steady` gives, for a view of the weights, the same values in a place where they stay until the next step."""
@@ -52,9 +77,8 @@ class Checkpoints:
         boxes.sort(key=lambda box: -box.tensor.nbytes)
         count = io_threads() if wait else _BACKGROUND_FILES
         files = [boxes[index::count] for index in range(count)]
-        self._pending = self._writer.submit(
-            self._write, rollout_id, files, Manifest(self._config.training.dtype, steps)
-        )
+        manifest = Manifest(self._config.training.dtype, steps, dist.get_world_size())
+        self._pending = self._writer.submit(self._write, rollout_id, files, manifest, generator_states(self._on_card))
         if wait:
             self.finish()
 
@@ -63,25 +87,67 @@ class Checkpoints:
         if pending:
             pending.result()
 
-    def _write(self, iteration: int, files: list[list[Box]], manifest: Manifest) -> None:
-        root, rank, shape = self._root, dist.get_rank(), self._sources.shape
-        self._together(iteration, lambda: rank or begin_checkpoint(root, iteration))
-        records = list(itertools.chain(*self._together(iteration, lambda: write_files(root, iteration, rank, files))))
-        self._together(iteration, lambda: rank or finish_checkpoint(root, iteration, records, shape, manifest))
+    def _take_over(self) -> None:
+        """Later rounds than the one resumed from will be written anew, so the tracker must not go on naming one."""
+        checkpoint_folder.discard_unfinished(self._root)
+        if (last := self._sources.first_round - 1) >= 0:
+            if checkpoint_folder.latest_iteration(self._root) not in (None, last):
+                checkpoint_folder.set_latest_iteration(self._root, last)
+            if template := self._config.checkpoint.save_hf:
+                discard(draft_folder(export_path(template, last)))
 
-    def _together(self, iteration: int, work: Callable[[], Any]) -> list[Any]:
-        """The results of all trainers. If one fails, all do."""
+    def _write(self, iteration: int, files: list[list[Box]], manifest: Manifest, generators: bytes) -> None:
+        root, unfinished = self._root, checkpoint_folder.unfinished_folder(self._root, iteration)
+
+        def write_own() -> list[Record]:
+            write_durably(unfinished / self._generator_file, generators)
+            return write_files(root, iteration, self._rank, files)
+
+        with self._failing_as(
+            f"Cannot save round {iteration} in {root}", "Earlier checkpoints are whole. ", unfinished
+        ):
+            self._on_first(lambda: checkpoint_folder.begin_checkpoint(root, iteration))
+            records = list(itertools.chain(*self._together(write_own)))
+            self._on_first(lambda: finish_checkpoint(root, iteration, records, self._sources.shape, manifest))
+        if template := self._config.checkpoint.save_hf:
+            self._export(iteration_folder(root, iteration), export_path(template, iteration), threads=len(files))
+
+    def _export(self, folder: Path, final: Path, threads: int) -> None:
+        """From the files just written, so that no trainer gathers another's weights."""
+
+        @functools.cache  # made within the first step, since that can fail too
+        def export() -> HuggingFaceExport:
+            return HuggingFaceExport(TorchDistIndex(folder), self._sources.shape, self._sources.hf_folder, final)
+
+        state = f"{folder} is whole, and tools/convert_torch_dist_to_hf.py can export it. "
+        with self._failing_as(f"Cannot export to {final}", state, draft_folder(final)):
+            self._on_first(lambda: export().begin())
+            self._together(lambda: export().write(threads, self._rank, self._group.size()))
+            self._on_first(lambda: export().finish())
+
+    @contextlib.contextmanager
+    def _failing_as(self, what: str, state: str = "", draft: Path | None = None) -> Iterator[None]:
         try:
-            outcome = work(), None
-        except OSError as error:
-            outcome = None, str(error)
+            yield
+        except _Failure as failure:
+            if draft and not self._rank:
+                discard(draft)  # it may be what fills the disk
+            self._together(lambda: None)  # the job ends with the first trainer that raises
+            raise RunError(f"{what}: {failure}. {state}Make room, and give all nodes the same folder.") from None
+
+    def _on_first(self, work: Callable[[], None]) -> None:
+        self._together(lambda: None if self._rank else work())
+
+    def _together(self, work: Callable[[], Any]) -> list[Any]:
+        """The results of all trainers. If one fails, in whatever way, all do: the others would wait for it."""
+        try:
+            outcome = work(), ""
+        except Exception as error:
+            outcome = None, f"trainer {self._rank}: {type(error).__name__}: {str(error).rstrip('.')}"
         outcomes: list[Any] = [None] * self._group.size()
         dist.all_gather_object(outcomes, outcome, group=self._group)
         if failure := next((error for _, error in outcomes if error), None):
-            raise RunError(
-                f"Cannot save round {iteration} in {self._root}: {failure}. Earlier checkpoints are whole. "
-                "Make room, and give all nodes the same folder."
-            )
+            raise _Failure(failure)
         return [result for result, _ in outcomes]
 
     def _optimizer_boxes(self, weight: Weight, start: int, span: slice, padded: bool = True) -> Iterator[Box]:

@@ -1,0 +1,58 @@
+"""Converts a checkpoint in Megatron's torch_dist format to a Hugging Face model. Needs no GPU, and little memory."""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+from slime.config.shape import shape_from_hf
+from slime.core.errors import UsageError
+from slime.models.checkpoint_folder import torch_dist_folder
+from slime.models.durable_files import discard
+from slime.models.export_folder import check_destination, draft_folder
+from slime.models.hub import model_folder
+from slime.models.torch_dist_index import TorchDistIndex
+
+_WITHOUT_WEIGHTS = ("*.json", "*.txt", "*.model", "*.jinja")
+
+
+def main(argv: list[str]) -> int:
+    args = _parser().parse_args(argv)
+    if not (folder := torch_dist_folder(args.input_dir.expanduser())):
+        raise UsageError(f"--input-dir {args.input_dir} holds no checkpoint. Name a --save folder, or an iter_ in one.")
+    origin = model_folder(args.origin_hf_dir, "--origin-hf-dir", _WITHOUT_WEIGHTS)
+    shape, output = shape_from_hf(origin), args.output_dir.expanduser().resolve()
+    if args.vocab_size is not None:
+        if args.vocab_size < 1:
+            raise UsageError(f"--vocab-size {args.vocab_size} leaves no token. Leave it out, or use 1 or more.")
+        shape = replace(shape, vocab_size=args.vocab_size)
+    check_destination(output, "--output-dir", in_use=[folder, origin])
+    if output.exists() and any(output.iterdir()) and not args.force:
+        raise UsageError(f"--output-dir {output} is not empty. Add --force to replace the model in it.")
+    index = TorchDistIndex(folder)
+    index.check(shape)
+
+    from slime.models.hf_export import HuggingFaceExport
+    from slime.models.torch_dist import io_threads
+
+    export = HuggingFaceExport(index, shape, origin, output)
+    try:
+        export.begin()
+        export.write(io_threads())
+        export.finish(args.force)
+    except OSError as error:
+        raise UsageError(f"Cannot write {output}: {error}. Make room, or name another folder.") from None
+    finally:
+        discard(draft_folder(output))
+    print(f"Wrote {folder} to {output}, in {export.dtype}.")
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="convert_torch_dist_to_hf.py", description=__doc__, allow_abbrev=False)
+    add = parser.add_argument
+    add("--input-dir", required=True, type=Path, metavar="DIR", help="One round's folder, or a root for its latest.")
+    add("--output-dir", required=True, type=Path, metavar="DIR", help="A new or empty folder for the model.")
+    add("--origin-hf-dir", required=True, metavar="HF", help="The folder or hub name with the config and tokenizer.")
+    add("--vocab-size", type=int, metavar="N", help="Rows of the embedding to keep. Default: as in the config.")
+    add("--force", action="store_true", help="Replace the model in --output-dir. Other files there stay.")
+    return parser

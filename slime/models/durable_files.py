@@ -1,0 +1,75 @@
+"""Files and folders that survive a crash whole, or not at all."""
+
+import contextlib
+import ctypes
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from slime.core.errors import UsageError
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+@contextlib.contextmanager
+def durable_file(path: Path) -> Iterator[BinaryIO]:
+    with path.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_durably(path: Path, content: bytes) -> None:
+    with durable_file(path) as file:
+        file.write(content)
+
+
+def sync_folder(folder: Path) -> None:
+    """A file's own fsync does not cover its name."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(folder: Path) -> None:
+    if not folder.parent.is_dir():
+        make_folder(folder.parent)
+    folder.mkdir(exist_ok=True)
+    sync_folder(folder.parent)
+
+
+def replace_folder(draft: Path, final: Path) -> None:
+    """`final` is never half of either. Where two folders cannot be swapped, as on NFS, it is absent for a moment."""
+    sync_folder(draft)
+    if not final.exists():
+        draft.rename(final)
+    elif not _swap(draft, final):
+        final.rename(_aside(draft))
+        draft.rename(final)
+    sync_folder(final.parent)
+    discard(draft)
+
+
+def discard(draft: Path) -> None:
+    """Removes what a `replace_folder` from `draft` may have left, if it was cut short."""
+    for folder in draft, _aside(draft):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def check_writable(folder: Path, flag: str) -> None:
+    existing = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise UsageError(f"{flag} {folder}: {existing} is not a folder that you can write to. Name another.")
+
+
+def _aside(draft: Path) -> Path:
+    return draft.with_stem(f"{draft.stem}.old")
+
+
+def _swap(first: Path, second: Path) -> bool:
+    call = getattr(ctypes.CDLL(None), "renameat2", None)
+    return call is not None and not call(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE)

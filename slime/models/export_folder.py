@@ -1,0 +1,87 @@
+"""Where a Hugging Face export may go, and how it takes its place there. Needs no torch."""
+
+import glob
+import os
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from slime.core.errors import UsageError
+from slime.models.durable_files import check_writable, replace_folder, sync_folder
+
+MARKER = "slime_export.json"
+_WEIGHTS = ("model*.safetensors", "model.safetensors.index.json")
+
+
+def export_path(template: str, rollout_id: int) -> Path:
+    try:
+        return Path(template.format(rollout_id=rollout_id)).expanduser().resolve()
+    except (LookupError, ValueError, AttributeError, TypeError):
+        raise UsageError(f"--save-hf {template}: only {{rollout_id}} may stand in braces. Remove the others.") from None
+
+
+def rounds_in_the_way(template: str, paths: Iterable[Path]) -> set[int]:
+    """At least those rounds whose export would land on something that exists, or on one of `paths`."""
+    pattern = re.sub(r"\{rollout_id[^}]*\}", "*", glob.escape(os.path.expanduser(template)))
+    names = " ".join([*glob.glob(pattern), *map(str, paths)])
+    return {int(digits) for digits in re.findall(r"\d+", names)}
+
+
+def draft_folder(final: Path) -> Path:
+    return final.with_name(f".{final.name}.slime-unfinished")
+
+
+def check_destination(final: Path, flag: str, in_use: Iterable[Path]) -> None:
+    for path in in_use:
+        if path.resolve().is_relative_to(final):
+            raise UsageError(f"{flag} {final} would take the place of {path}, which is in use. Name another folder.")
+    if os.path.ismount(final) or final == Path.cwd():
+        raise UsageError(f"{flag} {final} is a mount point or the working folder. Name a folder inside it.")
+    check_writable(final, flag)
+    check_writable(final.parent, flag)
+
+
+def is_foreign(final: Path) -> bool:
+    return final.is_dir() and any(final.iterdir()) and not (final / MARKER).is_file()
+
+
+def refuse_foreign(final: Path) -> None:
+    if is_foreign(final):
+        raise UsageError(f"{final} holds files, and is no export of slime's. Move it away, or name another folder.")
+
+
+def publish_export(final: Path, force: bool) -> None:
+    """Whatever else was put beside an earlier model stays."""
+    draft = draft_folder(final)
+    if force and is_foreign(final):
+        _move_into(draft, final)
+        return
+    refuse_foreign(final)
+    if final.exists():
+        replaced = {path.name for path in (*draft.iterdir(), *_weight_files(final))}
+        shutil.copytree(
+            final, draft, True, lambda at, _: replaced if Path(at) == final else (), _link, dirs_exist_ok=True
+        )
+    replace_folder(draft, final)
+
+
+def _move_into(draft: Path, final: Path) -> None:
+    """The config goes first and comes last, so that a mixture of two models never loads."""
+    for path in final / "config.json", *_weight_files(final):
+        path.unlink(missing_ok=True)
+    for path in sorted(draft.iterdir(), key=lambda path: path.name == "config.json"):
+        path.replace(final / path.name)
+    sync_folder(final)
+    draft.rmdir()
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    return [path for pattern in _WEIGHTS for path in folder.glob(pattern)]
+
+
+def _link(source: str, destination: str) -> None:
+    try:
+        os.link(source, destination)
+    except OSError:  # not every file system has hard links
+        shutil.copy2(source, destination)

@@ -1,0 +1,76 @@
+"""Turns a torch_dist checkpoint into a Hugging Face folder, a few rows at a time."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from slime.config.shape import ModelShape, read_hf_config
+from slime.core.errors import UsageError
+from slime.models.checkpoint_io import boxes_of, row_pieces
+from slime.models.durable_files import discard, make_folder, write_durably
+from slime.models.export_folder import MARKER, draft_folder, publish_export
+from slime.models.safetensors_writer import (
+    DTYPES,
+    StreamedTensor,
+    split_into_shards,
+    write_json,
+    write_safetensors,
+    write_shard_index,
+)
+from slime.models.torch_dist_index import TorchDistIndex
+from slime.models.torch_dist_reader import read_boxes
+from slime.models.weight_map import Part, Weight, model_weights
+
+_COPIED = (".json", ".txt", ".model", ".tiktoken", ".jinja")  # the tokenizer, its template, and generation settings
+
+
+class HuggingFaceExport:
+    """One writer calls `begin`, then each its `write`, then one `finish`. The dtype is that of the checkpoint."""
+
+    def __init__(self, index: TorchDistIndex, shape: ModelShape, origin: Path, final: Path) -> None:
+        self._index, self._shape, self._origin, self._final = index, shape, origin, final
+        self._draft, weights = draft_folder(final), model_weights(shape)
+        self.dtype = index.tensor(weights[0].key).dtype
+        if self.dtype not in DTYPES:
+            raise UsageError(f"{index.folder} holds {self.dtype}. Name a checkpoint in bfloat16, float16 or float32.")
+        pieces: dict[str, list[tuple[Weight, Part]]] = defaultdict(list)
+        for piece in (piece for weight in weights for piece in row_pieces(index.as_stored(weight))):
+            for part in piece.blocks[0].parts:
+                pieces[part.name] += [(piece, part)] * bool(part.shape[0])  # else it is all padding
+        self._shards = split_into_shards(
+            {
+                name: StreamedTensor(self.dtype, own[0][1].whole_shape, functools.partial(self._chunks, own))
+                for name, own in pieces.items()
+            }
+        )
+
+    def begin(self) -> None:
+        discard(self._draft)
+        make_folder(self._draft)
+
+    def write(self, threads: int, writer: int = 0, writers: int = 1) -> None:
+        names = list(self._shards)[writer::writers]
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(lambda name: write_safetensors(self._draft / name, self._shards[name]), names))
+
+    def finish(self, force: bool = False) -> None:
+        for path in self._origin.iterdir():
+            if path.suffix in _COPIED and path.is_file() and not path.name.endswith(".index.json"):
+                write_durably(self._draft / path.name, path.read_bytes())
+        config = read_hf_config(self._origin) | {"vocab_size": self._shape.vocab_size}
+        names = config.keys() & {"dtype", "torch_dtype"} or {"torch_dtype"}  # transformers 5 has renamed it
+        write_json(self._draft / "config.json", config | dict.fromkeys(names, self.dtype))
+        write_json(self._draft / MARKER, {"checkpoint": self._index.folder.name})
+        write_shard_index(self._draft, self._shards)
+        publish_export(self._final, force)
+
+    def _chunks(self, pieces: list[tuple[Weight, Part]]) -> Iterator[np.ndarray]:
+        for piece, part in pieces:
+            tensor = torch.empty(piece.shape, dtype=getattr(torch, self.dtype))
+            read_boxes(self._index, boxes_of(piece, tensor.view(-1), padded=False), threads=1)
+            yield piece.hf_views(tensor)[part].contiguous().view(-1).view(torch.uint8).numpy()

@@ -1,0 +1,79 @@
+"""Writes safetensors files chunk by chunk: the safetensors library would want a whole shard in memory."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from slime.core.units import MIB, round_up
+from slime.models.durable_files import durable_file, write_durably
+
+INDEX = "model.safetensors.index.json"
+# The name of each dtype in a header, and its size.
+DTYPES = {
+    "bfloat16": ("BF16", 2),
+    "float16": ("F16", 2),
+    "float32": ("F32", 4),
+    "int64": ("I64", 8),
+    "bool": ("BOOL", 1),
+}
+_SHARD_BYTES = 512 * MIB  # small, because one thread writes one shard
+
+
+@dataclass(frozen=True)
+class StreamedTensor:
+    dtype: str
+    shape: tuple[int, ...]
+    chunks: Callable[[], Iterable[np.ndarray]]  # its bytes, in order
+
+    @property
+    def nbytes(self) -> int:
+        return DTYPES[self.dtype][1] * math.prod(self.shape)
+
+
+Tensors = dict[str, StreamedTensor]
+
+
+def split_into_shards(tensors: Tensors) -> dict[str, Tensors]:
+    """By file name, the largest first. Even a tiny model gets several, so that tests read it as they would any."""
+    limit = min(_SHARD_BYTES, _nbytes(tensors) * 2 // 3)
+    shards: list[Tensors] = []
+    for name, tensor in tensors.items():
+        if not shards or _nbytes(shards[-1]) + tensor.nbytes > limit:
+            shards.append({})
+        shards[-1][name] = tensor
+    named = {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
+    return dict(sorted(named.items(), key=lambda item: -_nbytes(item[1])))
+
+
+def write_safetensors(path: Path, tensors: Tensors) -> None:
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name, tensor in tensors.items():
+        dtype, _ = DTYPES[tensor.dtype]
+        header[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": [offset, offset + tensor.nbytes]}
+        offset += tensor.nbytes
+    text = json.dumps(header).encode()
+    text = text.ljust(round_up(len(text), 8))
+    with durable_file(path) as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for tensor in tensors.values():
+            for chunk in tensor.chunks():
+                file.write(chunk.data)
+
+
+def write_shard_index(folder: Path, shards: Mapping[str, Tensors]) -> None:
+    files = {name: file for file, tensors in shards.items() for name in tensors}
+    write_json(folder / INDEX, {"metadata": {"total_size": sum(map(_nbytes, shards.values()))}, "weight_map": files})
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    write_durably(path, (json.dumps(content, indent=2, sort_keys=True) + "\n").encode())
+
+
+def _nbytes(tensors: Tensors) -> int:
+    return sum(tensor.nbytes for tensor in tensors.values())
