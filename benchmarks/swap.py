@@ -102,11 +102,11 @@ def steps_on_the_cpu(actor: Any) -> list[float]:
 def stock_syncs(actor: Any) -> list[float]:
     from benchmarks.stock_sync import send_in_fresh_buckets
 
-    shapes = {name: size for weight in actor.trainer.model.weights for name, size in weight.hf_shapes().items()}
+    views = {part: view for share in actor.trainer.weight_shares() for part, view in share.views.items()}
 
     def sync() -> None:
-        tensors = ((name, view.reshape(shapes[name])) for name, view in actor.trainer.hf_views().items())
-        send_in_fresh_buckets(actor.engines[0], tensors, skip_draft=True)
+        tensors = ((part.name, view.reshape(part.whole_shape)) for part, view in views.items())
+        send_in_fresh_buckets(actor.engine, tensors, skip_draft=True)
 
     return [seconds(sync) for _ in range(1 + REPEATS)][1:]
 

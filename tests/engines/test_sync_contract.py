@@ -5,6 +5,7 @@ import torch
 
 from slime.backends.engine_client import CACHES, WEIGHTS, EngineClient
 from slime.core.errors import RunError
+from slime.weight_sync import engine_side
 from tests.engines.harness import log_prob_gap, perturbed, sender_of, weights_of
 
 KEY = "model.layers.3.self_attn.k_proj.weight"
@@ -95,6 +96,19 @@ def test_a_sync_that_does_not_arrive_is_noticed(engine, tiny_model):
     with pytest.raises(RunError, match="Sync 55 did not arrive"):
         sender.send(engine.client, 55)
     assert engine.client.get("model_info")["weight_version"] != "55"
+
+
+def test_the_equality_check_sees_what_the_proof_cannot(engine, tiny_model, reference):
+    """The sums cannot show that the trainer's weights are in a wrong order."""
+    weights, name = weights_of(reference), engine.client.address.name
+    expected = {name: engine_side.scramble(engine.client, str(tiny_model))}
+    with pytest.raises(RunError, match=r"embed_tokens\.weight and \d\d other parameters .* hold NaN"):
+        engine_side.check_restored(engine.client, {name: [{}]})
+    engine.sync(weights | {KEY: weights[KEY].flip(0)}, 1)
+    with pytest.raises(RunError, match=r"layers\.3\.self_attn\.q?kv?_proj\.weight and 0 other .* --hf-checkpoint"):
+        engine_side.check_restored(engine.client, expected)
+    engine.sync(weights, 2)
+    engine_side.check_restored(engine.client, expected)
 
 
 def test_a_second_caller_is_turned_away_and_harms_nothing(engine):

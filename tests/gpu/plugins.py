@@ -14,9 +14,10 @@ FIRST_FAULTY_VERSION = 3  # the sync that ends round 1
 def _after_each_sync(action):
     send = WeightSender.send
 
-    def send_then_act(self, engine, version):
-        checksum = send(self, engine, version)
-        action(engine, version)
+    def send_then_act(self, engine, version, rank=0):
+        checksum = send(self, engine, version, rank)
+        if engine and rank == 0:
+            action(engine, version)
         return checksum
 
     WeightSender.send = send_then_act

@@ -79,8 +79,8 @@ def _homes_in(layer: Any, path: str, kind: str, weight: torch.Tensor) -> Iterato
         for part, view in zip(("gate", "up"), weight.chunk(2), strict=True):
             yield _cut(f"{parent}.{part}_proj.{kind}", view, layer.tp_rank, layer.tp_size)
     elif hasattr(layer, "shard_indices"):  # the embedding and the head, whose last rows are padding
-        rows = weight[: layer.num_org_embeddings_per_partition]
-        yield Home(name, rows, layer.org_vocab_size, layer.shard_indices.org_vocab_start_index)
+        view = weight[: layer.num_org_embeddings_per_partition]
+        yield Home(name, view, layer.org_vocab_size, layer.shard_indices.org_vocab_start_index)
     elif hasattr(layer, "input_size_per_partition") and kind == "weight":
         yield _cut(name, weight, layer.tp_rank, layer.tp_size, axis=1)
     else:

@@ -28,6 +28,13 @@ def allow_running_on_cpu() -> None:
     torch.cuda.synchronize = lambda device=None: None  # /weights_checker calls it on any device
 
 
+def cut_on_cpu_as_on_gpu() -> None:
+    """For the sake of its CPU kernels, SGLang would pad heads and MLPs where on a GPU it copies KV heads."""
+    from sglang.srt.configs import update_config
+
+    update_config.adjust_config_with_unaligned_cpu_tp = lambda model_config, *_: model_config
+
+
 def allow_experts_on_cpu() -> None:
     """SGLang would pick the experts with a GPU kernel, and keep their record in pinned memory."""
     from sglang.srt.layers.moe import topk

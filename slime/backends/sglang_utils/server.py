@@ -11,6 +11,7 @@ def apply_workarounds() -> None:
     compat.hide_megatron()
     if os.environ.get("SGLANG_USE_CPU_ENGINE") == "1":
         compat.allow_running_on_cpu()
+        compat.cut_on_cpu_as_on_gpu()
         compat.allow_experts_on_cpu()
 
 

@@ -1,0 +1,29 @@
+"""The verdict on a sync, for the faults that take several trainers or ranks."""
+
+import pytest
+
+from slime.core.errors import RunError
+from slime.weight_sync.proof import prove
+
+LARGEST = (1 << 63) - 1
+SENT = [[(0, "norm", 5)], [(1, "matrix", -LARGEST)]]  # the largest and 2, wrapped around
+RANKS = [[(0, 0, 5), (1, 0, LARGEST)], [(0, 0, 5), (1, 32, 2)]]
+
+
+def test_cuts_add_up_and_copies_count_once():
+    assert prove(1, SENT * 2, {"engine-0": RANKS}) == prove(1, SENT, {"engine-0": [[(0, 0, 5), (1, 0, -LARGEST)]]})
+
+
+@pytest.mark.parametrize(
+    ("second_rank", "name"),
+    [([(0, 0, 6), (1, 32, 2)], "norm"), ([(0, 0, 5), (1, 32, 3)], "matrix"), ([(0, 0, 5)], "matrix")],
+    ids=["a copy differs", "a cut differs", "nobody holds a cut"],
+)
+def test_a_fault_in_one_rank_is_named(second_rank, name):
+    with pytest.raises(RunError, match=f"in engine-1, {name} and 0 other"):
+        prove(1, SENT, {"engine-0": RANKS, "engine-1": [RANKS[0], second_rank]})
+
+
+def test_replicas_of_the_trainer_must_agree():
+    with pytest.raises(RunError, match=r"norm of trainer-2 .* diverged"):
+        prove(1, [*SENT, [(0, "norm", 4)]], {"engine-0": RANKS})

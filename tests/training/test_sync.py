@@ -1,0 +1,194 @@
+"""Syncs from every layout of real trainers into real engines, and engines that fail in the middle of one."""
+
+import gc
+import hashlib
+import importlib.util
+import os
+import signal
+import threading
+import time
+from unittest import mock
+
+import psutil
+import pytest
+import torch.distributed as dist
+from safetensors.torch import save_file
+
+from slime.backends.engine_client import EngineClient
+from slime.backends.engine_process import EngineProcess
+from slime.backends.engine_spec import EngineSpec
+from slime.core.errors import RunError
+from slime.models.random_checkpoint import make_random_checkpoint
+from slime.weight_sync import engine_side
+from slime.weight_sync.source import WeightSource
+from tests.engines.harness import ONE_THREAD, PROMPT, Server, load_model, log_prob_gap
+from tests.training.harness import make_samples, make_trainer, shard_of, weights_of
+from tests.training.ranks import EP2, LAYOUTS, PP2, TP2, UNEVEN, on_trainers
+from tests.training.syncing import colocated, on_engines, separate
+
+BY_BROADCAST = "TP2", "EP2", "DP2xPP2", "TP2xEP2xETP2", "CP2xPP2xEP2"
+BUCKETS = 20_000, 100_000, 1 << 30
+# By name: the width, the preset with its changes, SGLang's options, and the flags of four trainers.
+WIDE_ENGINES = {
+    "experts, one KV head": (
+        2,
+        ("tiny-moe", {"num_key_value_heads": 1, "tie_word_embeddings": True}),
+        {},
+        f"{PP2} {UNEVEN} --expert-tensor-parallel-size 2",
+    ),
+    "dense, with biases": (4, ("tiny", {"model_type": "qwen2"}), {}, f"{TP2} {PP2} {UNEVEN}"),
+    "expert parallel": (2, ("tiny-moe", {}), {"ep_size": ["2"]}, f"{TP2} {EP2}"),
+}
+
+
+@pytest.fixture(scope="module")
+def start(tmp_path_factory):
+    processes, logs = [], tmp_path_factory.mktemp("engines")
+
+    def start(*specs):
+        for spec in specs:
+            name = f"engine-{len(processes)}"
+            processes.append(EngineProcess(spec, logs / f"{name}.log", name, environment=ONE_THREAD))
+        return [Server(process) for process in processes[-len(specs) :]]
+
+    yield start
+    for process in processes:
+        process.stop()
+
+
+@pytest.fixture(scope="module")
+def servers(start, presets):
+    *dense, experts = start(*(EngineSpec("embedded", presets[preset]) for preset in ("tiny", "tiny", "tiny-moe")))
+    return {"tiny": dense, "tiny-moe": [experts]}
+
+
+def addresses(servers):
+    return [server.process.address for server in servers]
+
+
+def scale(trainer, factor):
+    """Changes the weights in the same way in every layout."""
+    for parameter in trainer.model.weights.values():
+        parameter.data.mul_(factor)
+
+
+def digests(tensors):
+    """As the embedded engine's /weights_checker."""
+    return {name: hashlib.sha256(tensor.numpy().data).hexdigest()[:16] for name, tensor in tensors.items()}
+
+
+def sync_each_layout(names, presets, engines):
+    """By layout: the export's digests, and for each sync its checksum and the digests of each engine."""
+    results = {}
+    for name in names:
+        preset, _, flags = LAYOUTS[name]
+        trainer, own = make_trainer(presets[preset], flags)[0], engines[preset]
+        sources, syncs = [WeightSource(trainer.weight_shares(), size) for size in BUCKETS], []
+        scale(trainer, 1.5)
+        for way in [colocated, separate] if name in BY_BROADCAST else [colocated]:
+            for source in sources if way is colocated else sources[::2]:
+                on_engines(own, engine_side.scramble, None)
+                checksum = way(source, own)(1)
+                found, _ = on_engines(own, lambda engine: engine.post("weights_checker", action="checksum"))
+                syncs += [(checksum, reply["ranks"][0]["checksums"]) for reply in found.values()]
+        results[name] = digests(weights_of(trainer)), syncs
+    return results
+
+
+@pytest.fixture(scope="module")
+def synced(presets, servers):
+    engines, results = {preset: addresses(own) for preset, own in servers.items()}, {}
+    for count in 2, 4:
+        names = [name for name, layout in LAYOUTS.items() if layout[1] == count]
+        results |= on_trainers(count, sync_each_layout, names, presets, engines)
+    return results
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_engines_hold_the_export_bit_for_bit(layout, synced):
+    export, syncs = synced[layout]
+    assert len(syncs) >= len(BUCKETS)
+    for _, held in syncs:
+        assert held == export
+
+
+def test_the_checksum_depends_on_the_weights_alone(synced):
+    checksums = {(LAYOUTS[name][0], checksum) for name, (_, syncs) in synced.items() for checksum, _ in syncs}
+    assert len(checksums) == len({checksum for _, checksum in checksums}) == 2
+
+
+def sync_into_wide_engine(model, flags, engine, folder):
+    trainer, _ = make_trainer(model, flags)
+    scale(trainer, 1.25)
+    export = weights_of(trainer)
+    if dist.get_rank() == 0:
+        save_file(export, folder / "model.safetensors")
+    for way, size in (colocated, 20_000), (separate, 100_000), (colocated, 1 << 30):
+        expected, _ = on_engines([engine], engine_side.scramble, str(folder))
+        way(WeightSource(trainer.weight_shares(), size), [engine])(size)
+        on_engines([engine], engine_side.check_restored, expected)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("sglang"), reason="SGLang is not installed")
+@pytest.mark.parametrize("name", WIDE_ENGINES if os.environ.get("SLIME_ALL_ENGINES") else list(WIDE_ENGINES)[:1])
+def test_each_rank_of_sglang_holds_what_it_would_load_from_the_export(name, start, tmp_path):
+    width, (preset, changes), options, flags = WIDE_ENGINES[name]
+    make_random_checkpoint(preset, folder := tmp_path / "model", **changes)
+    has_experts = preset == "tiny-moe"
+    [server] = start(
+        EngineSpec("sglang", folder, tp_size=width, returns_routed_experts=has_experts, sglang_options=options)
+    )
+    on_trainers(4, sync_into_wide_engine, folder, flags, server.process.address, tmp_path)
+    assert server.client.allocator_bytes() == [0] * width
+    assert server.client.audit_draft() is None
+    if not options:  # on a CPU, SGLang cannot generate with its experts spread out
+        model = load_model(folder)
+        for weight in model.parameters():
+            weight.mul_(1.25)
+        body = {"sampling_params": {"max_new_tokens": 6}, "return_logprob": True, "return_routed_experts": has_experts}
+        reply = server.client.post("generate", input_ids=PROMPT, **body)
+        assert log_prob_gap(model, reply) < 1e-4
+        assert reply["meta_info"]["weight_version"] == str(1 << 30)
+        assert bool(reply["meta_info"].get("routed_experts")) == has_experts
+    server.process.stop()
+
+
+def fail_in_mid_sync(model, survivor, survivor_pid, cases):
+    """Returns the sockets of this trainer and of the survivor, after each of several new groups."""
+    trainer, config = make_trainer(model, TP2)
+    source, sockets = WeightSource(trainer.weight_shares(), 100_000), []
+    for way, victim, pid, blow in cases:
+        send = way(source, [survivor, victim], seconds=60 if blow == signal.SIGKILL else 2)
+        waking = threading.Timer(3 * (blow == signal.SIGSTOP), os.kill, (pid, signal.SIGCONT))
+
+        def strike(index, pid=pid, blow=blow, waking=waking):
+            if index == 3 and dist.get_rank() == 0:
+                os.kill(pid, blow)
+                waking.start()
+            WeightSource.pack(source, index)
+
+        started = time.monotonic()
+        with mock.patch.object(source, "pack", strike), pytest.raises(RunError, match=victim.name):
+            send(2)
+        assert time.monotonic() - started < 30  # a death is noticed long before the deadline
+        assert EngineClient(survivor).get("model_info")["weight_version"] != "2"
+        way(source, [survivor])(3)
+    trainer.train(0, shard_of(make_samples(0), config))
+    for _ in range(4):
+        separate(source, [survivor])(4)
+        gc.collect()  # the test's own clients
+        sockets.append([len(psutil.Process(pid).net_connections()) for pid in (os.getpid(), survivor_pid)])
+    return sockets
+
+
+def test_an_engine_that_hangs_or_dies_in_mid_sync_harms_nobody_else(start, servers, tiny_model):
+    survivor, *victims = servers["tiny"][0], *start(*[EngineSpec("embedded", tiny_model)] * 2)
+    cases = [
+        (way, victim.process.address, victim.process.pid, blow)
+        for way, victim in zip((colocated, separate), victims, strict=True)
+        for blow in (signal.SIGSTOP, signal.SIGKILL)
+    ]
+    first, *_, last = on_trainers(
+        2, fail_in_mid_sync, tiny_model, survivor.process.address, survivor.process.pid, cases
+    )
+    assert all(after <= before + 1 for before, after in zip(first, last, strict=True))
