@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/python-env.sh
-ensure_environment cpu nixl test
+ensure_environment cpu nixl logging test
 
 .venv/bin/ruff check .
 .venv/bin/ruff format --check .
