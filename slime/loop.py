@@ -1,16 +1,29 @@
-"""The training loop. Each phase ends on all actors before the next begins, so a release precedes each acquire."""
+"""The training loop. Each phase ends on all actors before the next begins, so a release precedes each acquire.
 
-from slime.config.sections import CheckpointConfig
-from slime.core.errors import RunError
+Only the rollout that train_async.py prefetches spans phases.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from slime.config import Config
+from slime.core.errors import RunError, UsageError
 from slime.ray.job import Job
+from slime.ray.recovery import Recovery
+from slime.ray.rollout import Rollout
+from slime.ray.saves import Saves
 from slime.ray.supervisor import GuardStop, Supervisor
+
+T = TypeVar("T")
 
 
 class Loop:
-    def __init__(self, job: Job, supervisor: Supervisor, rounds: range, checkpoint: CheckpointConfig) -> None:
-        self.job, self.supervisor, self._rounds, self._checkpoint = job, supervisor, rounds, checkpoint
+    def __init__(self, job: Job, supervisor: Supervisor, rounds: range, config: Config) -> None:
+        self.job, self.supervisor, self._rounds, self._config = job, supervisor, rounds, config
         self._phase = supervisor.phase
-        self._unsaved_round: int | None = None
+        self._saves = Saves(job, config.checkpoint, rounds)
+        self._recovery = Recovery(job, supervisor, config.faults)
+        self._version = rounds.start + 1  # of the trainers' weights: 1 more than the rounds that they have learnt from
 
     def run(self) -> None:
         try:
@@ -18,10 +31,12 @@ class Loop:
             for rollout_id in self._rounds:
                 self.run_round(rollout_id)
         except GuardStop as stop:
-            raise RunError(f"{stop}\n{self._rescue()}To go on despite a verdict, use --memory-guard warn.") from None
-        except RunError:
-            self.job.check_engines()  # if one has died, its log says more than its caller can
-            raise
+            rescued = self._saves.rescue()
+            raise RunError(f"{stop}\n{rescued}To go on despite a verdict, use --memory-guard warn.") from None
+        except RunError as error:
+            raise RunError(f"{self._recovery.cause_of(error)}\n{self._saves.finish()}".strip()) from None
+        except UsageError as error:
+            raise UsageError(f"{error}\n{self._saves.finish()}".strip()) from None
 
     def start(self) -> None:
         with self._phase("start"):
@@ -30,50 +45,60 @@ class Loop:
             self.job.release_engines()
         with self._phase("load"):
             self.job.build_trainers(self._rounds.stop)
-        self.hand_over_to_engines(version=self._rounds.start + 1)
+            self.job.connect_trainers()
+        self.hand_over_to_engines(self._version)
 
     def run_round(self, rollout_id: int) -> None:
         job, supervisor = self.job, self.supervisor
+        prefetches = self._config.is_async and rollout_id + 1 in self._rounds
+        saves = self._saves.is_due(rollout_id)
+        # A checkpoint holds one set of weights, so the engines of a run that goes on must have those too.
+        syncs = not prefetches or saves or (rollout_id + 1) % self._config.cluster.update_weights_interval == 0
         supervisor.begin_round(rollout_id)
-        with self._phase("generate"):
-            rollout = job.generate(rollout_id)
-            supervisor.log_rollout(rollout)
-        with self._phase("release"):
-            job.release_engines()
-        with self._phase("wake"):
-            job.wake_trainers()
+        rollout = self._collect(rollout_id, "generate")
+        if prefetches:
+            job.begin_rollout(rollout_id + 1)
+        self._hand_over_to_trainers(release=not prefetches)
         with self._phase("train"):
             supervisor.log_training(*job.train(rollout_id, rollout))
-            self._unsaved_round = rollout_id
-        if self._save_is_due(rollout_id):
+            self._saves.unsaved_round, self._version = rollout_id, rollout_id + 2
+        if prefetches and syncs:  # weights change only in idle engines
+            self._collect(rollout_id + 1, "prefetch")
+            self._hand_over_to_trainers(release=True)
+        if saves:
             with self._phase("save"):
-                job.save(rollout_id, wait=not self._checkpoint.async_save or rollout_id == self._rounds[-1])
-                self._unsaved_round = None
-        supervisor.end_round(self.hand_over_to_engines(version=rollout_id + 2))
+                supervisor.warn(self._saves.save(rollout_id))
+        if syncs:
+            supervisor.end_round(self.hand_over_to_engines(self._version))
+        else:
+            self._step("sleep", job.sleep_trainers)
+            supervisor.end_round(None)
 
     def hand_over_to_engines(self, version: int) -> str | None:
-        with self._phase("resume_weights"):
-            self.job.resume_engine_weights()
-        with self._phase("sync"):
-            checksum = self.job.sync(version)
-        with self._phase("sleep"):
-            self.job.sleep_trainers()
-        with self._phase("resume_cache"):
-            self.job.resume_engine_caches()
-        return checksum
+        def hand_over() -> str | None:
+            self._step("resume_weights", self.job.resume_engine_weights)
+            checksum = self._step("sync", lambda: self.job.sync(version))
+            self._step("sleep", self.job.sleep_trainers)
+            self._step("resume_cache", self.job.resume_engine_caches)
+            return checksum
 
-    def _save_is_due(self, rollout_id: int) -> bool:
-        interval = self._checkpoint.save_interval or self._rounds.stop
-        return bool(self._checkpoint.save) and (rollout_id == self._rounds[-1] or (rollout_id + 1) % interval == 0)
+        return self._recovery.attempt(hand_over)
 
-    def _rescue(self) -> str:
-        """The engines go first, so that the trainers have room to wake."""
-        if self._unsaved_round is None or not self._checkpoint.save:
-            return ""
-        try:
-            self.job.stop_engines()
-            self.job.wake_trainers()
-            self.job.save(self._unsaved_round)
-        except RunError as error:
-            return f"Saving round {self._unsaved_round} failed too: {error}\n"
-        return f"Round {self._unsaved_round} is saved; --load {self._checkpoint.save} resumes after it. "
+    def _hand_over_to_trainers(self, release: bool) -> None:
+        if release:
+            self._recovery.attempt(lambda: self._step("release", self.job.release_engines))
+        self._step("wake", self.job.wake_trainers)
+
+    def _collect(self, rollout_id: int, phase: str) -> Rollout:
+        def collect() -> Rollout:
+            with self._phase(phase):
+                rollout = self.job.collect_rollout(rollout_id)
+                if phase == "generate":
+                    self.supervisor.log_rollout(rollout)
+            return rollout
+
+        return self._recovery.attempt(collect, before_again=lambda: self.hand_over_to_engines(self._version))
+
+    def _step(self, phase: str, work: Callable[[], T]) -> T:
+        with self._phase(phase):
+            return work()

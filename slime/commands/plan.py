@@ -1,4 +1,4 @@
-"""Says whether a job fits, from its flags alone. Takes those of `slime train`, and --json."""
+"""Says whether a job fits, from its flags alone. Takes those of `slime train`, --json and --async."""
 
 import json
 
@@ -20,11 +20,11 @@ _ONLY_CONFIG = ("config.json",)
 
 def main(argv: list[str]) -> int:
     if wants_help(argv):
-        print(help_text("slime plan FLAGS [--json]", __doc__))
+        print(help_text("slime plan FLAGS [--json] [--async]", __doc__))
         return 0
-    flags = [word for word in argv if word != "--json"]
+    flags = [word for word in argv if word not in ("--json", "--async")]
     for_cards = "max_gpu_memory_gib" in parse_flags(flags).values
-    config = parse_config(flags, gpu_count=len(gpu_sizes()) or int(for_cards))
+    config = parse_config(flags, gpu_count=len(gpu_sizes()) or int(for_cards), is_async="--async" in argv)
     notes = []
     if not (prompt_tokens := config.data.rollout_max_prompt_len):
         prompt_tokens = _USUAL_PROMPT_TOKENS

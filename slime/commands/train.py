@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from slime.backends.router_options import check_router, check_router_is_installed
 from slime.backends.sglang_utils.options import check_option_names, check_sglang
 from slime.config import Config, parse_config
 from slime.config.help import help_text, wants_help
@@ -26,12 +27,13 @@ if TYPE_CHECKING:
     from slime.loop import Loop
 
 
-def main(argv: list[str]) -> int:
+def main(argv: list[str], is_async: bool = False) -> int:
     if wants_help(argv):
-        print(help_text("slime train FLAGS", __doc__))
+        print(help_text(f"slime train{'-async' * is_async} FLAGS", __doc__))
         return 0
-    config = parse_config(argv)
+    config = parse_config(argv, is_async=is_async)
     check_option_names(config.sglang_options)
+    check_router(config)
     if config.run.dry_run:
         print(json.dumps(config.shown(), indent=2))
         return 0
@@ -57,7 +59,7 @@ def started(config: Config) -> Iterator["Loop | None"]:
     from slime.ray.supervisor import Supervisor
 
     with Terminal() as terminal, connected_cluster(_store_bytes(plan)), Job(config, sources, folder.logs) as job:
-        terminal.notices(config.notices)
+        terminal.notices([*config.notices, *_interval_notices(config)])
         terminal.say(f"Metrics and logs go to {folder.path}")
         prompts = job.load_prompts()
         rounds = range(sources.first_round, _round_count(config, prompts.count))
@@ -72,7 +74,7 @@ def started(config: Config) -> Iterator["Loop | None"]:
         folder.write("plan.json", plan_json(plan))
         terminal.say(plan_verdict(plan))
         terminal.notices(job.start(plan))
-        yield Loop(job, Supervisor(job, plan, rounds, folder, terminal), rounds, config.checkpoint)
+        yield Loop(job, Supervisor(job, plan, rounds, folder, terminal), rounds, config)
 
 
 def _checked_sources(config: Config) -> ModelSources:
@@ -81,6 +83,7 @@ def _checked_sources(config: Config) -> ModelSources:
 
     check_trainable(config)
     check_rollout(config)
+    check_router_is_installed(config)
     check_transport(config.cluster.rollout_data_transport)
     for path in filter(None, config.trainer_plugins.model_dump().values()):
         check_importable(path)
@@ -89,6 +92,13 @@ def _checked_sources(config: Config) -> ModelSources:
         check_sglang(config.sglang_options, needs_memory_saver=on_gpu and config.cluster.offload_rollout)
         check_allocator_settings(config)
     return find_sources(config)
+
+
+def _interval_notices(config: Config) -> list[str]:
+    saves, syncs = config.checkpoint.save_interval, config.cluster.update_weights_interval
+    if not (config.is_async and saves and saves % syncs):
+        return []
+    return [f"Each save also syncs, and --save-interval {saves} is no multiple of --update-weights-interval {syncs}."]
 
 
 def _fitting(plan: Plan) -> Plan:
@@ -104,4 +114,6 @@ def _round_count(config: Config, prompt_count: int) -> int:
 
 def _store_bytes(plan: Plan) -> int:
     """Ray would set aside a third of the host. Only the pages that a batch touches are ever resident."""
-    return GIB + 32 * plan.workload.config.rollout.samples_per_round * plan.workload.sample_tokens
+    workload = plan.workload
+    tokens = (1 + workload.config.is_async) * workload.config.rollout.samples_per_round * workload.sample_tokens
+    return GIB + (32 + workload.routing_token_bytes) * tokens

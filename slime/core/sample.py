@@ -1,10 +1,13 @@
 """One response to one prompt, as plugins see it."""
 
+import base64
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields
 from enum import Enum
 from typing import Any
+
+import numpy as np
 
 
 @dataclass
@@ -121,6 +124,8 @@ class Sample:
         self.rollout_log_probs.extend([0.0] * count if log_probs is None else log_probs)
         self.response_length += count
         self.response += text or ""
+        if meta_info and meta_info.get("routed_experts"):
+            self._note_routing(meta_info["routed_experts"], getattr(args, "moe_router_topk", None))
         if meta_info is not None and update_terminal_info:
             self._note_reply(meta_info)
 
@@ -140,6 +145,13 @@ class Sample:
             counts = data.get(name) or {}
             setattr(sample, name, kind(**{item.name: counts.get(item.name, 0) for item in fields(kind)}))
         return sample
+
+    def _note_routing(self, encoded: str, topk: int | None) -> None:
+        """A reply covers all its tokens but the last. Without `topk`, a token's layers stay in one row for now."""
+        experts, rows = np.frombuffer(bytearray(base64.b64decode(encoded)), np.int32), len(self.tokens) - 1
+        if rows < 1 or experts.size % (rows * (topk or 1)):
+            raise ValueError(f"{experts.size} routed experts do not fit {rows + 1} tokens. Send all tokens so far.")
+        self.rollout_routed_experts = experts.reshape((rows, -1, topk) if topk else (rows, -1))
 
     def _note_reply(self, meta_info: dict[str, Any]) -> None:
         self.spec_info.add(meta_info)

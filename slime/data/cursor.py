@@ -5,6 +5,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
+from typing import Any
 
 from slime.config.sections import DataConfig
 from slime.core.sample import Sample
@@ -25,7 +26,8 @@ class Position:
 class PromptCursor:
     def __init__(self, rows: Sequence[PromptRow], data: DataConfig) -> None:
         self._rows, self._data = rows, data
-        self._move_to(Position())
+        self.buffer: list[Any] = []  # as it was loaded
+        self.move_to(Position())
 
     @property
     def position(self) -> Position:
@@ -34,7 +36,7 @@ class PromptCursor:
     def take(self, group_size: int) -> tuple[PromptRow, list[Sample]]:
         """The next prompt, and a fresh sample for each response to it."""
         if self._at.sample_offset >= len(self._rows):
-            self._move_to(replace(self._at, sample_offset=0, epoch_id=self._at.epoch_id + 1))
+            self.move_to(replace(self._at, sample_offset=0, epoch_id=self._at.epoch_id + 1))
         at = self._at
         row = self._rows[self._order[at.sample_offset]]
         blank = Sample(
@@ -51,8 +53,10 @@ class PromptCursor:
         at.sample_index += group_size
         return row, group
 
-    def save(self, folder: str, rollout_id: int, position: Position) -> None:
-        save_versioned(_path(folder, rollout_id), asdict(position) | {"metadata": {}, "order": self._order_facts()})
+    def save(self, folder: str, rollout_id: int, position: Position, buffer: Sequence[Any] = ()) -> None:
+        """`buffer` is plain data on the groups after `position` that are already generated."""
+        facts = {"metadata": {}, "order": self._order_facts(), "buffer": list(buffer)}
+        save_versioned(_path(folder, rollout_id), asdict(position) | facts)
 
     def load(self, folder: str, rollout_id: int) -> list[str]:
         """Returns notices."""
@@ -61,14 +65,15 @@ class PromptCursor:
             return [f"The data cursor {path} is missing, so the prompts start again from the first."]
         names = tuple(field.name for field in fields(Position))
         saved = load_versioned(path, "data cursor", names)
-        self._move_to(Position(**{name: saved[name] for name in names}))
+        self.move_to(Position(**{name: saved[name] for name in names}))
         now = self._order_facts()
         if (then := saved.get("order", now)) != now:
             return [f"The data cursor was saved for {then}, but this run has {now}. Prompts may repeat or be missed."]
+        self.buffer = saved.get("buffer", [])
         return []
 
-    def _move_to(self, position: Position) -> None:
-        self._at = position
+    def move_to(self, position: Position) -> None:
+        self._at = replace(position)
         self._order: Sequence[int] = range(len(self._rows))
         if self._data.rollout_shuffle:
             self._order = order = list(self._order)
@@ -80,4 +85,4 @@ class PromptCursor:
 
 
 def _path(folder: str, rollout_id: int) -> Path:
-    return Path(folder) / "rollout" / f"global_dataset_state_dict_{rollout_id}.pt"
+    return Path(folder).expanduser() / "rollout" / f"global_dataset_state_dict_{rollout_id}.pt"

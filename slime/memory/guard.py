@@ -26,18 +26,29 @@ class Guard:
         self._freed: dict[str, int] = {}
         self._resumed: dict[str, dict[str, int]] = defaultdict(dict)
         self._most_tokens = 0
+        self._is_recovering = False  # until the engines serve again, their handovers are not the usual ones
 
     def note_batch(self, tokens: int, accept_length: float | None) -> list[Verdict]:
         """Heaps keep some of the room that the largest batch took, and that is no leak."""
         self._most_tokens = max(self._most_tokens, tokens)
         return [] if accept_length is None else self._drafts.check_acceptance(accept_length)
 
+    def forget(self, engines: list[str]) -> None:
+        """A replacement has not grown by what it differs from the engine before it, and has yet to warm up."""
+        for engine in engines:
+            self._resumed.pop(engine, None)
+            for place in CARD, HOST:
+                self._growth.pop((engine, place), None)
+        self._freed.clear()
+        self._is_recovering = True
+
     def observe(self, reading: Reading) -> list[Verdict]:
         before, self._latest = self._latest, reading
         self._round[reading.phase] = reading
         verdicts = [*self._drafts.check(reading), *self._track(reading)]
-        if before and self._plan.workload.engines_release:
+        if before and self._plan.workload.engines_release and not self._is_recovering:
             verdicts += self._check_handover(before, reading)
+        self._is_recovering &= reading.phase != "resume_cache"
         return verdicts + list(self._check_limits(before, reading))
 
     def end_round(self) -> list[Verdict]:
@@ -80,9 +91,12 @@ class Guard:
 
     def _track(self, reading: Reading) -> Iterator[Verdict]:
         for name, process in reading.processes.items():
+            if name in reading.busy:
+                continue
             for place, value in self._unexplained(process).items():
                 change = self._growth[name, place].add(reading.phase, value)
-                if reading.phase == "sync" and reading.round != START and change >= _ONE_OFF:
+                is_first = reading.round == START or self._is_recovering  # a first sync sets up buffers and groups
+                if reading.phase == "sync" and not is_first and change >= _ONE_OFF:
                     yield self._leak("sync", name, place, "sync", change)
 
     def _unexplained(self, process: ProcessReading) -> dict[str, int]:
@@ -107,7 +121,7 @@ class Guard:
                     yield Verdict("release", engine, phase, message)
             elif phase in ("resume_weights", "resume_cache"):
                 self._resumed[engine][phase] = change
-            if phase == "resume_cache" and after.round != START:
+            if phase == "resume_cache" and after.round != START and engine in self._freed:
                 excess = sum(self._resumed[engine].values()) - self._freed[engine]
                 if excess >= _ONE_OFF:
                     yield self._leak("resume", engine, CARD if workload.on_gpu else HOST, HANDOVER, excess)

@@ -20,6 +20,7 @@ class Watched:
     report: SelfReport
     gpu: str | None = None
     is_engine: bool = False
+    counts_host: bool = True  # not for the further cards of one process tree
 
 
 class NodeMonitor:
@@ -28,7 +29,7 @@ class NodeMonitor:
     def __init__(self, node: str, gpus: list[str]) -> None:
         if gpus:
             pynvml.nvmlInit()
-        self._node, self._cards = node, {gpu: _Card(gpu) for gpu in gpus}
+        self._node, self._cards = node, {gpu: _Card(gpu) for gpu in dict.fromkeys(gpus)}
         self._watched: Mapping[str, Watched] = {}
         self._pids: dict[str, set[int]] = {}
         self._peaks: dict[str | None, dict[str, int]] = {}
@@ -37,9 +38,9 @@ class NodeMonitor:
 
     def watch(self, watched: Mapping[str, Watched], find_children: bool = True) -> None:
         """Finding children reads the whole process table, so once a round is enough."""
-        trees = self._pids
-        if find_children or watched.keys() != trees.keys():
-            trees = _process_trees({name: item.report.pid for name, item in watched.items()})
+        trees, roots = self._pids, {name: item.report.pid for name, item in watched.items()}
+        if find_children or roots != {name: item.report.pid for name, item in self._watched.items()}:
+            trees = _process_trees(roots)
         with self._lock:
             self._watched, self._pids = watched, trees
 
@@ -95,21 +96,21 @@ class NodeMonitor:
 
     def _host_usage(self) -> dict[str, int]:
         return {
-            name: max(0, sum(map(host_bytes, self._pids[name])) - item.report.borrowed_host)
+            name: max(0, sum(map(host_bytes, self._pids[name])) - item.report.borrowed_host) if item.counts_host else 0
             for name, item in self._watched.items()
         }
 
     def _card_usage(self, gpu: str) -> tuple[dict[str, int], bool]:
-        """By process, and whether the driver said so. If not, the engine is charged with all that is unexplained."""
+        """By process, and whether the driver said so. If not, engines are charged with all that is unexplained."""
         card, here = self._cards[gpu], {name: item for name, item in self._watched.items() if item.gpu == gpu}
         by_pid = card.bytes_by_pid()
         usage = {name: sum(by_pid.get(pid, 0) for pid in self._pids[name]) for name in here}
         if any(usage.values()) or not here:
             return usage, True
         usage = {name: item.report.reserved for name, item in here.items()}
-        rest = max(here, key=lambda name: here[name].is_engine)
-        usage[rest] = max(0, usage[rest] + card.memory().used - card.foreign - sum(usage.values()))
-        return usage, False
+        unexplained = card.memory().used - card.foreign - sum(usage.values())
+        charged = [name for name, item in here.items() if item.is_engine] or list(here)[:1]
+        return usage | {name: max(0, usage[name] + unexplained // len(charged)) for name in charged}, False
 
 
 class _Card:

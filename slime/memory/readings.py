@@ -69,6 +69,7 @@ class Reading:
     processes: dict[str, ProcessReading]
     pools: dict[str, PoolReading]
     drafts: dict[str, DraftAudit] = field(default_factory=dict)
+    busy: tuple[str, ...] = ()  # processes in the middle of a rollout, whose figures compare with nothing
 
     def peak(self, of_cards: bool) -> int:
         return max((pool.peak for pool in self.pools.values() if pool.is_card == of_cards), default=0)
@@ -93,6 +94,12 @@ class Verdict:
     growth_per_round: int | None = None
     rounds_left: int | None = None
     fatal: bool = True
+
+
+def engine_parts(engine: str, cards: list[str]) -> dict[str, str | None]:
+    """An engine counts as one process on each of its cards. The first has its name, and its host memory."""
+    first, *rest = dict.fromkeys(cards) or [None]
+    return {engine: first, **{f"{engine} on card {card}": card for card in rest}}
 
 
 def pool_name(node: str, gpu: str | None = None) -> str:

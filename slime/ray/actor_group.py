@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-from slime.backends.engine_spec import EngineSpec
 from slime.config import Config
 from slime.memory.plan import Plan
 from slime.models.sources import ModelSources
@@ -44,35 +43,28 @@ class NodeGroup(ActorGroup):
     def __init__(self, config: Config, nodes: Nodes) -> None:
         timeout = 60 * config.cluster.distributed_timeout_minutes
         actors = {
-            f"node-{node}": nodes.start(NodeActor, node, f"node-{node}", timeout, num_gpus=nodes.gpus_each)
-            for node in range(nodes.count)
+            f"node-{node}": nodes.start(NodeActor, node, f"node-{node}", gpus, timeout, config.faults, num_gpus=gpus)
+            for node, gpus in enumerate(nodes.gpus)
         }
         super().__init__(actors, nodes.workplace.logs)
-        self._cluster = config.cluster
         self.infos: list[NodeInfo] = self.call("describe")
+        self._is_local = len(actors) == 1 and config.router.sglang_router_ip in (None, "127.0.0.1", "localhost")
+        self._networks = self.call_each("network", [(self.host(node),) for node in range(len(actors))])
 
     def host(self, node: int) -> str:
-        return self.infos[node].address if len(self.infos) > 1 else "127.0.0.1"
+        """The address that the node's servers listen on."""
+        return "127.0.0.1" if self._is_local else self.infos[node].address
 
     def gpu(self, node: int, slot: int) -> str | None:
         return self.infos[node].gpus[slot] if self.infos[node].gpus else None
 
-    def threads(self, node: int, processes: int) -> dict[str, str]:
-        """Ray would give each process one."""
-        return {
-            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, self.infos[node].cores // processes))
-        }
-
-    def begin_engines(self, spec: EngineSpec) -> dict[str, Any]:
-        """A colocated engine takes the card of the trainer with its rank. Others take those after the trainers'."""
-        cluster, calls = self._cluster, {}
-        width = cluster.actor_num_gpus_per_node if cluster.colocate else cluster.rollout_num_gpus
-        first = 0 if cluster.colocate else cluster.actor_num_gpus_per_node
-        for node, (name, actor) in enumerate(self.actors.items()):
-            ranks = range(cluster.rollout_num_gpus)[node * width : (node + 1) * width]
-            gpus = {rank: self.gpu(node, first + slot) for slot, rank in enumerate(ranks)}
-            calls[name] = actor.start_engines.remote(spec, gpus, self.host(node), self.threads(node, len(gpus) or 1))
-        return calls
+    def environment(self, node: int, name: str, processes: int) -> dict[str, str]:
+        """For one of `processes` that compute at the same time. Ray would give each one thread."""
+        info = self.infos[node]
+        threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, info.cores // processes))
+        # NCCL lets two ranks share a card only if it takes them to be on different hosts.
+        disguise = {"NCCL_HOSTID": name} if len(set(info.gpus)) < len(info.gpus) else {}
+        return self._networks[node] | disguise | {"OMP_NUM_THREADS": threads}
 
 
 class TrainerGroup(ActorGroup):
@@ -83,7 +75,7 @@ class TrainerGroup(ActorGroup):
         actors, options = {}, actor_options(cluster.rollout_data_transport)
         for rank in range(cluster.trainer_count):
             (node, slot), name = divmod(rank, self._per_node), f"trainer-{rank}"
-            gpu, env = hosts.gpu(node, slot), _TRAINER_ENVIRONMENT | hosts.threads(node, self._per_node)
+            gpu, env = hosts.gpu(node, slot), _TRAINER_ENVIRONMENT | hosts.environment(node, name, self._per_node)
             self.places[name] = node, gpu
             env |= cluster.train_env_vars | sees_only(gpu)
             actors[name] = nodes.start(TrainRayActor, node, config, sources, rank, env=env, **options)

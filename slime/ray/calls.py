@@ -9,6 +9,12 @@ from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
 from slime.core.errors import RunError, UsageError
 
+_GRACE_SECONDS = 3  # a peer sees a dead process's sockets close before Ray reports it
+
+
+class ActorDied(RunError):
+    """Whatever else fails now fails because of that."""
+
 
 def gather(calls: Mapping[str, ray.ObjectRef], logs: Path) -> dict[str, Any]:
     """The results by name, in the order of `calls`. The others may be waiting for one that has failed."""
@@ -18,17 +24,30 @@ def gather(calls: Mapping[str, ray.ObjectRef], logs: Path) -> dict[str, Any]:
         [done], waiting = ray.wait(waiting)
         try:
             results[names[done]] = ray.get(done)
+        except RayTaskError as error:
+            raise _death_among(waiting, names, logs) or _explained(error, names[done], logs) from None
         except RayError as error:
             raise _explained(error, names[done], logs) from None
     return {name: results[name] for name in calls}
 
 
+def _death_among(waiting: list[ray.ObjectRef], names: Mapping[ray.ObjectRef, str], logs: Path) -> Exception | None:
+    for done in ray.wait(waiting, num_returns=len(waiting), timeout=_GRACE_SECONDS)[0] if waiting else ():
+        try:
+            ray.get(done)
+        except RayTaskError:
+            continue
+        except RayError as error:
+            return _explained(error, names[done], logs)
+    return None
+
+
 def _explained(error: RayError, name: str, logs: Path) -> Exception:
     log = logs / f"{name}.log"
     if isinstance(error, OutOfMemoryError):
-        return RunError(f"Ray killed {name} because its node ran out of memory. See memory.jsonl in {logs.parent}.")
+        return ActorDied(f"Ray killed {name} because its node ran out of memory. See memory.jsonl in {logs.parent}.")
     if not isinstance(error, RayTaskError):
-        return RunError(f"{name} died. See {log}.\n{error}")
+        return ActorDied(f"{name} died. See {log}.\n{error}")
     if isinstance(error.cause, UsageError):
         return error.cause
     if isinstance(error.cause, RunError):

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
+from slime.config.hardware import gpu_sizes
 from slime.core.errors import UsageError
 from slime.core.units import GIB
 
@@ -78,6 +79,7 @@ def private_cluster(object_store_bytes: int = 2 * GIB) -> Iterator[str]:
                     _temp_dir=folder,
                     include_dashboard=False,
                     num_cpus=1,  # Ray starts an idle worker for each; our actors reserve none
+                    num_gpus=len(gpu_sizes()) or None,  # Ray would count a card that is named twice once
                     object_store_memory=object_store_bytes,
                     runtime_env=runtime_env,
                     log_to_driver=False,

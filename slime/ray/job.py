@@ -9,7 +9,6 @@ from typing import Any
 import ray
 
 from slime.backends.engine_client import CACHES, WEIGHTS
-from slime.backends.engine_spec import EngineSpec, Speculation
 from slime.config import Config
 from slime.config.layout import data_rank
 from slime.memory.heap import trim_heap
@@ -18,61 +17,72 @@ from slime.memory.plan import Plan
 from slime.memory.readings import Reading, SelfReport
 from slime.models.sources import ModelSources
 from slime.ray import rollout
-from slime.ray.actor_group import ActorGroup, NodeGroup, TrainerGroup
-from slime.ray.placement_group import Nodes, sees_only
-from slime.ray.rollout import Prompts, Rollout, RolloutManager
+from slime.ray.actor_group import NodeGroup, TrainerGroup
+from slime.ray.engine_group import EngineGroup
+from slime.ray.placement_group import Nodes
+from slime.ray.rollout import Prompts, Rollout
+from slime.ray.rollout_client import RolloutClient
 from slime.ray.sync import WeightSync
-from slime.transport import actor_options
 
 _CLOSING_SECONDS = 10
+_ENGINES_AT_REST = ("start", "generate", "prefetch", "resume_weights", "sync", "resume_cache")  # and with weights
 
 
 class Job(contextlib.AbstractContextManager["Job"]):
     def __init__(self, config: Config, sources: ModelSources, logs: Path) -> None:
-        self._config, self._sources, self._logs = config, sources, logs
+        self._config, self._sources = config, sources
         self._reserved = Nodes(config, logs)
-        self._manager_report: SelfReport | None = None
         self._is_started = False
+        self._collected: tuple[int, Rollout] | None = None
 
     def __exit__(self, *_: object) -> None:
         try:
-            if self._is_started:  # the engines would follow their actor in any case, but a moment later
-                stopping = list(self.nodes.begin("stop_engines").values())
+            if self._is_started:  # engines and router would follow their actors in any case, but a moment later
+                stopping = [*self.nodes.begin("stop_engines").values(), *self._rollouts.begin("close_router").values()]
                 ray.wait(stopping, num_returns=len(stopping), timeout=_CLOSING_SECONDS)
         finally:
             self._reserved.close()
 
     def load_prompts(self) -> Prompts:
         """The trainers do their imports meanwhile."""
-        config, options = self._config, actor_options(self._config.cluster.rollout_data_transport)
-        manager = self._reserved.start(RolloutManager, 0, config, self._sources, env=sees_only(None), **options)
-        self._manager = ActorGroup({rollout.NAME: manager}, self._logs)
-        loading = self._manager.begin("load_prompts")
-        self.nodes = NodeGroup(config, self._reserved)
-        self.trainers = TrainerGroup(config, self._sources, self._reserved, self.nodes)
-        return self._manager.wait(loading)[0]
+        self._rollouts = RolloutClient(self._config, self._sources, self._reserved)
+        loading = self._rollouts.begin("load_prompts")
+        self.nodes = NodeGroup(self._config, self._reserved)
+        self.trainers = TrainerGroup(self._config, self._sources, self._reserved, self.nodes)
+        self._rollouts.call("open_router", self.nodes.host(0))
+        return self._rollouts.wait(loading)[0]
 
     def start(self, plan: Plan) -> list[str]:
         """Engines take the cards while trainers take the host. Returns notices."""
-        self._releases = plan.workload.engines_release
-        starting = self.nodes.begin_engines(_engine_spec(plan, self._sources))
+        self.engines = EngineGroup(plan, self._sources, self.nodes)
         self.trainers.prepare(plan)
-        self.engines = [address for by_rank in self.nodes.wait(starting) for address in by_rank.values()]
+        self.engines.wait_until_ready()
         self._is_started = True
-        return self._manager.call("connect", [address.url for address in self.engines])[0]
+        return self._connect_rollouts()
 
     def build_trainers(self, rounds: int) -> None:
         self.trainers.call("build", rounds)
         self._sync = WeightSync(self._config, self.trainers, self.nodes)
-        self._sync.connect(self.engines)
 
-    def generate(self, rollout_id: int) -> Rollout:
-        self._manager_report = None
-        return self._manager.call("generate", rollout_id)[0]
+    def connect_trainers(self) -> None:
+        """They must be awake."""
+        self._sync.connect(self.engines.addresses)
+
+    def begin_rollout(self, rollout_id: int) -> None:
+        self.engines.call("set_serving", True)
+        self._rollouts.start(rollout_id)
+
+    def collect_rollout(self, rollout_id: int) -> Rollout:
+        """Begins it, unless it is under way or done."""
+        if not self._collected or self._collected[0] != rollout_id:
+            if not self._rollouts.is_busy:
+                self.begin_rollout(rollout_id)
+            self._collected = rollout_id, self._rollouts.finish(self._check_processes)
+            self.engines.call("set_serving", False)
+        return self._collected[1]
 
     def release_engines(self) -> None:
-        """Engines that keep their memory still forget their prefix cache, which the next weights would outdate."""
-        self.nodes.call("call_engines", "release" if self._releases else "flush_cache")
+        self.engines.call("release")
 
     def wake_trainers(self) -> None:
         self.trainers.call("wake")
@@ -83,14 +93,20 @@ class Job(contextlib.AbstractContextManager["Job"]):
         results = self.trainers.call_each("train", [(rollout_id, ticket) for ticket in tickets])
         return results[0][0], max(seconds for _, seconds in results)
 
-    def save(self, rollout_id: int, wait: bool = True) -> None:
-        """The cursor comes first: a checkpoint is in force only when all of it is there."""
-        self._manager.call("save", rollout_id)
+    def save(self, rollout_id: int, wait: bool = True) -> list[str]:
+        """The cursor comes first: a checkpoint is in force only when all of it is there. Returns warnings."""
+        [warnings] = self._rollouts.call("save", rollout_id)
         self.trainers.call("save", rollout_id, wait)
+        return warnings
+
+    def finish_saving(self) -> None:
+        """Any one trainer knows how the save of all has ended. After a failure, others may be stuck in a collective."""
+        calls = self.trainers.begin("finish_saving")
+        done, _ = ray.wait(list(calls.values()), timeout=60 * self._config.cluster.distributed_timeout_minutes)
+        self.trainers.wait({name: call for name, call in calls.items() if call in done})
 
     def resume_engine_weights(self) -> None:
-        if self._releases:
-            self.nodes.call("call_engines", "resume", WEIGHTS)
+        self.engines.call("resume", WEIGHTS)
 
     def sync(self, version: int) -> str | None:
         """Returns the checksum of the weights that the engines now hold."""
@@ -100,58 +116,46 @@ class Job(contextlib.AbstractContextManager["Job"]):
         self.trainers.call("sleep")
 
     def resume_engine_caches(self) -> None:
-        if self._releases:
-            self.nodes.call("call_engines", "resume", CACHES)
+        self.engines.call("resume", CACHES)
 
-    def stop_engines(self) -> None:
+    def replace_engines(self, names: list[str]) -> None:
+        """Leaves all engines idle and released, and the trainers awake, as a sync wants them."""
+        self._rollouts.interrupt()
+        self.sleep_trainers()  # an engine starts with all its memory
+        self.engines.replace(names)
+        self.engines.call("set_serving", False)
+        self.engines.call("abort_requests")
+        self._connect_rollouts()
+        self.release_engines()
+        self.wake_trainers()
+        self.connect_trainers()
+
+    def stop_generating(self) -> None:
+        self._rollouts.interrupt()
         self.nodes.call("stop_engines")
-
-    def check_engines(self) -> None:
-        """Raises with the end of its log if one has died."""
-        if self._is_started:
-            self.nodes.call("check_engines")
 
     def read_memory(self, rollout_id: int, phase: str) -> Reading:
         asked = self.trainers.begin("report")
-        if self._manager_report is None:
-            [self._manager_report] = self._manager.call("report")
         watched: list[dict[str, Watched]] = [{} for _ in self.nodes.infos]
-        watched[0][rollout.NAME] = Watched(self._manager_report)
+        watched[0][rollout.NAME] = Watched(self._rollouts.report())
         for (name, (node, gpu)), report in zip(self.trainers.places.items(), self.trainers.wait(asked), strict=True):
             watched[node][name] = Watched(report, gpu)
         trim_heap()
         for own, info in zip(watched, self.nodes.infos, strict=True):
             if info.ray_id == ray.get_runtime_context().get_node_id():
                 own["driver"] = Watched(SelfReport(os.getpid()))
-        visit = phase in ("start", "generate", "resume_weights", "sync", "resume_cache")
+        visit = phase in _ENGINES_AT_REST
         first, *rest = self.nodes.call_each("read", [(rollout_id, phase, own, visit) for own in watched])
         merged: dict[str, Any] = {
             part: {name: value for reading in (first, *rest) for name, value in getattr(reading, part).items()}
             for part in ("processes", "pools", "drafts")
         }
-        return replace(first, **merged)
+        generating = (rollout.NAME, *(name for parts in self.engines.parts.values() for name in parts))
+        return replace(first, **merged, busy=generating if self._rollouts.is_busy else ())
 
+    def _connect_rollouts(self) -> list[str]:
+        return self._rollouts.call("connect", [address.url for address in self.engines.addresses])[0]
 
-def _engine_spec(plan: Plan, sources: ModelSources) -> EngineSpec:
-    config = plan.workload.config
-    engine, speculation = config.engine, None
-    if sources.draft_folder:
-        speculation = Speculation(
-            sources.draft_folder,
-            engine.sglang_speculative_num_steps,
-            engine.sglang_speculative_eagle_topk,
-            engine.sglang_speculative_num_draft_tokens,
-        )
-    return EngineSpec(
-        kind=engine.rollout_engine,
-        model_dir=sources.hf_folder,
-        device=config.device,
-        dtype=config.training.dtype,
-        # A resumed run must not repeat the random numbers of its start.
-        seed=config.training.seed + sources.first_round * config.cluster.rollout_num_gpus,
-        max_total_tokens=plan.kv_tokens,
-        max_running_requests=plan.workload.running_requests,
-        releases_memory=plan.workload.engines_release,
-        speculation=speculation,
-        sglang_options=config.sglang_options,
-    )
+    def _check_processes(self) -> None:
+        self.trainers.call("__ray_ready__")
+        self.engines.call("check_alive")

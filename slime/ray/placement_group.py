@@ -1,6 +1,7 @@
 """Reserves the nodes of a job, and starts actors on them."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from slime.config import Config
+from slime.config.layout import engine_places
+from slime.config.sections import ClusterConfig
 from slime.core.errors import RunError, UsageError
 from slime.observability.run_folder import send_output_to
 from slime.ray.cluster import worker_environment
@@ -23,6 +26,20 @@ _ACTOR_ENVIRONMENT = {
 def sees_only(gpu: str | None) -> dict[str, str]:
     """The environment of an actor that reserves no card itself."""
     return {"CUDA_VISIBLE_DEVICES": gpu or "", "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
+
+
+def slots_by_node(cluster: ClusterConfig) -> list[int]:
+    """How many GPUs the job takes on each of its nodes. The trainers' nodes come first."""
+    slots = dict.fromkeys(range(cluster.actor_num_nodes), cluster.actor_num_gpus_per_node)
+    for place in engine_places(cluster):
+        slots[place.node] = max(slots.get(place.node, 0), place.slots.stop)
+    return list(slots.values())
+
+
+def cards_of_slots(granted: Iterable[int | str], slots: int) -> list[str]:
+    """Ray gives a set, which is too short if CUDA_VISIBLE_DEVICES names a card twice."""
+    cards = sorted(map(str, granted), key=lambda card: (len(card), card))
+    return [cards[slot * len(cards) // slots] for slot in range(slots)]
 
 
 @dataclass(frozen=True)
@@ -43,13 +60,12 @@ class Nodes:
 
     def __init__(self, config: Config, logs: Path) -> None:
         cluster = config.cluster
-        self.count, self.workplace = cluster.actor_num_nodes, Workplace(Path.cwd(), logs)
-        self.gpus_each = cluster.actor_num_gpus_per_node + (0 if cluster.colocate else cluster.rollout_num_gpus)
-        self.gpus_each *= config.device == "cuda"
+        self.workplace = Workplace(Path.cwd(), logs)
+        self.gpus = [slots * (config.device == "cuda") for slots in slots_by_node(cluster)]
         self._check_cluster(config)
         self._actors: list[Any] = []
-        bundle = {"GPU": self.gpus_each} if self.gpus_each else {"CPU": 0.01}
-        self._group = placement_group([bundle] * self.count, strategy="STRICT_SPREAD")
+        bundles = [{"GPU": count} if count else {"CPU": 0.01} for count in self.gpus]
+        self._group = placement_group(bundles, strategy="STRICT_SPREAD")
         minutes = cluster.distributed_timeout_minutes
         if not self._group.wait(60 * minutes):
             self.close()
@@ -74,10 +90,12 @@ class Nodes:
 
     def _check_cluster(self, config: Config) -> None:
         gpus = [int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]]
-        if sum(count >= self.gpus_each for count in gpus) < self.count:
+        pairs = zip(sorted(self.gpus, reverse=True), sorted(gpus, reverse=True), strict=False)
+        if len(gpus) < len(self.gpus) or any(needed > there for needed, there in pairs):
             raise UsageError(
-                f"The job needs {self.count} node(s) with {self.gpus_each} GPU(s) each, and the cluster's nodes have "
-                f"{gpus}. Lower --actor-num-nodes, --actor-num-gpus-per-node or --rollout-num-gpus."
+                f"The job needs {len(self.gpus)} node(s) with {self.gpus} GPUs, and the cluster has {len(gpus)} with "
+                f"{gpus}. Change --actor-num-nodes, --actor-num-gpus-per-node, --rollout-num-gpus or "
+                "--num-gpus-per-node."
             )
         if any(gpus) and config.device == "cpu" and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
             raise UsageError(

@@ -5,7 +5,10 @@ import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from slime.backends.router import Router
+from slime.backends.router_options import starts_router
 from slime.config import Config
+from slime.core.errors import RunError
 from slime.core.sample import Sample
 from slime.data.schedule import split_round
 from slime.data.train_data import SampleArrays, build_train_data, tensorize
@@ -32,40 +35,64 @@ class Prompts:
 class Rollout:
     tickets: list[Ticket]  # by data-parallel rank
     tokens: int
+    seconds: float
     metrics: dict[str, float]
     warnings: list[str]
     examples: list[tuple[str, str, float]]
 
 
 class RolloutManager:
+    """`interrupt`, `save` and `report` may be called while it generates."""
+
     def __init__(self, workplace: Workplace, config: Config, sources: ModelSources) -> None:
         workplace.enter(NAME)
-        self._config, self._sources = config, sources
+        self._config, self._sources, self._logs = config, sources, workplace.logs
+        self._router: Router | None = None
 
     def load_prompts(self) -> Prompts:
         from slime.rollout.runner import RolloutRunner  # imports torch, which the driver does without
 
         config, sources = self._config, self._sources
+        # Plugins and the routed experts need these two, whether or not a flag gave them.
+        config = config.updated(num_layers=sources.shape.num_layers, moe_router_topk=sources.shape.moe_router_topk)
         self._runner = RolloutRunner(config, sources.hf_folder, context_length(config, sources.shape))
+        self._sender = BatchSender(config.cluster.rollout_data_transport)
         if sources.first_round:
             self._runner.load(sources.first_round - 1)
         return Prompts(self._runner.prompt_count, self._runner.longest_prompt)
 
+    def open_router(self, host: str) -> None:
+        config = self._config
+        if starts_router(config) or (config.router.sglang_router_ip and config.cluster.engine_count):
+            self._router = Router(config, host, self._logs)
+
+    def close_router(self) -> None:
+        if self._router:
+            self._router.close()
+
     def connect(self, urls: list[str]) -> list[str]:
         """Returns the notices about prompts, rewards and engines."""
-        self._sender = BatchSender(self._config.cluster.rollout_data_transport)
-        self._runner.connect(urls)
+        if self._router:
+            self._router.serve(urls)
+        self._runner.connect(urls, self._router.url if self._router else None)
         return self._runner.notices
 
     def generate(self, rollout_id: int) -> Rollout:
-        """The round before must have been trained on: its buffers are reused."""
-        self._sender.release(rollout_id - 1)
+        """The round before must have been trained on, for its buffers are reused; under async, the one before that."""
+        began = time.perf_counter()
+        self._sender.release(rollout_id - 1 - self._config.is_async)
+        self._sender.release(rollout_id)  # if it was done just as it was interrupted
         arrays: dict[int, SampleArrays] = {}
 
         def convert(sample: Sample) -> None:
             arrays[id(sample)] = tensorize(sample)
 
-        result = self._runner.generate(rollout_id, on_sample=convert)
+        try:
+            result = self._runner.generate(rollout_id, on_sample=convert)
+        except RunError:
+            if self._router:
+                self._router.check_alive()  # if it has died, its log says more
+            raise
         config, samples, started = self._config, result.samples, time.perf_counter()
         data = build_train_data(samples, [arrays[id(sample)] for sample in samples], result.raw_rewards, result.rewards)
         shards = split_round(data, config, self._sources.shape.forward_flops)
@@ -74,11 +101,14 @@ class RolloutManager:
             "perf/transport_bytes": sum(ticket.nbytes for ticket in tickets),
             "perf/transport_send_time": time.perf_counter() - started,
         }
-        tokens = sum(data["total_lengths"])
-        return Rollout(tickets, tokens, result.metrics | shipping, result.warnings, self._examples(result))
+        tokens, seconds = sum(data["total_lengths"]), time.perf_counter() - began
+        return Rollout(tickets, tokens, seconds, result.metrics | shipping, result.warnings, self._examples(result))
 
-    def save(self, rollout_id: int) -> None:
-        self._runner.save(rollout_id)
+    def interrupt(self) -> None:
+        self._runner.interrupt()
+
+    def save(self, rollout_id: int) -> list[str]:
+        return self._runner.save(rollout_id)
 
     def report(self) -> SelfReport:
         trim_heap()

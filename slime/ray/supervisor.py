@@ -35,16 +35,19 @@ class Supervisor:
     def __init__(self, job: Job, plan: Plan, rounds: range, folder: RunFolder, terminal: Terminal) -> None:
         self._job, self._rounds, self._folder, self._terminal = job, rounds, folder, terminal
         config = plan.workload.config
-        engines = [f"engine-{rank}" for rank in range(config.cluster.rollout_num_gpus)]
+        engines = [name for parts in job.engines.parts.values() for name in parts]
+        self._is_async, self._tolerates_faults = config.is_async, config.faults.use_fault_tolerance
+        self._restarts = 0
         self._mode, self._guard = config.memory.memory_guard, Guard(plan, engines, rounds.stop - 1)
         self._warned: set[tuple[str, str, str]] = set()
         self.begin_round(START)
 
     def begin_round(self, rollout_id: int) -> None:
-        self._round, self._began = rollout_id, time.perf_counter()
+        self.round, self._began = rollout_id, time.perf_counter()
         self.seconds: dict[str, float] = {}
         self._readings: list[Reading] = []
         self._metrics: dict[str, float] = {}
+        self._rollout: Rollout | None = None
         self._terminal.show_rounds(max(rollout_id, self._rounds.start), self._rounds.stop)
 
     @contextlib.contextmanager
@@ -52,19 +55,32 @@ class Supervisor:
         self._terminal.show_phase(name)
         if self._readings:
             self._judge(self._guard.check_room(name))
+        started = time.perf_counter()
         with self._timed(name):
             yield
+        seconds = time.perf_counter() - started
         if self._mode != "off":
             with self._timed("guard"):
-                self._readings.append(reading := self._job.read_memory(self._round, name))
-                self._folder.append("memory.jsonl", reading.to_json() | {"seconds": self.seconds[name]})
+                self._readings.append(reading := self._job.read_memory(self.round, name))
+                self._folder.append("memory.jsonl", reading.to_json() | {"seconds": seconds})
                 self._judge(self._guard.observe(reading))
 
+    def warn(self, warnings: list[str]) -> None:
+        self._terminal.warnings(warnings)
+
+    def note_replacement(self, engine: str, failure: str) -> None:
+        self._restarts += 1
+        self._guard.forget(self._job.engines.parts[engine])
+        self.warn([f"Replacing {engine}. {failure}"])
+
     def log_rollout(self, rollout: Rollout) -> None:
-        self._log(rollout.metrics | {"rollout/step": self._round})
+        if rollout is self._rollout:  # an engine failed just after it
+            return
+        self._rollout = rollout
+        self._log(rollout.metrics | {"rollout/step": self.round})
         self._terminal.warnings(rollout.warnings)
-        if rollout.examples and self._round in (self._rounds[0], self._rounds[-1]):
-            self._terminal.show_samples(f"Answers in round {self._round}:", rollout.examples)
+        if rollout.examples and self.round in (self._rounds[0], self._rounds[-1]):
+            self._terminal.show_samples(f"Answers in round {self.round}:", rollout.examples)
         self._judge(self._guard.note_batch(rollout.tokens, rollout.metrics.get("rollout/spec_accept_length")))
 
     def log_training(self, steps: list[dict[str, float]], receive_seconds: float) -> None:
@@ -78,12 +94,17 @@ class Supervisor:
             "handover": sum(self.seconds.get(name, 0) for name in _HANDOVER),
             "step": time.perf_counter() - self._began,
         }
+        if self._is_async and self._rollout:  # the loop only waits for what is left of a rollout
+            waited = seconds["generate"] + seconds.pop("prefetch", 0)
+            seconds |= {"generate": self._rollout.seconds, "rollout_wait": waited}
         record: dict = {f"perf/{_METRIC_NAMES.get(name, name)}_time": value for name, value in seconds.items()}
+        if self._tolerates_faults:
+            record["faults/engine_restarts"] = self._restarts
         if self._readings:
             for name, of_cards in ("gpu", True), ("host", False):
                 record[f"memory/{name}_peak_gib"] = max(reading.peak(of_cards) for reading in self._readings) / GIB
-        self._log(record | ({"sync/checksum": checksum} if checksum else {}) | {"rollout/step": self._round})
-        self._terminal.show_round(self._round, self._metrics)
+        self._log(record | ({"sync/checksum": checksum} if checksum else {}) | {"rollout/step": self.round})
+        self._terminal.show_round(self.round, self._metrics)
         if self._readings:
             self._judge(self._guard.end_round())
 
@@ -94,7 +115,7 @@ class Supervisor:
     def _judge(self, verdicts: list[Verdict]) -> None:
         stops = []
         for verdict in verdicts:
-            record = {"format_version": FORMAT_VERSION, "round": self._round, "verdict": asdict(verdict)}
+            record = {"format_version": FORMAT_VERSION, "round": self.round, "verdict": asdict(verdict)}
             self._folder.append("memory.jsonl", record)
             key = verdict.check, verdict.process, verdict.phase
             if verdict.fatal and self._mode == "error":
@@ -103,11 +124,13 @@ class Supervisor:
                 self._warned.add(key)
                 self._terminal.warnings([verdict.message])
         if stops:
-            when = "at the start" if self._round == START else f"in round {self._round}"
+            when = "at the start" if self.round == START else f"in round {self.round}"
             raise GuardStop("\n".join([f"The memory guard stopped the run {when}.", *stops]))
 
     @contextlib.contextmanager
     def _timed(self, name: str) -> Iterator[None]:
         started = time.perf_counter()
-        yield
-        self.seconds[name] = self.seconds.get(name, 0) + time.perf_counter() - started
+        try:
+            yield
+        finally:  # a phase that failed may be done again
+            self.seconds[name] = self.seconds.get(name, 0) + time.perf_counter() - started

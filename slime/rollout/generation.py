@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import copy
 import queue
+from argparse import Namespace
+from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from concurrent.futures import CancelledError, Future
 from urllib.parse import urlsplit
 
 from slime.config import Config
@@ -14,12 +16,17 @@ from slime.core.sample import Sample
 from slime.rollout.engines import Engine, EnginePool
 from slime.rollout.event_loop import EventLoopThread, cancel_other_tasks
 from slime.rollout.hooks import GENERATE_FLAG, Hook
+from slime.rollout.http import routing_key
+from slime.rollout.routing import complete_routing
+from slime.rollout.sampling import sampling_params
 from slime.rollout.scoring import Scorer
 from slime.rollout.validation import trajectory_of
 
 # The token ids of a prompt, and a blank sample for each response to it.
 Group = tuple[list[int], list[Sample]]
-Deliver = Callable[[list[Sample]], None]
+# The number of a group, and the samples that one of its blanks became.
+Finished = tuple[int, list[Sample]]
+Deliver = Callable[[Finished], None]
 
 _CLOSING_SECONDS = 5
 
@@ -32,6 +39,7 @@ class Generator:
         self._hook = Hook(GENERATE_FLAG, path) if path else None
         self.scorer = Scorer(config.reward, self._args)
         self._pool: EnginePool | None = None
+        self._job: Future[None] | None = None
         self._loop = EventLoopThread()
         try:
             self._loop.submit(self.scorer.start()).result()  # which has a deadline
@@ -39,39 +47,53 @@ class Generator:
             self.close()
             raise
 
-    def connect(self, urls: list[str]) -> None:
-        first = urlsplit(urls[0])
-        self._args.sglang_router_ip, self._args.sglang_router_port = first.hostname, first.port
-        self._loop.submit(self._connect(urls[:1] if self._hook else urls)).result(self._patience)
+    def connect(self, urls: list[str], router: str | None) -> None:
+        _point_at(self._args, router or urls[0])
+        self._loop.submit(self._connect(urls, router)).result(self._patience)
 
-    def run(self, groups: list[Group], on_sample: Callable[[Sample], None]) -> list[Sample]:
+    def run(
+        self,
+        groups: dict[int, Group],
+        on_sample: Callable[[Sample], None],
+        on_group: Callable[[int, list[Sample]], None],
+    ) -> None:
         """The deadline is kept on the caller's thread, so it holds even if a plugin blocks the event loop."""
         if self._pool is None:
             raise RunError("The rollout has no engines. Call connect() first.")
-        finished: queue.SimpleQueue[list[Sample] | None] = queue.SimpleQueue()
-        job = self._loop.submit(self._run(self._pool, groups, finished.put))
+        finished: queue.SimpleQueue[Finished | None] = queue.SimpleQueue()
+        job = self._job = self._loop.submit(self._run(self._pool, groups, finished.put))
         job.add_done_callback(lambda _: finished.put(None))
-        samples: list[Sample] = []
-        missing = sum(len(blanks) for _, blanks in groups)
+        samples: defaultdict[int, list[Sample]] = defaultdict(list)
+        missing = {number: len(blanks) for number, (_, blanks) in groups.items()}
         try:
-            while trajectory := self._next(finished, self._pool):
-                samples += trajectory
-                missing -= 1
+            while item := self._next(finished, self._pool):
+                number, trajectory = item
                 for sample in trajectory:
                     on_sample(sample)
+                samples[number] += trajectory
+                missing[number] -= 1
+                if not missing[number]:
+                    on_group(number, samples.pop(number))
             job.result()
+        except CancelledError:
+            raise RunError("The rollout was interrupted.") from None
         finally:
             job.cancel()
-        if missing:
-            raise RunError(f"A plugin cancelled the tasks of {missing} samples. Let it return them, or raise an error.")
-        return sorted(samples, key=lambda sample: sample.index or 0)
+            self._job = None
+        if count := sum(missing.values()):
+            raise RunError(f"A plugin cancelled the tasks of {count} samples. Let it return them, or raise an error.")
+
+    def interrupt(self) -> None:
+        """From another thread. `run` then raises."""
+        if job := self._job:
+            job.cancel()
 
     def close(self) -> None:
         with contextlib.suppress(TimeoutError):  # a blocked loop; the graders end with this process
             self._loop.submit(self._close()).result(_CLOSING_SECONDS)
         self._loop.close(_CLOSING_SECONDS)
 
-    def _next(self, finished: queue.SimpleQueue[list[Sample] | None], pool: EnginePool) -> list[Sample] | None:
+    def _next(self, finished: queue.SimpleQueue[Finished | None], pool: EnginePool) -> Finished | None:
         try:
             return finished.get(timeout=self._patience)
         except queue.Empty:
@@ -81,10 +103,10 @@ class Generator:
                 "If that is only slow, raise --distributed-timeout-minutes."
             ) from None
 
-    async def _connect(self, urls: list[str]) -> None:
+    async def _connect(self, urls: list[str], router: str | None) -> None:
         if self._pool:
             await self._pool.close()
-        self._pool = EnginePool(urls, self._config.engine.sglang_server_concurrency)
+        self._pool = EnginePool(urls, router, self._config.engine.sglang_server_concurrency)
 
     async def _close(self) -> None:
         await cancel_other_tasks()
@@ -92,42 +114,42 @@ class Generator:
         if self._pool:
             await self._pool.close()
 
-    async def _run(self, pool: EnginePool, groups: list[Group], deliver: Deliver) -> None:
+    async def _run(self, pool: EnginePool, groups: dict[int, Group], deliver: Deliver) -> None:
+        async def finish(number: int, sample: Sample, prompt_ids: list[int], engine: Engine) -> None:
+            routing_key.set((pool.router, str(number)) if pool.router else None)
+            deliver((number, await self._scored(sample, prompt_ids, pool, engine)))
+
         try:
             async with asyncio.TaskGroup() as tasks:
-                for prompt_ids, samples in groups:
+                for number, (prompt_ids, samples) in groups.items():
                     engine = await pool.assign(len(samples))
                     for sample in samples:
-                        tasks.create_task(self._finish(sample, prompt_ids, pool, engine, deliver))
+                        tasks.create_task(finish(number, sample, prompt_ids, engine))
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None  # the others mostly have the same cause
 
-    async def _finish(
-        self, sample: Sample, prompt_ids: list[int], pool: EnginePool, engine: Engine, deliver: Deliver
-    ) -> None:
-        sampling_params = self._sampling_params(len(prompt_ids))
+    async def _scored(self, sample: Sample, prompt_ids: list[int], pool: EnginePool, engine: Engine) -> list[Sample]:
+        config, replays = self._config, self._config.training.use_rollout_routing_replay
+        params = sampling_params(config, sample.index or 0, self._context_length - len(prompt_ids))
         samples, as_list = [sample], False
         async with pool.turn(engine):
             if self._hook:
+                # Where several engines have no router, each call is told of its own.
+                args = self._args if len(pool.engines) == 1 else _point_at(copy.copy(self._args), engine.url)
                 source = copy.copy(sample)
-                result = await self._hook(self._args, sample, sampling_params)
+                result = await self._hook(args, sample, params)
                 samples, as_list = trajectory_of(result, source, self._hook.name), isinstance(result, list)
             else:
                 sample.tokens = prompt_ids
-                await engine.generate(sample, sampling_params)
+                await engine.generate(sample, params, replays)
+        if config.faults.use_fault_tolerance and any(item.status is Sample.Status.FAILED for item in samples):
+            await pool.check_engines()  # the plugin may have swallowed an engine's death
+        for item in samples if replays else ():
+            complete_routing(item, config.model)
         await self.scorer.score(samples, as_list)
-        deliver(samples)
+        return samples
 
-    def _sampling_params(self, prompt_length: int) -> dict[str, Any]:
-        rollout, room = self._config.rollout, self._context_length - prompt_length
-        return {
-            "temperature": rollout.rollout_temperature,
-            "top_p": rollout.rollout_top_p,
-            "top_k": rollout.rollout_top_k,
-            "max_new_tokens": min(room, rollout.rollout_max_response_len or room),
-            "stop": copy.copy(rollout.rollout_stop),
-            "stop_token_ids": copy.copy(rollout.rollout_stop_token_ids),
-            "skip_special_tokens": rollout.rollout_skip_special_tokens,
-            "no_stop_trim": True,
-            "spaces_between_special_tokens": False,
-        }
+
+def _point_at(args: Namespace, url: str) -> Namespace:
+    args.sglang_router_ip, args.sglang_router_port = urlsplit(url).hostname, urlsplit(url).port
+    return args

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from contextvars import ContextVar
 from typing import Any
 
 import aiohttp
@@ -12,6 +13,14 @@ _CONNECT_SECONDS = 120
 _READ_SECONDS = 3600
 _RETRY_SECONDS = 1
 _TRY_LATER = (408, 429)
+
+# In the task of a sample: the router's address, and the key by which it sends a whole group to one engine.
+routing_key: ContextVar[tuple[str, str] | None] = ContextVar("routing_key", default=None)
+
+
+def routing_headers(url: str) -> dict[str, str]:
+    router, key = routing_key.get() or (None, "")
+    return {"X-SMG-Routing-Key": key} if router and url.startswith(f"{router}/") else {}
 
 
 def new_session(read_seconds: float | None) -> aiohttp.ClientSession:
@@ -25,7 +34,7 @@ def new_session(read_seconds: float | None) -> aiohttp.ClientSession:
 
 async def post(url: str, payload: Any, max_retries: int = 60, headers: dict[str, str] | None = None) -> Any:
     """The reply as JSON, or else as text. Tries up to `max_retries` times, unless the request itself is at fault."""
-    return await _request("POST", url, max_retries, json=payload, headers=headers)
+    return await _request("POST", url, max_retries, json=payload, headers=routing_headers(url) | (headers or {}))
 
 
 async def get(url: str) -> Any:

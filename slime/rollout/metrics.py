@@ -37,6 +37,13 @@ def sample_metrics(samples: list[Sample], raw_rewards: list[float], rewards: lis
     return {f"rollout/{key}": value for key, value in metrics.items()}
 
 
+def staleness_metrics(samples: list[Sample], trained_version: int) -> dict[str, float]:
+    """By how many rounds the oldest weights that made a sample are behind those that train on it."""
+    versions = ([int(name) for name in map(str, sample.weight_versions) if name.isdecimal()] for sample in samples)
+    lags = [trained_version - min(own) for own in versions if own]
+    return {"rollout/staleness/mean": fmean(lags), "rollout/staleness/max": max(lags)} if lags else {}
+
+
 class FlatRewardWatch:
     """Speaks once when every reward has been the same for several rounds, and again only after a change."""
 

@@ -9,7 +9,7 @@ from slime.config import Config
 from slime.core.sample import Sample
 from slime.rollout.checks import dump_path
 from slime.rollout.dumps import save_dump
-from slime.rollout.metrics import FlatRewardWatch, sample_metrics
+from slime.rollout.metrics import FlatRewardWatch, sample_metrics, staleness_metrics
 from slime.rollout.sources import LiveSource, ReplaySource, SampleSource
 from slime.rollout.validation import reward_value
 
@@ -26,7 +26,7 @@ class RolloutResult:
 class RolloutRunner:
     """`context_length` is the most tokens, of prompt and response together, that an engine accepts.
 
-    A replay reads no prompts, so `prompt_count` and `longest_prompt` are 0. `connect` and `load` may add `notices`.
+    A replay reads no prompts, so `prompt_count` and `longest_prompt` are 0. `load` may add `notices`.
     """
 
     def __init__(self, config: Config, model_dir: Path, context_length: int) -> None:
@@ -44,8 +44,9 @@ class RolloutRunner:
             else "Check the reward, and that the prompts are neither too hard nor too easy."
         )
 
-    def connect(self, urls: list[str]) -> None:
-        self._source.connect(urls)
+    def connect(self, urls: list[str], router: str | None = None) -> None:
+        """Requests go to the `router` of these engines, if they have one."""
+        self._source.connect(urls, router)
 
     def generate(self, rollout_id: int, on_sample: Callable[[Sample], None]) -> RolloutResult:
         """Calls `on_sample`, on this thread, as each sample gets its reward."""
@@ -56,6 +57,7 @@ class RolloutRunner:
             raw, [item.group_index for item in samples], config.algorithm, [item.rollout_id for item in samples]
         )
         metrics = sample_metrics(samples, raw, rewards) | {"rollout/grader_errors": len(grader_errors)}
+        metrics |= staleness_metrics(samples, trained_version=rollout_id + 1)
         warnings = self._watch.warnings(samples, raw)
         if grader_errors:
             warnings.append(
@@ -66,9 +68,13 @@ class RolloutRunner:
             warnings += save_dump(dump_path(template, rollout_id), rollout_id, samples)
         return RolloutResult(samples, raw, rewards, metrics, warnings)
 
-    def save(self, rollout_id: int) -> None:
-        """Writes the data cursor as it was after that round, under --save."""
-        self._source.save(rollout_id)
+    def interrupt(self) -> None:
+        """From another thread. `generate` then raises, and if it is called again it keeps the whole groups."""
+        self._source.interrupt()
+
+    def save(self, rollout_id: int) -> list[str]:
+        """Writes the data cursor as it was after that round, under --save. Returns warnings."""
+        return self._source.save(rollout_id)
 
     def load(self, rollout_id: int) -> None:
         """Goes on after that round, with the data cursor under --load."""

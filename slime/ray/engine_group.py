@@ -1,0 +1,85 @@
+"""All engines of a job, on whichever nodes they run."""
+
+from dataclasses import replace
+from typing import Any
+
+from slime.backends.engine_spec import EngineAddress, EngineSpec, Speculation
+from slime.config import Config
+from slime.config.layout import engine_places
+from slime.memory.plan import Plan
+from slime.memory.readings import engine_parts
+from slime.models.sources import ModelSources
+from slime.ray.actor_group import NodeGroup
+from slime.ray.kept_engine import EngineLaunch
+
+
+class EngineGroup:
+    """Making one begins their start."""
+
+    def __init__(self, plan: Plan, sources: ModelSources, nodes: NodeGroup) -> None:
+        self._nodes = nodes
+        by_node = _launches(plan.workload.config, _spec(plan, sources), nodes)
+        # The names that the monitor has for each engine, in the order of ranks.
+        self.parts = {item.name: list(engine_parts(item.name, item.cards)) for own in by_node for item in own}
+        self._addresses: dict[str, EngineAddress] = {}
+        pairs = zip(nodes.actors.items(), by_node, strict=True)
+        self._starting = {name: actor.start_engines.remote(own) for (name, actor), own in pairs}
+
+    @property
+    def addresses(self) -> list[EngineAddress]:
+        return [self._addresses[name] for name in self.parts]
+
+    def wait_until_ready(self) -> None:
+        self._addresses = _merged(self._nodes.wait(self._starting))
+
+    def call(self, method: str, *arguments: Any) -> dict[str, Any]:
+        """Calls that method of each `KeptEngine`."""
+        return _merged(self._nodes.call("call_engines", method, *arguments))
+
+    def failures(self) -> dict[str, str]:
+        return {name: failure for name, failure in self.call("failure").items() if failure}
+
+    def replace(self, names: list[str]) -> None:
+        self._addresses |= _merged(self._nodes.call("replace_engines", names))
+
+
+def _merged(by_node: list[dict[str, Any]]) -> dict[str, Any]:
+    return {name: value for own in by_node for name, value in own.items()}
+
+
+def _launches(config: Config, spec: EngineSpec, nodes: NodeGroup) -> list[list[EngineLaunch]]:
+    places = engine_places(config.cluster)
+    by_node: list[list[EngineLaunch]] = [[] for _ in nodes.infos]
+    for rank, place in enumerate(places):
+        name, processes = f"engine-{rank}", sum(len(other.slots) for other in places if other.node == place.node)
+        cards = [card for slot in place.slots if (card := nodes.gpu(place.node, slot)) is not None]
+        own_spec, environment = replace(spec, seed=spec.seed + rank), nodes.environment(place.node, name, processes)
+        by_node[place.node].append(EngineLaunch(name, own_spec, cards, nodes.host(place.node), environment))
+    return by_node
+
+
+def _spec(plan: Plan, sources: ModelSources) -> EngineSpec:
+    config = plan.workload.config
+    engine, speculation = config.engine, None
+    if sources.draft_folder:
+        speculation = Speculation(
+            sources.draft_folder,
+            engine.sglang_speculative_num_steps,
+            engine.sglang_speculative_eagle_topk,
+            engine.sglang_speculative_num_draft_tokens,
+        )
+    return EngineSpec(
+        kind=engine.rollout_engine,
+        model_dir=sources.hf_folder,
+        device=config.device,
+        dtype=config.training.dtype,
+        # A resumed run must not repeat the random numbers of its start.
+        seed=config.training.seed + sources.first_round * config.cluster.engine_count,
+        max_total_tokens=plan.kv_tokens,
+        max_running_requests=plan.workload.running_requests,
+        releases_memory=plan.workload.engines_release,
+        speculation=speculation,
+        tp_size=config.cluster.rollout_num_gpus_per_engine,
+        returns_routed_experts=config.training.use_rollout_routing_replay,
+        sglang_options=config.sglang_options,
+    )

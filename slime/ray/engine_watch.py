@@ -1,0 +1,64 @@
+"""Probes an engine, and kills it if it hangs, so that all who wait for it learn of that at once."""
+
+import contextlib
+import os
+import signal
+import threading
+import time
+
+import psutil
+import requests
+
+from slime.backends.engine_process import EngineProcess
+from slime.config.sections import FaultConfig
+
+
+class EngineWatch:
+    def __init__(self, process: EngineProcess, kind: str, faults: FaultConfig) -> None:
+        self._process, self._faults = process, faults
+        # SGLang's server may outlive its scheduler. The embedded engine is one process, and would queue the token.
+        self._serving_route = "health_generate" if kind == "sglang" else "health"
+        self._route, self._quiet_until = "model_info", 0.0
+        self._session = requests.Session()
+        self._session.trust_env = False
+        self._probing, self._stopped = threading.Lock(), threading.Event()
+        self.verdict: str | None = None  # why it was killed
+
+    def start(self) -> None:
+        threading.Thread(target=self._watch, name="engine watch", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def set_serving(self, is_serving: bool) -> None:
+        with self._probing:  # a probe that generates must be over before the engine counts as idle
+            self._route = self._serving_route if is_serving else "model_info"
+            self._quiet_until = time.monotonic() + is_serving * self._faults.rollout_health_check_first_wait
+
+    def probe(self) -> None:
+        address, timeout = self._process.address, self._faults.rollout_health_check_timeout
+        with self._probing:
+            try:
+                url = f"{address.url}/{self._route}"
+                self._session.get(url, timeout=timeout, headers={"Connection": "close"}).raise_for_status()
+            except requests.RequestException as error:
+                if self._stopped.is_set() or self.verdict or self._has_ended():
+                    return
+                self.verdict = (
+                    f"{address.name} failed a probe of /{self._route} ({type(error).__name__}), and was killed. See "
+                    f"{address.log_path}. If it is only slow, raise --rollout-health-check-timeout from {timeout:g} s."
+                )
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(self._process.pid, signal.SIGKILL)
+
+    def _has_ended(self) -> bool:
+        """Then its exit code says more."""
+        try:
+            return psutil.Process(self._process.pid).status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    def _watch(self) -> None:
+        while not self._stopped.wait(self._faults.rollout_health_check_interval):
+            if time.monotonic() >= self._quiet_until:
+                self.probe()

@@ -1,0 +1,98 @@
+"""One engine of a node: its process, and the memory that it holds."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from slime.backends.engine_client import CACHES, WEIGHTS, EngineClient
+from slime.backends.engine_process import EngineProcess
+from slime.backends.engine_spec import EngineAddress, EngineSpec
+from slime.config.sections import FaultConfig
+from slime.core.errors import RunError
+from slime.memory.monitor import Watched
+from slime.memory.readings import DraftAudit, SelfReport, engine_parts
+from slime.ray.engine_watch import EngineWatch
+
+_SEED_STEP = 1_000_003  # a replacement must not repeat the random numbers of an engine before it
+
+
+@dataclass(frozen=True)
+class EngineLaunch:
+    name: str
+    spec: EngineSpec
+    cards: list[str]  # by rank; none on a CPU
+    host: str
+    environment: dict[str, str]
+
+    def again(self) -> "EngineLaunch":
+        return replace(self, spec=replace(self.spec, seed=self.spec.seed + _SEED_STEP))
+
+
+class KeptEngine:
+    """A release or a resume that is not needed is skipped: SGLang dies of one, and a handover may be done again."""
+
+    def __init__(self, launch: EngineLaunch, logs: Path, timeout: float, faults: FaultConfig) -> None:
+        self.launch, self._timeout, self._is_probed = launch, timeout, faults.use_fault_tolerance
+        environment = launch.environment | {"CUDA_VISIBLE_DEVICES": ",".join(launch.cards)}
+        self._process = EngineProcess(launch.spec, logs / f"{launch.name}.log", launch.name, launch.host, environment)
+        self.client = EngineClient(self._process.address, timeout)
+        self._watch = EngineWatch(self._process, launch.spec.kind, faults)
+        self._released: set[str] = set()
+        self._allocated: list[int] = []
+
+    def wait_until_ready(self) -> EngineAddress:
+        address = self._process.wait_until_ready(self._timeout)
+        if self._is_probed:
+            self._watch.start()
+        return address
+
+    def set_serving(self, is_serving: bool) -> None:
+        self._watch.set_serving(is_serving)
+
+    def abort_requests(self) -> None:
+        if not self._released:
+            self.client.post("abort_request", abort_all=True)
+
+    def release(self) -> None:
+        """An engine that keeps its memory still forgets its prefix cache, which the next weights would outdate."""
+        if not self._released:
+            self.client.flush_cache()
+        held = [tag for tag in (*WEIGHTS, *CACHES) if tag not in self._released]
+        if held and self.launch.spec.releases_memory:
+            self.client.post("release_memory_occupation", tags=held)
+            self._released.update(held)
+
+    def resume(self, tags: tuple[str, ...]) -> None:
+        if self._released.issuperset(tags):
+            self.client.resume(tags)
+            self._released.difference_update(tags)
+
+    def visit(self) -> DraftAudit | None:
+        """It must be idle, and have its weights."""
+        audit = self.client.audit_draft() if self.launch.spec.speculation else None
+        self._allocated = self.client.allocator_bytes()
+        return DraftAudit(**audit) if audit else None
+
+    def watched(self) -> dict[str, Watched]:
+        parts = {}
+        for name, card in engine_parts(self.launch.name, self.launch.cards).items():
+            allocated = sum(size for own, size in zip(self.launch.cards, self._allocated, strict=False) if own == card)
+            report = SelfReport(self._process.pid, allocated)
+            parts[name] = Watched(report, card, is_engine=True, counts_host=name == self.launch.name)
+        return parts
+
+    def check_alive(self) -> None:
+        if self._watch.verdict:
+            raise RunError(self._watch.verdict)
+        self._process.check_alive()
+
+    def failure(self) -> str | None:
+        self._watch.probe()
+        try:
+            self.check_alive()
+        except RunError as error:
+            return str(error)
+        return None
+
+    def stop(self) -> None:
+        self._watch.stop()
+        self._process.stop()

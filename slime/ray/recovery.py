@@ -1,0 +1,75 @@
+"""Tells whether a step failed because of an engine and, with --use-fault-tolerance, replaces that engine."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import TypeVar
+
+from slime.config.sections import FaultConfig
+from slime.core.errors import RunError
+from slime.ray.calls import ActorDied
+from slime.ray.job import Job
+from slime.ray.supervisor import GuardStop, Supervisor
+
+T = TypeVar("T")
+_MOST_RESTARTS, _WITHIN_ROUNDS = 3, 10  # of one engine
+
+
+class _GivenUp(RunError):
+    pass
+
+
+class Restarts:
+    """An engine that keeps failing has a cause that a restart does not mend."""
+
+    def __init__(self) -> None:
+        self._rounds: dict[str, deque[int]] = {}
+
+    def allow(self, engine: str, rollout_id: int) -> bool:
+        latest = self._rounds.setdefault(engine, deque(maxlen=_MOST_RESTARTS))
+        is_spent = len(latest) == _MOST_RESTARTS and rollout_id - latest[0] < _WITHIN_ROUNDS
+        latest.append(rollout_id)
+        return not is_spent
+
+
+class Recovery:
+    def __init__(self, job: Job, supervisor: Supervisor, faults: FaultConfig) -> None:
+        self._job, self._supervisor, self._is_on = job, supervisor, faults.use_fault_tolerance
+        self._restarts = Restarts()
+
+    def attempt(self, step: Callable[[], T], before_again: Callable[[], object] = lambda: None) -> T:
+        """After a replacement, `before_again` and `step` find the engines released and the trainers awake."""
+        failed: list[str] = []
+        while True:
+            try:
+                if failed:
+                    with self._supervisor.phase("recover"):
+                        self._job.replace_engines(failed)
+                    before_again()
+                return step()
+            except (ActorDied, GuardStop, _GivenUp):
+                raise
+            except RunError:
+                if not self._is_on or not (failed := self._to_replace()):
+                    raise
+
+    def cause_of(self, error: RunError) -> RunError:
+        """If an engine has died, its log says more than its caller can."""
+        if not isinstance(error, ActorDied | _GivenUp):
+            try:
+                self._job.engines.call("check_alive")
+            except ActorDied as death:
+                return death
+            except RunError as death:
+                return death if self._is_on else RunError(f"{death}\nWith --use-fault-tolerance it would be replaced.")
+        return error
+
+    def _to_replace(self) -> list[str]:
+        failures = self._job.engines.failures()
+        for name, failure in failures.items():
+            if not self._restarts.allow(name, self._supervisor.round):
+                raise _GivenUp(
+                    f"{name} has failed again after {_MOST_RESTARTS} restarts within {_WITHIN_ROUNDS} rounds, "
+                    f"so a restart does not mend it. {failure}"
+                )
+            self._supervisor.note_replacement(name, failure)
+        return list(failures)

@@ -1,0 +1,54 @@
+"""When a run saves, and what becomes of its checkpoints when it ends early."""
+
+from pathlib import Path
+
+from slime.config.sections import CheckpointConfig
+from slime.core.errors import RunError
+from slime.models.checkpoint_folder import latest_iteration
+from slime.ray.job import Job
+
+
+class Saves:
+    def __init__(self, job: Job, checkpoint: CheckpointConfig, rounds: range) -> None:
+        self._job, self._checkpoint, self._rounds = job, checkpoint, rounds
+        self.unsaved_round: int | None = None
+        self._in_background: int | None = None
+
+    def is_due(self, rollout_id: int) -> bool:
+        interval = self._checkpoint.save_interval or self._rounds.stop
+        return bool(self._checkpoint.save) and (rollout_id == self._rounds[-1] or (rollout_id + 1) % interval == 0)
+
+    def save(self, rollout_id: int) -> list[str]:
+        """Returns warnings."""
+        wait = not self._checkpoint.async_save or rollout_id == self._rounds[-1]
+        warnings = self._job.save(rollout_id, wait)
+        self.unsaved_round, self._in_background = None, None if wait else rollout_id
+        return warnings
+
+    def finish(self) -> str:
+        """Lets a save in the background end, and says how it did."""
+        if (rollout_id := self._in_background) is None:
+            return ""
+        cause = "It took longer than --distributed-timeout-minutes."
+        try:
+            self._job.finish_saving()
+        except RunError as error:
+            cause = str(error).splitlines()[0]
+        if latest_iteration(Path(str(self._checkpoint.save)).expanduser()) == rollout_id:
+            return self._saved(rollout_id)
+        return f"The save of round {rollout_id} did not finish; earlier checkpoints are whole. {cause}\n"
+
+    def rescue(self) -> str:
+        """For a job that is still whole. Trainers save as they are, awake or asleep, so this takes no card memory."""
+        finished = self.finish()
+        if self.unsaved_round is None or not self._checkpoint.save:
+            return finished
+        try:
+            self._job.stop_generating()
+            self._job.save(self.unsaved_round)
+        except RunError as error:
+            return f"{finished}Saving round {self.unsaved_round} failed too: {error}\n"
+        return self._saved(self.unsaved_round)
+
+    def _saved(self, rollout_id: int) -> str:
+        return f"Round {rollout_id} is saved; --load {self._checkpoint.save} resumes after it. "
