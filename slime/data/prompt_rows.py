@@ -1,6 +1,5 @@
 """Finds the prompt, label, metadata and tools in each row. Needs no tokenizer."""
 
-import json
 import reprlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from slime.config.section import flag_name
 from slime.config.sections import DataConfig
 from slime.core.errors import UsageError
 from slime.data.prompt_files import read_rows
+from slime.data.prompt_text import MAX_ROW_CHARACTERS, nested_value, too_large
 
 _ABSENT: Any = object()
 
@@ -24,10 +24,12 @@ class PromptRow:
 
 def read_prompt_rows(data: DataConfig) -> Iterator[PromptRow]:
     # An optional column may be absent from any row, but one that the user named must be somewhere.
-    unseen = {name for name in ("metadata_key", "tool_key") if getattr(data, name) != getattr(DataConfig(), name)}
+    optional = ("metadata_key", "tool_key")
+    unseen = {name for name in optional if getattr(data, name) not in ("", getattr(DataConfig(), name))}
     row = None
-    for place, row in read_rows(str(data.prompt_data)):
-        unseen = {name for name in unseen if _cell(row, getattr(data, name)) is _ABSENT}
+    for place, row in read_rows(str(data.prompt_data), data.input_key, data.label_key):
+        if unseen:
+            unseen = {name for name in unseen if _cell(row, getattr(data, name)) is _ABSENT}
         prompt = _checked_prompt(_required_cell(row, data, "input_key", place), data.input_key, place)
         label = _required_cell(row, data, "label_key", place) if data.label_key else None
         metadata = _optional_cell(row, data, "metadata_key", dict, place) or {}
@@ -35,7 +37,7 @@ def read_prompt_rows(data: DataConfig) -> Iterator[PromptRow]:
             metadata = metadata | {"tools": tools}
         yield PromptRow(place, prompt, label, metadata)
     if row is None:
-        raise UsageError(f"--prompt-data {data.prompt_data} has no rows. Name a file, or a selection, that has some.")
+        raise UsageError(f"{data.prompt_data} has no rows. Name a file, or a selection, that has some.")
     if unseen:
         raise _no_column(str(data.prompt_data), row, data, min(unseen))
 
@@ -46,6 +48,7 @@ def _cell(row: dict[str, Any], key: str) -> Any:
         return row[key]
     value: Any = row
     for part in key.split("."):
+        value = nested_value(value) if isinstance(value, str) else value
         if not isinstance(value, dict) or part not in value:
             return _ABSENT
         value = value[part]
@@ -61,14 +64,10 @@ def _required_cell(row: dict[str, Any], data: DataConfig, option: str, place: st
 
 def _optional_cell(row: dict[str, Any], data: DataConfig, option: str, kind: type, place: str) -> Any:
     key = getattr(data, option)
-    value = cell = _cell(row, key)
-    if cell is _ABSENT or cell == "":
+    cell = _cell(row, key) if key else _ABSENT
+    if cell is _ABSENT or cell != cell or (isinstance(cell, str) and not cell.strip()):  # pandas fills gaps with NaN
         return None
-    if isinstance(cell, str):  # tables often keep nested values as JSON text
-        try:
-            value = json.loads(cell)
-        except ValueError:
-            value = cell
+    value = nested_value(cell) if isinstance(cell, str) else cell
     if value is not None and not isinstance(value, kind):
         raise UsageError(
             f"{place}: '{key}' holds {reprlib.repr(cell)}, not {'an object' if kind is dict else 'a list'}. "
@@ -96,6 +95,9 @@ def _checked_prompt(prompt: Any, key: str, place: str) -> Any:
     if prompt is None or prompt == [] or (isinstance(prompt, str) and not prompt.strip()):
         raise UsageError(f"{place}: the prompt in '{key}' is empty. Fill it in, or remove the row.")
     if isinstance(prompt, str) or (isinstance(prompt, list) and all(map(_is_message, prompt))):
+        texts = [prompt] if isinstance(prompt, str) else [str(message.get("content")) for message in prompt]
+        if sum(map(len, texts)) > MAX_ROW_CHARACTERS:  # in Parquet and in a table of columns, a row has no text
+            raise too_large(place)
         return prompt
     raise UsageError(
         f"{place}: '{key}' holds {reprlib.repr(prompt)}. A prompt is a string, or a list of messages such as "

@@ -7,6 +7,7 @@ from typing import Any
 from slime.config.sections import DataConfig
 from slime.core.errors import UsageError
 from slime.data.prompt_rows import PromptRow, read_prompt_rows
+from slime.data.tokenizer import load_tokenizer
 
 _ROWS_PER_BATCH = 512
 
@@ -14,14 +15,17 @@ _ROWS_PER_BATCH = 512
 class PromptSet:
     """Keeps text, not token ids: a Python int for each token of a million prompts would fill the host."""
 
-    def __init__(self, data: DataConfig, model_dir: Path, context_length: int) -> None:
-        self._data, self._tokenizer = data, _load_tokenizer(model_dir)
+    def __init__(self, data: DataConfig, model: Path | Any, context_length: int) -> None:
+        """`model` is a model's folder, or its tokenizer."""
+        self._data = data
+        self._tokenizer = load_tokenizer(model, local_files_only=True) if isinstance(model, Path) else model
         self.context_length = min(context_length, data.rollout_max_context_len or context_length)
         self.rows: list[PromptRow] = []
         self.longest = 0
         self.notices: list[str] = []
         if data.apply_chat_template and not self._tokenizer.chat_template:
-            raise UsageError(f"The tokenizer in {model_dir} has no chat template. Leave --apply-chat-template out.")
+            name = self._tokenizer.name_or_path
+            raise UsageError(f"The tokenizer in {name} has no chat template. Leave --apply-chat-template out.")
         self._load()
 
     def token_ids(self, rows: list[PromptRow]) -> list[list[int]]:
@@ -90,16 +94,3 @@ class PromptSet:
                 f"{row.place}: the chat template failed with {type(error).__name__}: {error}. "
                 "Mend the row, or --apply-chat-template-kwargs."
             ) from None
-
-
-def _load_tokenizer(model_dir: Path) -> Any:
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(model_dir, local_files_only=True)
-    except (OSError, ValueError) as error:
-        raise UsageError(f"Cannot load the tokenizer in {model_dir}: {error} Download the model again.") from None
-    # Without its files, transformers makes up a tokenizer that drops all text.
-    if not tokenizer("a", add_special_tokens=False)["input_ids"]:
-        raise UsageError(f"{model_dir} holds no tokenizer. Add the model's tokenizer.json.")
-    return tokenizer

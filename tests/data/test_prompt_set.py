@@ -1,4 +1,5 @@
 import json
+import random
 import shutil
 
 import pytest
@@ -7,6 +8,8 @@ from tokenizers import Tokenizer, processors
 from slime.config.sections import DataConfig
 from slime.core.errors import UsageError
 from slime.data.prompts import PromptSet
+from slime.utils.data import Dataset
+from slime.utils.processing_utils import load_processor, load_tokenizer
 
 HI = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
 
@@ -94,3 +97,35 @@ def test_a_model_without_a_tokenizer_is_refused(load, tiny_model, tmp_path):
     shutil.copy(tiny_model / "config.json", tmp_path)
     with pytest.raises(UsageError, match="tokenizer"):
         load("Hi", model=tmp_path)
+
+
+def test_a_dataset_templates_filters_and_shuffles(tiny_model, tmp_path, caplog):
+    path = tmp_path / "prompts.csv"
+    path.write_text("text,answer,tools\nToo long,x,\n" + "".join(f"Hi,{number},none\n" for number in range(9)))
+    tokenizer, processor = load_tokenizer(str(tiny_model)), load_processor(str(tiny_model))
+    dataset = Dataset(str(path), tokenizer, processor, 21, label_key="answer", seed=5, apply_chat_template=True)
+    assert (len(dataset), dataset[0].prompt, processor) == (9, HI, None)
+    assert "1 of 10 prompts" in caplog.text
+    order = list(range(9))
+    random.Random(5 + 2).shuffle(order)
+    dataset.shuffle(1)
+    dataset.shuffle(2)
+    assert [int(sample.label) for sample in dataset.samples] == order
+    assert [int(sample.label) for sample in dataset.origin_samples] == sorted(order)
+    assert Dataset(f"{path}@[:1]", None, None, None)[0].prompt == "Too long"
+    with pytest.raises(UsageError, match="only text"):
+        Dataset(path, tokenizer, None, None, multimodal_keys={"image": "images"})
+
+
+def test_a_models_own_code_runs_only_if_asked(tiny_model, tmp_path):
+    shutil.copy(tiny_model / "tokenizer.json", tmp_path)
+    (tmp_path / "own.py").write_text(
+        "from transformers import PreTrainedTokenizerFast\nclass Own(PreTrainedTokenizerFast): pass\n"
+    )
+    settings = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    with pytest.raises(UsageError, match="trust_remote_code"):
+        load_tokenizer(tmp_path)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+        assert type(load_tokenizer(tmp_path, trust_remote_code=True)).__name__ == "Own"

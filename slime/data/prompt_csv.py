@@ -1,0 +1,106 @@
+"""Reads CSV and TSV, as spreadsheets and pandas save them. Cells stay text, except for a list of messages."""
+
+import contextlib
+import csv
+import itertools
+import re
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from slime.core.errors import UsageError
+from slime.data.prompt_text import MAX_ROW_CHARACTERS, Rows, check_utf8, lines_of, nested_value, selected, too_large
+
+_HEADER_WITHIN = 20  # rows: a title or Excel's `sep=;` may come first
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_DECIMAL_COMMA = re.compile(r"(?![-+]?[1-9]\d{0,2},\d{3}$)[-+]?[\d.]+,\d+")
+
+
+@dataclass(frozen=True)
+class _Header:
+    line: int
+    names: list[str]
+    delimiter: str
+    padded: bool  # a space follows each delimiter
+
+
+def csv_rows(path: Path, selection: slice, input_key: str, label_key: str | None) -> Rows:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    header = _find_header(path, input_key)
+    if header is None:
+        return
+    names = header.names
+    if twice := next((name for name in names if name and names.count(name) > 1), None):
+        raise UsageError(f"{path}, line {header.line} names the column '{twice}' twice. Rename one.")
+
+    def body() -> Iterator[tuple[int, list[str]]]:
+        records = _records(path, header.delimiter, header.padded)
+        # Files joined with `cat` repeat the header.
+        return ((line, cells) for line, cells in records if line > header.line and cells[: len(names)] != names)
+
+    for line, cells in selected(body, selection):
+        place, text = f"{path}, line {line}", "".join(cells)
+        check_utf8(text, place)
+        if len(text) > MAX_ROW_CHARACTERS:
+            raise too_large(place)
+        if len(cells) < len(names) or any(map(str.strip, cells[len(names) :])):
+            raise UsageError(
+                f"{place} has {len(cells)} cells, but the header has {len(names)}. Give each column a cell, "
+                f"and put double quotes around one that holds {header.delimiter!r} or a line end."
+            )
+        row: dict[str, Any] = dict(zip(names, cells, strict=False))
+        if header.delimiter == ";" and _DECIMAL_COMMA.fullmatch(label := row.get(label_key or "", "").strip()):
+            raise UsageError(
+                f"{place}: the label {label} may be one number or two. Write 0.5 for one, or 0, 5 for two."
+            )
+        if _MESSAGES.match(row.get(input_key, "")):
+            row[input_key] = nested_value(row[input_key])
+            if isinstance(row[input_key], str):
+                raise UsageError(f"{place}: the messages in '{input_key}' cannot be read. Write them with json.dumps.")
+        yield place, row
+
+
+def _find_header(path: Path, input_key: str) -> _Header | None:
+    """The first row that names the prompt's column. Failing that, the first row, so that its names can be listed."""
+    found: list[_Header] = []
+    failures: list[UsageError] = []
+    for delimiter in "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|":
+        try:
+            with contextlib.closing(_records(path, delimiter, padded=False, strict=False)) as records:
+                for line, cells in itertools.islice(records, _HEADER_WITHIN):
+                    padded = any(cell.startswith(" ") for cell in cells[1:])
+                    names = [cell.strip().strip('"') for cell in cells]
+                    while names and not names[-1]:
+                        names.pop()
+                    found.append(_Header(line, names, delimiter, padded))
+                    if input_key in names or input_key.partition(".")[0] in names:
+                        return found[-1]
+        except UsageError as error:  # perhaps only with this delimiter
+            failures.append(error)
+    if failures and not found:
+        raise failures[0]
+    header = min(found, key=lambda header: (header.line, -len(header.names)), default=None)
+    if header:
+        check_utf8("".join(header.names), f"{path}, line {header.line}")
+    return header
+
+
+def _records(
+    path: Path, delimiter: str, padded: bool, strict: bool = True
+) -> Generator[tuple[int, list[str]], None, None]:
+    """Each row that is not blank, with the line on which it begins."""
+    reader = csv.reader(lines_of(path), delimiter=delimiter, skipinitialspace=padded, strict=strict)
+    line = 1
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise too_large(f"{path}, line {line}") from None
+        raise UsageError(
+            f"{path}, line {line} is not valid CSV ({error}). "
+            'A cell with a quote in it must be in quotes, with its own doubled: "She said ""no"".".'
+        ) from None

@@ -1,0 +1,38 @@
+"""Loads a model's tokenizer or processor. The model's own code runs only with `trust_remote_code=True`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from slime.core.errors import UsageError
+
+
+def load_tokenizer(name_or_path: str | Path, **kwargs: Any) -> Any:
+    from transformers import AutoTokenizer
+
+    tokenizer = _load(AutoTokenizer, "tokenizer", name_or_path, kwargs)
+    # Without its files, transformers makes up a tokenizer that drops all text.
+    if not tokenizer("a", add_special_tokens=False)["input_ids"]:
+        raise UsageError(f"{name_or_path} holds no tokenizer. Add the model's tokenizer.json.")
+    return tokenizer
+
+
+def load_processor(name_or_path: str | Path, **kwargs: Any) -> Any:
+    """None for a model that reads only text."""
+    folder = Path(name_or_path).expanduser()
+    if folder.is_dir() and not any(folder.glob("*processor_config.json")):
+        return None
+    from transformers import AutoProcessor, ProcessorMixin
+
+    processor = _load(AutoProcessor, "processor", name_or_path, kwargs)
+    return processor if isinstance(processor, ProcessorMixin) else None
+
+
+def _load(auto_class: Any, what: str, name_or_path: str | Path, options: dict[str, Any]) -> Any:
+    try:
+        # Left unset, transformers would ask on a terminal that an actor does not have.
+        return auto_class.from_pretrained(os.path.expanduser(name_or_path), **{"trust_remote_code": False} | options)
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"Cannot load the {what} of {name_or_path}: {error} Check the name, or download the model again."
+        ) from None

@@ -1,0 +1,3 @@
+from slime.data.dataset import Dataset
+
+__all__ = ["Dataset"]

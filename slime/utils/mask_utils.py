@@ -1,0 +1,3 @@
+from slime.data.loss_masks import MultiTurnLossMaskGenerator
+
+__all__ = ["MultiTurnLossMaskGenerator"]
