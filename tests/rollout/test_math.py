@@ -3,41 +3,38 @@ import json
 import subprocess
 import sys
 import time
+from argparse import Namespace
 
 import psutil
 import pytest
 
-from slime.rollout.event_loop import EventLoopThread
-from slime.rollout.rm_hub.math_grader import GraderError, MathGrader
+from slime.rollout import rm_hub
+from slime.rollout.rm_hub import math_grader
+from slime.utils.types import Sample
 
-TOWER = r"\boxed{9^{9^{9^{9}}}}"
-OWNER = f"""
-import asyncio
+OWNER = """
 from slime.rollout.rm_hub.math_grader import MathGrader
 
-async def main():
-    grader = MathGrader(deadline=600)
-    await grader.start()
-    print(flush=True)
-    await grader.grade({TOWER!r}, 1)
-
-asyncio.run(main())
+grader = MathGrader(deadline=600)
+[future.result() for future in grader.warm()]
+print(flush=True)
+grader.compare("9^{9^{9^{9}}}", "1").result()
 """
+MATH = Namespace(rm_type="math", custom_rm_path=None)
 
 
-@pytest.fixture(scope="module")
-def grading():
-    loop, grader = EventLoopThread(), MathGrader(deadline=5)
-    loop.submit(grader.start()).result(300)
-    yield loop, grader
-    loop.submit(grader.close()).result(30)
-    loop.close(30)
+@pytest.fixture(scope="module", autouse=True)
+def graders():
+    asyncio.run(rm_hub.warm_graders(MATH))
+    yield
+    rm_hub.close_graders()
+    assert workers() == []
 
 
 @pytest.fixture
-def grade(grading):
-    loop, grader = grading
-    return lambda response, label: loop.submit(grader.grade(response, label)).result(300)
+def grade():
+    yield rm_hub.grade_answer_verl
+    assert rm_hub.take_grader_failures() == []
 
 
 def workers(parent=None):
@@ -61,6 +58,9 @@ def workers(parent=None):
         (10**20, "100000000000000000000", "100000000000000000001"),
         (-3, "\N{MINUS SIGN}3", "3"),
         (0, "0", "1"),
+        (1e-7, "0.0000001", "0.0000002"),
+        (0.1 + 0.2, "0.3", "0.31"),
+        (["18"], r"\mathbf{18}", r"\mathbf{19}"),
         (0.5, r"\dfrac12", r"\frac{1}{3}"),
         (r"\frac{1}{2}", "0.5", "0.51"),
         (r"$\frac{1}{2}$", "1/2", "2"),
@@ -81,30 +81,57 @@ def test_only_one_closed_box_is_an_answer(grade, response):
 
 
 def test_gsm8k_answers_are_accepted_and_their_neighbours_are_not(grade, shared):
-    for number, line in enumerate((shared / "data/gsm8k/train.jsonl").read_text().splitlines()):
+    plain = ["{}", " {} ", "{:,}", "{}.", "{}.00", r"\${:,}", r"\${:,.2f}", r"\text{{{:,}}}", r"\mathbf{{{}}}"]
+    by_algebra = [r"{} \text{{ apples}}", r"{:,} \text{{ dollars}}", "x = {:,}", r"\frac{{{}}}{{1}}", r"{}\%"]
+    lines = [line for path in (shared / "data/gsm8k").glob("*.jsonl") for line in path.read_text().splitlines()]
+    assert len(lines) > 1000
+    for number, line in enumerate(lines):
         label = json.loads(line)["answer"]
         value = int(label.split()[-1].replace(",", ""))
-        forms = ["{}", "{:,}", "{}.00", r"\${:,}"] + [r"{} \text{{ apples}}"] * (number % 20 == 0)
-        for form in forms:
-            assert [grade(rf"\boxed{{{form.format(answer)}}}", label) for answer in (value, value + 1)] == [True, False]
+        for form in plain + by_algebra * (number % 60 == 0):
+            verdicts = [grade(rf"\boxed{{{form.format(value + error)}}}", label) for error in (0, 1, -1)]
+            assert verdicts == [True, False, False], (form, value)
 
 
-def test_an_endless_answer_is_an_error_and_blocks_nothing(grading, grade):
-    loop, grader = grading
+def test_an_endless_answer_costs_one_deadline_and_blocks_nothing(monkeypatch):
+    monkeypatch.setattr(math_grader.shared_grader(), "_deadline", 2)
+
+    def reward(answer):
+        return rm_hub.async_rm(MATH, Sample(response=rf"\boxed{{{answer}}}", label=1))
+
+    async def main():
+        endless = asyncio.create_task(reward("9^{9^{9^{9}}}"))
+        await asyncio.sleep(0.05)
+        assert await reward("1") == 1 and not endless.done()
+        return await asyncio.gather(endless, reward("2/2"), reward("4/2"))
+
     before = set(workers())
-    endless = loop.submit(grader.grade(TOWER, 1))
-    loop.submit(asyncio.sleep(0.05)).result(300)
-    assert grade(r"\boxed{1}", 1) and not endless.done()
-    with pytest.raises(GraderError, match="no verdict within 5 s"):
-        endless.result(300)
+    assert asyncio.run(main()) == [0, 1, 0]
+    (failure,) = rm_hub.take_grader_failures()
+    assert "no verdict within 2 s" in failure and "9^{9" in failure
     after = set(workers())
     assert len(before - after) == len(after - before) == 1
-    assert grade(r"\boxed{2/2}", 1)
 
 
-def test_a_label_without_an_answer_is_an_error(grade):
-    with pytest.raises(GraderError, match="it is empty"):
-        grade(r"\boxed{1}", "Some work.\n####")
+def test_a_tower_without_braces_is_wrong_or_costs_one_deadline(monkeypatch):
+    monkeypatch.setattr(math_grader.shared_grader(), "_deadline", 2)
+    assert not rm_hub.grade_answer_verl(r"\boxed{9^9^9^9}", 1)
+    assert len(rm_hub.take_grader_failures()) <= 1
+    assert rm_hub.grade_answer_verl(r"\boxed{2/2}", 1)
+
+
+def test_a_grader_that_died_while_idle_costs_no_answer(grade):
+    victim = workers()[0]
+    victim.kill()
+    while is_alive(victim):
+        time.sleep(0.01)
+    assert all(grade(r"\boxed{2/2}", 1) for _ in range(4))
+
+
+def test_a_label_without_an_answer_is_an_error():
+    assert not rm_hub.grade_answer_verl(r"\boxed{1}", "Some work.\n####")
+    (failure,) = rm_hub.take_grader_failures()
+    assert "it is empty" in failure
 
 
 def test_a_busy_grader_ends_with_its_owner():

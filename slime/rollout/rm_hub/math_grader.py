@@ -1,17 +1,19 @@
-"""`--rm-type math`: compares in other processes, because an answer such as 9^{9^{9^9}} never returns."""
+"""Does algebra in other processes, because an answer such as 9^{9^{9^9}} never returns."""
 
-import asyncio
 import contextlib
 import json
 import os
+import queue
+import selectors
+import subprocess
 import sys
-from asyncio.subprocess import PIPE, Process
-from typing import Any
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from slime.core.errors import RunError
-from slime.rollout.rm_hub.math_utils import extract_answer, label_answer, plain_verdict, tidy
 
 _START_SECONDS = 300
+
+Process = subprocess.Popen[bytes]
 
 
 class GraderError(Exception):
@@ -19,79 +21,108 @@ class GraderError(Exception):
 
 
 class MathGrader:
-    """Belongs to one event loop. The processes also end with the thread that runs it."""
+    """Threads of its own wait for the processes, so it serves any event loop, and plain functions too."""
 
     def __init__(self, deadline: float = 10) -> None:
-        self._deadline = deadline
+        self._deadline, self._count = deadline, min(4, max(1, (os.cpu_count() or 1) // 4))
+        # Only these threads spawn: on Linux a process ends with the thread that started it.
+        self._threads = ThreadPoolExecutor(self._count, thread_name_prefix="grader")
         self._processes: set[Process] = set()
-        self._idle: asyncio.Queue[Process | None] = asyncio.Queue()  # None: a place whose process has ended
+        self._idle: queue.SimpleQueue[Process | None] = queue.SimpleQueue()  # None: a place without a process
+        self._closed = False
+        for _ in range(self._count):
+            self._idle.put(None)
 
-    async def start(self) -> None:
-        count = min(4, max(1, (os.cpu_count() or 1) // 4))
-        for process in await asyncio.gather(*(self._spawn() for _ in range(count))):
-            self._idle.put_nowait(process)
+    def warm(self) -> list[Future[bool]]:
+        return [self.compare("1", "1") for _ in range(self._count)]
 
-    async def grade(self, response: str, label: Any) -> bool:
-        try:
-            expected = label_answer(label)
-        except ValueError as error:
-            raise GraderError(f"the label holds no answer: {error}") from None
-        answer = tidy(extract_answer(response) or "")
-        verdict = plain_verdict(answer, expected)
-        return await self._compare(answer, expected) if verdict is None else verdict
+    def compare(self, answer: str, expected: str) -> Future[bool]:
+        """Fails with GraderError. The deadline runs from when a process takes the question."""
+        return self._threads.submit(self._compare, answer, expected)
 
-    async def close(self) -> None:
+    def close(self) -> None:
+        self._closed = True
+        self._threads.shutdown(wait=False, cancel_futures=True)
         for process in list(self._processes):
-            await self._kill(process)
+            process.kill()
+        self._threads.shutdown()
+        for process in list(self._processes):
+            self._discard(process)
 
-    async def _compare(self, answer: str, expected: str) -> bool:
-        process, reusable = await self._idle.get(), None
+    def _compare(self, answer: str, expected: str) -> bool:
+        process, reusable = self._idle.get(), None
         try:
-            process = process or await self._spawn()
-            reply = await self._ask(process, [answer, expected])
-            if "error" not in reply or process.returncode is None:
-                reusable = process
-            else:
-                reusable = await self._spawn()  # now, so that a round ends with as much memory as it began with
+            if process and process.poll() is not None:  # killed while idle, which is not this answer's fault
+                self._discard(process)
+                process = None
+            process = process or self._spawn()
+            assert process.stdin
+            with contextlib.suppress(BrokenPipeError):  # then no line comes back
+                process.stdin.write(json.dumps([answer, expected]).encode() + b"\n")
+                process.stdin.flush()
+            line = _read_line(process, self._deadline)
+            if not line:
+                self._discard(process)
+                reusable = self._spawn()  # now, so that a round ends with as much memory as it began with
+                raise GraderError(f"no verdict within {self._deadline:g} s" if line is None else "its process ended")
+            reusable = process
         finally:
-            self._idle.put_nowait(reusable)
+            self._idle.put(reusable)
+        reply = json.loads(line)
         if "error" in reply:
             raise GraderError(reply["error"])
         return reply["correct"]
 
-    async def _ask(self, process: Process, question: list[str]) -> dict[str, Any]:
-        assert process.stdin and process.stdout
-        line, cause = b"", "its process ended"
-        try:
-            process.stdin.write(json.dumps(question).encode() + b"\n")
-            line = await asyncio.wait_for(process.stdout.readline(), self._deadline)
-        except TimeoutError:
-            cause = f"no verdict within {self._deadline:g} s"
-        finally:
-            if not line:  # also when cancelled: a late verdict would be taken for the next one
-                await self._kill(process)
-        return json.loads(line) if line else {"error": cause}
-
-    async def _spawn(self) -> Process:
-        process = await asyncio.create_subprocess_exec(
-            sys.executable,
-            "-m",
-            "slime.rollout.rm_hub.math_worker",
-            stdin=PIPE,
-            stdout=PIPE,
+    def _spawn(self) -> Process:
+        process = subprocess.Popen(
+            [sys.executable, "-m", "slime.rollout.rm_hub.math_worker"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"},
             start_new_session=True,  # Ctrl-C is for the owner to handle
         )
         self._processes.add(process)
-        assert process.stdout
-        with contextlib.suppress(TimeoutError):
-            if await asyncio.wait_for(process.stdout.readline(), _START_SECONDS):
-                return process
-        await self._kill(process)
-        raise RunError("The grader of --rm-type math did not start. Check that `import math_verify` works.")
+        if not self._closed and _read_line(process, _START_SECONDS):
+            return process
+        self._discard(process)
+        if self._closed:
+            raise GraderError("the graders were closed")
+        raise RunError("The grader of math answers did not start. Check that `import math_verify` works.")
 
-    async def _kill(self, process: Process) -> None:
-        with contextlib.suppress(ProcessLookupError):
+    def _discard(self, process: Process) -> None:
+        with contextlib.suppress(BrokenPipeError), process:  # closes the pipes, and waits
             process.kill()
-        await process.wait()
         self._processes.discard(process)
+
+
+def _read_line(process: Process, seconds: float) -> bytes | None:
+    """None at the deadline, and empty if the process has ended."""
+    assert process.stdout
+    with selectors.PollSelector() as selector:
+        selector.register(process.stdout, selectors.EVENT_READ)
+        return process.stdout.readline() if selector.select(seconds) else None
+
+
+_graders: dict[int, MathGrader] = {}  # by process id: a fork has none of its parent's threads
+_failures: list[str] = []
+
+
+def shared_grader() -> MathGrader:
+    return _graders.get(os.getpid()) or _graders.setdefault(os.getpid(), MathGrader())
+
+
+def close_graders() -> None:
+    """Ends the processes. They start again when they are needed."""
+    if grader := _graders.pop(os.getpid(), None):
+        grader.close()
+
+
+def note_failure(cause: str) -> None:
+    _failures.append(cause)
+
+
+def take_grader_failures() -> list[str]:
+    """Why there was no verdict, for each such answer since the last call."""
+    taken = _failures[:]
+    del _failures[: len(taken)]  # another thread may be appending
+    return taken

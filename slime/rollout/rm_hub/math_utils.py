@@ -1,67 +1,42 @@
-"""Finds the answer in a response and in a label. Text only: nothing here can take long."""
+"""Whether an answer equals a label, as text or by algebra."""
 
-import math
-import re
-from decimal import Decimal
+import asyncio
+import reprlib
+from concurrent.futures import Future
 from typing import Any
 
-_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
-_BRACE = re.compile(r"\\.|[{}]")
-_FINAL_LINE = re.compile(r"####([^#\n]*)\Z")
-_THOUSANDS_MARK = re.compile(r"\{,\}|,\\!|\\,|,")
-_GROUPED_NUMBER = re.compile(rf"[-+]?[1-9]\d{{0,2}}(?:(?:{_THOUSANDS_MARK.pattern})\d{{3}})+(?:\.\d*)?")
-_WHOLE_NUMBER = re.compile(r"[-+]?\d+(?:\.0*)?")
-_SCIENTIFIC = re.compile(r"[-+]?\d+(?:\.\d+)?[eE][-+]?\d{1,2}")
-_MATH_MODE = re.compile(r"\$+([^$]*)\$+|\\\((.*)\\\)|\\\[(.*)\\\]", re.DOTALL)
+from slime.rollout.rm_hub.answers import extract_answer, label_answer, plain_verdict, tidy
+from slime.rollout.rm_hub.math_grader import GraderError, note_failure, shared_grader
+
+__all__ = ["extract_answer", "grade_answer_verl", "is_right", "is_right_blocking", "label_answer"]
 
 
-def extract_answer(text: str) -> str | None:
-    """What the last `\\boxed{}` holds. A box that the text ends in is no answer."""
-    start = max((box.end() for box in _BOX.finditer(text)), default=None)
-    if start is None:
-        return None
-    depth = 1
-    for brace in _BRACE.finditer(text, start):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if depth == 0:
-            return text[start : brace.start()]
-    return None
+def grade_answer_verl(solution_str: str, ground_truth: Any) -> bool:
+    """Whether the last box holds the label's answer."""
+    return is_right_blocking(extract_answer(solution_str), ground_truth)
 
 
-def label_answer(label: Any) -> str:
-    """Raises ValueError for a label that holds no answer."""
-    if isinstance(label, bool) or not isinstance(label, str | int | float | Decimal):
-        raise ValueError("it is neither a string nor a number")
-    if not isinstance(label, str):
-        if not isinstance(label, int) and not math.isfinite(label):
-            raise ValueError("it is not a finite number")
-        return format(Decimal(str(label)), "f")
-    if final := _FINAL_LINE.search(label.rstrip()):
-        label = final[1]
-    boxed = extract_answer(label)
-    answer = tidy(label if boxed is None else boxed)
-    if not answer:
-        raise ValueError("it is empty")
-    return answer
+async def is_right(answer: str | None, label: Any) -> bool:
+    """Raises GraderError if there is no telling."""
+    verdict = _verdict(answer, label)
+    return verdict if isinstance(verdict, bool) else await asyncio.wrap_future(verdict)
 
 
-def tidy(answer: str) -> str:
-    """Rewrites the spellings of a number that LaTeX would read as a pair or as a product with e."""
-    answer = answer.strip().replace("\N{MINUS SIGN}", "-")
-    if inner := _MATH_MODE.fullmatch(answer):
-        answer = "".join(inner.groups("")).strip()
-    number = answer.removeprefix("\\$").removeprefix("$").strip()
-    if _GROUPED_NUMBER.fullmatch(number):
-        return _THOUSANDS_MARK.sub("", number)
-    if _SCIENTIFIC.fullmatch(number):
-        return format(Decimal(number), "f")
-    return number if _WHOLE_NUMBER.fullmatch(number) else answer
+def is_right_blocking(answer: str | None, label: Any) -> bool:
+    """For plugins: a failure is noted, and gives False."""
+    try:
+        verdict = _verdict(answer, label)
+        return verdict if isinstance(verdict, bool) else verdict.result()
+    except GraderError as error:
+        note_failure(f"{error}, on the answer {reprlib.repr(answer)} and the label {reprlib.repr(label)}")
+        return False
 
 
-def plain_verdict(answer: str, expected: str) -> bool | None:
-    """None if it takes algebra to tell."""
-    if not answer or answer == expected:
-        return bool(answer)
-    if _WHOLE_NUMBER.fullmatch(answer) and _WHOLE_NUMBER.fullmatch(expected):
-        return Decimal(answer) == Decimal(expected)
-    return None
+def _verdict(answer: str | None, label: Any) -> bool | Future[bool]:
+    try:
+        expected = label_answer(label)
+    except ValueError as error:
+        raise GraderError(f"the label holds no answer: {error}") from None
+    answer = tidy(answer or "")
+    verdict = plain_verdict(answer, expected)
+    return shared_grader().compare(answer, expected) if verdict is None else verdict

@@ -1,0 +1,85 @@
+"""Finds the answer in a response and in a label. Text only: nothing here can take long."""
+
+import math
+import re
+from decimal import Decimal
+from typing import Any
+
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_BRACE = re.compile(r"\\.|[{}]")
+_FINAL_LINE = re.compile(r"####([^#\n]*)\Z")
+_THOUSANDS_MARK = re.compile(r"\{,\}|,\\!|\\,|,")
+_GROUPED_NUMBER = re.compile(rf"[-+]?[1-9]\d{{0,2}}(?:(?:{_THOUSANDS_MARK.pattern})\d{{3}})+(?:\.\d*)?")
+_NAMED_OR_WITH_UNIT = re.compile(
+    rf"([a-zA-Z]\s*=\s*)?(?:\\?\$)?({_GROUPED_NUMBER.pattern})((?:\s|\\[ ,;])*+(?:\\text\{{[^{{}}]*\}}|\\?%|[a-z]*))"
+)
+_WHOLE_NUMBER = re.compile(r"[-+]?\d+(?:\.0*)?")
+_DECIMAL = re.compile(r"[-+]?\d+(?:\.\d*)?")
+_SCIENTIFIC = re.compile(r"[-+]?\d+(?:\.\d+)?[eE][-+]?\d{1,2}")
+_MATH_MODE = re.compile(r"\$++([^$]*+)\$++|\\\((.*)\\\)|\\\[(.*)\\\]", re.DOTALL)
+_STYLED = re.compile(r"\\(?:text|textbf|mathbf|mathrm|boldsymbol)\s*\{([^{}]*)\}")
+_SPECIAL_TOKEN = re.compile(r"<[|\uff5c][^<>\s]{1,40}[|\uff5c]>|</s>|<end_of_turn>|<eos>")
+
+
+def extract_answer(passage: str) -> str | None:
+    """What the last `\\boxed{}` holds. A box that the text ends in is no answer."""
+    start = max((box.end() for box in _BOX.finditer(passage)), default=None)
+    if start is None:
+        return None
+    depth = 1
+    for brace in _BRACE.finditer(passage, start):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return passage[start : brace.start()]
+    return None
+
+
+def without_special_tokens(response: str) -> str:
+    """A response keeps its end-of-turn token, unless --rollout-skip-special-tokens is set."""
+    return _SPECIAL_TOKEN.sub(" ", response)
+
+
+def label_answer(label: Any) -> str:
+    """Raises ValueError for a label that holds no answer."""
+    if hasattr(label, "tolist"):  # NumPy's
+        label = label.tolist()
+    if isinstance(label, list) and len(label) == 1:
+        label = label[0]
+    if isinstance(label, bool) or not isinstance(label, str | int | float | Decimal):
+        raise ValueError("it is neither a string nor a number")
+    if not isinstance(label, str):
+        if not isinstance(label, int) and not math.isfinite(label):
+            raise ValueError("it is not a finite number")
+        return format(Decimal(str(label)), "f")
+    if final := _FINAL_LINE.search(label.rstrip()):
+        label = final[1]
+    boxed = extract_answer(label)
+    answer = tidy(label if boxed is None else boxed)
+    if not answer:
+        raise ValueError("it is empty")
+    return answer
+
+
+def tidy(answer: str) -> str:
+    """Rewrites the spellings of a number that LaTeX would read as a pair or as a product with e."""
+    answer = answer.strip().replace("\N{MINUS SIGN}", "-")
+    if inner := _MATH_MODE.fullmatch(answer):
+        answer = "".join(inner.groups("")).strip()
+    styled = _STYLED.fullmatch(answer)
+    number = (styled[1] if styled else answer).strip().removeprefix("\\$").removeprefix("$").strip()
+    if grouped := _NAMED_OR_WITH_UNIT.fullmatch(number):
+        return (grouped[1] or "") + _THOUSANDS_MARK.sub("", grouped[2]) + grouped[3]
+    if _SCIENTIFIC.fullmatch(number):
+        return format(Decimal(number), "f")
+    return number if _DECIMAL.fullmatch(number) else answer
+
+
+def plain_verdict(answer: str, expected: str) -> bool | None:
+    """None if it takes algebra to tell."""
+    if not answer or answer == expected:
+        return bool(answer)
+    if _WHOLE_NUMBER.fullmatch(answer) and _WHOLE_NUMBER.fullmatch(expected):
+        return Decimal(answer) == Decimal(expected)
+    if _DECIMAL.fullmatch(answer) and _DECIMAL.fullmatch(expected):  # math-verify would round both to six places
+        return math.isclose(float(answer), float(expected), rel_tol=1e-14)
+    return None

@@ -1,0 +1,37 @@
+"""`--rm-type remote_rm`: a server gives the reward."""
+
+import asyncio
+import functools
+import json
+from typing import Any
+from urllib.parse import urlsplit
+
+from slime.core.errors import RunError
+from slime.core.sample import Sample
+from slime.rollout.hooks import describe
+from slime.rollout.http import post
+
+ATTEMPTS = 10
+DEADLINE_SECONDS = 300  # for all of them together
+_IN_FLIGHT = 64
+
+
+async def remote_reward(url: str, sample: Sample, response: str) -> Any:
+    """A failure ends the run: with a server that is down, every reward would be made up."""
+    fields = {"prompt": sample.prompt, "response": response, "label": sample.label}
+    payload = json.loads(json.dumps(fields, default=str))  # Parquet has decimals and dates
+    try:
+        async with _turns(asyncio.get_running_loop()), asyncio.timeout(DEADLINE_SECONDS):
+            return await post(url, payload, max_retries=ATTEMPTS)
+    except TimeoutError:
+        cause = f"{url} gave no reply within {DEADLINE_SECONDS:g} s"
+    except RunError as error:
+        cause = str(error)
+    parts = urlsplit(url)
+    cause = cause.replace(url, f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}")  # without its keys
+    raise RunError(f"--rm-type remote_rm: {cause}. Check the server and --rm-url. It failed on {describe(sample)}")
+
+
+@functools.lru_cache(maxsize=4)
+def _turns(loop: asyncio.AbstractEventLoop) -> asyncio.Semaphore:
+    return asyncio.Semaphore(_IN_FLIGHT)
