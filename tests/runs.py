@@ -11,6 +11,7 @@ ROOT = Path(__file__).parents[1]
 # Thirty tokens a prompt, and a reward that random text can earn.
 TASK = f"""--prompt-data {ROOT}/examples/quickstart/prompts.jsonl --input-key prompt
     --custom-rm-path tests.plugins.even_tokens --lr-decay-style constant"""
+DUMPS = "--save-debug-rollout-data RUN_DIR/{rollout_id}.pt"
 
 
 def command(script, flags):
@@ -40,6 +41,12 @@ class Run:
     def series(self, key):
         return [record[key] for record in self.records("metrics.jsonl") if key in record]
 
+    def samples(self, rollout_id):
+        """Of a run with DUMPS among its flags."""
+        import torch
+
+        return torch.load(self.folder / f"{rollout_id}.pt", weights_only=True)["samples"]
+
     def verdicts(self):
         """Those on memory, each with its round. A random draft earns one on its acceptance in every run."""
         found = [
@@ -48,8 +55,8 @@ class Run:
         return [verdict for verdict in found if verdict["check"] != "acceptance"]
 
 
-def train(folder, flags, expect=0, **variables):
-    done = run_script("train.py", f"--run-dir {folder} {flags}", **variables)
+def train(folder, flags, expect=0, script="train.py", **variables):
+    done = run_script(script, f"--run-dir {folder} {flags.replace('RUN_DIR', str(folder))}", **variables)
     run = Run(folder, done.returncode, done.stdout + done.stderr)
     print(run.output)
     assert run.code == expect, run.output

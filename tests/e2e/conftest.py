@@ -1,7 +1,10 @@
 import functools
+import types
 
 import pytest
+import requests
 
+from slime.backends.router_process import RouterProcess
 from slime.config.hardware import gpu_sizes
 from tests import runs
 
@@ -27,3 +30,17 @@ def job(tiny_model):
 @pytest.fixture(scope="session")
 def speculation(tiny_draft):
     return f"--sglang-speculative-algorithm EAGLE3 --sglang-speculative-draft-model-path {tiny_draft}"
+
+
+@pytest.fixture
+def users_router(tmp_path):
+    """It is up long before a run has started its engines."""
+    pytest.importorskip("sglang_router")
+    log = tmp_path / "router.log"
+    router = RouterProcess({"prometheus_host": ["127.0.0.1"], "disable_health_check": []}, "127.0.0.1", None, log)
+    yield types.SimpleNamespace(
+        flags=f"--sglang-router-ip 127.0.0.1 --sglang-router-port {router.url.rpartition(':')[2]}",
+        workers=lambda: requests.get(f"{router.url}/workers", timeout=30).json()["workers"],
+        generate_requests=lambda: sum("/generate" in line and "finished" in line for line in log.open()),
+    )
+    router.stop()

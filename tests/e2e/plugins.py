@@ -1,6 +1,5 @@
 import os
 import random
-import signal
 
 from slime.utils.http_utils import post
 
@@ -9,11 +8,6 @@ _kept = []
 
 def keep_64_mib(args, rollout_id, step_id, model, optimizer, schedule):
     _kept.append(os.urandom(1 << 20) * 64)
-
-
-def die_in_round_1(args, rollout_id, step_id, model, optimizer, schedule):
-    if rollout_id == 1:
-        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def fail(args):

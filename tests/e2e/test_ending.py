@@ -55,10 +55,10 @@ def test_a_dead_engine(running):
     assert not alive(processes)
 
 
-def test_a_dead_trainer(train, job, tmp_path):
-    hook = "--custom-megatron-before-train-step-hook-path tests.e2e.plugins.die_in_round_1"
-    run = train(tmp_path, f"{job} {hook} --num-rollout 3", expect=1)
-    assert "error: trainer-0 died" in run.output
+def test_one_of_two_trainers_dies_and_is_named_though_the_other_fails_too(train, job, tmp_path):
+    hook = "--custom-megatron-before-train-step-hook-path tests.e2e.faults.second_trainer_dies"
+    run = train(tmp_path, f"{job} {hook} --num-rollout 3 --actor-num-gpus-per-node 2 --rollout-num-gpus 1", expect=1)
+    assert "error: trainer-1 died" in run.output
 
 
 def test_a_failing_plugin_shows_its_own_traceback(train, job, tmp_path):

@@ -65,21 +65,15 @@ def test_two_trainers_resume_from_one_and_go_on_as_it_did(first, train, tmp_path
         assert resumed.series(key) == pytest.approx(run.series(key)[10:13], rel=1e-3)
 
 
-def test_a_resumed_run_goes_on_with_the_next_prompts_and_the_saved_weights(first, train, tmp_path):
-    folder, flags, run = first
-    resumed = train(tmp_path, f"{flags} --load {folder}/saved --num-rollout 21 --lr 0 --show-samples 1")
-    assert resumed.series("sync/checksum") == run.series("sync/checksum")[-1:]
-    with open(flags.split("--prompt-data ")[1].split()[0]) as prompts:
-        assert repr(json.loads(prompts.readlines()[2 * 20])["prompt"]) in resumed.output
-
-
-def test_real_sglang_on_gpus_of_its_own_stays_in_step(train, job, tmp_path):
+def test_real_sglang_on_gpus_of_its_own_behind_the_users_router_stays_in_step(train, job, users_router, tmp_path):
     if not find_spec("sglang"):
         pytest.skip("needs SGLang")
-    separate = job.replace("--colocate", "--rollout-num-gpus 1")
+    separate = job.replace("--colocate", f"--rollout-num-gpus 1 {users_router.flags}")
     run = train(tmp_path, f"{separate} --rollout-engine sglang --num-rollout 3 --rollout-temperature 0.7 --lr 1e-2")
     assert max(run.series(GAP)) < 1e-3
     assert len(set(run.series("sync/checksum"))) == 3
+    assert users_router.generate_requests() == 3 * 8
+    assert users_router.workers() == []
 
 
 def test_gsm8k_as_it_is_with_two_trainers_and_two_engines(train, tiny_model, shared, tmp_path):

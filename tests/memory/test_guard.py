@@ -28,9 +28,10 @@ class Card:
         self._fault, self._exact = fault, exact
         self.held, self.host = {ENGINE: GIB + weights + cache, TRAINER: 31 * GIB}, {ENGINE: GIB, TRAINER: GIB}
         self.foreign = self.spike = self.tokens = 0
+        self.busy = ()
 
     def first_verdict(self, rounds=6, last_round=None):
-        guard = Guard(self.plan, [ENGINE], last_round or rounds - 1)
+        guard = self.guard = Guard(self.plan, [ENGINE], last_round or rounds - 1)
         for index in range(rounds):
             for phase in PHASES:
                 verdicts = guard.check_room(phase) if phase != "generate" else []
@@ -56,7 +57,7 @@ class Card:
             ),
             "node host": PoolReading(False, host, 99 * GIB, host, dict(self.host)),
         }
-        return Reading(index, phase, processes, pools)
+        return Reading(index, phase, processes, pools, busy=self.busy)
 
 
 def grows(process, at, sizes, place="held"):
@@ -117,6 +118,27 @@ def test_a_peak_between_boundaries_breaks_the_limit():
 
     index, verdict = Card(spike).first_verdict()
     assert (index, verdict.check, verdict.process, verdict.phase) == (0, "limit", TRAINER, "train")
+
+
+@pytest.mark.parametrize("is_told", [True, False])
+def test_a_replacement_is_not_blamed_for_how_it_differs(is_told):
+    def replaced(card, index, phase):
+        if (index, phase) == (2, "train") and is_told:
+            card.guard.forget([ENGINE])
+        card.held[ENGINE] += GIB * ((index, phase) == (2, "resume_weights"))
+        card.held[TRAINER] += GIB * ((index, phase) == (2, "sync"))  # a new group's buffers
+        card.held[ENGINE] += GIB * ((index, phase) == (4, "resume_cache"))
+
+    assert Card(replaced).first_verdict()[0] == (4 if is_told else 2)
+
+
+@pytest.mark.parametrize("is_told", [True, False])
+def test_a_rollout_that_is_under_way_is_no_leak(is_told):
+    def further_each_round(card, index, phase):
+        card.busy = (ENGINE,) * (is_told and phase != "generate")
+        card.host[ENGINE] = GIB + (phase != "generate") * index * 64 * MIB
+
+    assert (Card(further_each_round).first_verdict() is None) == is_told
 
 
 def longer_batches(card, index, phase):

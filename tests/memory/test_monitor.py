@@ -6,7 +6,7 @@ import pytest
 
 from slime.core.units import MIB
 from slime.memory.monitor import NodeMonitor, Watched
-from slime.memory.readings import SelfReport
+from slime.memory.readings import SelfReport, engine_parts
 from slime.utils.memory_utils import available_memory, print_memory
 
 SPIKE = "import time; input(); held = b'x' * (200 << 20); time.sleep(1); del held; print(flush=True); input()"
@@ -25,6 +25,18 @@ def test_a_peak_between_readings_is_charged_to_the_nearest_watched_ancestor():
     peak = pools["node host"].peak_by_process
     assert peak["child"] - processes["child"].host == pytest.approx(200 * MIB, rel=0.05)
     assert abs(peak["parent"] - processes["parent"].host) < 100 * MIB
+
+
+def test_an_engine_counts_once_on_each_of_its_cards_and_once_on_the_host():
+    assert engine_parts("engine", ["0", "0"]) == {"engine": "0"}
+    assert engine_parts("engine", []) == {"engine": None}
+    parts = engine_parts("engine", ["2", "3"])
+    assert parts == {"engine": "2", "engine on card 3": "3"}
+    monitor = NodeMonitor("node", [])
+    monitor.watch({name: Watched(SelfReport(os.getpid()), counts_host=name == "engine") for name in parts})
+    processes, pools = monitor.read()
+    monitor.stop()
+    assert pools["node host"].used == processes["engine"].host > 0
 
 
 def test_a_plugin_sees_its_garbage_go():

@@ -40,11 +40,11 @@ def plugins(monkeypatch):
 
 @pytest.fixture
 def configure(tmp_path, plugins):
-    def configure(flags="", reward="--custom-rm-path plugins.reward", rows=None):
+    def configure(flags="", reward="--custom-rm-path plugins.reward", rows=None, is_async=False):
         rows = rows or [{"input": "x" * length, "label": length} for length in range(1, 6)]
         path = tmp_path / "prompts.jsonl"
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-        return parse_config(f"--prompt-data {path} {BASE_FLAGS} {reward} {flags}".split(), gpu_count=0)
+        return parse_config(f"--prompt-data {path} {BASE_FLAGS} {reward} {flags}".split(), 0, is_async)
 
     return configure
 
@@ -53,9 +53,9 @@ def configure(tmp_path, plugins):
 def start(configure, tiny_model):
     runners = []
 
-    def start(urls, flags="", context=512, **options):
+    def start(urls, flags="", context=512, router=None, **options):
         runners.append(RolloutRunner(configure(flags, **options), tiny_model, context))
-        runners[-1].connect(urls)
+        runners[-1].connect(urls, router)
         return runners[-1]
 
     yield start
@@ -68,6 +68,9 @@ def serve():
     """Starts a server that gives each JSON body to an async function. By default it answers as an engine."""
     loop, servers = EventLoopThread(), []
 
+    async def describe(request):
+        return web.json_response({})
+
     def serve(handler=None):
         async def respond(request):
             reply = await handler(await request.json() if request.can_read_body else None) if handler else None
@@ -79,6 +82,7 @@ def serve():
         async def listen():
             application = web.Application()
             application.router.add_route("*", "/generate", respond)
+            application.router.add_get("/{route:health|model_info|server_info}", describe)
             servers.append(server := web.AppRunner(application, handler_cancellation=True, shutdown_timeout=0.1))
             await server.setup()
             await web.TCPSite(server, "127.0.0.1", 0, backlog=1024).start()
@@ -87,9 +91,10 @@ def serve():
         return loop.submit(listen()).result(30)
 
     async def stop():
-        await asyncio.gather(*(server.cleanup() for server in servers))
+        await asyncio.gather(*(servers.pop().cleanup() for _ in range(len(servers))))
         await cancel_other_tasks()
 
+    serve.stop_all = lambda: loop.submit(stop()).result(30)
     yield serve
-    loop.submit(stop()).result(30)
+    serve.stop_all()
     loop.close(30)

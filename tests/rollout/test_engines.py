@@ -27,13 +27,29 @@ def test_sampling_flags_reach_the_engine_and_no_proxy_does(start, serve, monkeyp
     monkeypatch.setenv("http_proxy", serve(proxy))
     monkeypatch.setenv("no_proxy", "")
     flags = """--rollout-batch-size 1 --rollout-temperature 0.5 --rollout-top-p 0.9 --rollout-top-k 4
-        --rollout-stop END --rollout-stop-token-ids 3 4 --rollout-skip-special-tokens"""
+        --rollout-stop END --rollout-stop-token-ids 3 4 --rollout-skip-special-tokens --rollout-engine sglang"""
     sample = generate(start([serve(record)], flags)).samples[0]
     params = {"temperature": 0.5, "top_p": 0.9, "top_k": 4, "max_new_tokens": 6, "stop": ["END"]}
     params |= {"stop_token_ids": [3, 4], "skip_special_tokens": True}
     params |= {"no_stop_trim": True, "spaces_between_special_tokens": False}
     assert bodies == [{"input_ids": [ord("x")], "sampling_params": params, "return_logprob": True}] * 3
     assert (sample.tokens, sample.response, proxied) == ([ord("x"), 55], "7", [])
+
+
+def test_each_sample_has_a_seed_of_its_own_which_follows_the_runs(start, serve):
+    def seeds(flags):
+        found = set()
+
+        async def record(body):
+            found.add(body["sampling_params"]["sampling_seed"])
+
+        generate(start([serve(record)], flags))
+        return found
+
+    first = seeds("--seed 1")
+    assert len(first) == 6
+    assert first == seeds("--seed 1 --rollout-engine sglang --sglang-enable-deterministic-inference")
+    assert not first & seeds("--seed 2")
 
 
 @pytest.mark.parametrize("limit", [2, 150])

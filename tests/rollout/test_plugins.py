@@ -19,7 +19,7 @@ def answered(sample, **fields):
     return dataclasses.replace(sample, **{"tokens": [1, 2, 3], "response_length": 2} | fields)
 
 
-def test_a_generate_function_holds_turns_with_the_first_engine(start, engine_url, serve, plugins):
+def test_a_generate_function_holds_turns_with_the_engine(start, engine_url, plugins):
     async def two_turns(args, sample, sampling_params, evaluation):
         url = f"http://{args.sglang_router_ip}:{args.sglang_router_port}/generate"
         sample.tokens = list(sample.prompt.encode())
@@ -32,11 +32,11 @@ def test_a_generate_function_holds_turns_with_the_first_engine(start, engine_url
         return sample
 
     plugins.generate = two_turns
-    runner = start([engine_url, serve()], GENERATE)
+    runner = start([engine_url], GENERATE)
     result = generate(runner)
     assert [sample.loss_mask for sample in result.samples] == [([1] * 6 + [0]) * 2] * 6
     assert result.raw_rewards == [0, 1] * 3
-    assert "first engine only" in runner.notices[0]
+    assert all(sample.tokens[-7:] != sample.tokens[-14:-7] for sample in result.samples)
 
 
 def test_an_episode_of_several_samples_is_scored_as_a_list_and_counts_once(start, serve, plugins):

@@ -1,0 +1,93 @@
+"""Plugins that end or stop a process of their own run. Rewards are those of `tests.plugins.even_tokens`."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from collections import Counter
+from pathlib import Path
+
+import psutil
+from tokenizers import Tokenizer
+
+from slime.utils.http_utils import post
+from tests.plugins import even_tokens
+
+_scored = Counter()  # by round
+_struck = set()
+
+
+def strike(args, name, number=signal.SIGKILL):
+    """A process is known by the log in this run's folder that it writes to, and the driver by its --run-dir."""
+    for process in psutil.process_iter():
+        with contextlib.suppress(OSError, psutil.Error):
+            is_driver = name == "driver" and args.run_dir in process.cmdline()
+            if is_driver or os.readlink(f"/proc/{process.pid}/fd/1") == f"{args.run_dir}/logs/{name}.log":
+                process.send_signal(number)
+
+
+def round_of(args, sample):
+    return sample.group_index // args.rollout_batch_size
+
+
+def once(key):
+    is_new = key not in _struck
+    _struck.add(key)
+    return is_new
+
+
+def _kills_in_its_second_round(name):
+    async def reward(args, sample):
+        _scored[round_of(args, sample)] += 1
+        if len(_scored) > 1:
+            strike(args, name)
+            await asyncio.Event().wait()
+        return await even_tokens(args, sample)
+
+    return reward
+
+
+kill_the_trainer, kill_the_driver = map(_kills_in_its_second_round, ["trainer-0", "driver"])
+
+
+def _kills_an_engine(name, rollout_id):
+    async def reward(args, sample):
+        """Strikes when two groups' worth of that round is scored. Notes each sample that it scores."""
+        _scored[round_of(args, sample)] += 1
+        if _scored[rollout_id] > 2 * args.n_samples_per_prompt and once(name):
+            strike(args, name)
+        with Path(args.run_dir, "scored").open("a") as file:
+            print(sample.index, file=file)
+        return await even_tokens(args, sample)
+
+    return reward
+
+
+kill_engine_1_in_round_1 = _kills_an_engine("engine-1", 1)
+kill_engine_0_in_round_5 = _kills_an_engine("engine-0", 5)
+
+
+async def generate_and_harm_the_engine(args, sample, sampling_params):
+    """Generates as the library does. The engine hangs in round 1, and dies whenever it begins round 4."""
+    if round_of(args, sample) == 1 and once("hang"):
+        strike(args, "engine-0", signal.SIGSTOP)
+    if round_of(args, sample) == 4:
+        strike(args, "engine-0")
+    sample.tokens = Tokenizer.from_file(f"{args.hf_checkpoint}/tokenizer.json").encode(sample.prompt).ids
+    body = {"input_ids": sample.tokens, "sampling_params": sampling_params, "return_logprob": True}
+    reply = await post(f"http://{args.sglang_router_ip}:{args.sglang_router_port}/generate", body)
+    log_probs, tokens, _ = zip(*reply["meta_info"]["output_token_logprobs"], strict=True)
+    sample.append_response_tokens(tokens=tokens, log_probs=log_probs, meta_info=reply["meta_info"], text=reply["text"])
+    return sample
+
+
+def kill_the_sleeping_engine_in_round_2(args, rollout_id, step_id, model, optimizer, schedule):
+    if rollout_id == 2:
+        strike(args, "engine-0")
+
+
+def second_trainer_dies(args, rollout_id, step_id, model, optimizer, schedule):
+    import torch.distributed as dist
+
+    if rollout_id == 1 and dist.get_rank() == 1:
+        os.kill(os.getpid(), signal.SIGKILL)

@@ -1,0 +1,126 @@
+"""Against the real sglang-router."""
+
+import asyncio
+import subprocess
+import sys
+from collections import Counter, defaultdict
+
+import psutil
+import pytest
+
+from slime.backends.router import Router
+from slime.backends.router_options import check_router
+from slime.config import parse_config
+from slime.core.errors import RunError, UsageError
+from slime.utils.http_utils import post
+
+pytest.importorskip("sglang_router")
+TWO_ENGINES = "--rollout-batch-size 2 --rollout-num-gpus 2"
+
+
+def configured(flags=""):
+    return parse_config(f"{TWO_ENGINES} {flags}".split(), gpu_count=0)
+
+
+def generate(runner):
+    return runner.generate(0, lambda sample: None).samples
+
+
+@pytest.fixture(scope="module")
+def router(tmp_path_factory):
+    router = Router(configured(), "127.0.0.1", tmp_path_factory.mktemp("router"))
+    yield router
+    router.close()
+
+
+@pytest.fixture
+def behind(router, start):
+    def behind(urls, flags=""):
+        router.serve(urls)
+        return start(urls, flags, router=router.url)
+
+    return behind
+
+
+def test_the_embedded_engine_samples_the_same_behind_it(behind, start, engine_url):
+    for routed, direct in zip(generate(behind([engine_url])), generate(start([engine_url])), strict=True):
+        assert routed.tokens == direct.tokens
+        assert routed.rollout_log_probs == pytest.approx(direct.rollout_log_probs, abs=1e-5)
+
+
+@pytest.mark.parametrize("flags", ["", "--custom-generate-function-path plugins.generate"])
+def test_groups_stay_together_and_use_all_engines(flags, behind, serve, plugins):
+    engines_of, all_came = defaultdict(Counter), asyncio.Event()
+
+    def engine(name):
+        async def note(body):
+            engines_of[len(body["input_ids"])][name] += 1
+            if sum(counts.total() for counts in engines_of.values()) == 15:
+                all_came.set()
+            await asyncio.wait_for(all_came.wait(), 60)
+
+        return serve(note)
+
+    async def by_plugin(args, sample, sampling_params):
+        sample.tokens = list(sample.prompt.encode())
+        await post(f"http://{args.sglang_router_ip}:{args.sglang_router_port}/generate", {"input_ids": sample.tokens})
+        sample.append_response_tokens(tokens=[1], log_probs=[0.0])
+        return sample
+
+    plugins.generate = by_plugin
+    generate(behind([engine("a"), engine("b")], f"--rollout-batch-size 5 {flags}"))
+    assert [len(counts) for counts in engines_of.values()] == [1] * 5
+    assert {name for counts in engines_of.values() for name in counts} == {"a", "b"}
+
+
+def test_it_still_drops_the_request_for_routed_experts(router, serve):
+    """Once this fails, routing replay can go through the router too."""
+    bodies = []
+
+    async def record(body):
+        bodies.append(body)
+
+    router.serve([serve(record)])
+    asyncio.run(post(f"{router.url}/generate", {"input_ids": [1], "return_routed_experts": True}))
+    assert bodies[0]["input_ids"] == [1] and "return_routed_experts" not in bodies[0]
+
+
+def test_a_router_with_another_jobs_engines_is_refused(router, serve, tmp_path):
+    router.serve([serve()])
+    flags = f"--sglang-router-ip 127.0.0.1 --sglang-router-port {router.url.rpartition(':')[2]}"
+    with pytest.raises(RunError, match="has other engines"):
+        Router(configured(flags), "127.0.0.1", tmp_path).serve([serve()])
+
+
+def test_it_listens_on_loopback_and_dies_with_its_owner(tmp_path):
+    code = f"""from pathlib import Path
+from slime.backends.router import Router
+from slime.config import parse_config
+router = Router(parse_config({TWO_ENGINES.split()}, gpu_count=0), "127.0.0.1", Path({str(tmp_path)!r}))
+router.serve([])
+input("up\\n")"""
+    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:
+        assert owner.stdout.readline() == b"up\n"
+        processes = psutil.Process(owner.pid).children(recursive=True)
+        listening = [
+            item.laddr.ip for child in processes for item in child.net_connections() if item.status == "LISTEN"
+        ]
+        owner.kill()
+    assert listening == ["127.0.0.1"] * 2
+    assert all(item.status() == psutil.STATUS_ZOMBIE for item in psutil.wait_procs(processes, 3)[1])
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--router-polcy random", "Did you mean --router-policy?"),
+        ("--router-policy best", "invalid choice: 'best'"),
+        ("--router-port 1", "use --sglang-router-port"),
+        ("--router-policy random --sglang-router-ip 127.0.0.1 --sglang-router-port 1", "cannot change the router"),
+        ("--router-policy random --use-rollout-routing-replay", "no router is used"),
+    ],
+)
+def test_a_mistake_in_its_flags(flags, cause):
+    check_router(configured("--router-policy random"))
+    with pytest.raises(UsageError, match=cause):
+        check_router(configured(flags))
