@@ -7,8 +7,7 @@ from pathlib import Path
 from slime.config.shape import shape_from_hf
 from slime.core.errors import UsageError
 from slime.models.checkpoint_folder import torch_dist_folder
-from slime.models.durable_files import discard
-from slime.models.export_folder import check_destination, draft_folder
+from slime.models.export_folder import check_destination, discard_draft
 from slime.models.hub import model_folder
 from slime.models.torch_dist_index import TorchDistIndex
 
@@ -42,7 +41,7 @@ def main(argv: list[str]) -> int:
     except OSError as error:
         raise UsageError(f"Cannot write {output}: {error}. Make room, or name another folder.") from None
     finally:
-        discard(draft_folder(output))
+        discard_draft(output)
     print(f"Wrote {folder} to {output}, in {export.dtype}.")
     return 0
 

@@ -54,8 +54,10 @@ def replace_folder(draft: Path, final: Path) -> None:
     discard(draft)
 
 
-def discard(draft: Path) -> None:
-    """Removes what a `replace_folder` from `draft` may have left, if it was cut short."""
+def discard(draft: Path, final: Path | None = None) -> None:
+    """Removes what a `replace_folder` that was cut short has left. If `final` was stepping aside, it comes back."""
+    if final and not final.exists() and _aside(draft).exists():
+        _aside(draft).rename(final)
     for folder in draft, _aside(draft):
         shutil.rmtree(folder, ignore_errors=True)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from slime.core.errors import UsageError
-from slime.models.durable_files import check_writable, replace_folder, sync_folder
+from slime.models.durable_files import check_writable, discard, replace_folder, sync_folder
 
 MARKER = "slime_export.json"
 _WEIGHTS = ("model*.safetensors", "model.safetensors.index.json")
@@ -32,6 +32,10 @@ def draft_folder(final: Path) -> Path:
     return final.with_name(f".{final.name}.slime-unfinished")
 
 
+def discard_draft(final: Path) -> None:
+    discard(draft_folder(final), final)
+
+
 def check_destination(final: Path, flag: str, in_use: Iterable[Path]) -> None:
     for path in in_use:
         if path.resolve().is_relative_to(final):
@@ -42,26 +46,31 @@ def check_destination(final: Path, flag: str, in_use: Iterable[Path]) -> None:
     check_writable(final.parent, flag)
 
 
-def is_foreign(final: Path) -> bool:
+def _is_foreign(final: Path) -> bool:
     return final.is_dir() and any(final.iterdir()) and not (final / MARKER).is_file()
 
 
 def refuse_foreign(final: Path) -> None:
-    if is_foreign(final):
+    if _is_foreign(final):
         raise UsageError(f"{final} holds files, and is no export of slime's. Move it away, or name another folder.")
 
 
 def publish_export(final: Path, force: bool) -> None:
     """Whatever else was put beside an earlier model stays."""
     draft = draft_folder(final)
-    if force and is_foreign(final):
+    if force and _is_foreign(final):
         _move_into(draft, final)
         return
     refuse_foreign(final)
     if final.exists():
         replaced = {path.name for path in (*draft.iterdir(), *_weight_files(final))}
         shutil.copytree(
-            final, draft, True, lambda at, _: replaced if Path(at) == final else (), _link, dirs_exist_ok=True
+            final,
+            draft,
+            symlinks=True,
+            ignore=lambda at, _: replaced if Path(at) == final else (),
+            copy_function=_link,
+            dirs_exist_ok=True,
         )
     replace_folder(draft, final)
 

@@ -12,8 +12,8 @@ import torch
 from slime.config.shape import ModelShape, read_hf_config
 from slime.core.errors import UsageError
 from slime.models.checkpoint_io import boxes_of, row_pieces
-from slime.models.durable_files import discard, make_folder, write_durably
-from slime.models.export_folder import MARKER, draft_folder, publish_export
+from slime.models.durable_files import make_folder, write_durably
+from slime.models.export_folder import MARKER, discard_draft, draft_folder, publish_export
 from slime.models.safetensors_writer import (
     DTYPES,
     StreamedTensor,
@@ -50,7 +50,7 @@ class HuggingFaceExport:
         )
 
     def begin(self) -> None:
-        discard(self._draft)
+        discard_draft(self._final)
         make_folder(self._draft)
 
     def write(self, threads: int, writer: int = 0, writers: int = 1) -> None:

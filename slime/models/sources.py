@@ -41,7 +41,8 @@ def find_sources(config: Config) -> ModelSources:
     shape = checked_shape(config.model, hf_folder)
     check_layout(config, shape)
     load = Path(flags.load).expanduser().absolute() if flags.load else None
-    iteration, policy = None, None
+    iteration: int | str | None = None
+    policy = None
     if load and flags.ckpt_step is not None:
         iteration, policy = flags.ckpt_step, _checked(chosen_folder(load, flags.ckpt_step, "--ckpt-step"), shape)
     elif load and _holds_weights(load):

@@ -18,8 +18,8 @@ from slime.core.errors import RunError
 from slime.models import checkpoint_folder
 from slime.models.checkpoint_folder import Manifest, iteration_folder
 from slime.models.checkpoint_io import boxes_of, finish_checkpoint, write_files
-from slime.models.durable_files import discard, write_durably
-from slime.models.export_folder import draft_folder, export_path
+from slime.models.durable_files import write_durably
+from slime.models.export_folder import discard_draft, export_path
 from slime.models.hf_export import HuggingFaceExport
 from slime.models.random_states import generator_states, restore_generators, seed_generators
 from slime.models.sources import ModelSources
@@ -62,7 +62,7 @@ class Checkpoints:
             if manifest and manifest.trainers == dist.get_world_size():
                 restore_generators(sources.policy / self._generator_file, self._on_card)
         if self._config.checkpoint.save:
-            with self._failing_as(f"Cannot prepare {self._root}"):
+            with self._failing_as(f"Cannot prepare {self._root}", "", lambda: None):
                 self._together(lambda: None)  # all have loaded, so the checkpoint is good
                 self._on_first(self._take_over)
 
@@ -94,18 +94,17 @@ class Checkpoints:
             if checkpoint_folder.latest_iteration(self._root) not in (None, last):
                 checkpoint_folder.set_latest_iteration(self._root, last)
             if template := self._config.checkpoint.save_hf:
-                discard(draft_folder(export_path(template, last)))
+                discard_draft(export_path(template, last))
 
     def _write(self, iteration: int, files: list[list[Box]], manifest: Manifest, generators: bytes) -> None:
         root, unfinished = self._root, checkpoint_folder.unfinished_folder(self._root, iteration)
+        clean_up = functools.partial(checkpoint_folder.discard_unfinished, root)
 
         def write_own() -> list[Record]:
             write_durably(unfinished / self._generator_file, generators)
             return write_files(root, iteration, self._rank, files)
 
-        with self._failing_as(
-            f"Cannot save round {iteration} in {root}", "Earlier checkpoints are whole. ", unfinished
-        ):
+        with self._failing_as(f"Cannot save round {iteration} in {root}", "Earlier checkpoints are whole.", clean_up):
             self._on_first(lambda: checkpoint_folder.begin_checkpoint(root, iteration))
             records = list(itertools.chain(*self._together(write_own)))
             self._on_first(lambda: finish_checkpoint(root, iteration, records, self._sources.shape, manifest))
@@ -119,21 +118,20 @@ class Checkpoints:
         def export() -> HuggingFaceExport:
             return HuggingFaceExport(TorchDistIndex(folder), self._sources.shape, self._sources.hf_folder, final)
 
-        state = f"{folder} is whole, and tools/convert_torch_dist_to_hf.py can export it. "
-        with self._failing_as(f"Cannot export to {final}", state, draft_folder(final)):
+        state = f"{folder} is whole, and tools/convert_torch_dist_to_hf.py can export it."
+        with self._failing_as(f"Cannot export to {final}", state, lambda: discard_draft(final)):
             self._on_first(lambda: export().begin())
             self._together(lambda: export().write(threads, self._rank, self._group.size()))
             self._on_first(lambda: export().finish())
 
     @contextlib.contextmanager
-    def _failing_as(self, what: str, state: str = "", draft: Path | None = None) -> Iterator[None]:
+    def _failing_as(self, what: str, state: str, clean_up: Callable[[], None]) -> Iterator[None]:
         try:
             yield
         except _Failure as failure:
-            if draft and not self._rank:
-                discard(draft)  # it may be what fills the disk
-            self._together(lambda: None)  # the job ends with the first trainer that raises
-            raise RunError(f"{what}: {failure}. {state}Make room, and give all nodes the same folder.") from None
+            with contextlib.suppress(_Failure):
+                self._on_first(clean_up)  # what was written may be what fills the disk
+            raise RunError(f"{what}: {failure}\n{state}".strip()) from None
 
     def _on_first(self, work: Callable[[], None]) -> None:
         self._together(lambda: None if self._rank else work())
@@ -143,7 +141,8 @@ class Checkpoints:
         try:
             outcome = work(), ""
         except Exception as error:
-            outcome = None, f"trainer {self._rank}: {type(error).__name__}: {str(error).rstrip('.')}"
+            mend = ". Make room, and give all nodes the same folder." * isinstance(error, OSError)
+            outcome = None, f"trainer {self._rank}: {type(error).__name__}: {error}{mend}"
         outcomes: list[Any] = [None] * self._group.size()
         dist.all_gather_object(outcomes, outcome, group=self._group)
         if failure := next((error for _, error in outcomes if error), None):

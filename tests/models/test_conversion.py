@@ -1,0 +1,158 @@
+"""Both converters, through their command lines."""
+
+import importlib.util
+import json
+import os
+import pickle
+import shutil
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoTokenizer
+
+from slime.backends.engine_spec import EngineSpec
+from slime.commands import convert_hf_to_torch_dist, convert_torch_dist_to_hf
+from slime.config.families import families
+from slime.core.errors import UsageError
+from slime.models import checkpoint_io, torch_dist_reader
+from slime.models.random_checkpoint import make_random_checkpoint
+from slime.models.torch_dist import Box, write_boxes, write_index
+from slime.models.torch_dist_index import Chunk, StoredTensor, TorchDistIndex
+from tests.engines.harness import load_model, log_prob_gap, started
+
+
+def tensors_in(folder):
+    return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
+
+
+def to_torch_dist(model, root, *flags):
+    convert_hf_to_torch_dist.main(["--hf-checkpoint", str(model), "--save", str(root), *flags])
+    return root
+
+
+def to_hf(root, output, origin, *flags):
+    words = ["--input-dir", root, "--output-dir", output, "--origin-hf-dir", origin, *flags]
+    convert_torch_dist_to_hf.main([str(word) for word in words])
+    return output
+
+
+@pytest.fixture(scope="module")
+def converted(tiny_model, tmp_path_factory):
+    return to_torch_dist(tiny_model, tmp_path_factory.mktemp("converted"))
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("family", families())
+def test_there_and_back_is_bit_exact(family, tied, tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint_io, "_PIECE_VALUES", 5 * 64)  # a table then ends in pieces of nothing but padding
+    model, preset = tmp_path / "model", "tiny-moe" if families()[family].has_experts else "tiny"
+    make_random_checkpoint(preset, model, model_type=family, tie_word_embeddings=tied, num_hidden_layers=2)
+    output = to_hf(to_torch_dist(model, tmp_path / "dist"), tmp_path / "out", model)
+    torch.testing.assert_close(tensors_in(output), tensors_in(model), atol=0, rtol=0)
+    torch.testing.assert_close(load_model(output).state_dict(), load_model(model).state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("sglang"), reason="SGLang is not installed")
+def test_sglang_serves_an_export(converted, tiny_model, tmp_path):
+    with started(EngineSpec("sglang", to_hf(converted, tmp_path / "out", tiny_model)), tmp_path) as server:
+        assert log_prob_gap(load_model(tiny_model), server.generate()) < 1e-4
+
+
+def test_the_config_follows_the_weights_and_the_tokenizer_comes_along(tiny_model, tmp_path):
+    root = to_torch_dist(tiny_model, tmp_path / "dist", "--fp32")
+    output = to_hf(root / "release", tmp_path / "out", tiny_model, "--vocab-size", 490)
+    config, table = json.loads((output / "config.json").read_text()), tensors_in(output)["model.embed_tokens.weight"]
+    assert (config["torch_dtype"], config["vocab_size"]) == ("float32", 490)
+    torch.testing.assert_close(table, tensors_in(tiny_model)["model.embed_tokens.weight"][:490].float(), atol=0, rtol=0)
+    assert AutoTokenizer.from_pretrained(output).chat_template
+
+
+def test_force_replaces_a_model_and_nothing_else(converted, tiny_model, tmp_path):
+    output = tmp_path / "out"
+    (output / "notes").mkdir(parents=True)
+    (output / "notes" / "config.json").write_text("mine")
+    with pytest.raises(UsageError, match="Add --force"):
+        to_hf(converted, output, tiny_model)
+    for _ in "a folder of the user's", "an export":
+        (output / "model.safetensors").write_text("transformers would prefer this to the shards")
+        to_hf(converted, output, tiny_model, "--force")
+        torch.testing.assert_close(tensors_in(output), tensors_in(tiny_model), atol=0, rtol=0)
+        assert (output / "notes" / "config.json").read_text() == "mine"
+    assert os.listdir(tmp_path) == ["out"]
+
+
+def test_mistakes_are_named_before_anything_is_written(converted, tiny_model, presets, tmp_path):
+    output = tmp_path / "out"
+    for arguments, cause in [
+        ((tiny_model, output, tiny_model), "holds no checkpoint"),
+        ((converted, tiny_model, tiny_model, "--force"), "which is in use"),
+        ((converted, converted, tiny_model, "--force"), "which is in use"),
+        ((converted, tiny_model / "config.json" / "out", tiny_model), "not a folder that you can write to"),
+        ((converted, output, tiny_model, "--vocab-size", 512), "has 500 tokens, not 512"),  # the rest is padding
+        ((converted, output, tiny_model, "--vocab-size", 0), "leaves no token"),
+        ((converted, output, presets["tiny-moe"]), "lacks the tensor output_layer.weight"),
+    ]:
+        with pytest.raises(UsageError, match=cause):
+            to_hf(*arguments)
+    assert not os.listdir(tmp_path)
+
+
+def test_an_untied_head_is_not_dropped_in_silence(tiny_model, tmp_path):
+    make_random_checkpoint("tiny", tmp_path / "untied", tie_word_embeddings=False)
+    with pytest.raises(UsageError, match=r"holds output_layer\.weight, for which"):
+        to_hf(to_torch_dist(tmp_path / "untied", tmp_path / "dist"), tmp_path / "out", tiny_model)
+
+
+def test_a_damaged_chunk_is_named_and_leaves_no_export(converted, tiny_model, tmp_path):
+    root = shutil.copytree(converted, tmp_path / "dist")
+    path = root / "release" / "__0_0.distcp"
+    path.write_bytes(path.read_bytes()[:-100] + bytes(100))
+    with pytest.raises(UsageError, match=f"Cannot read {path}"):
+        to_hf(root, tmp_path / "out", tiny_model)
+    assert os.listdir(tmp_path) == ["dist"]
+
+
+def test_an_index_runs_no_code(tmp_path):
+    class MakesFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(MakesFolder()))
+    with pytest.raises(UsageError, match="Cannot read"):
+        TorchDistIndex(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("corner", [(96, 0), (0, 3072), (7, 1001)])
+def test_a_slice_reads_only_its_own_bytes(corner, transposed, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch_dist_reader, "_LARGEST_READ", 300_000)
+    whole = torch.randn(4096, 128).T if transposed else torch.randn(128, 4096)
+    write_index(tmp_path, write_boxes(tmp_path / "__0_0.distcp", [Box("w", (128, 4096), (0, 0), whole)]))
+    index, part = TorchDistIndex(tmp_path), whole[corner[0] :, corner[1] :]
+    found, before = torch.empty(part.shape), psutil.Process().io_counters().read_chars
+    torch_dist_reader.read_boxes(index, [Box("w", (128, 4096), corner, found)])
+    assert transposed or psutil.Process().io_counters().read_chars - before < found.nbytes + whole.nbytes / 4
+    assert torch.equal(found, part)
+
+
+def test_a_hole_in_a_tensor_is_named(tmp_path):
+    write_index(tmp_path, write_boxes(tmp_path / "__0_0.distcp", [Box("w", (3, 4), (0, 0), torch.ones(2, 4))]))
+    with pytest.raises(UsageError, match="only a part of w"):
+        torch_dist_reader.read_boxes(TorchDistIndex(tmp_path), [Box("w", (3, 4), (1, 0), torch.empty(2, 4))])
+
+
+def test_a_search_does_not_visit_every_chunk():
+    class Counted(int):
+        comparisons = 0
+
+        def __lt__(self, other):
+            Counted.comparisons += 1
+            return int(self) < other
+
+    corners = [(Counted(layer), Counted(expert), 0) for layer in range(48) for expert in range(128)]
+    stored = StoredTensor((48, 128, 8), "float32", [Chunk(corner, (1, 1, 8), "", 0, 0) for corner in corners])
+    assert [chunk.offset for chunk in stored.overlapping((5, 9, 2), (1, 2, 3))] == [(5, 9, 0), (5, 10, 0)]
+    assert 0 < Counted.comparisons <= 48 + 128
