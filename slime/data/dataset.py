@@ -20,7 +20,7 @@ class Dataset:
         self,
         path: str | Path,
         tokenizer: Any,
-        processor: Any,
+        processor: Any,  # text needs none
         max_length: int | None,
         *,
         prompt_key: str = "text",
@@ -32,8 +32,8 @@ class Dataset:
         apply_chat_template: bool = False,
         apply_chat_template_kwargs: dict[str, Any] | None = None,
     ) -> None:
-        if multimodal_keys or processor is not None:
-            raise UsageError("Dataset reads only text. Pass None for processor and multimodal_keys.")
+        if multimodal_keys:
+            raise UsageError("Dataset reads only text. Leave multimodal_keys out.")
         data = DataConfig(
             prompt_data=str(path),
             input_key=prompt_key,

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from slime.config.sections import DataConfig
 from slime.core.errors import UsageError
 from slime.data.prompt_text import MAX_ROW_CHARACTERS, Rows, check_utf8, lines_of, nested_value, selected, too_large
 
@@ -25,19 +26,22 @@ class _Header:
     padded: bool  # a space follows each delimiter
 
 
-def csv_rows(path: Path, selection: slice, input_key: str, label_key: str | None) -> Rows:
+def csv_rows(path: Path, selection: slice, data: DataConfig) -> Rows:
+    input_key, label_key = data.input_key, data.label_key
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     header = _find_header(path, input_key)
     if header is None:
         return
-    names = header.names
+    keys = [key.partition(".")[0] for key in (input_key, label_key, data.metadata_key, data.tool_key) if key]
+    spelling = {key.lower(): key for key in keys if key not in header.names}  # a header is typed by hand: `Input`
+    names = [spelling.get(name.lower(), name) for name in header.names]
     if twice := next((name for name in names if name and names.count(name) > 1), None):
         raise UsageError(f"{path}, line {header.line} names the column '{twice}' twice. Rename one.")
 
     def body() -> Iterator[tuple[int, list[str]]]:
         records = _records(path, header.delimiter, header.padded)
         # Files joined with `cat` repeat the header.
-        return ((line, cells) for line, cells in records if line > header.line and cells[: len(names)] != names)
+        return ((line, cells) for line, cells in records if line > header.line and cells[: len(names)] != header.names)
 
     for line, cells in selected(body, selection):
         place, text = f"{path}, line {line}", "".join(cells)
@@ -74,7 +78,7 @@ def _find_header(path: Path, input_key: str) -> _Header | None:
                     while names and not names[-1]:
                         names.pop()
                     found.append(_Header(line, names, delimiter, padded))
-                    if input_key in names or input_key.partition(".")[0] in names:
+                    if {input_key.lower(), input_key.lower().partition(".")[0]} & set(map(str.lower, names)):
                         return found[-1]
         except UsageError as error:  # perhaps only with this delimiter
             failures.append(error)

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from slime.config.sections import DataConfig
 from slime.core.errors import UsageError
 from slime.data.prompt_csv import csv_rows
 from slime.data.prompt_json import json_rows
@@ -12,9 +13,8 @@ from slime.data.prompt_text import Rows
 _SELECTION = re.compile(r"\s*(-?\d+)?\s*:\s*(-?\d+)?\s*\]")
 
 
-def read_rows(prompt_data: str, input_key: str, label_key: str | None) -> Rows:
-    """The keys help to make sense of a CSV file, which says nothing about itself."""
-    path, selection = split_selection(prompt_data)
+def read_rows(data: DataConfig) -> Rows:
+    path, selection = split_selection(str(data.prompt_data))
     if not path.is_file():
         problem = "is a folder" if path.is_dir() else "does not exist"
         raise UsageError(f"The prompt file {path.absolute()} {problem}. Name a file of prompts.")
@@ -23,7 +23,7 @@ def read_rows(prompt_data: str, input_key: str, label_key: str | None) -> Rows:
             case ".jsonl" | ".json" | ".ndjson":
                 yield from json_rows(path, selection)
             case ".csv" | ".tsv":
-                yield from csv_rows(path, selection, input_key, label_key)
+                yield from csv_rows(path, selection, data)
             case ".parquet":
                 yield from _parquet_rows(path, selection)
             case _:

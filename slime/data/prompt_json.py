@@ -114,6 +114,7 @@ class _Document:
             value, end = _DECODER.raw_decode(self._text, start)
         except json.JSONDecodeError as error:
             cause = f"{error.msg}, at line {error.lineno}, column {error.colno}"
+            cause += f", before {self._text[error.pos : error.pos + 12]!r}"
         except (ValueError, RecursionError) as error:
             cause = str(error)
         else:

@@ -27,7 +27,7 @@ def read_prompt_rows(data: DataConfig) -> Iterator[PromptRow]:
     optional = ("metadata_key", "tool_key")
     unseen = {name for name in optional if getattr(data, name) not in ("", getattr(DataConfig(), name))}
     row = None
-    for place, row in read_rows(str(data.prompt_data), data.input_key, data.label_key):
+    for place, row in read_rows(data):
         if unseen:
             unseen = {name for name in unseen if _cell(row, getattr(data, name)) is _ABSENT}
         prompt = _checked_prompt(_required_cell(row, data, "input_key", place), data.input_key, place)

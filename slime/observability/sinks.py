@@ -1,12 +1,12 @@
 """Sends the records of metrics.jsonl on to TensorBoard and Weights & Biases. Imports no torch."""
 
-import contextlib
 import importlib.util
 import numbers
 import os
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from logging import getLogger
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from slime.config.sections import LoggingConfig
 from slime.core.errors import UsageError
 
 _AXES = ("train/step", "eval/step", "rollout/step")
+_UPLOAD_SECONDS = 300  # at the end; `wandb sync` can send what is left
 
 
 def check_sinks(logging: LoggingConfig) -> None:
@@ -42,13 +43,22 @@ class MetricSinks:
         self._steps |= {axis: int(values.pop(axis)) for axis in _AXES if axis in values}
         for axis, step in self._steps.items():
             if on_axis := {key: float(value) for key, value in values.items() if _axis_of(key) == axis}:
-                for sink in self._sinks:
-                    sink.log(on_axis, axis, step)
+                self._sinks = [sink for sink in self._sinks if _survives(sink.log, on_axis, axis, step)]
 
     def close(self, failed: bool = False) -> None:
-        with contextlib.ExitStack() as stack:  # each is closed, even if another fails to
-            while self._sinks:
-                stack.callback(self._sinks.pop().close, failed)
+        while self._sinks:
+            _survives(self._sinks.pop().close, failed)
+
+
+def _survives(method: Callable[..., None], *arguments: Any) -> bool:
+    """A dashboard is not worth a run."""
+    try:
+        method(*arguments)
+    except Exception as error:
+        name = method.__qualname__.strip("_").partition(".")[0]
+        getLogger(__name__).warning("%s failed with %r, and gets no more metrics. metrics.jsonl has all.", name, error)
+        return False
+    return True
 
 
 def _is_number(value: Any) -> bool:
@@ -93,7 +103,11 @@ class _Wandb:
         if name and logging.wandb_random_suffix:
             name = f"{name}_{secrets.token_hex(4)}"
         # The key goes in as a setting, because `wandb.login` would store it in ~/.netrc.
-        given = {"api_key": logging.wandb_key, "base_url": logging.wandb_host, "mode": logging.wandb_mode}
+        given: dict[str, Any] = {
+            "api_key": logging.wandb_key,
+            "base_url": logging.wandb_host,
+            "mode": logging.wandb_mode,
+        }
         try:
             folder = Path(logging.wandb_dir or run_dir).expanduser()
             folder.mkdir(parents=True, exist_ok=True)
@@ -107,6 +121,7 @@ class _Wandb:
                 disable_job_creation=True,
                 x_save_requirements=False,
                 quiet=True,
+                finish_timeout=_UPLOAD_SECONDS,
             )
             self._run = wandb.init(
                 entity=logging.wandb_team,

@@ -168,7 +168,7 @@ def test_tables_as_spreadsheets_save_them(name, above, encoding, dialect, nested
     prompts = ['José said "a, b; c"\n\nand\tleft', [{"role": "user", "content": "It's\n1"}], "[1, 2]", "x" * 200_000]
     text = io.StringIO()
     writer = csv.writer(text, **dialect)
-    writer.writerow(["input", "model", "metadata"])
+    writer.writerow(["Input", "MODEL", "metadata"])
     for prompt in prompts:
         writer.writerows([[prompt if isinstance(prompt, str) else nested(prompt), nested({"truth": 7}), ""], [""] * 3])
     (tmp_path / name).write_bytes((above + text.getvalue()).encode(encoding))
@@ -194,6 +194,7 @@ def test_tables_as_spreadsheets_save_them(name, above, encoding, dialect, nested
         ("a.json", b'[\n{"input": "a",\n"label": }]', "line 2, row 1 is not valid JSON.*line 3"),
         ("a.json", b'[\n{"input": "a", "label": 1}', "line 2.*the file ends"),
         ("a.json", b'[\n{"input": "\xe9"}]', "line 2 is not UTF-8"),
+        ("a.json", b"```json\n[]\n```", "line 1 is not valid JSON.*```json"),
         ("a.json", b'{"input": ["a", "b"], "label": [1]}', "columns differ in length"),
         ("a.jsonl", b'{"input": "a"\n{"input": "b"}', "line 1 is not valid JSON"),
     ],

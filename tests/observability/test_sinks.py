@@ -115,3 +115,12 @@ def test_a_missing_package_is_named(monkeypatch):
     check_sinks(LoggingConfig())
     with pytest.raises(UsageError, match="pip install wandb"):
         check_sinks(LoggingConfig(use_wandb=True))
+
+
+def test_a_sink_that_fails_is_dropped_with_one_warning(tmp_path, monkeypatch, caplog):
+    monkeypatch.delenv("TENSORBOARD_DIR", raising=False)
+    sinks = MetricSinks(LoggingConfig(use_tensorboard=True), {}, tmp_path)
+    sinks.log({"train/loss": 1, "train/step": 2**70})  # more than its format holds
+    sinks.log({"train/loss": 1})
+    sinks.close()
+    assert caplog.text.count("TensorBoard failed") == 1
