@@ -72,5 +72,5 @@ class HuggingFaceExport:
     def _chunks(self, pieces: list[tuple[Weight, Part]]) -> Iterator[np.ndarray]:
         for piece, part in pieces:
             tensor = torch.empty(piece.shape, dtype=getattr(torch, self.dtype))
-            read_boxes(self._index, boxes_of(piece, tensor.view(-1), padded=False), threads=1)
+            read_boxes(self._index, boxes_of(piece, tensor.view(-1), padded=False), in_threads=False)
             yield piece.hf_views(tensor)[part].contiguous().view(-1).view(torch.uint8).numpy()

@@ -22,7 +22,7 @@ _LARGEST_READ = 8 * MIB
 _SMALLEST_SKIP = 2048  # bytes between two wanted rows; over fewer, one long read beats many short ones
 
 
-def read_boxes(index: TorchDistIndex, boxes: Iterable[Box], threads: int | None = None) -> None:
+def read_boxes(index: TorchDistIndex, boxes: Iterable[Box], in_threads: bool = True) -> None:
     """Fills each box from the stored chunks that overlap it, converting to its dtype."""
     jobs = []
     for box in boxes:
@@ -43,8 +43,8 @@ def read_boxes(index: TorchDistIndex, boxes: Iterable[Box], threads: int | None 
         except Exception as error:  # what a damaged file raises depends on where it is damaged
             raise UsageError(f"Cannot read {path}: {error}. Copy the checkpoint again, or use another.") from None
 
-    with ThreadPoolExecutor(threads or io_threads()) as pool:
-        list(pool.map(lambda job: read(*job), jobs))
+    with ThreadPoolExecutor(io_threads()) as pool:
+        list((pool.map if in_threads else map)(lambda job: read(*job), jobs))
 
 
 def _overlap(box: Box, chunk: Chunk) -> tuple[list[int], torch.Tensor]:

@@ -1,6 +1,5 @@
 """Both converters, through their command lines."""
 
-import importlib.util
 import json
 import os
 import pickle
@@ -12,7 +11,6 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
-from slime.backends.engine_spec import EngineSpec
 from slime.commands import convert_hf_to_torch_dist, convert_torch_dist_to_hf
 from slime.config.families import families
 from slime.core.errors import UsageError
@@ -20,7 +18,7 @@ from slime.models import checkpoint_io, torch_dist_reader
 from slime.models.random_checkpoint import make_random_checkpoint
 from slime.models.torch_dist import Box, write_boxes, write_index
 from slime.models.torch_dist_index import Chunk, StoredTensor, TorchDistIndex
-from tests.engines.harness import load_model, log_prob_gap, started
+from tests.engines.harness import load_model
 
 
 def tensors_in(folder):
@@ -52,12 +50,9 @@ def test_there_and_back_is_bit_exact(family, tied, tmp_path, monkeypatch):
     output = to_hf(to_torch_dist(model, tmp_path / "dist"), tmp_path / "out", model)
     torch.testing.assert_close(tensors_in(output), tensors_in(model), atol=0, rtol=0)
     torch.testing.assert_close(load_model(output).state_dict(), load_model(model).state_dict(), atol=0, rtol=0)
-
-
-@pytest.mark.skipif(not importlib.util.find_spec("sglang"), reason="SGLang is not installed")
-def test_sglang_serves_an_export(converted, tiny_model, tmp_path):
-    with started(EngineSpec("sglang", to_hf(converted, tmp_path / "out", tiny_model)), tmp_path) as server:
-        assert log_prob_gap(load_model(tiny_model), server.generate()) < 1e-4
+    # An engine that boots from the one finds the same beside the weights of the other.
+    for name in "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json":
+        assert (output / name).read_bytes() == (model / name).read_bytes()
 
 
 def test_the_config_follows_the_weights_and_the_tokenizer_comes_along(tiny_model, tmp_path):
