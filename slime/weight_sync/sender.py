@@ -45,10 +45,11 @@ class WeightSender:
 
             def prepare() -> None:
                 nonlocal target
+                staging = self._source.staging  # if there is no room for it, all learn that here
                 target = target or (door.admit() if door else None)
                 if target and target.ask("prepared_for") != self._source.id:
                     manifest = self._source.manifest([0] * len(self._source.buckets))
-                    target.ask("prepare", staging=self._source.staging.handle, **manifest)
+                    target.ask("prepare", staging=staging.handle, **manifest)
 
             has_engine = _together(listen)
             _together(knock)  # only the leader would notice at once that the engine is dead

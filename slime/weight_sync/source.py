@@ -37,11 +37,11 @@ class Bucket:
     parts: list[Part]
 
 
-def exchange(own: T, group: dist.ProcessGroup | None = None) -> list[T]:
-    """What each trainer has, by rank."""
-    found = [own] * (dist.get_world_size(group) if dist.is_initialized() else 1)
+def exchange(own: T) -> list[T]:
+    """What each trainer has, by rank. It goes through the host."""
+    found = [own] * (dist.get_world_size() if dist.is_initialized() else 1)
     if len(found) > 1:
-        dist.all_gather_object(found, own, group)
+        dist.all_gather_object(found, own)
     return found
 
 
@@ -54,12 +54,10 @@ class WeightSource:
         self.members: list[list[int]] = []  # of each group
         self.buckets: list[Bucket] = []
         self._own: dict[int, list[Piece]] = {}  # by the bucket's index
-        everyone = range(len(exchange(None)))
         for number, share in enumerate(shares):
-            members = dist.get_process_group_ranks(share.group) if share.group else list(everyone)
             own = cut_into_buckets(share.views, buffer_bytes)
-            # Among all trainers, since that goes through the host.
             lists = exchange([(sum(p.staged_bytes for p in pieces), [p.part for p in pieces]) for pieces in own])
+            members = dist.get_process_group_ranks(share.group) if share.group else list(range(len(lists)))
             for holder, rank in enumerate(members):
                 if rank == self.rank:
                     self._own |= enumerate(own, len(self.buckets))

@@ -1,9 +1,14 @@
-"""The verdict on a sync, for the faults that take several trainers or ranks."""
+"""The verdict on a sync, for the faults that a working engine cannot be made to have."""
+
+import json
 
 import pytest
+import torch
 
+from slime.backends.door.receiver import WeightReceiver
 from slime.core.errors import RunError
 from slime.weight_sync.proof import prove
+from tests.engines.harness import source_of
 
 LARGEST = (1 << 63) - 1
 SENT = [[(0, "norm", 5)], [(1, "matrix", -LARGEST)]]  # the largest and 2, wrapped around
@@ -27,3 +32,13 @@ def test_a_fault_in_one_rank_is_named(second_rank, name):
 def test_replicas_of_the_trainer_must_agree():
     with pytest.raises(RunError, match=r"norm of trainer-2 .* diverged"):
         prove(1, [*SENT, [(0, "norm", 4)]], {"engine-0": RANKS})
+
+
+def test_a_parameter_that_has_moved_is_noticed():
+    model, receiver = torch.nn.Sequential(torch.nn.Linear(4, 4, bias=False)), WeightReceiver()
+    source = source_of({"0.weight": torch.ones(4, 4)})
+    receiver.prepare(model, staging=source.staging.handle, **json.loads(json.dumps(source.manifest([0]))))
+    receiver.fingerprints(model)
+    model[0].weight.data = torch.ones(4, 4)
+    with pytest.raises(RunError, match=r"0\.weight has moved"):
+        receiver.fingerprints(model)

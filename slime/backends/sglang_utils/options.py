@@ -1,7 +1,6 @@
 """SGLang's command line and environment. Does not import SGLang, which takes many seconds."""
 
 import importlib.util
-import ipaddress
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -46,7 +45,7 @@ def sglang_options(spec: EngineSpec) -> dict[str, list[str]]:
 
 def sglang_environment(spec: EngineSpec, host: str) -> dict[str, str]:
     environment = {"SGLANG_HOST_IP": host, "GLOO_SOCKET_IFNAME": "lo"}
-    if ipaddress.ip_address(host).is_loopback:  # else a broadcast has to reach it from another node
+    if host.startswith("127."):  # else a broadcast has to reach it from another node
         environment["NCCL_SOCKET_IFNAME"] = "lo"
     if spec.device == "cpu":
         # Without a list of cores, SGLang wants a NUMA node for each rank. It binds threads only with its own kernels.
