@@ -1,5 +1,6 @@
 """Joins the trainers into Megatron's process groups."""
 
+import functools
 import socket
 from datetime import timedelta
 
@@ -30,6 +31,7 @@ def join(store: dist.Store, rank: int, trainers: int, device: torch.device, time
     dist.init_process_group(backend, store=store, rank=rank, world_size=trainers, timeout=timeout)
 
 
+@functools.lru_cache(maxsize=1)  # a group's threads last as long as its process
 def form_groups(parallel: ParallelConfig, timeout_minutes: float) -> None:
     """Replaces those of an earlier layout."""
     parallel_state.destroy_model_parallel()
