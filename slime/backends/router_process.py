@@ -4,13 +4,14 @@ import contextlib
 import os
 import resource
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 from slime.backends.engine_process import _reserve_port as reserve_port
 from slime.config.section import flag_name
-from slime.core.errors import RunError
+from slime.core.errors import RunError, UsageError
 
 # The router runs no Python once it serves, so a shell beside it waits for the owner's end of standard input to close.
 _WITH_LIFELINE = 'exec 3<&0; (read _ <&3; kill -9 0) & exec "$@"'
@@ -21,6 +22,10 @@ class RouterProcess:
     """A process group of its own, which dies with this object's process."""
 
     def __init__(self, options: dict[str, list[str]], host: str, port: int | None, log_path: Path) -> None:
+        try:
+            socket.create_server((host, port or 0)).close()  # else whoever has the port would be taken for this router
+        except OSError as error:
+            raise UsageError(f"Cannot use --sglang-router-port {port}: {error.strerror}. Name another.") from None
         (free_port, holder), (metrics_port, metrics_holder) = reserve_port(host), reserve_port("127.0.0.1")
         self._holders, self._log_path = (holder, metrics_holder), log_path
         self.url = f"http://{host}:{port or free_port}"

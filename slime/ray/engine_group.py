@@ -21,30 +21,26 @@ class EngineGroup:
         by_node = _launches(plan.workload.config, _spec(plan, sources), nodes)
         # The names that the monitor has for each engine, in the order of ranks.
         self.parts = {item.name: list(engine_parts(item.name, item.cards)) for own in by_node for item in own}
-        self._addresses: dict[str, EngineAddress] = {}
         pairs = zip(nodes.actors.items(), by_node, strict=True)
         self._starting = {name: actor.start_engines.remote(own) for (name, actor), own in pairs}
 
-    @property
     def addresses(self) -> list[EngineAddress]:
-        return [self._addresses[name] for name in self.parts]
+        """By rank."""
+        return list(self.call("address").values())
 
     def wait_until_ready(self) -> None:
-        self._addresses = _merged(self._nodes.wait(self._starting))
+        self._nodes.wait(self._starting)
 
     def call(self, method: str, *arguments: Any) -> dict[str, Any]:
         """Calls that method of each `KeptEngine`."""
-        return _merged(self._nodes.call("call_engines", method, *arguments))
+        by_node = self._nodes.call("call_engines", method, *arguments)
+        return {name: result for own in by_node for name, result in own.items()}
 
     def failures(self) -> dict[str, str]:
         return {name: failure for name, failure in self.call("failure").items() if failure}
 
     def replace(self, names: list[str]) -> None:
-        self._addresses |= _merged(self._nodes.call("replace_engines", names))
-
-
-def _merged(by_node: list[dict[str, Any]]) -> dict[str, Any]:
-    return {name: value for own in by_node for name, value in own.items()}
+        self._nodes.call("replace_engines", names)
 
 
 def _launches(config: Config, spec: EngineSpec, nodes: NodeGroup) -> list[list[EngineLaunch]]:

@@ -39,11 +39,13 @@ class KeptEngine:
         self._released: set[str] = set()
         self._allocated: list[int] = []
 
-    def wait_until_ready(self) -> EngineAddress:
-        address = self._process.wait_until_ready(self._timeout)
+    def address(self) -> EngineAddress:
+        return self._process.address
+
+    def wait_until_ready(self) -> None:
+        self._process.wait_until_ready(self._timeout)
         if self._is_probed:
             self._watch.start()
-        return address
 
     def set_serving(self, is_serving: bool) -> None:
         self._watch.set_serving(is_serving)

@@ -9,7 +9,6 @@ from typing import TypeVar
 import psutil
 import ray
 
-from slime.backends.engine_spec import EngineAddress
 from slime.config.sections import FaultConfig
 from slime.memory.monitor import NodeMonitor, Watched
 from slime.memory.readings import Reading, SelfReport
@@ -48,16 +47,16 @@ class NodeActor:
         interfaces = [name for name, items in psutil.net_if_addrs().items() if host in (item.address for item in items)]
         return {name: os.environ.get(name, interface) for name in _INTERFACE_VARIABLES for interface in interfaces[:1]}
 
-    def start_engines(self, launches: list[EngineLaunch]) -> dict[str, EngineAddress]:
+    def start_engines(self, launches: list[EngineLaunch]) -> None:
         for launch in launches:
             self._engines[launch.name] = KeptEngine(launch, self._logs, self._timeout, self._faults)
-        return self._each(KeptEngine.wait_until_ready, [launch.name for launch in launches])
+        self._each(KeptEngine.wait_until_ready, [launch.name for launch in launches])
 
-    def replace_engines(self, names: list[str]) -> dict[str, EngineAddress]:
+    def replace_engines(self, names: list[str]) -> None:
         """`names` may be of other nodes too."""
         own = [name for name in names if name in self._engines]
         self._each(KeptEngine.stop, own)
-        return self.start_engines([self._engines[name].launch.again() for name in own])
+        self.start_engines([self._engines[name].launch.again() for name in own])
 
     def call_engines(self, method: str, *arguments: object) -> dict[str, object]:
         """Calls that method of each `KeptEngine`."""

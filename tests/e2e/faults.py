@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
+import threading
 from collections import Counter
 from pathlib import Path
 
@@ -84,6 +85,23 @@ async def generate_and_harm_the_engine(args, sample, sampling_params):
 def kill_the_sleeping_engine_in_round_2(args, rollout_id, step_id, model, optimizer, schedule):
     if rollout_id == 2:
         strike(args, "engine-0")
+
+
+def write_checkpoints_only_when_awaited(args):
+    from slime.backends.megatron_utils.checkpoint import Checkpoints
+
+    write, finish, awaited = Checkpoints._write, Checkpoints.finish, threading.Semaphore(0)
+
+    def late_write(*arguments):
+        assert awaited.acquire(timeout=500)
+        write(*arguments)
+
+    def allow_and_finish(checkpoints):
+        if checkpoints._pending:
+            awaited.release()
+        finish(checkpoints)
+
+    Checkpoints._write, Checkpoints.finish = late_write, allow_and_finish
 
 
 def second_trainer_dies(args, rollout_id, step_id, model, optimizer, schedule):

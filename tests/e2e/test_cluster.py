@@ -40,7 +40,7 @@ def test_one_of_two_engines_behind_the_router_dies_on_a_node_without_trainers(jo
     ],
 )
 def test_a_job_reserves_only_the_gpus_that_it_uses(flags, slots):
-    assert slots_by_node(parse_config(f"--rollout-batch-size 64 {flags}".split(), gpu_count=8).cluster) == slots
+    assert slots_by_node(parse_config(f"--rollout-batch-size 48 {flags}".split(), gpu_count=8).cluster) == slots
 
 
 def test_slots_get_their_cards_in_order_even_if_they_share_one():

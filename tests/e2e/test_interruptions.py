@@ -57,6 +57,7 @@ def test_a_run_that_is_killed_after_each_round_goes_on_exactly(left_alone, train
 def test_the_only_engine_is_replaced_when_it_hangs_or_dies_but_not_for_ever(left_alone, train, tmp_path):
     flags, whole = left_alone
     faults = """--use-fault-tolerance --rollout-health-check-interval 0.2 --rollout-health-check-timeout 3
+        --custom-megatron-init-path tests.e2e.faults.write_checkpoints_only_when_awaited
         --custom-generate-function-path tests.e2e.faults.generate_and_harm_the_engine
         --custom-megatron-before-train-step-hook-path tests.e2e.faults.kill_the_sleeping_engine_in_round_2"""
     run = train(tmp_path, f"{flags} {faults} --num-rollout 5 --save RUN_DIR/saved --async-save", expect=1)

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from slime.backends.router import Router
-from slime.backends.router_options import check_router
+from slime.backends.router_options import check_router, check_router_is_installed
 from slime.config import parse_config
 from slime.core.errors import RunError, UsageError
 from slime.utils.http_utils import post
@@ -85,11 +85,13 @@ def test_it_still_drops_the_request_for_routed_experts(router, serve):
     assert bodies[0]["input_ids"] == [1] and "return_routed_experts" not in bodies[0]
 
 
-def test_a_router_with_another_jobs_engines_is_refused(router, serve, tmp_path):
+def test_a_router_of_another_job_is_refused(router, serve, tmp_path):
     router.serve([serve()])
-    flags = f"--sglang-router-ip 127.0.0.1 --sglang-router-port {router.url.rpartition(':')[2]}"
+    port = f"--sglang-router-port {router.url.rpartition(':')[2]}"
+    with pytest.raises(UsageError, match="already in use"):
+        Router(configured(port), "127.0.0.1", tmp_path)
     with pytest.raises(RunError, match="has other engines"):
-        Router(configured(flags), "127.0.0.1", tmp_path).serve([serve()])
+        Router(configured(f"{port} --sglang-router-ip 127.0.0.1"), "127.0.0.1", tmp_path).serve([serve()])
 
 
 def test_it_listens_on_loopback_and_dies_with_its_owner(tmp_path):
@@ -108,6 +110,13 @@ input("up\\n")"""
         owner.kill()
     assert listening == ["127.0.0.1"] * 2
     assert all(item.status() == psutil.STATUS_ZOMBIE for item in psutil.wait_procs(processes, 3)[1])
+
+
+def test_only_a_run_that_needs_it_misses_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "sglang_router", None)  # as Python marks a module that cannot be imported
+    check_router_is_installed(configured("--rollout-num-gpus 1"))
+    with pytest.raises(UsageError, match=r"2 engines need sglang-router.*pip install"):
+        check_router_is_installed(configured())
 
 
 @pytest.mark.parametrize(
