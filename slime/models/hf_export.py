@@ -71,6 +71,7 @@ class HuggingFaceExport:
 
     def _chunks(self, pieces: list[tuple[Weight, Part]]) -> Iterator[np.ndarray]:
         for piece, part in pieces:
-            tensor = torch.empty(piece.shape, dtype=getattr(torch, self.dtype))
+            room = np.empty(piece.numel * DTYPES[self.dtype][1], np.uint8)  # NumPy's, as in the reader
+            tensor = torch.from_numpy(room).view(getattr(torch, self.dtype)).view(piece.shape)
             read_boxes(self._index, boxes_of(piece, tensor.view(-1), padded=False), in_threads=False)
             yield piece.hf_views(tensor)[part].contiguous().view(-1).view(torch.uint8).numpy()

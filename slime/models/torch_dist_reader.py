@@ -11,6 +11,7 @@ import zipfile
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import torch
 
 from slime.core.errors import UsageError
@@ -87,11 +88,11 @@ class _ChunkFile(io.RawIOBase):
             rows, run = 1, extent
         else:
             strides[axis] = run
-        buffer = torch.empty(rows, run * size, dtype=torch.uint8)
-        for row, line in enumerate(buffer.numpy()):
+        buffer = np.empty((rows, run * size), np.uint8)  # torch's aligned blocks would fragment the heap
+        for row, line in enumerate(buffer):
             if os.preadv(self._descriptor, [line], self._chunk.start + start + row * step * size) != len(line):
                 raise EOFError("it is cut short")
-        destination.copy_(buffer.view(self._dtype).as_strided(shape, strides))
+        destination.copy_(torch.from_numpy(buffer).view(self._dtype).as_strided(shape, strides))
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._at = max(0, offset + (0, self._at, self._chunk.length)[whence])
