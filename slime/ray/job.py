@@ -154,7 +154,7 @@ class Job(contextlib.AbstractContextManager["Job"]):
         return replace(first, **merged, busy=generating if self._rollouts.is_busy else ())
 
     def _connect_rollouts(self) -> list[str]:
-        return self._rollouts.call("connect", [address.url for address in self.engines.addresses()])[0]
+        return self._rollouts.call("connect", self.engines.addresses())[0]
 
     def _check_processes(self) -> None:
         self.trainers.call("__ray_ready__")

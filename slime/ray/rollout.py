@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from slime.backends.engine_spec import EngineAddress
 from slime.backends.router import Router
 from slime.backends.router_options import starts_router
 from slime.config import Config
@@ -28,7 +29,14 @@ NAME = "rollout-manager"
 @dataclass(frozen=True)
 class Prompts:
     count: int
-    longest: int
+    longest: int  # of training and evaluation
+    longest_eval_sample: int = 0  # prompt and response
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    metrics: dict[str, float]
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
@@ -70,8 +78,9 @@ class RolloutManager:
         if self._router:
             self._router.close()
 
-    def connect(self, urls: list[str]) -> list[str]:
+    def connect(self, engines: list[EngineAddress]) -> list[str]:
         """Returns the notices about prompts, rewards and engines."""
+        urls = [engine.url for engine in engines]
         if self._router:
             self._router.serve(urls)
         self._runner.connect(urls, self._router.url if self._router else None)
@@ -103,6 +112,10 @@ class RolloutManager:
         }
         tokens, seconds = sum(data["total_lengths"]), time.perf_counter() - began
         return Rollout(tickets, tokens, seconds, result.metrics | shipping, result.warnings, self._examples(result))
+
+    def evaluate(self, rollout_id: int) -> Evaluation:
+        """Only while no rollout is under way."""
+        raise RunError("Evaluation is not built. Leave --eval-interval out.")
 
     def interrupt(self) -> None:
         self._runner.interrupt()

@@ -1,7 +1,6 @@
 """Finds mistakes in prompts, rewards and plugins before any actor starts. Imports neither torch nor transformers."""
 
 import os
-import reprlib
 import time
 from pathlib import Path
 
@@ -9,8 +8,7 @@ from slime.config import Config
 from slime.core.errors import UsageError
 from slime.data.prompt_rows import PromptRow, read_prompt_rows
 from slime.rollout.hooks import GENERATE_FLAG, REWARD_FLAG, Hook
-from slime.rollout.rm_hub import RM_TYPES
-from slime.rollout.rm_hub.math_utils import label_answer
+from slime.rollout.rm_hub import RM_TYPES, check_reward
 
 # The runner checks every row again, so a huge file need not be read twice.
 _READING_SECONDS = 2
@@ -37,17 +35,7 @@ def check_row(row: PromptRow, config: Config) -> None:
     is_text = isinstance(row.prompt, str) or config.data.apply_chat_template
     if not is_text and not config.rollout.custom_generate_function_path:
         raise UsageError(f"{row.place}: the prompt is a list of messages. Add --apply-chat-template.")
-    if not config.reward.rm_type or config.reward.custom_rm_path:
-        return
-    if (rm_type := row.metadata.get("rm_type")) and rm_type not in RM_TYPES:
-        raise UsageError(f"{row.place}: the metadata asks for the rm_type {rm_type!r}. {_known_rewards()}")
-    try:
-        label_answer(row.label)
-    except ValueError as error:
-        raise UsageError(
-            f"{row.place}: --rm-type math cannot use the label {reprlib.repr(row.label)}: {error}. "
-            "Mend the row, or name another column with --label-key (a nested one as column.field)."
-        ) from None
+    check_reward(config.reward, row)
 
 
 def dump_path(template: str, rollout_id: int) -> Path:
@@ -59,12 +47,7 @@ def _check_reward(config: Config) -> None:
     if reward.custom_rm_path:
         Hook(REWARD_FLAG, reward.custom_rm_path)
     elif reward.rm_type:
-        if reward.rm_type not in RM_TYPES:
-            raise UsageError(f"--rm-type {reward.rm_type} is unknown. {_known_rewards()}")
-        if not config.data.label_key:
-            raise UsageError("--rm-type math needs --label-key, the column of the right answers.")
-        if reward.reward_key and not config.rollout.custom_generate_function_path:
-            raise UsageError("--rm-type math gives a number, not a dict. Leave --reward-key out.")
+        check_reward(reward)
     elif not config.rollout.custom_generate_function_path:  # which may set the reward itself
         raise UsageError(f"No reward is given. {_known_rewards()}")
 

@@ -23,7 +23,7 @@ GOOD = {"input": "a", "label": 1}
         (MATH, GOOD | {"label": None}, "line 2.*label None"),
         (MATH, GOOD | {"label": float("nan")}, "line 2.*not a finite number"),
         (MATH, GOOD | {"label": {"truth": 1}}, "line 2.*column.field"),
-        (MATH, GOOD | {"metadata": {"rm_type": "f1"}}, "line 2.*rm_type 'f1'"),
+        (MATH, GOOD | {"metadata": {"rm_type": "f2"}}, "line 2.*rm_type 'f2'"),
         (MATH, GOOD | {"input": [{"role": "user", "content": "a"}]}, "line 2.*Add --apply-chat-template"),
         ("--custom-rm-path no_such_module.reward", GOOD, "--custom-rm-path: Cannot import"),
         ("--custom-rm-path plugins.absent", GOOD, "defines no 'absent'"),
