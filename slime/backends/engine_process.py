@@ -68,6 +68,7 @@ class EngineProcess:
                 start_new_session=True,
             )
         os.close(read_end)
+        self._is_stopped = False
 
     @property
     def pid(self) -> int:
@@ -91,13 +92,14 @@ class EngineProcess:
 
     def stop(self) -> None:
         """An engine has no state worth a graceful end."""
-        if not os.path.isdir(self._folder):
+        if self._is_stopped:
             return
+        self._is_stopped = True
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
         os.close(self._lifeline)
         self._port_holder.close()
-        shutil.rmtree(self._folder)
+        shutil.rmtree(self._folder, ignore_errors=True)  # the children of a dead server remove it too
         self._process.wait(timeout=60)
 
     def _log_tail(self) -> str:

@@ -45,6 +45,8 @@ def test_engine_dies_with_its_owner(kind, tiny_model, tmp_path):
         server = psutil.Process(int(pid))
         wait_for(lambda: len(server.children()) >= 3 if kind == "sglang" else "Serving" in log.read_text(), 300)
         family = [server, *server.children(recursive=True)]
+        if kind == "sglang":  # as Ray does, while the children are still importing
+            server.kill()
         owner.kill()
     wait_for(lambda: not any(map(is_alive, family)))
     assert not Path(door).parent.exists()

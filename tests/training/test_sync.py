@@ -141,7 +141,7 @@ def test_each_rank_of_sglang_holds_what_it_would_load_from_the_export(name, star
     on_trainers(4, sync_into_wide_engine, folder, flags, server.process.address, tmp_path)
     assert server.client.allocator_bytes() == [0] * width
     assert server.client.audit_draft() is None
-    if not options:  # on a CPU, SGLang cannot generate with its experts spread out
+    if not options:  # with the experts spread out, only the weights are compared
         model = load_model(folder)
         for weight in model.parameters():
             weight.mul_(1.25)
