@@ -1,50 +1,70 @@
-"""GRPO's loss, token by token. Knows nothing of packing or of Megatron."""
+"""The losses, token by token. They know nothing of packing or of Megatron."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from slime.config.sections import AlgorithmConfig
 
 
-def kl_estimate(log_probs: torch.Tensor, base_log_probs: torch.Tensor, kind: str) -> torch.Tensor:
+def kl_estimate(log_probs: Tensor, base_log_probs: Tensor, kind: str, ratio: Tensor | float = 1.0) -> Tensor:
     gap = log_probs - base_log_probs
     if kind == "k1":
-        return gap
+        return ratio * gap
     if kind == "k2":
-        return gap.square() / 2
+        return ratio * gap.square() / 2
     if kind == "k3":
-        return torch.expm1(-gap) + gap
-    gap = gap.clamp(min=-20)  # past the bound anyway; an infinite exp would turn its zero gradient into NaN
-    return (torch.expm1(-gap) + gap).clamp(-10, 10)
+        return ratio * (torch.expm1(-gap) + gap)
+    gap = gap.clamp(min=-60)  # past the bound anyway; an infinite exp would turn its zero gradient into NaN
+    return (ratio * (torch.expm1(-gap) + gap)).clamp(-10, 10)
 
 
-def policy_loss_terms(
-    config: AlgorithmConfig,
-    log_probs: torch.Tensor,
-    entropy: torch.Tensor,
-    old_log_probs: torch.Tensor,
-    advantages: torch.Tensor,
-    ref_log_probs: torch.Tensor | None,
-) -> dict[str, torch.Tensor]:
-    """`loss`, and the terms that are logged beside it."""
-    ppo_kl = old_log_probs - log_probs
-    ratio = torch.exp(-ppo_kl)
-    unclipped = -ratio * advantages
-    clipped = -ratio.clamp(1 - config.eps_clip, 1 + config.eps_clip_high) * advantages
+def clipped_loss(
+    config: AlgorithmConfig, ratio: Tensor, advantages: Tensor, log_probs: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Also where the clip applied."""
+    bounded = ratio.clamp(1 - config.eps_clip, 1 + config.eps_clip_high)
+    if config.advantage_estimator == "cispo":
+        return -bounded.detach() * advantages * log_probs, (bounded != ratio).float()
+    unclipped, clipped = -ratio * advantages, -bounded * advantages
     is_clipped = clipped > unclipped
     loss = torch.where(is_clipped, clipped, unclipped)
-    terms = {"pg_loss": loss, "pg_clipfrac": is_clipped.float(), "ppo_kl": ppo_kl, "entropy_loss": entropy}
-    if config.entropy_coef:
-        loss = loss - config.entropy_coef * entropy
-    if ref_log_probs is not None:
-        terms["kl_loss"] = kl_estimate(log_probs, ref_log_probs, config.kl_loss_type)
-        if config.kl_loss_coef:
-            loss = loss + config.kl_loss_coef * terms["kl_loss"]
-    return {"loss": loss, **terms}
+    if config.eps_clip_c:
+        loss = torch.where(advantages < 0, loss.minimum(-config.eps_clip_c * advantages), loss)
+    return loss, is_clipped.float()
 
 
-# These are zero for a sample that `has_gradient` leaves out. The other terms are then means over the rest.
-ZERO_WITHOUT_GRADIENT = ("loss", "pg_loss", "pg_clipfrac")
+def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> tuple[Tensor, Tensor]:
+    """Also where the clip applied."""
+    moved = values - old_values
+    free, held = (values - returns).square(), (old_values + moved.clamp(-clip, clip) - returns).square()
+    return free.maximum(held), (moved.abs() > clip).float()
 
 
-def has_gradient(config: AlgorithmConfig, advantage: float) -> bool:
-    return bool(advantage or config.entropy_coef or config.kl_loss_coef)
+Correction = tuple[Tensor, Sequence[Tensor], dict[str, Tensor]]
+
+
+def truncated_sampling(
+    args: Namespace,
+    *,
+    pg_loss: Tensor,
+    train_log_probs: Sequence[Tensor],
+    rollout_log_probs: Sequence[Tensor],
+    loss_masks: Sequence[Tensor],
+    drops_outliers: bool = False,
+    **_: Any,
+) -> Correction:
+    """Weights each token by how much likelier the trainer finds it than the engine did, within bounds."""
+    weights = (torch.cat(list(train_log_probs)) - torch.cat(list(rollout_log_probs))).detach().clamp(max=60).exp()
+    bounded = weights.clamp(args.tis_clip_low, args.tis_clip)
+    is_outlier = bounded != weights
+    metrics = {"tis": weights, "tis_abs": (weights - 1).abs(), "tis_clipfrac": is_outlier.float()}
+    return pg_loss * (bounded.masked_fill(is_outlier, 0) if drops_outliers else bounded), loss_masks, metrics
+
+
+def icepop_function(args: Namespace, **columns: Any) -> Correction:
+    """The same, but a token whose weight is out of bounds gets none."""
+    return truncated_sampling(args, **columns, drops_outliers=True)

@@ -1,7 +1,7 @@
 """A model's dimensions, from its `config.json` or from shape flags."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,7 @@ class ModelShape:
     moe_router_topk: int = 0
     moe_ffn_hidden_size: int = 0
     normalizes_topk: bool = True  # the weights of a token's experts add up to 1
+    has_value_head: bool = False  # a critic's, in place of the output layer
 
     @property
     def use_rope_scaling(self) -> bool:
@@ -55,6 +56,9 @@ class ModelShape:
     @property
     def rotary_scaling_factor(self) -> float:
         return self.rope_scaling.factor if self.rope_scaling else 1.0
+
+    def as_critic(self) -> "ModelShape":
+        return replace(self, has_value_head=True, untie_embeddings_and_output_weights=True)
 
     def padded_vocab_size(self, tensor_ranks: int = 1) -> int:
         return round_up(self.vocab_size, 128 * tensor_ranks)

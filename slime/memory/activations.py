@@ -5,6 +5,7 @@ from slime.memory.workload import Workload
 
 _PREFILL_TOKENS = 8192  # SGLang's chunk on cards of this class
 _FRAGMENTATION = 1.15
+_CUSTOM_LOGIT_COPIES = 5  # of a whole row, in a loss that takes a softmax of them
 _ROUTING_SKEW = 2  # a trainer's experts may get this many times their even share of the tokens
 
 
@@ -27,6 +28,8 @@ def trainer_activation_bytes(workload: Workload, held: ModelSlice, in_flight: in
     logits = 8 * min(training.logit_chunk_tokens, responses) * shape.vocab_size / tensors
     if not in_flight:
         return _FRAGMENTATION * (layer + logits)
+    if workload.config.algorithm.loss_type == "custom_loss" and held.layers.stop == shape.num_layers:
+        logits = _CUSTOM_LOGIT_COPIES * 4 * tokens * context * shape.vocab_size / tensors
     kept, inputs, again = layers, 0, 0
     if training.recompute_granularity and training.recompute_method == "uniform":
         kept, inputs, again = 0, layers // training.recompute_num_layers, training.recompute_num_layers

@@ -69,16 +69,21 @@ def _stage(workload: Workload, placement: Placement, stage: int) -> Iterator[Hol
     def on_device(name: str, nbytes: float, phases: tuple[str, ...] = PHASES) -> Holding:
         return Holding("trainer", name, CARD, int(nbytes), phases) if workload.on_gpu else on_host(name, nbytes, phases)
 
-    yield on_device("weights", weight_bytes, _AWAKE if placement.weights_sleep_on_host else PHASES)
-    if placement.weights_sleep_on_host:
-        yield on_host("weights asleep", share * workload.item_bytes)
-    yield on_device("gradients", 4 * size.length, ("train",) if cluster.offload_train else PHASES)
-    yield (on_host if placement.optimizer_on_host else on_device)("optimizer", share * state_item_bytes)
-    if config.algorithm.use_kl_loss:
+    learners = {"": size}
+    if config.algorithm.has_critic:
+        learners["critic's "] = sizes.trainer_size(config, workload.shape.as_critic(), held)
+    for whose, own in learners.items():
+        awake = _AWAKE if placement.weights_sleep_on_host else PHASES
+        yield on_device(f"{whose}weights", own.length * workload.item_bytes, awake)
+        if placement.weights_sleep_on_host:
+            yield on_host(f"{whose}weights asleep", own.share * workload.item_bytes)
+        yield (on_host if placement.optimizer_on_host else on_device)(f"{whose}optimizer", own.share * state_item_bytes)
+    yield on_device("gradients", 4 * size.length, ("train",) if sizes.drops_gradients(config) else PHASES)
+    for index, name in enumerate(config.algorithm.frozen_models):
         if placement.reference_on_host:
-            yield Holding("trainer", "reference", HOST, _shared_reference_length(workload) * workload.item_bytes)
-        if workload.on_gpu:
-            yield on_device("reference", weight_bytes, ("reference",) if placement.reference_on_host else PHASES)
+            yield Holding("trainer", name, HOST, _shared_reference_length(workload) * workload.item_bytes)
+        if workload.on_gpu and not (placement.reference_on_host and index):  # they visit the card in turn
+            yield on_device(name, weight_bytes, ("reference",) if placement.reference_on_host else PHASES)
     slots = sizes.OPTIMIZER_SLOTS * state_item_bytes * placement.optimizer_on_host
     step_bytes = min(share, sizes.OPTIMIZER_PIECE) * (slots + 12 * config.training.bf16)
     in_flight = parallel.pipeline_model_parallel_size - stage

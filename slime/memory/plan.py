@@ -43,7 +43,7 @@ class Plan:
     @property
     def phases(self) -> list[str]:
         config = self.workload.config
-        absent = ["reference"] * (not config.algorithm.use_kl_loss)
+        absent = ["reference"] * (not config.algorithm.frozen_models)
         absent += ["generate", "sync"] * (not config.cluster.rollout_num_gpus)
         return [phase for phase in PHASES if phase not in absent]
 
@@ -93,7 +93,7 @@ def make_plan(workload: Workload, limits: Limits) -> Plan:
 def _placements(workload: Workload) -> list[Placement]:
     """In the order of the bytes that cross the link in a round."""
     config = workload.config
-    forced, has_reference = config.optimizer.optimizer_cpu_offload, config.algorithm.use_kl_loss
+    forced, has_reference = config.optimizer.optimizer_cpu_offload, bool(config.algorithm.frozen_models)
     if not workload.on_gpu:
         return [Placement(optimizer_on_host=forced, reference_on_host=has_reference)]
     may_sleep = config.cluster.offload_train and config.cluster.colocate

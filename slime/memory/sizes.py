@@ -40,18 +40,24 @@ class TrainerSize:
 def trainer_size(config: Config, shape: ModelShape, held: ModelSlice) -> TrainerSize:
     hidden, layers, tensors = shape.hidden_size, len(held.layers), held.tensor.count
     is_first, is_last = held.layers.start == 0, held.layers.stop == shape.num_layers
-    tables = is_first + (is_last and (shape.untie_embeddings_and_output_weights or not is_first))
+    has_head = is_last and not shape.has_value_head and (shape.untie_embeddings_and_output_weights or not is_first)
+    tables = is_first + has_head
     cut = hidden * (2 * shape.query_width + 2 * shape.kv_width + 3 * shape.ffn_hidden_size * (not shape.num_experts))
     cut += shape.add_qkv_bias * (shape.query_width + 2 * shape.kv_width)
     uncut = hidden * (2 + shape.num_experts) + shape.qk_layernorm * 2 * shape.kv_channels + 10 * WEIGHT_ALIGNMENT
     dense = (layers * cut + tables * shape.padded_vocab_size(tensors) * hidden) // tensors + layers * uncut
-    dense += hidden + 3 * WEIGHT_ALIGNMENT
+    dense += 2 * hidden + 3 * WEIGHT_ALIGNMENT
     expert_cuts = held.experts.count * held.expert_tensor.count
     expert = 3 * hidden * shape.moe_ffn_hidden_size * shape.num_experts // expert_cuts
     experts = layers * (expert + 2 * WEIGHT_ALIGNMENT * bool(expert))
     stage = config.cluster.trainer_count // config.parallel.pipeline_model_parallel_size
     share = dense * tensors // stage + experts * expert_cuts // stage + 3 * _BUCKET_ALIGNMENT
     return TrainerSize(dense, experts, share)
+
+
+def drops_gradients(config: Config) -> bool:
+    """Between rounds. Actor and critic take turns, so one set is enough."""
+    return config.cluster.offload_train or config.algorithm.has_critic
 
 
 def optimizer_dtypes(config: Config) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """Where a run's weights come from and go to, all checked before anything starts. Needs no torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from slime.config import Config, ModelShape
@@ -33,6 +33,9 @@ class ModelSources:
     optimizer_steps: int | None = None  # set if the optimizer's state is to be loaded from `policy`
     draft_folder: Path | None = None
     draft: DraftShape | None = None
+    teacher: Path | None = None
+    critic: "ModelSources | None" = None
+    policy_shape: ModelShape | None = None  # of a critic's `policy`, if that is a language model
 
 
 def find_sources(config: Config) -> ModelSources:
@@ -48,7 +51,7 @@ def find_sources(config: Config) -> ModelSources:
     elif load and _holds_weights(load):
         iteration, policy = latest_iteration(load), _checked(load, shape)
     reference = None
-    if config.algorithm.use_kl_loss or not policy:
+    if config.algorithm.has_reference or not policy:
         folder = hf_folder if flags.ref_load == flags.hf_checkpoint else model_folder(str(flags.ref_load), "--ref-load")
         if flags.ref_ckpt_step is not None:
             folder = chosen_folder(folder, flags.ref_ckpt_step, "--ref-ckpt-step")
@@ -65,16 +68,44 @@ def find_sources(config: Config) -> ModelSources:
         HuggingFaceWeights(hf_folder, shape)  # these engines boot from it
     draft_name = config.engine.sglang_speculative_draft_model_path
     draft_folder = _draft_folder(draft_name) if draft_name else None
-    return ModelSources(
+    teacher = config.algorithm.opd_teacher_load
+    sources = ModelSources(
         shape=shape,
         hf_folder=hf_folder,
         policy=policy,
-        reference=reference if config.algorithm.use_kl_loss else None,
-        first_round=first_round,
+        reference=reference if config.algorithm.has_reference else None,
+        first_round=first_round if config.run.start_rollout_id is None else config.run.start_rollout_id,
         optimizer_steps=_optimizer_steps(policy, config) if first_round and not flags.no_load_optim else None,
         draft_folder=draft_folder,
         draft=check_draft(draft_folder, shape) if draft_folder else None,
+        teacher=_checked(model_folder(teacher, "--opd-teacher-load"), shape) if teacher else None,
     )
+    return replace(sources, critic=_critic(config, sources, iteration)) if config.algorithm.has_critic else sources
+
+
+def _critic(actor_config: Config, actor: ModelSources, iteration: int | str | None) -> ModelSources:
+    """It resumes with the actor. Otherwise it starts from a `load` of its own, or else from the actor's weights."""
+    config = actor_config.for_critic()
+    flags, shape = config.checkpoint, actor.shape.as_critic()
+    critic = ModelSources(shape, actor.hf_folder, actor.policy, first_round=actor.first_round)
+    load = Path(flags.load or "").expanduser().absolute()
+    if flags.save:
+        check_writable(Path(flags.save).expanduser().absolute(), "The critic's save")
+    if isinstance(iteration, int):
+        if not torch_dist_folder(folder := iteration_folder(load, iteration)):
+            raise UsageError(
+                f"The run resumes after round {iteration}, and {load} holds no critic of that round. "
+                "To start PPO from those weights with a fresh critic, give them as --ref-load."
+            )
+        steps = None if flags.no_load_optim else _optimizer_steps(folder, config)
+        return replace(critic, policy=_checked(folder, shape), optimizer_steps=steps)
+    if "load" in actor_config.critic_values and flags.load != flags.save:
+        stored = torch_dist_folder(load)
+        head = TorchDistIndex(stored).tensors.get("output_layer.weight") if stored else None
+        if head and head.shape[0] == 1:
+            return replace(critic, policy=_checked(load, shape))
+        critic = replace(critic, policy=_checked(load, actor.shape))
+    return replace(critic, policy_shape=actor.shape)
 
 
 def _holds_weights(folder: Path) -> bool:

@@ -87,7 +87,9 @@ def model_weights(shape: ModelShape, held: ModelSlice | None = None) -> list[Wei
         weights.append(embedding)
     if is_last:
         weights.append(_uncut("decoder.final_layernorm.weight", "model.norm.weight", (shape.hidden_size,), held))
-        if shape.untie_embeddings_and_output_weights:
+        if shape.has_value_head:
+            weights.append(_uncut("output_layer.weight", "score.weight", (1, shape.hidden_size), held))
+        elif shape.untie_embeddings_and_output_weights:
             weights.append(_table("output_layer.weight", "lm_head.weight", shape, held.tensor))
         elif not is_first:
             weights.append(replace(embedding, name="output_layer.weight", is_copy=True))

@@ -14,7 +14,7 @@ def first_step(model, flags):
     trainer, config = make_trainer(model, flags, Placement(True, True, True), CARD)
     trainer.sleep()
     trainer.wake()
-    [step] = trainer.train(0, shard_of(make_samples(0), config, CARD))
+    step, _ = trainer.train(0, shard_of(make_samples(0), config, CARD))
     return step["train/entropy_loss"], step["train/grad_norm"]
 
 

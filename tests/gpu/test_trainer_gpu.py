@@ -47,7 +47,7 @@ def test_a_streamed_step_equals_a_resident_one(tiny_model):
             trainer.sleep()
             trainer.wake()
             trainer.train(rollout_id, shard_of(make_samples(rollout_id), config, CARD))
-        state = {kind: flat.cpu() for kind, flat in trainer.optimizer.adam.adam_state.flat.items()}
+        state = {kind: flat.cpu() for kind, flat in trainer.actor.optimizer.adam.adam_state.flat.items()}
         results.append(weights_of(trainer) | state)
     torch.testing.assert_close(*results, atol=0, rtol=0)
 

@@ -87,13 +87,17 @@ def shard_of(samples, config, device="cpu"):
     return shard
 
 
+def untimed(records):
+    return [{name: value for name, value in record.items() if not name.startswith("perf/")} for record in records]
+
+
 def weights_of(trainer):
     """Of all trainers, as whole Hugging Face tensors."""
     return _assembled({part: view for share in trainer.weight_shares() for part, view in share.views.items()})
 
 
 def gradients_of(trainer):
-    views = (weight.hf_views(parameter.main_grad) for weight, parameter in trainer.model.weights.items())
+    views = (weight.hf_views(parameter.main_grad) for weight, parameter in trainer.actor.model.weights.items())
     return _assembled({part: view for own in views for part, view in own.items()})
 
 
@@ -200,7 +204,7 @@ def train_both(trainer, plain, rounds, tolerance=1e-5, device="cpu"):
         for sample in samples:
             sample.rollout_log_probs = plain.log_probs(sample)[0].tolist()
         trainer.wake()
-        steps = trainer.train(rollout_id, shard_of(samples, plain.config, device))
+        *steps, _ = trainer.train(rollout_id, shard_of(samples, plain.config, device))
         trainer.sleep()
         for metrics, expected in zip(steps, plain.train(samples), strict=True):
             found = metrics["train/loss"], metrics["train/grad_norm"]

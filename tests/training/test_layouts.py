@@ -11,7 +11,7 @@ from slime.memory.sizes import Placement, trainer_size
 from slime.models.random_checkpoint import make_random_checkpoint
 from slime.models.sources import find_sources
 from slime.rollout.dumps import load_dump, save_dump
-from tests.training.harness import PlainTrainer, make_samples, make_trainer, shard_of, weights_of
+from tests.training.harness import PlainTrainer, make_samples, make_trainer, shard_of, untimed, weights_of
 from tests.training.ranks import EP2, LAYOUTS, PP2, TP2, UNEVEN, on_trainers
 
 TERMS = "--use-kl-loss --kl-loss-type k3 --kl-loss-coef 0.3 --entropy-coef 0.05 --num-steps-per-rollout 2"
@@ -32,11 +32,11 @@ def replay(model, flags, dump, placement=None):
     trainer, config = make_trainer(model, flags, placement)
     shape = find_sources(config).shape
     planned = trainer_size(config, shape, model_slice(config, shape, dist.get_rank()))
-    assert 0.95 < sum(flat.numel for flat in trainer.policy.flats) / planned.length <= 1
-    assert 0.9 < sum(len(piece.values) for piece in trainer.optimizer.adam.pieces) / planned.share <= 1
+    assert 0.95 < sum(flat.numel for flat in trainer.actor.policy.flats) / planned.length <= 1
+    assert 0.9 < sum(len(piece.values) for piece in trainer.actor.optimizer.adam.pieces) / planned.share <= 1
     trainer.sleep()
     trainer.wake()
-    steps = trainer.train(0, shard_of(load_dump(dump), config))
+    steps = untimed(trainer.train(0, shard_of(load_dump(dump), config)))
     trainer.sleep()
     if config.checkpoint.save:
         trainer.save(0)
@@ -66,12 +66,12 @@ def test_a_layout_trains_as_one_process_does_and_one_process_resumes_from_it(lay
     torch.testing.assert_close(weights_of(resumed), results[1][1], atol=0, rtol=0)
     alone, config = make_trainer(presets[preset], LOSSES[1])
     alone.train(0, shard_of(load_dump(dump), config))
-    torch.testing.assert_close(*(trainer.optimizer.adam.adam_state.flat for trainer in (resumed, alone)))
+    torch.testing.assert_close(*(trainer.actor.optimizer.adam.adam_state.flat for trainer in (resumed, alone)))
 
 
 def second_round(model, flags):
     trainer, config = make_trainer(model, flags)
-    return trainer.train(1, shard_of(make_samples(1), config)), weights_of(trainer)
+    return untimed(trainer.train(1, shard_of(make_samples(1), config))), weights_of(trainer)
 
 
 @pytest.mark.parametrize("layout", ["TP2xPP2", "TP2xEP2xETP2"])

@@ -8,13 +8,13 @@ from tests.training.harness import make_samples, make_trainer, shard_of
 
 
 def step_with(trainer, seed):
-    gradients = trainer.policy.flats[0].grad_data
+    gradients = trainer.actor.policy.flats[0].grad_data
     gradients.copy_(torch.randn(gradients.shape, generator=torch.Generator().manual_seed(seed)))
-    trainer.optimizer.step()
+    trainer.actor.optimizer.step()
 
 
 def masters(trainer):
-    adam = trainer.optimizer.adam
+    adam = trainer.actor.optimizer.adam
     remainders = adam.adam_state.flat["remainder"]
     return [
         (piece.values.float().view(torch.int32) + remainders[piece.span]).view(torch.float32) for piece in adam.pieces
@@ -26,7 +26,7 @@ def test_bfloat16_weights_and_their_remainders_are_float32_masters(on_host, tiny
     monkeypatch.setattr(optimizer, "_CPU_PIECE", 1000)  # so that the slots are reused within a weight
     flags = "--no-offload-train --lr 1e-6 --clip-grad 0 --weight-decay 0"
     trainer, _ = make_trainer(tiny_model, f"{flags} --bf16", Placement(optimizer_on_host=on_host))
-    pieces = trainer.optimizer.adam.pieces
+    pieces = trainer.actor.optimizer.adam.pieces
     plain = [piece.values.float() for piece in pieces]
     adam = torch.optim.AdamW(plain, lr=1e-6, eps=1e-4, weight_decay=0, fused=True)
     for seed in range(3):
@@ -49,14 +49,14 @@ def test_bfloat16_moments_take_less_and_step_nearly_the_same(tiny_model):
             step_with(trainer, seed)
     exact, rounded = (torch.cat(masters(trainer)) - before for trainer in trainers)
     assert 0 < (exact - rounded).norm() < 0.01 * exact.norm()
-    assert [trainer.optimizer.adam.adam_state.nbytes for trainer in trainers] == pytest.approx(
+    assert [trainer.actor.optimizer.adam.adam_state.nbytes for trainer in trainers] == pytest.approx(
         [10 * len(before), 6 * len(before)], rel=0.05
     )
 
 
 def test_the_schedule_warms_up_and_decays(tiny_model):
     trainer, config = make_trainer(tiny_model, "--lr-decay-style linear --lr-warmup-iters 2 --num-steps-per-rollout 2")
-    steps = [step for index in range(3) for step in trainer.train(index, shard_of(make_samples(index), config))]
+    steps = [step for index in range(3) for step in trainer.train(index, shard_of(make_samples(index), config))[:-1]]
     assert [step["train/lr-pg_0"] for step in steps] == pytest.approx([0, 5e-4, 1e-3, 7.5e-4, 5e-4, 2.5e-4])
 
 
@@ -70,8 +70,8 @@ def test_the_schedule_warms_up_and_decays(tiny_model):
 )
 def test_an_unusable_sample_changes_no_weight(field, value, cause, tiny_model):
     trainer, config = make_trainer(tiny_model)
-    before, samples = trainer.policy.flats[0].param_data.clone(), make_samples(0)
+    before, samples = trainer.actor.policy.flats[0].param_data.clone(), make_samples(0)
     setattr(samples[0], field, value)
     with pytest.raises(RunError, match=cause):
         trainer.train(0, shard_of(samples, config))
-    assert torch.equal(trainer.policy.flats[0].param_data, before)
+    assert torch.equal(trainer.actor.policy.flats[0].param_data, before)

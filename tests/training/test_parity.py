@@ -49,8 +49,8 @@ def test_log_probs_gradients_and_weights_match(family, tied, tmp_path):
     assert row.key_rows is not None  # prompts are shared
     with torch.no_grad():
         expected = [plain.log_probs(sample) for sample in samples]
-        for found, column in zip(trainer.model(row), zip(*expected, strict=True), strict=True):
-            torch.testing.assert_close(found, row.pick(column), atol=1e-5, rtol=0)
+        for found, column in zip(trainer.actor.model(row), zip(*expected, strict=True), strict=True):
+            torch.testing.assert_close(found, torch.cat(column) * torch.cat(sequences.loss_masks), atol=1e-5, rtol=0)
 
     train_both(trainer, plain, range(3))
     torch.testing.assert_close(gradients_of(trainer), plain.gradients, atol=1e-5, rtol=0)

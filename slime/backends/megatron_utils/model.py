@@ -1,6 +1,7 @@
-"""One trainer's slice of Megatron's GPTModel, run on a packed row and giving log-probs."""
+"""One trainer's slice of Megatron's GPTModel, run on a packed row and giving log-probs or values."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,9 +16,12 @@ from slime.algorithms.log_probs import Vocabulary, token_log_probs
 from slime.backends.megatron_utils.attention import PackedAttention, RowLayout, rotary_frequencies
 from slime.backends.megatron_utils.experts import MixtureOfExperts
 from slime.backends.megatron_utils.packing import PackedRow
+from slime.backends.megatron_utils.provider import provided_decoder
 from slime.config import Config, ModelShape
 from slime.config.layout import ModelSlice, splits_sequences
 from slime.models.weight_map import Weight, model_weights
+
+_PADDING_LOGIT = -1e9  # has no probability, and gives no NaN in an entropy
 
 
 class PolicyModel(GPTModel):
@@ -35,6 +39,11 @@ class PolicyModel(GPTModel):
             position_embedding_type="none",  # `PackedAttention` rotates
             share_embeddings_and_output_weights=not shape.untie_embeddings_and_output_weights,
         )
+        self._is_critic = shape.has_value_head
+        if self._is_critic and self.post_process:
+            self.output_layer = torch.nn.Linear(shape.hidden_size, 1, bias=False)
+        if path := config.trainer_plugins.custom_model_provider_path:
+            self.decoder = provided_decoder(path, self)
         for parameter in self.parameters():
             parameter.data = torch.zeros(1, dtype=self.config.params_dtype, device=device).expand(parameter.shape)
         self.weights: dict[Weight, torch.Tensor] = {
@@ -55,30 +64,39 @@ class PolicyModel(GPTModel):
         if self.share_embeddings_and_output_weights and self.pre_process != self.post_process:
             self.shared_embedding_or_output_weight().shared_embedding = True
 
-    def forward(self, row: PackedRow) -> Any:
-        """The log-probs of the trained tokens and the entropy at each; before the last stage, the hidden states."""
+    def forward(self, row: PackedRow, as_logits: bool = False) -> Any:
+        """Before the last stage, the hidden states. There, tensors with an entry for each response token of the row.
+
+        Those are log-probs and entropy, or a critic's values, or logits. They are 0 for a token that is not trained.
+        """
         layout = RowLayout(row, self._frequencies, self.config.params_dtype)
         embedded = self._embed(row.tokens)[:, None] if self.pre_process else None
         hidden = self.decoder(embedded, attention_mask=None, packed_seq_params=layout)
         if not self.post_process:
             return hidden
-        if self.config.sequence_parallel:
-            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
-        else:
+        if self.config.sequence_parallel:  # all trainers have the whole of a critic's head, and so the same gradient
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, not self._is_critic)
+        elif not self._is_critic:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
+        outputs = self._outputs(hidden.squeeze(1)[row.trained_rows], row.targets, as_logits)
+        wholes = (own.new_zeros(row.response_tokens, *own.shape[1:]).index_copy(0, row.trained, own) for own in outputs)
+        # Each trainer of a context computes the whole loss, and passes back the gradient of its own tokens.
+        context = parallel_state.get_context_parallel_group()
+        return [tensor_parallel.reduce_from_tensor_model_parallel_region(whole, context) for whole in wholes]
+
+    def _outputs(self, hidden: torch.Tensor, targets: torch.Tensor, as_logits: bool) -> Sequence[torch.Tensor]:
         head = (
             self.shared_embedding_or_output_weight() if self.output_layer.weight is None else self.output_layer.weight
         )
-        unpadded = slice(len(self._vocabulary.ids))
-        return token_log_probs(
-            hidden.squeeze(1)[row.trained_rows],
-            row.targets,
-            head[unpadded],
-            head.main_grad[unpadded] if torch.is_grad_enabled() else None,
-            self._temperature,
-            self._chunk_tokens,
-            self._vocabulary,
-        )
+        if self._is_critic:
+            return [hidden.float() @ head[0].float()]
+        count = len(self._vocabulary.ids)
+        if as_logits:
+            padding = len(head) - count if self._tensor.count > 1 else 0
+            return [torch.nn.functional.pad((hidden @ head[:count].T).float(), (0, padding), value=_PADDING_LOGIT)]
+        gradient = head.main_grad[:count] if torch.is_grad_enabled() else None
+        options = self._temperature, self._chunk_tokens, self._vocabulary
+        return token_log_probs(hidden, targets, head[:count], gradient, *options)
 
     def _embed(self, tokens: torch.Tensor) -> torch.Tensor:
         table = self.embedding.word_embeddings.weight

@@ -40,6 +40,8 @@ class PackedRow:
     """
 
     samples: list[int]  # in the order of their responses
+    sample_lengths: list[int]
+    response_tokens: int  # of all those samples, on all trainers
     tokens: torch.Tensor
     positions: torch.Tensor
     experts: torch.Tensor | None
@@ -49,10 +51,6 @@ class PackedRow:
     trained: torch.Tensor  # which of the samples' response tokens the loss needs of this trainer
     trained_rows: torch.Tensor  # the row that predicts each of those
     targets: torch.Tensor
-
-    def pick(self, per_response_token: Sequence[torch.Tensor]) -> torch.Tensor:
-        """The values of a per-token column at the trained tokens."""
-        return torch.cat([per_response_token[sample] for sample in self.samples])[self.trained]
 
 
 class _Segment(NamedTuple):
@@ -90,6 +88,8 @@ def pack(sequences: Sequences, samples: Sequence[int], context: Cut = _UNCUT, mu
     trained = ((masks != 0) & (predicting >= 0) & (predicting < length)).nonzero().squeeze(1)
     return PackedRow(
         samples=order,
+        sample_lengths=[len(sequences.tokens[sample]) for sample in order],
+        response_tokens=len(masks),
         tokens=column(sequences.tokens),
         positions=_joined(segment.positions for segment in segments).to(device)[own],
         experts=None if sequences.experts is None else column(sequences.experts),

@@ -1,90 +1,98 @@
-"""The forward and backward passes over micro-batches, under Megatron's schedule."""
+"""Forward and backward passes over packed rows, under Megatron's schedule."""
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
-from slime.algorithms.policy_loss import ZERO_WITHOUT_GRADIENT, policy_loss_terms
+from slime.algorithms.objectives import ZERO_WITHOUT_ADVANTAGE, Terms
 from slime.backends.megatron_utils.compat import drop_gather_buffers
 from slime.backends.megatron_utils.data_parallel import DataParallelPolicy
-from slime.backends.megatron_utils.process_group import sum_over_trainers
-from slime.backends.megatron_utils.steps import MicroBatch, Step
-from slime.config import Config
-from slime.config.sections import AlgorithmConfig
+from slime.backends.megatron_utils.packing import PackedRow
+from slime.backends.megatron_utils.process_group import from_all_trainers
+from slime.backends.megatron_utils.shard import columns_of
+from slime.backends.megatron_utils.steps import Step
+from slime.core.batch import Batch
 
-_GAP = "train_rollout_logprob_abs_diff"
-# Trainers add these up by position, so each has all of them, whatever its samples.
-_TERMS = ("loss", "pg_loss", "pg_clipfrac", "ppo_kl", "entropy_loss", "kl_loss", _GAP)
-
-# Gets a micro-batch with its log-probs and entropy, on the last stage.
-Finish = Callable[[MicroBatch, torch.Tensor, torch.Tensor], torch.Tensor]
+# Gets the columns of a row's samples, and the model's outputs for them.
+Objective = Callable[..., Terms]
 
 
-def accumulate_gradients(policy: DataParallelPolicy, step: Step, config: Config) -> dict[str, float]:
+def accumulate_gradients(
+    policy: DataParallelPolicy, step: Step, data: Batch, objective: Objective, as_logits: bool = False
+) -> dict[str, float]:
     """Leaves the step's gradient, summed over the trainers, in the flat buffers. Returns the means of the terms."""
-    # For each term, its weighted sum and the weight of the tokens that it was computed for.
-    sums = policy.flats[0].grad_data.new_zeros(len(_TERMS), 2)
+    logged: defaultdict[str, list[torch.Tensor]] = defaultdict(list)
 
-    def loss_of(micro_batch: MicroBatch, log_probs: torch.Tensor, entropy: torch.Tensor) -> torch.Tensor:
-        terms = _terms(micro_batch, log_probs, entropy, config.algorithm)
-        present = micro_batch.weights.sum()
-        for name, values in terms.items():
-            sums[_TERMS.index(name)] += torch.stack([values.detach() @ micro_batch.weights, present])
-        return terms["loss"] @ micro_batch.weights
+    def loss_of(row: PackedRow, *outputs: torch.Tensor) -> torch.Tensor:
+        nothing = 0 * outputs[0].flatten()[:1].sum()  # peers wait in the backward pass, whatever the loss depends on
+        if not row.samples:
+            return nothing
+        terms = objective(columns_of(data, row.samples), *outputs)
+        for name, value in terms.items():
+            logged[name].append(value.detach())
+        return terms["loss"] / step.divisor + nothing
 
     policy.zero_grad_buffer()
-    _run(policy, step.micro_batches, loss_of, forward_only=False)
-    # Only the last stage has sums, and trainers that share a matrix have the same.
-    once = sums.flatten().double().cpu() / config.parallel.tensor_model_parallel_size
-    weight = once.new_tensor([step.total_weight / config.parallel.trainers_per_shard])
-    *totals, whole = sum_over_trainers(torch.cat([once, weight]))
-    means = dict.fromkeys(ZERO_WITHOUT_GRADIENT, 0.0)
-    for name, total, covered in zip(_TERMS, totals[::2], totals[1::2], strict=True):
-        if covered:
-            means[name] = total if name in ZERO_WITHOUT_GRADIENT else total * whole / covered
-    return means
+    _run(policy, step.rows, loss_of, forward_only=False, as_logits=as_logits)
+    sums = {name: float(torch.stack(values).double().sum()) / step.divisor for name, values in logged.items()}
+    # Only the last stage has terms, and all its trainers that read one shard have the same.
+    speaks = policy.module.post_process and parallel_state.get_tensor_and_context_parallel_rank() == 0
+    shards = list(filter(None, from_all_trainers((sums, step.total_weight, step.kept_weight) if speaks else None)))
+    totals = Counter[str]()
+    for own, _, _ in shards:
+        totals.update(own)
+    coverage = sum(kept for _, _, kept in shards) / (sum(total for _, total, _ in shards) or 1) or 1
+    return {"loss": 0.0} | {
+        name: total if name in ZERO_WITHOUT_ADVANTAGE else total / coverage for name, total in totals.items()
+    }
 
 
 @torch.no_grad()
-def record_log_probs(policy: DataParallelPolicy, steps: Sequence[Step], field: str) -> None:
-    """Sets that field of each micro-batch, on the last stage."""
+def first_outputs(policy: DataParallelPolicy, steps: Sequence[Step], data: Batch) -> list[torch.Tensor]:
+    """Log-probs, or a critic's values, for each sample and on each stage. They are 0 where nothing was computed."""
+    lengths = [len(mask) for mask in data["loss_masks"]]
+    flat = data["loss_masks"][0].new_zeros(sum(lengths), dtype=torch.float32)
+    outputs = list(flat.split(lengths))
 
-    def record(micro_batch: MicroBatch, log_probs: torch.Tensor, _entropy: torch.Tensor) -> torch.Tensor:
-        setattr(micro_batch, field, log_probs)
-        return log_probs
+    def record(row: PackedRow, output: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
+        if row.samples:
+            own = [outputs[sample] for sample in row.samples]
+            torch._foreach_copy_(own, output.split(list(map(len, own))))
+        return output
 
-    if steps:
-        _run(policy, [item for step in steps for item in step.micro_batches], record, forward_only=True)
+    _run(policy, [row for step in steps for row in step.rows], record, forward_only=True)
+    if (stages := policy.pp_group).size() > 1:
+        dist.broadcast(flat, group=stages, group_src=stages.size() - 1)
+    return outputs
 
 
-def _run(policy: DataParallelPolicy, micro_batches: Sequence[MicroBatch], finish: Finish, forward_only: bool) -> None:
-    def forward(waiting: Iterator[MicroBatch], model: DataParallelPolicy) -> tuple[torch.Tensor, Callable]:
-        micro_batch = next(waiting)
-        output = model(micro_batch.row)
-        return finish(micro_batch, *output) if policy.module.post_process else output, _as_megatron_loss
+def _run(
+    policy: DataParallelPolicy,
+    rows: Sequence[PackedRow],
+    finish: Callable[..., torch.Tensor],
+    forward_only: bool,
+    as_logits: bool = False,
+) -> None:
+    def forward(waiting: Iterator[PackedRow], model: DataParallelPolicy) -> tuple[torch.Tensor, Callable]:
+        row = next(waiting)
+        output = model(row, as_logits)
+        return finish(row, *output) if policy.module.post_process else output, _as_megatron_loss
 
     get_forward_backward_func()(
         forward_step_func=forward,
-        data_iterator=iter(micro_batches),
+        data_iterator=iter(rows),
         model=policy,
-        num_microbatches=len(micro_batches),
+        num_microbatches=len(rows),
         seq_length=1,  # unused: stages tell each other the length of each row
         micro_batch_size=1,
         forward_only=forward_only,
     )
     drop_gather_buffers()
-
-
-def _terms(
-    micro_batch: MicroBatch, log_probs: torch.Tensor, entropy: torch.Tensor, algorithm: AlgorithmConfig
-) -> dict[str, torch.Tensor]:
-    old = log_probs.detach() if micro_batch.old_log_probs is None else micro_batch.old_log_probs
-    terms = policy_loss_terms(algorithm, log_probs, entropy, old, micro_batch.advantages, micro_batch.ref_log_probs)
-    if micro_batch.rollout_log_probs is not None:
-        terms[_GAP] = (old - micro_batch.rollout_log_probs).abs()
-    return terms
 
 
 def _as_megatron_loss(loss: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:

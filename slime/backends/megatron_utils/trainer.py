@@ -1,30 +1,29 @@
-"""One rank: its state, where that state lives, and a round of training."""
+"""One rank: the models that it has a slice of, and a round of training."""
 
+import contextlib
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
-from slime.backends.megatron_utils.adam_state import AdamState
-from slime.backends.megatron_utils.checkpoint import Checkpoints
+from slime.algorithms.advantages import add_advantages, estimate
+from slime.algorithms.objectives import Objectives
+from slime.algorithms.responses import Responses
 from slime.backends.megatron_utils.compat import claim_cublas_workspaces
-from slime.backends.megatron_utils.data_parallel import DataParallelPolicy
-from slime.backends.megatron_utils.model import PolicyModel
-from slime.backends.megatron_utils.optimizer import PolicyOptimizer, make_schedule
-from slime.backends.megatron_utils.passes import accumulate_gradients, record_log_probs
-from slime.backends.megatron_utils.process_group import form_groups
+from slime.backends.megatron_utils.learner import Learner
+from slime.backends.megatron_utils.loss import with_packed_columns
+from slime.backends.megatron_utils.passes import Objective, first_outputs
+from slime.backends.megatron_utils.process_group import form_groups, sum_over_trainers
 from slime.backends.megatron_utils.reference import ReferenceWeights
-from slime.backends.megatron_utils.residence import Droppable, SleepingWeights
-from slime.backends.megatron_utils.steps import Step, prepare_steps
+from slime.backends.megatron_utils.round_log import RoundLog
+from slime.backends.megatron_utils.shard import open_shard
+from slime.backends.megatron_utils.steps import Step, plan_steps
 from slime.config import Config
-from slime.config.layout import model_slice
 from slime.core.batch import Batch
 from slime.core.plugins import load_function
-from slime.memory.host import private_buffer
 from slime.memory.process import settled_allocator_bytes
-from slime.memory.sizes import Placement, optimizer_dtypes, trainer_size
-from slime.models.checkpoint_io import load_weights
+from slime.memory.sizes import Placement
 from slime.models.sources import ModelSources
 from slime.models.weight_map import Part, model_weights
 
@@ -45,114 +44,136 @@ class Trainer:
 
     def __init__(self, config: Config, sources: ModelSources, placement: Placement, device: torch.device) -> None:
         self._config, self._sources, self._placement, self._device = config, sources, placement, device
-        self._shape, self._args, pin = sources.shape, config.flat(), device.type == "cuda"
-        dtype, rank = getattr(torch, config.training.dtype), dist.get_rank()
+        self._shape, self._args, self._plugins = sources.shape, config.flat(), config.trainer_plugins
         form_groups(config.parallel, config.cluster.distributed_timeout_minutes)
-        self._held = model_slice(config, self._shape, rank)
-        self._share = trainer_size(config, self._shape, self._held).share
         torch.manual_seed(config.training.seed)
-        if path := config.trainer_plugins.custom_megatron_init_path:
+        if path := self._plugins.custom_megatron_init_path:
             load_function(path)(self._args)
-        self._host_state = self._adam_state() if placement.optimizer_on_host else None
-        if placement.weights_sleep_on_host:
-            self._bed = private_buffer(self._share * dtype.itemsize, pin)
-        self.reference: ReferenceWeights | None = None
-        if sources.reference:
-            weights = model_weights(self._shape, self._held)
-            self.reference = ReferenceWeights(sources.reference, self._shape, weights, dtype)
-            if placement.reference_on_host:
-                self.reference.load_shared(rank // config.cluster.actor_num_gpus_per_node, pin)
+        self.actor = Learner(config, sources, placement, device)
+        self.critic = sources.critic and Learner(config.for_critic(), sources.critic, placement, device)
+        self._learners = [learner for learner in (self.critic, self.actor) if learner]
+        weights, dtype = model_weights(self._shape, self.actor.held), getattr(torch, config.training.dtype)
+        # By the prefix of their log-probs.
+        self.frozen = {
+            prefix: ReferenceWeights(source, self._shape, weights, dtype)
+            for prefix, source in (("ref_", sources.reference), ("teacher_", sources.teacher))
+            if source
+        }
+        for model in self.frozen.values() if placement.reference_on_host else ():
+            model.load_shared(dist.get_rank() // config.cluster.actor_num_gpus_per_node, pin=device.type == "cuda")
 
     def build(self, rounds: int) -> None:
-        config, sources = self._config, self._sources
         if self._device.type == "cuda":
             claim_cublas_workspaces(self._device)
-        self.model = PolicyModel(config, self._shape, self._held, self._device)
-        self.policy = DataParallelPolicy(self.model)
-        self.optimizer = PolicyOptimizer(self.policy, config.optimizer, self._host_state or self._adam_state())
-        self.gradients = Droppable([flat.grad_data for flat in self.policy.flats])
-        self._shed_gradients()
-        self._weights = SleepingWeights(self.policy, self._bed) if self._placement.weights_sleep_on_host else None
-        if self.reference and not self._placement.reference_on_host:
-            self.reference.load_on(self._device)
-        self._load_policy()
-        steps_per_round = config.training.num_steps_per_rollout
-        self.schedule = make_schedule(self.optimizer, config.optimizer, rounds * steps_per_round)
-        self.schedule.step(sources.first_round * steps_per_round)
-        self.checkpoints = Checkpoints(config, sources, self.optimizer.adam)
-        self.checkpoints.restore()
+        for learner in self._learners:
+            learner.build(rounds)
+        for model in () if self._placement.reference_on_host else self.frozen.values():
+            model.load_on(self._device)
+        if self.critic:
+            self.critic.load(None)
+        self.actor.load(self.frozen.get("ref_"))
+        if self._sources.first_round >= (self._config.algorithm.ref_update_interval or float("inf")):
+            self._update_reference()
 
     @property
     def movable_bytes(self) -> int:
-        """What is on the device now, and is not in every phase."""
-        return self.gradients.resident_bytes + (self._weights.resident_bytes if self._weights else 0)
+        return sum(learner.movable_bytes for learner in self._learners)
+
+    @property
+    def borrowed_host_bytes(self) -> int:
+        return sum(model.borrowed_bytes for model in self.frozen.values())
 
     def wake(self) -> None:
-        if self._weights:
-            self._weights.enter()
+        for learner in self._learners:
+            learner.wake()
 
     def sleep(self) -> None:
-        if self._weights:
-            self._weights.leave()
+        for learner in self._learners:
+            learner.sleep()
 
     def train(self, rollout_id: int, batch: Batch) -> list[dict[str, float]]:
-        """The trainer must be awake. Returns the metrics of each step."""
-        steps = prepare_steps(batch, self._config, self._shape, self._device)
-        self._forward_only_passes(steps)
-        self.gradients.enter()
-        metrics = [self._step(rollout_id, step_id, step) for step_id, step in enumerate(steps)]
-        self._shed_gradients()
-        return metrics
+        """The trainer must be awake. Returns the metrics of each step, and last those of the round."""
+        config, algorithm = self._config, self._config.algorithm
+        log, data = RoundLog(config, self._sources, rollout_id), open_shard(batch, config, self._shape)
+        steps = plan_steps(data, config, self._shape)
+        if algorithm.compute_advantages_and_returns:
+            self._add_advantages(data, steps, log)
+        if path := self._plugins.rollout_data_postprocess_path:
+            load_function(path)(self._args, rollout_id, data)
+            steps = plan_steps(data, config, self._shape)
+        log.add_shard(data, steps)
+        if self.critic:
+            with log.timed("critic_train"):
+                log.add_steps(self._train_critic(self.critic, rollout_id, data, steps), prefix="critic-")
+        if self.critic and rollout_id < algorithm.num_critic_only_steps:
+            self.actor.schedule.step(len(steps))
+        else:
+            log.add_steps(self._train_actor(rollout_id, data, steps, log))
+        if algorithm.ref_update_interval and (rollout_id + 1) % algorithm.ref_update_interval == 0:
+            self._update_reference()
+        return log.records()
 
     def save(self, rollout_id: int, wait: bool = True) -> None:
-        """Works awake and asleep. Without `wait`, the files are written while the job goes on."""
-        if self._weights:
-            self._weights.back_up()
-        self.checkpoints.save(rollout_id, self._weights.backup_of if self._weights else lambda view: view, wait)
+        """Works awake and asleep. Without `wait`, the actor's files are written while the job goes on."""
+        if self.critic:  # whole before the actor's puts the round in force
+            self.critic.save(rollout_id, wait=True)
+        self.actor.save(rollout_id, wait)
 
     def weight_shares(self) -> list[WeightShare]:
-        """The dense weights and, if there are any, the experts."""
+        """The actor's dense weights and, if there are any, its experts."""
         groups = [parallel_state.get_model_parallel_group()]
         groups += [parallel_state.get_expert_tensor_model_pipeline_parallel_group()] * bool(self._shape.num_experts)
         shares = [WeightShare({}, group) for group in groups]
-        for weight, parameter in self.model.weights.items():
+        for weight, parameter in self.actor.model.weights.items():
             if not weight.is_copy:
                 shares[weight.is_expert].views.update(weight.hf_views(parameter.data))
         return shares
 
-    def _forward_only_passes(self, steps: list[Step]) -> None:
-        """They come before the gradients, whose room on the card the reference may need."""
-        if self.reference:
-            with self.reference.in_place_of(self.model.weights, self._device):
-                record_log_probs(self.policy, steps, "ref_log_probs")
-            settled_allocator_bytes()  # anything that moved into the reference's block would keep all of it
-        # In the first step, the old policy is the one that is being trained.
-        record_log_probs(self.policy, steps[1:], "old_log_probs")
+    def _add_advantages(self, data: Batch, steps: list[Step], log: RoundLog) -> None:
+        """These passes come before the gradients, whose room on the card a frozen model may need."""
+        algorithm, copies = self._config.algorithm, self._config.parallel.trainers_per_shard
+        for prefix in self.frozen:
+            data[f"{prefix}log_probs"] = self._log_probs(prefix, steps, data, log)
+        if self.critic:
+            data["values"] = first_outputs(self.critic.policy, steps, data)
+        if (algorithm.kl_coef or algorithm.use_opd or self._plugins.read_tokens) and not algorithm.use_rollout_logprobs:
+            data["log_probs"] = self._log_probs("", steps, data, log)
+        add_advantages(data, self._config, self._args, lambda values: sum_over_trainers(values / copies))
 
-    def _step(self, rollout_id: int, step_id: int, step: Step) -> dict[str, float]:
-        training = self._config.training
-        if path := self._config.trainer_plugins.custom_megatron_before_train_step_hook_path:
-            load_function(path)(self._args, rollout_id, step_id, [self.policy], self.optimizer, self.schedule)
-        metrics = accumulate_gradients(self.policy, step, self._config)
-        metrics |= {f"lr-pg_{index}": group["lr"] for index, group in enumerate(self.optimizer.param_groups)}
-        self.checkpoints.finish()
-        _, metrics["grad_norm"], _ = self.optimizer.step()
-        self.schedule.step(1)
-        metrics["global_batch_size"] = training.global_batch_size
-        metrics["step"] = rollout_id * training.num_steps_per_rollout + step_id
-        return {f"train/{name}": value for name, value in metrics.items()}
+    def _log_probs(self, prefix: str, steps: list[Step], data: Batch, log: RoundLog) -> list[torch.Tensor]:
+        model = self.frozen.get(prefix)
+        stand_in = model.in_place_of(self.actor.model.weights, self._device) if model else contextlib.nullcontext()
+        with log.timed(f"{prefix}log_probs", steps, passes=1), stand_in:
+            if path := self._plugins.custom_megatron_before_log_prob_hook_path:
+                load_function(path)(self._args, [self.actor.policy], prefix)
+            log_probs = first_outputs(self.actor.policy, steps, data)
+        settled_allocator_bytes()  # anything that moved into a frozen model's block would keep all of it
+        return log_probs
 
-    def _shed_gradients(self) -> None:
-        if self._config.cluster.offload_train:
-            self.gradients.leave()
+    def _train_critic(self, critic: Learner, rollout_id: int, data: Batch, steps: list[Step]) -> list[dict[str, float]]:
+        config = self._config.for_critic()
+        if config.algorithm.kl_coef:  # its targets have no penalty
+            responses = Responses(data["loss_masks"])
+            _, returns = estimate(data, responses, torch.zeros_like(responses.mask), config.algorithm)
+            data = data | {"returns": responses.split(returns)}
+        objective = Objectives(config, self._args).critic
+        return critic.train(rollout_id, [(step, data) for step in steps], objective, self._args, as_logits=False)
 
-    def _adam_state(self) -> AdamState:
-        return AdamState(optimizer_dtypes(self._config), self._share, self._device, self._placement.optimizer_on_host)
+    def _train_actor(self, rollout_id: int, data: Batch, steps: list[Step], log: RoundLog) -> list[dict[str, float]]:
+        algorithm, objectives, later = self._config.algorithm, Objectives(self._config, self._args), data
+        objective: Objective = objectives.sft
+        if algorithm.loss_type == "custom_loss":
+            steps = plan_steps(data, self._config, self._shape, whole_samples=True)
+            objective = lambda batch, logits: objectives.custom(with_packed_columns(batch), logits)  # noqa: E731
+        elif algorithm.loss_type == "policy_loss":
+            objective = objectives.policy
+            # In the first step, the old policy is the one that is being trained.
+            if steps[1:] and "log_probs" not in data and not algorithm.use_rollout_logprobs:
+                later = data | {"log_probs": self._log_probs("", steps[1:], data, log)}
+        with log.timed("actor_train", steps, passes=3):
+            inputs = [(step, later if index else data) for index, step in enumerate(steps)]
+            return self.actor.train(rollout_id, inputs, objective, self._args, algorithm.loss_type == "custom_loss")
 
-    def _load_policy(self) -> None:
-        tensors = {weight: parameter.data for weight, parameter in self.model.weights.items()}
-        if self.reference and self._sources.reference == self._sources.policy:
-            for weight, tensor in self.reference.tensors().items():
-                tensors[weight].copy_(tensor)
-        else:
-            load_weights(self._sources.policy, self._shape, tensors)
+    def _update_reference(self) -> None:
+        if reference := self.frozen.get("ref_"):
+            reference.copy_from(self.actor.model.weights)

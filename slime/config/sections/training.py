@@ -55,6 +55,10 @@ class AlgorithmConfig(Section):
         return self.use_kl_loss or self.kl_coef > 0
 
     @property
+    def frozen_models(self) -> list[str]:
+        return ["reference"] * self.has_reference + ["teacher"] * (self.opd_type == "megatron")
+
+    @property
     def subtracts_group_mean(self) -> bool:
         by_group = self.advantage_estimator not in ("ppo", "reinforce_plus_plus")
         return by_group and self.rewards_normalization and self.compute_advantages_and_returns
@@ -133,3 +137,10 @@ class TrainerPluginConfig(Section):
     custom_pg_loss_reducer_function_path: str | None = option(
         None, "(total_lengths, response_lengths, loss_masks, calculate_per_token_loss) -> a reducer."
     )
+
+    @property
+    def read_tokens(self) -> bool:
+        """Whether one is given values for each token."""
+        shard = self.custom_advantage_function_path, self.rollout_data_postprocess_path
+        loss = self.custom_loss_function_path, self.custom_tis_function_path, self.custom_pg_loss_reducer_function_path
+        return any((*shard, *loss))

@@ -1,0 +1,216 @@
+"""Whole rounds of each algorithm and plugin, against transformers under the plain formulas."""
+
+import copy
+
+import pytest
+import torch
+
+from slime.core.errors import RunError, UsageError
+from slime.memory.sizes import Placement
+from slime.models.random_checkpoint import make_random_checkpoint
+from tests.algorithms import plain
+from tests.training import plugins
+from tests.training.harness import PlainTrainer, make_samples, make_trainer, shard_of, untimed, weights_of
+from tests.training.ranks import LAYOUTS, on_trainers
+
+PLUGINS = "tests.training.plugins"
+PPO = "--advantage-estimator ppo --gamma 0.9 --lambd 0.8 --kl-coef 0.1 --normalize-advantages --num-steps-per-rollout 2"
+CUSTOM = f"--loss-type custom_loss --custom-loss-function-path {PLUGINS}.sft_with_entropy"
+GSPO = "--advantage-estimator gspo --eps-clip 0.01 --num-steps-per-rollout 2 --use-tis --normalize-advantages"
+
+
+def sampled(rollout_id):
+    samples = make_samples(rollout_id)
+    for sample in samples:
+        sample.rollout_log_probs = [-6.5] * sample.response_length
+    return samples
+
+
+def rounds_of(model, flags, rounds=range(2), placement=None):
+    trainer, config = make_trainer(model, flags, placement)
+    records = [untimed(trainer.train(index, shard_of(sampled(index), config))) for index in rounds]
+    if config.checkpoint.save:
+        trainer.save(rounds[-1])
+    return records, weights_of(trainer)
+
+
+class PlainRounds(PlainTrainer):
+    def __init__(self, folder, flags, teacher=None):
+        super().__init__(folder, make_trainer(folder, flags)[1])
+        self.args, self.teacher = self.config.flat(), teacher and PlainTrainer(teacher, self.config).model
+        self.critic = PlainTrainer(folder, self.config)
+        self.head = torch.zeros(1, self.model.config.hidden_size, requires_grad=True)
+        self.critic.adam.param_groups[0]["params"].append(self.head)
+
+    def values(self, sample):
+        hidden = self.critic.model.model(torch.tensor([sample.tokens[:-1]])).last_hidden_state
+        return hidden[0, -sample.response_length :] @ self.head[0]
+
+    def run(self, rounds=range(2), edit=None, losses=plain.token_losses):
+        args, size = self.args, self.args.global_batch_size
+        for rollout_id in rounds:
+            items = [self._item(sample) for sample in sampled(rollout_id)]
+            plain.add_advantages(items, args)
+            for item in items if edit else ():
+                edit(item)
+            steps = [items[start : start + size] for start in range(0, len(items), size)]
+            for step in steps * args.use_critic:
+                targets = [(item, plain.advantages_and_returns(item, args, kl_coef=0)[1]) for item in step]
+                errors = [plain.value_losses(self.values(item["sample"]), item, own, args) for item, own in targets]
+                self._descend(self.critic.adam, plain.step_loss(step, errors, args))
+            for step in steps * (rollout_id >= args.num_critic_only_steps):
+                for item in step:
+                    item["lp"], item["entropy"] = self.log_probs(item["sample"])
+                self._descend(self.adam, plain.step_loss(step, [losses(item, args) for item in step], args))
+            if args.ref_update_interval:
+                self.reference = copy.deepcopy(self.model)
+        return self.weights()
+
+    @torch.no_grad()
+    def _item(self, sample):
+        models = {"old": self.model, "ref": self.reference, "teacher": self.teacher}
+        return {name: self.log_probs(sample, model)[0] for name, model in models.items() if model} | {
+            "sample": sample,
+            "mask": sample.loss_mask,
+            "reward": sample.reward,
+            "roll": torch.tensor(sample.rollout_log_probs),
+            "values": self.values(sample),
+        }
+
+    def _descend(self, adam, loss):
+        adam.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_([item for group in adam.param_groups for item in group["params"]], 1.0)
+        adam.step()
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("small")
+    for seed in 0, 1:
+        make_random_checkpoint("tiny", folder / str(seed), seed=seed, num_hidden_layers=2)
+    return folder / "0"
+
+
+def assert_matches(model, flags, teacher=None, placement=None, **options):
+    records, weights = rounds_of(model, flags, placement=placement)
+    torch.testing.assert_close(weights, PlainRounds(model, flags, teacher).run(**options), atol=1e-5, rtol=0)
+    return records
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        GSPO,
+        "--advantage-estimator cispo --use-rollout-logprobs",
+        "--advantage-estimator reinforce_plus_plus --normalize-advantages --kl-coef 0.3 --gamma 0.9",
+        "--loss-type sft_loss --disable-compute-advantages-and-returns --calculate-per-token-loss",
+    ],
+)
+def test_an_algorithm(flags, small):
+    assert_matches(small, flags)
+
+
+def test_ppo_trains_the_critic_first(small):
+    first, second = assert_matches(small, f"{PPO} --num-critic-only-steps 1", placement=Placement(True, True, True))
+    assert "train/pg_loss" not in first[0]
+    assert {"train/pg_loss", "train/critic-value_loss", "train/critic-grad_norm"} <= second[0].keys()
+    assert first[-1]["rollout/values"] == 0 != second[-1]["rollout/values"]
+
+
+def test_a_teacher_and_a_reference_that_follows(small):
+    teacher = small.with_name("1")
+    flags = f"""--use-opd --opd-type megatron --opd-teacher-load {teacher} --use-kl-loss --kl-loss-coef 0.5
+        --kl-loss-type k2 --ref-update-interval 1 --custom-megatron-before-log-prob-hook-path {PLUGINS}.note_pass"""
+    plugins.calls.clear()
+    _, second = assert_matches(small, flags, teacher, Placement(reference_on_host=True))
+    assert second[0]["train/kl_loss"] == 0
+    assert plugins.calls == [("ref_", 1), ("teacher_", 1), ("", 1)] * 2
+
+
+def test_a_custom_loss(small):
+    records = assert_matches(small, CUSTOM, losses=lambda item, _: -item["lp"] - 0.5 * item["entropy"])
+    assert records[0][0]["train/entropy"] > 1
+
+
+def test_custom_advantages_and_an_edit_of_the_shard(small):
+    def edit(item):
+        item["advantages"] = (item["reward"] + 0.1 * item["old"].cumsum(0)).tolist()
+        item["divisor"], item["mask"] = sum(item["mask"]), [0, *item["mask"][1:]]
+
+    flags = f"""--custom-advantage-function-path {PLUGINS}.advantage_by_position
+        --rollout-data-postprocess-path {PLUGINS}.mask_first_tokens"""
+    assert_matches(small, flags, edit=edit)
+
+
+def test_a_correction_changes_numerators_and_a_reducer_the_policy_term(small):
+    def without_last(item):
+        item["divisor"], item["mask"] = sum(item["mask"]), [*item["mask"][:-1], 0]
+
+    def doubled(item, args):
+        args.use_tis = False
+        return [2 * loss for loss in plain.token_losses(item, args)]
+
+    flags = f"--use-tis --custom-tis-function-path {PLUGINS}.reject_last_tokens"
+    records = assert_matches(small, flags, edit=without_last, losses=doubled)
+    assert records[0][0]["train/twos"] == pytest.approx(2 * 11 / 12)  # one sample is wholly masked
+    flags = f"--custom-pg-loss-reducer-function-path {PLUGINS}.constant_divisor"
+    assert_matches(small, flags, edit=lambda item: item.update(divisor=10))
+
+
+def test_a_provided_model_lends_its_layers(tiny_model):
+    plugins.calls.clear()
+    found = rounds_of(tiny_model, f"--custom-model-provider-path {PLUGINS}.tiny_qwen3", range(1))
+    assert "layer" in plugins.calls
+    torch.testing.assert_close(found, rounds_of(tiny_model, "", range(1)))
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (f"--custom-model-provider-path {PLUGINS}.with_dropout", "hidden_dropout=0.1"),
+        (f"--custom-model-provider-path {PLUGINS}.too_wide", "mlp.linear_fc1.weight"),
+        (f"--custom-advantage-function-path {PLUGINS}.no_advantages", "must set rollout_data"),
+        ("--use-opd --opd-type sglang", "needs Sample.teacher_log_probs"),
+        ("--ci-test", "train_rollout_logprob_abs_diff is"),
+    ],
+)
+def test_a_mistake_is_named(flags, cause, tiny_model):
+    with pytest.raises((RunError, UsageError), match=cause):
+        rounds_of(tiny_model, flags, range(1))
+
+
+def in_turn(model, layout, settings):
+    return [rounds_of(model, f"{layout} {flags}") for flags in settings]
+
+
+@pytest.fixture(scope="module")
+def alone(tiny_model):
+    return in_turn(tiny_model, "", [PPO, GSPO, CUSTOM])
+
+
+@pytest.mark.parametrize("layout", ["TP2", "TP2xPP2", "DP2xCP2"])
+def test_a_layout_changes_nothing(layout, tiny_model, alone):
+    _, count, flags = LAYOUTS[layout]
+    torch.testing.assert_close(
+        on_trainers(count, in_turn, tiny_model, flags, [PPO, GSPO, CUSTOM]), alone, atol=2e-5, rtol=1e-4
+    )
+
+
+def test_the_critic_has_its_own_settings_and_resumes_with_the_actor(small, tmp_path):
+    (roles := tmp_path / "roles.yaml").write_text(
+        "megatron:\n- {name: a, role: actor, overrides: {lr: 1e-4}}\n- {name: c, role: critic, overrides: {lr: 2e-3}}"
+    )
+    flags, saved = f"{PPO} --megatron-config-path {roles}", f"--load {tmp_path}/saved --save {tmp_path}/saved"
+    (_, whole), weights = rounds_of(small, flags)
+    assert (whole[0]["train/lr-pg_0"], whole[0]["train/critic-lr-pg_0"]) == (1e-4, 2e-3)
+    rounds_of(small, f"{flags} {saved} --dump-details {tmp_path}", range(1))
+    torch.testing.assert_close(rounds_of(small, f"{flags} {saved}", [1]), ([whole], weights), atol=0, rtol=0)
+    [shard] = torch.load(tmp_path / "train_data/0.pt", weights_only=True)["rollout_data"]
+    assert list(map(len, shard["advantages"])) == shard["response_lengths"]
+
+    (tmp_path / "saved/critic").rename(tmp_path / "critic")
+    with pytest.raises(UsageError, match="holds no critic"):
+        make_trainer(small, f"{flags} {saved}")
+    roles.write_text(f"megatron:\n- {{role: critic, overrides: {{load: {tmp_path}/critic}}}}")
+    assert rounds_of(small, flags, range(1))[0][0][-1]["rollout/values"] != 0
