@@ -43,13 +43,13 @@ def in_trainer(loop: Loop, work: Callable[[Any], Any]) -> Any:
 
 def make_room_for_a_step(actor: Any) -> None:
     """The traffic inside a training phase: the reference comes and goes, and then the gradients do."""
-    trainer = actor.trainer
-    if trainer.reference:
-        with trainer.reference.in_place_of(trainer.model.weights, trainer.policy.flats[0].param_data.device):
+    learner = actor.trainer.actor
+    for frozen in actor.trainer.frozen.values():
+        with frozen.in_place_of(learner.model.weights, learner.policy.flats[0].param_data.device):
             pass
-    trainer.gradients.enter()
-    trainer.policy.zero_grad_buffer()
-    trainer.gradients.leave()
+    learner.gradients.enter()
+    learner.policy.zero_grad_buffer()
+    learner.gradients.leave()
 
 
 def handover(loop: Loop, version: int) -> dict[str, float]:
@@ -69,10 +69,10 @@ def handover(loop: Loop, version: int) -> dict[str, float]:
 
 
 def streamed_steps(actor: Any) -> list[float]:
-    trainer = actor.trainer
-    trainer.gradients.enter()
-    trainer.policy.flats[0].grad_data.fill_(1e-6)
-    return [seconds(trainer.optimizer.step) for _ in range(3)]
+    learner = actor.trainer.actor
+    learner.gradients.enter()
+    learner.policy.flats[0].grad_data.fill_(1e-6)
+    return [seconds(learner.optimizer.step) for _ in range(3)]
 
 
 def steps_on_the_cpu(actor: Any) -> list[float]:
@@ -82,7 +82,7 @@ def steps_on_the_cpu(actor: Any) -> list[float]:
     """
     import torch
 
-    adam = actor.trainer.optimizer.adam
+    adam = actor.trainer.actor.optimizer.adam
     longest, pin = max(len(piece.grad) for piece in adam.pieces), torch.cuda.is_available()
     master, grad = (torch.zeros(longest, pin_memory=pin) for _ in range(2))
     options = {"lr": 1e-6, "beta1": 0.9, "beta2": 0.98, "weight_decay": 0.1, "eps": 1e-8}
@@ -95,7 +95,7 @@ def steps_on_the_cpu(actor: Any) -> list[float]:
             piece.values.copy_(master[:size], non_blocking=True)
 
     times = [seconds(step)]
-    actor.trainer.gradients.leave()
+    actor.trainer.actor.gradients.leave()
     return times
 
 
@@ -134,12 +134,12 @@ def measure(loop: Loop) -> int:
     loop.job.release_engines()
     loop.job.wake_trainers()
     show("ours: optimizer step", in_trainer(loop, streamed_steps))
-    if in_trainer(loop, lambda actor: actor.trainer.optimizer.adam.adam_state.on_host):
+    if in_trainer(loop, lambda actor: actor.trainer.actor.optimizer.adam.adam_state.on_host):
         show("usual: optimizer step on the CPU", in_trainer(loop, steps_on_the_cpu))
-    in_trainer(loop, lambda actor: actor.trainer.gradients.leave())
+    in_trainer(loop, lambda actor: actor.trainer.actor.gradients.leave())
     loop.job.resume_engine_weights()
     show("usual: sync in fresh buckets", in_trainer(loop, stock_syncs))
-    return in_trainer(loop, lambda actor: actor.trainer.policy.flats[0].param_data.nbytes)
+    return in_trainer(loop, lambda actor: actor.trainer.actor.policy.flats[0].param_data.nbytes)
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ Only the rollout that train_async.py prefetches spans phases.
 from collections.abc import Callable
 from typing import TypeVar
 
-from slime.config import Config
+from slime.config.cadence import Cadence
 from slime.core.errors import RunError, UsageError
 from slime.ray.job import Job
 from slime.ray.recovery import Recovery
@@ -18,8 +18,10 @@ T = TypeVar("T")
 
 
 class Loop:
-    def __init__(self, job: Job, supervisor: Supervisor, rounds: range, config: Config) -> None:
-        self.job, self.supervisor, self._rounds, self._config = job, supervisor, rounds, config
+    def __init__(self, job: Job, supervisor: Supervisor, cadence: Cadence) -> None:
+        config, rounds = cadence.config, cadence.rounds
+        self.job, self.supervisor, self._cadence, self._rounds, self._config = job, supervisor, cadence, rounds, config
+        self._trains = not config.rollout.debug_rollout_only
         self._phase = supervisor.phase
         self._saves = Saves(job, config.checkpoint, rounds)
         self._recovery = Recovery(job, supervisor, config.faults)
@@ -29,7 +31,7 @@ class Loop:
         try:
             self.start()
             for rollout_id in self._rounds:
-                self.run_round(rollout_id)
+                (self.run_round if self._trains else self.run_rollout)(rollout_id)
         except GuardStop as stop:
             rescued = self._saves.rescue()
             raise RunError(f"{stop}\n{rescued}To go on despite a verdict, use --memory-guard warn.") from None
@@ -41,19 +43,22 @@ class Loop:
     def start(self) -> None:
         with self._phase("start"):
             pass
-        with self._phase("release"):
-            self.job.release_engines()
-        with self._phase("load"):
-            self.job.build_trainers(self._rounds.stop)
-            self.job.connect_trainers()
-        self.hand_over_to_engines(self._version)
+        if self._trains:
+            self._step("release", self.job.release_engines)
+            with self._phase("load"):
+                self.job.build_trainers(self._rounds.stop)
+                self.job.connect_trainers()
+            self.hand_over_to_engines(self._version)
+        if self._cadence.evaluates_first:
+            self._evaluate(self._rounds.start - 1)
 
     def run_round(self, rollout_id: int) -> None:
         job, supervisor = self.job, self.supervisor
         prefetches = self._config.is_async and rollout_id + 1 in self._rounds
-        saves = self._saves.is_due(rollout_id)
+        saves, evaluates = self._cadence.saves_after(rollout_id), self._cadence.evaluates_after(rollout_id)
         # A checkpoint holds one set of weights, so the engines of a run that goes on must have those too.
-        syncs = not prefetches or saves or (rollout_id + 1) % self._config.cluster.update_weights_interval == 0
+        syncs = not prefetches or saves or evaluates
+        syncs |= (rollout_id + 1) % self._config.cluster.update_weights_interval == 0
         supervisor.begin_round(rollout_id)
         rollout = self._collect(rollout_id, "generate")
         if prefetches:
@@ -68,11 +73,13 @@ class Loop:
         if saves:
             with self._phase("save"):
                 supervisor.warn(self._saves.save(rollout_id))
-        if syncs:
-            supervisor.end_round(self.hand_over_to_engines(self._version))
-        else:
-            self._step("sleep", job.sleep_trainers)
-            supervisor.end_round(None)
+        checksum = self.hand_over_to_engines(self._version) if syncs else self._step("sleep", job.sleep_trainers)
+        self._end_round(rollout_id, checksum)
+
+    def run_rollout(self, rollout_id: int) -> None:
+        self.supervisor.begin_round(rollout_id)
+        self._collect(rollout_id, "generate")
+        self._end_round(rollout_id, None)
 
     def hand_over_to_engines(self, version: int) -> str | None:
         def hand_over() -> str | None:
@@ -97,7 +104,22 @@ class Loop:
                     self.supervisor.log_rollout(rollout)
             return rollout
 
-        return self._recovery.attempt(collect, before_again=lambda: self.hand_over_to_engines(self._version))
+        return self._with_serving_engines(collect)
+
+    def _end_round(self, rollout_id: int, checksum: str | None) -> None:
+        if self._cadence.evaluates_after(rollout_id):
+            self._evaluate(rollout_id)
+        self.supervisor.end_round(checksum)
+
+    def _evaluate(self, rollout_id: int) -> None:
+        """After that round, which is -1 before the first."""
+        result = self._with_serving_engines(
+            lambda: self._step("evaluate", lambda: self.job.evaluate(max(rollout_id, 0)))
+        )
+        self.supervisor.log_evaluation(result, rollout_id)
+
+    def _with_serving_engines(self, work: Callable[[], T]) -> T:
+        return self._recovery.attempt(work, before_again=lambda: self.hand_over_to_engines(self._version))
 
     def _step(self, phase: str, work: Callable[[], T]) -> T:
         with self._phase(phase):

@@ -1,4 +1,4 @@
-"""Trains a model with GRPO."""
+"""Trains a model."""
 
 import contextlib
 import json
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from slime.backends.router_options import check_router, check_router_is_installed
 from slime.backends.sglang_utils.options import check_option_names, check_sglang
 from slime.config import Config, parse_config
+from slime.config.cadence import Cadence
 from slime.config.help import help_text, wants_help
 from slime.config.rules import check_trainable
 from slime.core.errors import UsageError
@@ -20,6 +21,7 @@ from slime.memory.plan_text import plan_json, plan_table, plan_verdict
 from slime.memory.workload import Workload
 from slime.models.sources import ModelSources, find_sources
 from slime.observability.run_folder import RunFolder
+from slime.observability.sinks import check_sinks
 from slime.observability.terminal import Terminal
 from slime.rollout.checks import check_rollout
 
@@ -50,31 +52,36 @@ def started(config: Config) -> Iterator["Loop | None"]:
     # The prompts are measured later, by an actor. A job that does not fit with the shortest cannot fit at all.
     workload = Workload(config, sources.shape, sources.draft, prompt_tokens=1)
     plan = _fitting(make_plan(workload, find_limits(config, for_this_machine=True)))
-    folder = RunFolder(config.run.run_dir)
-    folder.write("config.json", config.shown())
 
     from slime.loop import Loop
     from slime.ray.cluster import connected_cluster
     from slime.ray.job import Job
     from slime.ray.supervisor import Supervisor
 
-    with Terminal() as terminal, connected_cluster(_store_bytes(plan)), Job(config, sources, folder.logs) as job:
+    with (
+        RunFolder(config) as folder,
+        Terminal() as terminal,
+        connected_cluster(_store_bytes(plan)),
+        Job(config, sources, folder.logs) as job,
+    ):
         terminal.notices([*config.notices, *_interval_notices(config)])
         terminal.say(f"Metrics and logs go to {folder.path}")
         prompts = job.load_prompts()
-        rounds = range(sources.first_round, _round_count(config, prompts.count))
-        if sources.first_round:
+        cadence = Cadence(config, sources.first_round, prompts.count)
+        rounds = cadence.rounds
+        if sources.first_round and config.rollout.num_rollout != 0:
             left = f"{len(rounds)} rounds are left" if rounds else "none is left. Raise --num-rollout to train on"
-            terminal.say(f"{config.checkpoint.load} holds round {sources.first_round - 1}; {left}.")
-        if not rounds:
+            terminal.say(f"The run goes on after round {sources.first_round - 1}; {left}.")
+        if not (rounds or cadence.evaluates_first):
             yield None
             return
         prompt_tokens = prompts.longest or config.data.rollout_max_prompt_len or 1  # a replay has no prompts
-        plan = _fitting(make_plan(replace(workload, prompt_tokens=prompt_tokens), plan.limits))
+        workload = replace(workload, prompt_tokens=prompt_tokens, eval_sample_tokens=prompts.longest_eval_sample)
+        plan = _fitting(make_plan(workload, plan.limits))
         folder.write("plan.json", plan_json(plan))
         terminal.say(plan_verdict(plan))
         terminal.notices(job.start(plan))
-        yield Loop(job, Supervisor(job, plan, rounds, folder, terminal), rounds, config)
+        yield Loop(job, Supervisor(job, plan, rounds, folder, terminal), cadence)
 
 
 def _checked_sources(config: Config) -> ModelSources:
@@ -83,6 +90,7 @@ def _checked_sources(config: Config) -> ModelSources:
 
     check_trainable(config)
     check_rollout(config)
+    check_sinks(config.logging)
     check_router_is_installed(config)
     check_transport(config.cluster.rollout_data_transport)
     for path in filter(None, config.trainer_plugins.model_dump().values()):
@@ -105,11 +113,6 @@ def _fitting(plan: Plan) -> Plan:
     if not plan.fits:
         raise UsageError(f"The job does not fit.\n\n{plan_table(plan)}\n\n{plan_verdict(plan)}")
     return plan
-
-
-def _round_count(config: Config, prompt_count: int) -> int:
-    rollout = config.rollout
-    return rollout.num_rollout or max(1, prompt_count // rollout.rollout_batch_size) * (rollout.num_epoch or 1)
 
 
 def _store_bytes(plan: Plan) -> int:

@@ -132,7 +132,8 @@ def _cluster_values(config: Config, gpu_count: int) -> dict[str, Any]:
         "num_gpus_per_node": cluster.num_gpus_per_node or (max(gpu_count, per_node, width) if gpu_count else spread),
         "rollout_num_gpus": engines,
         "offload_train": offload if cluster.offload_train is None else cluster.offload_train,
-        "offload_rollout": offload if cluster.offload_rollout is None else cluster.offload_rollout,
+        "offload_rollout": not config.rollout.debug_rollout_only
+        and (offload if cluster.offload_rollout is None else cluster.offload_rollout),
     }
 
 

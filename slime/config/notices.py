@@ -39,6 +39,7 @@ def _unread(config: Config) -> Iterator[str]:
         (not config.eval.eval_interval or config.rollout.debug_train_only, EvalConfig.model_fields),
         (not config.logging.use_wandb, [name for name in LoggingConfig.model_fields if name.startswith("wandb")]),
         (not config.logging.use_tensorboard, ["tb_project_name", "tb_experiment_name"]),
+        (config.rollout.debug_rollout_only, ["save", "load", "ref_load", "offload_rollout"]),
         (not algorithm.has_critic, ["lambd", "value_clip", "num_critic_only_steps"]),
         (algorithm.advantage_estimator not in ("ppo", "reinforce_plus_plus"), ["gamma"]),
         (algorithm.advantage_estimator == "cispo", ["eps_clip_c"]),

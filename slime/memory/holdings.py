@@ -39,7 +39,7 @@ def holdings(workload: Workload, placement: Placement, kv_tokens: int) -> list[H
     tokens = workload.config.rollout.samples_per_round * workload.sample_tokens * (1 + workload.config.is_async)
     batch_bytes = tokens * workload.host_token_bytes
     return [
-        *_trainer(workload, placement),
+        *(() if workload.config.rollout.debug_rollout_only else _trainer(workload, placement)),
         *(_engine(workload, kv_tokens) if workload.config.cluster.rollout_num_gpus else ()),
         Holding("rollout manager", "samples", HOST, batch_bytes),
         Holding("rollout manager", "process, and Ray's", HOST, int(_PROCESS_BYTES[workload.config.device]["others"])),

@@ -45,6 +45,7 @@ class Plan:
         config = self.workload.config
         absent = ["reference"] * (not config.algorithm.frozen_models)
         absent += ["generate", "sync"] * (not config.cluster.rollout_num_gpus)
+        absent += ["reference", "train", "sync"] * config.rollout.debug_rollout_only
         return [phase for phase in PHASES if phase not in absent]
 
     @property
@@ -114,7 +115,7 @@ def _with_kv_cache(workload: Workload, limits: Limits, placement: Placement) -> 
 
     if not workload.config.cluster.rollout_num_gpus:
         return plan(0)
-    least = workload.sample_tokens + spare_tokens(workload.config)
+    least = max(workload.sample_tokens, workload.eval_sample_tokens) + spare_tokens(workload.config)
     if (asked := _asked_kv_tokens(workload, limits, least)) is not None:
         return plan(asked)
     one = plan(1)

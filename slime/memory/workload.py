@@ -14,6 +14,7 @@ class Workload:
     shape: ModelShape
     draft: DraftShape | None
     prompt_tokens: int  # of the longest prompt
+    eval_sample_tokens: int = 0  # of the longest sample of an evaluation
 
     @property
     def on_gpu(self) -> bool:

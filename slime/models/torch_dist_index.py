@@ -84,7 +84,9 @@ class TorchDistIndex:
         for key, weight in weights.items():
             needed = weight.stored_shape
             found = stored = self.tensor(key).shape
-            if weight.layer is None and len(needed) == len(stored) == 2 and needed[0] > 1:  # padded for the writer's layout
+            if (
+                weight.layer is None and len(needed) == len(stored) == 2 and needed[0] > 1
+            ):  # padded for the writer's layout
                 needed, found = (shape.vocab_size, needed[1]), (min(stored[0], shape.vocab_size), stored[1])
             if found != needed:
                 raise UsageError(

@@ -1,5 +1,6 @@
 """The files that a run leaves behind. A run that reuses a folder appends to them."""
 
+import contextlib
 import json
 import os
 import sys
@@ -8,13 +9,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from slime.config import Config
 from slime.core.errors import UsageError
+from slime.observability.sinks import MetricSinks
 
 FORMAT_VERSION = 1
 
 
-class RunFolder:
-    def __init__(self, name: str | None) -> None:
+class RunFolder(contextlib.AbstractContextManager["RunFolder"]):
+    def __init__(self, config: Config) -> None:
+        name = config.run.run_dir
         self.path = Path(name or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}").expanduser().absolute()
         self.logs = self.path / "logs"
         if (self.path / "config.json").is_file() and not self.logs.is_dir():
@@ -23,6 +27,15 @@ class RunFolder:
             self.logs.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UsageError(f"Cannot use {self.path} as --run-dir: {error.strerror}. Name another folder.") from None
+        self.write("config.json", config.shown())
+        self._sinks = MetricSinks(config.logging, config.shown(), self.path)
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        self._sinks.close(failed=error_type is not None)
+
+    def log_metrics(self, record: Mapping[str, Any]) -> None:
+        self.append("metrics.jsonl", record)
+        self._sinks.log(record)
 
     def write(self, name: str, content: Mapping[str, Any]) -> None:
         (self.path / name).write_text(json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2) + "\n")

@@ -13,9 +13,10 @@ _FIGURES = (
     ("length", "rollout/response_lengths", "6.1f"),
     ("accept", "rollout/spec_accept_length", ".2f"),
     ("loss", "train/loss", "+.4f"),
+    ("value loss", "train/critic-value_loss", ".4f"),
     ("gap", "train/train_rollout_logprob_abs_diff", ".1e"),
 )
-_SECONDS = {"generate": "rollout", "train": "actor_train", "swap": "handover", "save": "save_model"}
+_SECONDS = {"generate": "rollout", "train": "train", "swap": "handover", "save": "save_model"}
 
 
 class Terminal:
@@ -72,6 +73,11 @@ class Terminal:
             if metrics.get(key)
         ]
         self.say(" | ".join(" ".join(part) for part in ([f"round {rollout_id:>3}"], figures, seconds, peaks) if part))
+
+    def show_evaluation(self, rounds_trained: int, metrics: Mapping[str, float]) -> None:
+        shown = {key.removeprefix("eval/"): value for key, value in metrics.items() if key.count("/") == 1}
+        figures = [f"{name} {value:.3f}" for name, value in shown.items() if not name.endswith("truncated_ratio")]
+        self.say(f"eval after {rounds_trained} rounds | {' '.join(figures)}", "bold")
 
     def show_samples(self, title: str, samples: Sequence[tuple[str, str, float]]) -> None:
         """Each is a prompt, a response and a reward."""

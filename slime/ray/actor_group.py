@@ -73,7 +73,7 @@ class TrainerGroup(ActorGroup):
         self._per_node, self._host = cluster.actor_num_gpus_per_node, hosts.host(0)
         self.places: dict[str, tuple[int, str | None]] = {}  # node and card
         actors, options = {}, actor_options(cluster.rollout_data_transport)
-        for rank in range(cluster.trainer_count):
+        for rank in range(0 if config.rollout.debug_rollout_only else cluster.trainer_count):
             (node, slot), name = divmod(rank, self._per_node), f"trainer-{rank}"
             gpu, env = hosts.gpu(node, slot), _TRAINER_ENVIRONMENT | hosts.environment(node, name, self._per_node)
             self.places[name] = node, gpu
@@ -82,6 +82,7 @@ class TrainerGroup(ActorGroup):
         super().__init__(actors, nodes.workplace.logs)
 
     def prepare(self, plan: Plan) -> None:
-        names = list(self.actors)
+        if not (names := list(self.actors)):
+            return
         [port] = self.wait({names[0]: self.actors[names[0]].open_store.remote(self._host)})
         self.call("prepare", self._host, port, plan.placement, plan.allocator_limit)

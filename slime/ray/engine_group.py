@@ -77,5 +77,6 @@ def _spec(plan: Plan, sources: ModelSources) -> EngineSpec:
         speculation=speculation,
         tp_size=config.cluster.rollout_num_gpus_per_engine,
         returns_routed_experts=config.training.use_rollout_routing_replay,
-        sglang_options=config.sglang_options,
+        # Without trainers, no sync brings the weights.
+        sglang_options=({"load_format": ["auto"]} if config.rollout.debug_rollout_only else {}) | config.sglang_options,
     )

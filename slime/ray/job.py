@@ -20,12 +20,20 @@ from slime.ray import rollout
 from slime.ray.actor_group import NodeGroup, TrainerGroup
 from slime.ray.engine_group import EngineGroup
 from slime.ray.placement_group import Nodes
-from slime.ray.rollout import Prompts, Rollout
+from slime.ray.rollout import Evaluation, Prompts, Rollout
 from slime.ray.rollout_client import RolloutClient
 from slime.ray.sync import WeightSync
 
 _CLOSING_SECONDS = 10
-_ENGINES_AT_REST = ("start", "generate", "prefetch", "resume_weights", "sync", "resume_cache")  # and with weights
+_ENGINES_AT_REST = (
+    "start",
+    "generate",
+    "prefetch",
+    "evaluate",
+    "resume_weights",
+    "sync",
+    "resume_cache",
+)  # and with weights
 
 
 class Job(contextlib.AbstractContextManager["Job"]):
@@ -49,6 +57,7 @@ class Job(contextlib.AbstractContextManager["Job"]):
         loading = self._rollouts.begin("load_prompts")
         self.nodes = NodeGroup(self._config, self._reserved)
         self.trainers = TrainerGroup(self._config, self._sources, self._reserved, self.nodes)
+        self._sync = WeightSync(self._config, self.trainers, self.nodes)
         self._rollouts.call("open_router", self.nodes.host(0))
         return self._rollouts.wait(loading)[0]
 
@@ -62,15 +71,14 @@ class Job(contextlib.AbstractContextManager["Job"]):
 
     def build_trainers(self, rounds: int) -> None:
         self.trainers.call("build", rounds)
-        self._sync = WeightSync(self._config, self.trainers, self.nodes)
 
     def connect_trainers(self) -> None:
         """They must be awake."""
-        self._sync.connect(self.engines.addresses())
+        self._sync.connect(self.engines.addresses() if self.trainers.actors else [])
 
     def begin_rollout(self, rollout_id: int) -> None:
         self.engines.call("set_serving", True)
-        self._rollouts.start(rollout_id)
+        self._rollouts.start("generate", rollout_id)
 
     def collect_rollout(self, rollout_id: int) -> Rollout:
         """Begins it, unless it is under way or done."""
@@ -81,6 +89,13 @@ class Job(contextlib.AbstractContextManager["Job"]):
             self.engines.call("set_serving", False)
         return self._collected[1]
 
+    def evaluate(self, rollout_id: int) -> Evaluation:
+        self.engines.call("set_serving", True)
+        self._rollouts.start("evaluate", rollout_id)
+        evaluation = self._rollouts.finish(self._check_processes)
+        self.engines.call("set_serving", False)
+        return evaluation
+
     def release_engines(self) -> None:
         self.engines.call("release")
 
@@ -88,7 +103,7 @@ class Job(contextlib.AbstractContextManager["Job"]):
         self.trainers.call("wake")
 
     def train(self, rollout_id: int, batch: Rollout) -> tuple[list[dict[str, float]], float]:
-        """Returns the metrics of each step, and the longest that a trainer took to receive its shard."""
+        """Returns the records of metrics, and the longest that a trainer took to receive its shard."""
         tickets = [batch.tickets[data_rank(self._config, rank)] for rank in range(len(self.trainers.actors))]
         results = self.trainers.call_each("train", [(rollout_id, ticket) for ticket in tickets])
         return results[0][0], max(seconds for _, seconds in results)

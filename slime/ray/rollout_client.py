@@ -1,4 +1,4 @@
-"""The driver's end of the rollout manager. One rollout at a time is under way."""
+"""The driver's end of the rollout manager. One rollout or evaluation at a time is under way."""
 
 import time
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from slime.memory.readings import SelfReport
 from slime.models.sources import ModelSources
 from slime.ray.actor_group import ActorGroup
 from slime.ray.placement_group import Nodes, sees_only
-from slime.ray.rollout import NAME, Rollout, RolloutManager
+from slime.ray.rollout import NAME, RolloutManager
 from slime.transport import actor_options
 
 _CHECK_SECONDS = 1
@@ -32,10 +32,10 @@ class RolloutClient(ActorGroup):
     def is_busy(self) -> bool:
         return bool(self._pending)
 
-    def start(self, rollout_id: int) -> None:
-        self._pending = self.begin("generate", rollout_id)
+    def start(self, method: str, rollout_id: int) -> None:
+        self._pending = self.begin(method, rollout_id)
 
-    def finish(self, check_others: Callable[[], None]) -> Rollout:
+    def finish(self, check_others: Callable[[], None]) -> Any:
         """`check_others` raises if the wait has become pointless."""
         while not self._is_done(_CHECK_SECONDS):
             check_others()

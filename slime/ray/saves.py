@@ -14,10 +14,6 @@ class Saves:
         self.unsaved_round: int | None = None
         self._in_background: int | None = None
 
-    def is_due(self, rollout_id: int) -> bool:
-        interval = self._checkpoint.save_interval or self._rounds.stop
-        return bool(self._checkpoint.save) and (rollout_id == self._rounds[-1] or (rollout_id + 1) % interval == 0)
-
     def save(self, rollout_id: int) -> list[str]:
         """Returns warnings."""
         wait = not self._checkpoint.async_save or rollout_id == self._rounds[-1]

@@ -14,13 +14,13 @@ from slime.memory.readings import FORMAT_VERSION, START, Reading, Verdict
 from slime.observability.run_folder import RunFolder
 from slime.observability.terminal import Terminal
 from slime.ray.job import Job
-from slime.ray.rollout import Rollout
+from slime.ray.rollout import Evaluation, Rollout
 
 # THUDM/slime's names, where it has the phase.
 _METRIC_NAMES = {
     "generate": "rollout",
     "wake": "wake_up",
-    "train": "actor_train",
+    "evaluate": "eval",
     "save": "save_model",
     "sync": "update_weights",
 }
@@ -83,11 +83,17 @@ class Supervisor:
             self._terminal.show_samples(f"Answers in round {self.round}:", rollout.examples)
         self._judge(self._guard.note_batch(rollout.tokens, rollout.metrics.get("rollout/spec_accept_length")))
 
-    def log_training(self, steps: list[dict[str, float]], receive_seconds: float) -> None:
-        for step in steps:
-            self._folder.append("metrics.jsonl", step)
-        self._metrics |= {key: fmean(step[key] for step in steps if key in step) for key in steps[0]}
+    def log_training(self, records: list[dict[str, float]], receive_seconds: float) -> None:
+        for record in records:
+            self._folder.log_metrics(record)
+        keys = {key for record in records for key in record}
+        self._metrics |= {key: fmean(record[key] for record in records if key in record) for key in keys}
         self.seconds["transport_receive"] = receive_seconds
+
+    def log_evaluation(self, evaluation: Evaluation, rollout_id: int) -> None:
+        self._folder.log_metrics(evaluation.metrics | {"eval/step": max(rollout_id, 0)})
+        self._terminal.warnings(evaluation.warnings)
+        self._terminal.show_evaluation(rollout_id + 1, evaluation.metrics)
 
     def end_round(self, checksum: str | None) -> None:
         seconds = self.seconds | {
@@ -97,7 +103,9 @@ class Supervisor:
         if self._is_async and self._rollout:  # the loop only waits for what is left of a rollout
             waited = seconds["generate"] + seconds.pop("prefetch", 0)
             seconds |= {"generate": self._rollout.seconds, "rollout_wait": waited}
+        seconds["train_wait"] = seconds["step"] - seconds.get("train", 0)
         record: dict = {f"perf/{_METRIC_NAMES.get(name, name)}_time": value for name, value in seconds.items()}
+        record["perf/wait_time_ratio"] = seconds["train_wait"] / seconds["step"]
         if self._tolerates_faults:
             record["faults/engine_restarts"] = self._restarts
         if self._readings:
@@ -109,7 +117,7 @@ class Supervisor:
             self._judge(self._guard.end_round())
 
     def _log(self, record: dict) -> None:
-        self._folder.append("metrics.jsonl", record)
+        self._folder.log_metrics(record)
         self._metrics |= record
 
     def _judge(self, verdicts: list[Verdict]) -> None:

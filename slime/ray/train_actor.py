@@ -100,7 +100,7 @@ class TrainRayActor:
         return attempt(self._broadcaster.send)
 
     def train(self, rollout_id: int, ticket: Ticket) -> tuple[list[dict[str, float]], float]:
-        """Returns the metrics of each step, and the seconds that the batch took to arrive."""
+        """Returns the records of metrics, and the seconds that the batch took to arrive."""
         import torch
 
         started = time.perf_counter()
@@ -128,7 +128,7 @@ class TrainRayActor:
         self.trainer.save(rollout_id, wait)
 
     def finish_saving(self) -> None:
-        self.trainer.checkpoints.finish()
+        self.trainer.actor.checkpoints.finish()
 
     def report(self) -> SelfReport:
         import torch
@@ -144,5 +144,5 @@ class TrainRayActor:
             reserved=torch.cuda.memory_reserved() + staged if on_card else 0,
             movable_host=self._receiver.held_bytes + movable * (not on_card),
             movable_card=self._receiver.held_device_bytes + movable * on_card,
-            borrowed_host=self.trainer.reference.borrowed_bytes if self.trainer.reference else 0,
+            borrowed_host=self.trainer.borrowed_host_bytes,
         )

@@ -54,13 +54,13 @@ def contents(folder):
 
 def resume(trainer, config):
     """As a new trainer would, without the cost of making one."""
-    sources, adam = find_sources(config), trainer.optimizer.adam
-    tensors = {weight: parameter.data for weight, parameter in trainer.model.weights.items()}
+    sources, adam = find_sources(config), trainer.actor.optimizer.adam
+    tensors = {weight: parameter.data for weight, parameter in trainer.actor.model.weights.items()}
     for tensor in *tensors.values(), *adam.adam_state.flat.values():
         tensor.zero_()
     load_weights(sources.policy, sources.shape, tensors)
-    trainer.checkpoints._sources = sources
-    trainer.checkpoints.restore()
+    trainer.actor.checkpoints._sources = sources
+    trainer.actor.checkpoints.restore()
 
 
 def killed_saves(model, folder, can_swap):

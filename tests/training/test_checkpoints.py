@@ -50,8 +50,8 @@ def megatron_on_the_cpu(monkeypatch):
 def test_megatron_loads_a_conversion(converted, tiny_model, megatron_on_the_cpu):
     trainer, _ = make_trainer(tiny_model)
     expected = weights_of(trainer)
-    trainer.policy.flats[0].param_data.zero_()
-    dist_checkpointing.load(trainer.model.sharded_state_dict(), converted / "release")  # in place
+    trainer.actor.policy.flats[0].param_data.zero_()
+    dist_checkpointing.load(trainer.actor.model.sharded_state_dict(), converted / "release")  # in place
     torch.testing.assert_close(weights_of(trainer), expected, atol=0, rtol=0)
     assert (converted / "latest_checkpointed_iteration.txt").read_text() == "release"
     stored = dist_checkpointing.load_tensors_metadata(str(converted / "release"))
@@ -61,7 +61,7 @@ def test_megatron_loads_a_conversion(converted, tiny_model, megatron_on_the_cpu)
 def test_we_load_what_megatron_saves(tiny_model, tmp_path, megatron_on_the_cpu):
     trainer, config = make_trainer(tiny_model)
     trainer.train(0, shard_of(make_samples(0), config))
-    dist_checkpointing.save(trainer.model.sharded_state_dict(), str(tmp_path))
+    dist_checkpointing.save(trainer.actor.model.sharded_state_dict(), str(tmp_path))
     loaded, _ = make_trainer(tiny_model, f"--ref-load {tmp_path}")
     torch.testing.assert_close(weights_of(loaded), weights_of(trainer), atol=0, rtol=0)
 
@@ -158,7 +158,7 @@ def test_a_resumed_trainer_takes_the_same_next_step(dtype, tiny_model, tmp_path)
     trainer.save(0)
     resumed, _ = make_trainer(tiny_model, flags)
     shard = shard_of(make_samples(1), config)
-    assert resumed.train(1, shard) == trainer.train(1, shard)
+    assert resumed.train(1, shard)[0] == trainer.train(1, shard)[0]
     torch.testing.assert_close(weights_of(resumed), weights_of(trainer), atol=0, rtol=0)
 
 
@@ -169,7 +169,7 @@ def test_a_save_is_never_replaced_or_half_resumed_in_silence(tiny_model, tmp_pat
         make_trainer(tiny_model, f"--save {tmp_path}")
     with pytest.raises(UsageError, match="--no-load-optim"):
         make_trainer(tiny_model, f"--load {tmp_path}")
-    assert make_trainer(tiny_model, f"--load {tmp_path} --no-load-optim")[0].optimizer.adam.steps == 0
+    assert make_trainer(tiny_model, f"--load {tmp_path} --no-load-optim")[0].actor.optimizer.adam.steps == 0
 
 
 @pytest.mark.parametrize("name", [".metadata", "__0_0.distcp"])
@@ -189,7 +189,9 @@ def trained(model, flags, rounds=1, placement=None):
 
 
 def state_of(trainer):
-    return weights_of(trainer), {kind: flat.clone() for kind, flat in trainer.optimizer.adam.adam_state.flat.items()}
+    return weights_of(trainer), {
+        kind: flat.clone() for kind, flat in trainer.actor.optimizer.adam.adam_state.flat.items()
+    }
 
 
 def test_the_moments_may_change_their_dtype(tiny_model, tmp_path):
@@ -215,7 +217,7 @@ def draws_after_a_save_and_a_resume(model, folder):
         draws()
     trainer.save(0, wait=False)
     expected = draws(), draws()
-    trainer.checkpoints.finish()
+    trainer.actor.checkpoints.finish()
     make_trainer(model, f"--load {folder}")
     assert (draws(), draws()) == expected
     trainer.save(1)
@@ -262,16 +264,16 @@ def test_a_background_save_holds_the_state_at_its_start(placement, tiny_model, t
         tiny_model, f"--bf16 --save {tmp_path} --save-hf {tmp_path}/hf --async-save", 1, placement
     )
     expected, about_to_step = state_of(trainer), threading.Event()
-    write_files, finish = checkpoint.write_files, trainer.checkpoints.finish
+    write_files, finish = checkpoint.write_files, trainer.actor.checkpoints.finish
     # Nothing is written until the next round can go no further without it.
     monkeypatch.setattr(checkpoint, "write_files", lambda *args: about_to_step.wait(60) and write_files(*args))
     trainer.save(0, wait=False)
-    monkeypatch.setattr(trainer.checkpoints, "finish", lambda: (about_to_step.set(), finish()))
+    monkeypatch.setattr(trainer.actor.checkpoints, "finish", lambda: (about_to_step.set(), finish()))
     trainer.sleep()
     trainer.wake()
     assert latest_iteration(tmp_path) is None
     trainer.train(1, shard_of(make_samples(1), config))
-    trainer.checkpoints.finish()
+    trainer.actor.checkpoints.finish()
     torch.testing.assert_close(state_of(make_trainer(tiny_model, f"--bf16 --load {tmp_path}")[0]), expected, **EXACT)
     torch.testing.assert_close(tensors_in(tmp_path / "hf"), expected[0], check_dtype=False, **EXACT)
 

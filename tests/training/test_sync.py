@@ -68,7 +68,7 @@ def addresses(servers):
 
 def scale(trainer, factor):
     """Changes the weights in the same way in every layout."""
-    for parameter in trainer.model.weights.values():
+    for parameter in trainer.actor.model.weights.values():
         parameter.data.mul_(factor)
 
 
