@@ -122,7 +122,7 @@ def _nccl_groups(workload: Workload) -> int:
     members = [tensors, stages, parallel.context_parallel_size, config.cluster.trainer_count // (tensors * stages)]
     if workload.shape.num_experts:
         cuts = parallel.expert_model_parallel_size * parallel.expert_tensor_parallel_size
-        members += [cuts, config.cluster.trainer_count // (cuts * stages)]
+        members += [cuts, config.cluster.trainer_count // (cuts * stages), cuts * stages]
     syncs = config.cluster.rollout_num_gpus > 0 and (tensors * stages > 1 or not config.cluster.colocate)
     return sum(count > 1 for count in members) + syncs
 

@@ -1,7 +1,6 @@
 """Whole runs over NCCL, with real SGLang. One card stands in for two, which is good for correctness alone."""
 
 import os
-from pathlib import Path
 
 from slime.models.random_checkpoint import make_random_checkpoint
 from tests.runs import TASK, Run, run_script
@@ -9,7 +8,7 @@ from tests.runs import TASK, Run, run_script
 GAP = "train/train_rollout_logprob_abs_diff"
 ROUNDS = 4
 JOB = f"""{TASK} --num-rollout {ROUNDS} --rollout-batch-size 2 --n-samples-per-prompt 8 --rollout-max-response-len 16
-    --use-dynamic-batch-size --max-tokens-per-gpu 1024 --use-kl-loss --rollout-num-gpus 1"""
+    --use-dynamic-batch-size --max-tokens-per-gpu 1024 --use-kl-loss --rollout-num-gpus 1 --check-weight-update-equal"""
 TWO_COLOCATED = "--colocate --actor-num-gpus-per-node 2"
 
 
@@ -17,9 +16,7 @@ def run_on_one_card(script, folder, flags, **settings):
     make_random_checkpoint("qwen3-0.6B", folder / "hf", num_hidden_layers=4, **settings)
     card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     flags = f"{JOB} --hf-checkpoint {folder}/hf --run-dir {folder} {flags} {os.environ.get('SLIME_TEST_FLAGS', '')}"
-    done = run_script(
-        script, flags, CUDA_VISIBLE_DEVICES=f"{card},{card}", PYTHONPATH=str(Path(__file__).with_name("one_card"))
-    )
+    done = run_script(script, flags, CUDA_VISIBLE_DEVICES=f"{card},{card}", NCCL_IB_DISABLE="1")
     run = Run(folder, done.returncode, done.stdout + done.stderr)
     print(run.output)
     assert run.code == 0

@@ -32,15 +32,6 @@ def converted(tiny_model, tmp_path_factory):
     return to_torch_dist(tiny_model, tmp_path_factory.mktemp("converted"))
 
 
-@pytest.fixture(autouse=True)
-def no_leftover_groups():
-    """Each trainer leaves fifty threads of gloo behind, and they poll."""
-    yield
-    for group in [*dist.distributed_c10d._world.pg_map]:
-        if group is not dist.group.WORLD:
-            dist.destroy_process_group(group)
-
-
 @pytest.fixture
 def megatron_on_the_cpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)

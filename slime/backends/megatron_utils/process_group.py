@@ -32,10 +32,13 @@ def join(store: dist.Store, rank: int, trainers: int, device: torch.device, time
     dist.init_process_group(backend, store=store, rank=rank, world_size=trainers, timeout=timeout)
 
 
-@functools.lru_cache(maxsize=1)  # a group's threads last as long as its process
+@functools.lru_cache(maxsize=1)
 def form_groups(parallel: ParallelConfig, timeout_minutes: float) -> None:
     """Replaces those of an earlier layout."""
-    parallel_state.destroy_model_parallel()
+    parallel_state.destroy_model_parallel()  # which only forgets them, and leaves their threads running
+    for group in [*dist.distributed_c10d._world.pg_map]:
+        if group is not dist.group.WORLD:
+            dist.destroy_process_group(group)
     sizes = {name: size for name, size in parallel.model_dump().items() if name.endswith("_parallel_size")}
     parallel_state.initialize_model_parallel(
         **sizes, distributed_timeout_minutes=timeout_minutes, create_gloo_process_groups=False

@@ -24,6 +24,7 @@ from slime.core.batch import Batch
 from slime.core.plugins import load_function
 from slime.memory.process import settled_allocator_bytes
 from slime.memory.sizes import Placement
+from slime.models.random_states import seed_generators
 from slime.models.sources import ModelSources
 from slime.models.weight_map import Part, model_weights
 
@@ -46,7 +47,7 @@ class Trainer:
         self._config, self._sources, self._placement, self._device = config, sources, placement, device
         self._shape, self._args, self._plugins = sources.shape, config.flat(), config.trainer_plugins
         form_groups(config.parallel, config.cluster.distributed_timeout_minutes)
-        torch.manual_seed(config.training.seed)
+        seed_generators(config.training.seed, 0)
         if path := self._plugins.custom_megatron_init_path:
             load_function(path)(self._args)
         self.actor = Learner(config, sources, placement, device)
