@@ -63,7 +63,11 @@ class Scorer:
             flat = [sample for trajectory in group for sample in trajectory]
             await score_group(self._args, sorted(flat, key=lambda sample: sample.index or 0))
             scored.set()
-        await scored.wait()
+        try:
+            await scored.wait()
+        except asyncio.CancelledError:  # the group will be generated again, from its start
+            self._waiting.pop(samples[0].group_index, None)
+            raise
 
     def take_failures(self) -> list[str]:
         return take_grader_failures()

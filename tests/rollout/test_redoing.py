@@ -44,6 +44,28 @@ def test_an_interrupted_round_generates_only_the_groups_that_were_not_whole(star
     assert generate(runner, 1)[0].index == 6
 
 
+def test_a_group_that_is_scored_as_one_keeps_nothing_of_the_attempt_that_failed(start, serve, plugins):
+    arrivals, scored = [], []
+
+    async def fail_the_third(body):
+        arrivals.append(body)
+        if len(arrivals) == 3:
+            await asyncio.sleep(0.5)  # the other two wait for it by then
+            return web.Response(status=500)
+
+    async def reward(args, samples):
+        scored.append([sample.index for sample in samples])
+        return [0] * len(samples)
+
+    plugins.reward = reward
+    runner = start([serve(fail_the_third)], "--group-rm --rollout-batch-size 1 --distributed-timeout-minutes 0.3")
+    with pytest.raises(RunError, match="with 500"):
+        generate(runner)
+    runner.connect([serve()])
+    generate(runner)
+    assert scored == [[0, 1, 2]]
+
+
 def test_a_plugin_that_swallows_an_engines_death_does_not_get_its_failures_trained_on(start, serve, plugins):
     async def swallow(args, sample, sampling_params):
         sample.tokens = [1]
