@@ -49,6 +49,15 @@ class Generate(Message):
     return_routed_experts: bool = False
     rid: str | None = None
     stream: Literal[False] = False
+    # sglang-router adds these to every request.
+    model: str | None = None
+    log_metrics: bool = True
+    no_logs: bool = False
+    background: Literal[False] = False
+    return_bytes: Literal[False] = False
+    return_entropy: Literal[False] = False
+    return_hidden_states: Literal[False] = False
+    return_text_in_logprobs: Literal[False] = False
 
 
 class Abort(Message):
