@@ -39,7 +39,7 @@ class EngineProcess:
         environment: Mapping[str, str] | None = None,
     ) -> None:
         self._folder = tempfile.mkdtemp(prefix="slime-", dir="/tmp")  # private, and short enough for a socket
-        port, self._port_holder = _reserve_port(host)
+        port, self._port_holder = reserve_port(host)
         self.address = EngineAddress(
             name, f"http://{host}:{port}", f"{self._folder}/door", secrets.token_hex(16), log_path, spec.tp_size
         )
@@ -107,7 +107,7 @@ class EngineProcess:
         return "\n".join([f"The end of {self.address.log_path}:", *lines])
 
 
-def _reserve_port(host: str) -> tuple[int, socket.socket]:
+def reserve_port(host: str) -> tuple[int, socket.socket]:
     """A server takes many seconds to bind. Linux gives a held port to nobody else, yet lets the server listen on it."""
     holder = socket.socket()
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

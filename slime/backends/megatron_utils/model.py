@@ -85,7 +85,7 @@ class PolicyModel(GPTModel):
         return [tensor_parallel.reduce_from_tensor_model_parallel_region(whole, context) for whole in wholes]
 
     def _outputs(self, hidden: torch.Tensor, targets: torch.Tensor, as_logits: bool) -> Sequence[torch.Tensor]:
-        head = (
+        head: Any = (
             self.shared_embedding_or_output_weight() if self.output_layer.weight is None else self.output_layer.weight
         )
         if self._is_critic:

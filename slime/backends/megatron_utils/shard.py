@@ -41,7 +41,8 @@ def open_shard(batch: Batch, config: Config, shape: ModelShape) -> Batch:
 
 def columns_of(data: Batch, samples: Sequence[int]) -> Batch:
     """Of each column that has an entry per sample, those of `samples`."""
-    count, taken = len(data["tokens"]), {}
+    taken: Batch = {}
+    count = len(data["tokens"])
     for name in data.keys() - _NOT_PER_SAMPLE:
         values = data[name]
         if isinstance(values, list | tuple) and len(values) == count:
