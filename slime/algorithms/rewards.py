@@ -9,22 +9,29 @@ from slime.config.sections import AlgorithmConfig
 _STD_FLOOR = 1e-6
 
 
+def clip_rewards(raw: Sequence[float], algorithm: AlgorithmConfig) -> list[float]:
+    bound = algorithm.reward_clip
+    return [max(-bound, min(reward, bound)) for reward in raw] if bound else list(raw)
+
+
 def normalize_rewards(
     raw: Sequence[float],
     group_ids: Sequence[Hashable],
     algorithm: AlgorithmConfig,
     trajectory_ids: Sequence[Hashable | None] | None = None,
 ) -> list[float]:
-    """Samples that share a trajectory id count once, with their mean reward, and share the result."""
-    if not algorithm.rewards_normalization:
-        return list(raw)
+    """Clips first. Samples that share a trajectory id count once, with their mean reward, and share the result."""
+    raw = clip_rewards(raw, algorithm)
+    if not algorithm.subtracts_group_mean:
+        return raw
+    divides = algorithm.grpo_std_normalization and algorithm.advantage_estimator != "reinforce_plus_plus_baseline"
     normalized = [0.0] * len(raw)
     for trajectories in trajectories_by_group(group_ids, trajectory_ids or [None] * len(raw)):
         scores = trajectory_scores(raw, trajectories)
         if min(scores) == max(scores):
             continue  # a rounded mean over a tiny deviation would be noise, not zero
         mean = statistics.fmean(scores)
-        scale = statistics.stdev(scores) + _STD_FLOOR if algorithm.grpo_std_normalization else 1.0
+        scale = statistics.stdev(scores) + _STD_FLOOR if divides else 1.0
         for positions, score in zip(trajectories, scores, strict=True):
             for position in positions:
                 normalized[position] = (score - mean) / scale

@@ -1,6 +1,5 @@
 """Which prompts come next, and how a resumed run knows."""
 
-import copy
 import random
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, replace
@@ -26,51 +25,43 @@ class Position:
 class PromptCursor:
     def __init__(self, rows: Sequence[PromptRow], data: DataConfig) -> None:
         self._rows, self._data = rows, data
-        self.buffer: list[Any] = []  # as it was loaded
         self.move_to(Position())
 
     @property
     def position(self) -> Position:
         return replace(self._at)
 
-    def take(self, group_size: int) -> tuple[PromptRow, list[Sample]]:
-        """The next prompt, and a fresh sample for each response to it."""
+    def take(self, group_size: int) -> list[Sample]:
+        """A fresh sample for each response to the next prompt."""
         if self._at.sample_offset >= len(self._rows):
             self.move_to(replace(self._at, sample_offset=0, epoch_id=self._at.epoch_id + 1))
         at = self._at
         row = self._rows[self._order[at.sample_offset]]
-        blank = Sample(
-            group_index=at.sample_group_index,
-            prompt=row.prompt,
-            label=row.label,
-            metadata=row.metadata,
-            apply_chat_template_kwargs=self._data.apply_chat_template_kwargs,
-        )
-        # Deep copies: what a plugin writes into one sample must reach neither its group nor the next epoch.
-        group = [copy.deepcopy(replace(blank, index=at.sample_index + offset)) for offset in range(group_size)]
+        indices = range(at.sample_index, at.sample_index + group_size)
+        group = row.blank_group(at.sample_group_index, indices, self._data.apply_chat_template_kwargs)
         at.sample_offset += 1
         at.sample_group_index += 1
         at.sample_index += group_size
-        return row, group
+        return group
 
-    def save(self, folder: str, rollout_id: int, position: Position, buffer: Sequence[Any] = ()) -> None:
-        """`buffer` is plain data on the groups after `position` that are already generated."""
-        facts = {"metadata": {}, "order": self._order_facts(), "buffer": list(buffer)}
-        save_versioned(_path(folder, rollout_id), asdict(position) | facts)
+    def save(self, folder: str, rollout_id: int, position: Position, extras: dict[str, Any]) -> None:
+        """`extras` is plain data that goes with `position`."""
+        save_versioned(_path(folder, rollout_id), extras | asdict(position) | {"order": self._order_facts()})
 
-    def load(self, folder: str, rollout_id: int) -> list[str]:
-        """Returns notices."""
+    def load(self, folder: str, rollout_id: int) -> tuple[dict[str, Any], list[str]]:
+        """Returns what was saved, if it was saved for these prompts; and notices."""
         path = _path(folder, rollout_id)
         if not path.exists():
-            return [f"The data cursor {path} is missing, so the prompts start again from the first."]
+            return {}, [f"The data cursor {path} is missing, so the prompts start again from the first."]
         names = tuple(field.name for field in fields(Position))
         saved = load_versioned(path, "data cursor", names)
         self.move_to(Position(**{name: saved[name] for name in names}))
         now = self._order_facts()
         if (then := saved.get("order", now)) != now:
-            return [f"The data cursor was saved for {then}, but this run has {now}. Prompts may repeat or be missed."]
-        self.buffer = saved.get("buffer", [])
-        return []
+            return {}, [
+                f"The data cursor was saved for {then}, but this run has {now}. Prompts may repeat or be missed."
+            ]
+        return saved, []
 
     def move_to(self, position: Position) -> None:
         self._at = replace(position)

@@ -1,5 +1,6 @@
 """Finds the prompt, label, metadata and tools in each row. Needs no tokenizer."""
 
+import copy
 import reprlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 from slime.config.section import flag_name
 from slime.config.sections import DataConfig
 from slime.core.errors import UsageError
+from slime.core.sample import Sample
 from slime.data.prompt_files import read_rows
 from slime.data.prompt_text import MAX_ROW_CHARACTERS, nested_value, too_large
 
@@ -20,6 +22,12 @@ class PromptRow:
     prompt: str | list[dict[str, Any]]
     label: Any
     metadata: dict[str, Any]  # with the row's tools, if it has any
+
+    def blank_group(self, group_index: int, indices: range, template_options: dict[str, Any]) -> list[Sample]:
+        """Deep copies: what a plugin writes into one sample must reach neither its group nor the next epoch."""
+        shared: dict[str, Any] = {"prompt": self.prompt, "label": self.label, "metadata": self.metadata}
+        shared["apply_chat_template_kwargs"] = template_options
+        return [Sample(group_index, index, **copy.deepcopy(shared)) for index in indices]
 
 
 def read_prompt_rows(data: DataConfig) -> Iterator[PromptRow]:

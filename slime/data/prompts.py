@@ -15,9 +15,9 @@ _ROWS_PER_BATCH = 512
 class PromptSet:
     """Keeps text, not token ids: a Python int for each token of a million prompts would fill the host."""
 
-    def __init__(self, data: DataConfig, model: Path | Any, context_length: int) -> None:
-        """`model` is a model's folder, or its tokenizer."""
-        self._data = data
+    def __init__(self, data: DataConfig, model: Path | Any, context_length: int, limit_name: str = "") -> None:
+        """`model` is a model's folder, or its tokenizer. `limit_name` says what limits the prompts, if no flag does."""
+        self._data, self._limit_name = data, limit_name
         self._tokenizer = load_tokenizer(model, local_files_only=True) if isinstance(model, Path) else model
         self.context_length = min(context_length, data.rollout_max_context_len or context_length)
         self.rows: list[PromptRow] = []
@@ -57,6 +57,7 @@ class PromptSet:
                 else:
                     self._keep(row, length)
         flags = "--rollout-max-prompt-len" + " or --rollout-max-context-len" * bool(self._data.rollout_max_context_len)
+        flags = self._limit_name or flags
         if not self.rows:
             raise UsageError(f"All {len(too_long)} prompts have more than {limit} tokens. Raise {flags}.")
         if too_long:

@@ -1,7 +1,9 @@
 """The actor that turns prompts into one packed batch for each trainer."""
 
+import contextlib
 import os
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -30,7 +32,7 @@ NAME = "rollout-manager"
 class Prompts:
     count: int
     longest: int  # of training and evaluation
-    longest_eval_sample: int = 0  # prompt and response
+    longest_eval_sample: int  # prompt and response
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class RolloutManager:
         self._sender = BatchSender(config.cluster.rollout_data_transport)
         if sources.first_round:
             self._runner.load(sources.first_round - 1)
-        return Prompts(self._runner.prompt_count, self._runner.longest_prompt)
+        return Prompts(self._runner.prompt_count, self._runner.longest_prompt, self._runner.longest_eval_sample)
 
     def open_router(self, host: str) -> None:
         config = self._config
@@ -80,10 +82,9 @@ class RolloutManager:
 
     def connect(self, engines: list[EngineAddress]) -> list[str]:
         """Returns the notices about prompts, rewards and engines."""
-        urls = [engine.url for engine in engines]
         if self._router:
-            self._router.serve(urls)
-        self._runner.connect(urls, self._router.url if self._router else None)
+            self._router.serve([engine.url for engine in engines])
+        self._runner.connect(engines, self._router.url if self._router else None)
         return self._runner.notices
 
     def generate(self, rollout_id: int) -> Rollout:
@@ -92,30 +93,31 @@ class RolloutManager:
         self._sender.release(rollout_id - 1 - self._config.is_async)
         self._sender.release(rollout_id)  # if it was done just as it was interrupted
         arrays: dict[int, SampleArrays] = {}
+        sends = not self._config.rollout.debug_rollout_only
 
         def convert(sample: Sample) -> None:
             arrays[id(sample)] = tensorize(sample)
 
-        try:
-            result = self._runner.generate(rollout_id, on_sample=convert)
-        except RunError:
-            if self._router:
-                self._router.check_alive()  # if it has died, its log says more
-            raise
-        config, samples, started = self._config, result.samples, time.perf_counter()
-        data = build_train_data(samples, [arrays[id(sample)] for sample in samples], result.raw_rewards, result.rewards)
-        shards = split_round(data, config, self._sources.shape.forward_flops)
-        tickets = self._sender.send(rollout_id, shards)
-        shipping = {
-            "perf/transport_bytes": sum(ticket.nbytes for ticket in tickets),
-            "perf/transport_send_time": time.perf_counter() - started,
-        }
-        tokens, seconds = sum(data["total_lengths"]), time.perf_counter() - began
-        return Rollout(tickets, tokens, seconds, result.metrics | shipping, result.warnings, self._examples(result))
+        with self._blaming_the_router():
+            result = self._runner.generate(rollout_id, on_sample=convert if sends else lambda sample: None)
+        samples, started = result.samples, time.perf_counter()
+        tickets, metrics, tokens = [], result.metrics, sum(len(sample.tokens) for sample in samples)
+        if sends:
+            data = result.train_data or build_train_data(
+                samples, [arrays[id(sample)] for sample in samples], result.raw_rewards, result.rewards
+            )
+            tickets = self._sender.send(rollout_id, split_round(data, self._config, self._sources.shape.forward_flops))
+            tokens = sum(map(len, data["tokens"]))
+            metrics = metrics | {
+                "perf/transport_bytes": sum(ticket.nbytes for ticket in tickets),
+                "perf/transport_send_time": time.perf_counter() - started,
+            }
+        return Rollout(tickets, tokens, time.perf_counter() - began, metrics, result.warnings, self._examples(result))
 
     def evaluate(self, rollout_id: int) -> Evaluation:
         """Only while no rollout is under way."""
-        raise RunError("Evaluation is not built. Leave --eval-interval out.")
+        with self._blaming_the_router():
+            return Evaluation(*self._runner.evaluate(rollout_id))
 
     def interrupt(self) -> None:
         self._runner.interrupt()
@@ -126,6 +128,15 @@ class RolloutManager:
     def report(self) -> SelfReport:
         trim_heap()
         return SelfReport(os.getpid(), movable_host=self._sender.held_bytes)
+
+    @contextlib.contextmanager
+    def _blaming_the_router(self) -> Iterator[None]:
+        try:
+            yield
+        except RunError:
+            if self._router:
+                self._router.check_alive()  # if it has died, its log says more
+            raise
 
     def _examples(self, result: "RolloutResult") -> list[tuple[str, str, float]]:
         """Spread over the round, so that they answer different prompts."""

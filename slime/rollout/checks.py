@@ -1,59 +1,172 @@
 """Finds mistakes in prompts, rewards and plugins before any actor starts. Imports neither torch nor transformers."""
 
+import contextlib
 import os
 import time
+from argparse import Namespace
+from collections.abc import Iterator
 from pathlib import Path
 
 from slime.config import Config
+from slime.config.sections import DataConfig, RewardConfig, RolloutPluginConfig
 from slime.core.errors import UsageError
 from slime.data.prompt_rows import PromptRow, read_prompt_rows
-from slime.rollout.hooks import GENERATE_FLAG, REWARD_FLAG, Hook
+from slime.rollout.arguments import section_of
+from slime.rollout.eval_sets import TEACHER_REWARD, EvalSet, eval_sets
+from slime.rollout.hooks import CALLS, EVAL_FLAG, GENERATE_FLAG, REWARD_FLAG, ROLLOUT_FLAG, SOURCE_FLAG, Hook
 from slime.rollout.rm_hub import RM_TYPES, check_reward
+from slime.rollout.sft_rollout import check_conversation
+
+_DEFAULTS = RolloutPluginConfig()
+SFT = "slime.rollout.sft_rollout.generate_rollout"
+FULLY_ASYNC = "slime.rollout.fully_async_rollout.generate_rollout_fully_async"
+GENERATING = (_DEFAULTS.rollout_function_path, FULLY_ASYNC)
+_UNBUFFERED = "slime.rollout.data_source.RolloutDataSource"
+_TEACHER_POST_PROCESS = "slime.rollout.on_policy_distillation.post_process_rewards"
+_SOURCE_METHODS = ("get_samples", "add_samples", "save", "load", "__len__")
+_AFTER_SCORING = ("--custom-reward-post", "--custom-convert", "--custom-rollout-log")
 
 # The runner checks every row again, so a huge file need not be read twice.
 _READING_SECONDS = 2
 
 
 def check_rollout(config: Config) -> None:
-    rollout = config.rollout
-    if rollout.save_debug_rollout_data:
-        _check_writable(dump_path(rollout.save_debug_rollout_data, 0))
-    if rollout.load_debug_rollout_data:
-        _check_dumps(config, rollout.load_debug_rollout_data)
+    args = config.flat()
+    if args.save_debug_rollout_data:
+        _check_writable(dump_path(args.save_debug_rollout_data, 0), "--save-debug-rollout-data")
+    if args.dump_details:
+        _check_writable(Path(args.dump_details).expanduser() / "tokenizer", "--dump-details")
+    if args.reward_clip and args.custom_convert_samples_to_train_data_path:
+        raise UsageError("--custom-convert-samples-to-train-data-path gives the rewards. Leave --reward-clip out.")
+    if args.load_debug_rollout_data:
+        _check_hooks(args, [flag for flag in CALLS if flag.startswith(_AFTER_SCORING)])
+        _check_dumps(config, args.load_debug_rollout_data)
         return
-    _check_reward(config)
-    if rollout.custom_generate_function_path:
-        Hook(GENERATE_FLAG, rollout.custom_generate_function_path)
+    _check_hooks(args, list(CALLS))
+    if args.num_rollout != 0:
+        _check_training(args)
+    if evaluates(args):
+        _check_evaluation(args)
+
+
+def evaluates(args: Namespace) -> bool:
+    return bool(args.eval_interval) and not args.debug_train_only
+
+
+def check_row(row: PromptRow, args: Namespace) -> None:
+    if args.rollout_function_path == SFT:
+        with _about(row.place):
+            check_conversation(row.prompt)
+    elif args.num_rollout != 0:
+        _check_generated_row(row, args, args.rollout_function_path in GENERATING)
+
+
+def check_eval_row(row: PromptRow, chosen: EvalSet) -> None:
+    with _about(f"Evaluation set {chosen.name}"):
+        _check_generated_row(chosen.row(row), chosen.args, is_by_us=True)
+
+
+def dump_path(template: str, rollout_id: int | str) -> Path:
+    return Path(template.replace("{rollout_id}", str(rollout_id))).expanduser()
+
+
+@contextlib.contextmanager
+def _about(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{subject}: {error}") from None
+
+
+def _first_rows(args: Namespace) -> Iterator[PromptRow]:
     deadline = time.monotonic() + _READING_SECONDS
-    for row in read_prompt_rows(config.data):
-        check_row(row, config)
+    for row in read_prompt_rows(section_of(DataConfig, args)):
+        yield row
         if time.monotonic() > deadline:
             break
 
 
-def check_row(row: PromptRow, config: Config) -> None:
-    is_text = isinstance(row.prompt, str) or config.data.apply_chat_template
-    if not is_text and not config.rollout.custom_generate_function_path:
+def _check_generated_row(row: PromptRow, args: Namespace, is_by_us: bool) -> None:
+    is_text = isinstance(row.prompt, str) or args.apply_chat_template
+    if is_by_us and not is_text and not args.custom_generate_function_path:
         raise UsageError(f"{row.place}: the prompt is a list of messages. Add --apply-chat-template.")
-    check_reward(config.reward, row)
+    if not args.custom_rm_path:
+        check_reward(section_of(RewardConfig, args), row)
 
 
-def dump_path(template: str, rollout_id: int) -> Path:
-    return Path(template.replace("{rollout_id}", str(rollout_id))).expanduser()
+def _check_hooks(args: Namespace, flags: list[str]) -> None:
+    for flag in flags:
+        paths = getattr(args, flag[2:].replace("-", "_"))
+        for path in paths if isinstance(paths, list) else filter(None, [paths]):
+            if path in (_DEFAULTS.data_source_path, _UNBUFFERED):  # they import torch
+                continue
+            hook = Hook(flag, path)
+            if flag == SOURCE_FLAG and isinstance(hook.function, type):
+                abstract = getattr(hook.function, "__abstractmethods__", ())
+                if missing := [
+                    name for name in _SOURCE_METHODS if name in abstract or not hasattr(hook.function, name)
+                ]:
+                    raise UsageError(f"{hook.name} lacks {', '.join(missing)}. A data source needs all five methods.")
 
 
-def _check_reward(config: Config) -> None:
-    reward = config.reward
-    if reward.custom_rm_path:
-        Hook(REWARD_FLAG, reward.custom_rm_path)
-    elif reward.rm_type:
-        check_reward(reward)
-    elif not config.rollout.custom_generate_function_path:  # which may set the reward itself
-        raise UsageError(f"No reward is given. {_known_rewards()}")
+def _check_training(args: Namespace) -> None:
+    function, source = args.rollout_function_path, args.data_source_path
+    if function in GENERATING:
+        if args.debug_train_only:
+            raise UsageError(
+                f"--debug-train-only starts no engines, and the rollout needs some. Add {ROLLOUT_FLAG} {SFT} "
+                "for SFT, or --load-debug-rollout-data for a replay."
+            )
+        _check_reward(args)
+        _check_teacher(args)
+    if function == SFT and (args.apply_chat_template or args.n_samples_per_prompt > 1):
+        raise UsageError(
+            "SFT renders each conversation itself, once. Drop --apply-chat-template and --n-samples-per-prompt."
+        )
+    if source == _UNBUFFERED and (args.partial_rollout or args.buffer_filter_path or function == FULLY_ASYNC):
+        raise UsageError(f"{SOURCE_FLAG} {source} has no buffer for a partial rollout. Leave that flag out.")
+    if args.n_samples_per_prompt == 1 and (args.dynamic_sampling_filter_path or "").endswith("_reward_nonzero_std"):
+        raise UsageError("check_reward_nonzero_std drops every group of one response. Raise --n-samples-per-prompt.")
+    if source in (_DEFAULTS.data_source_path, _UNBUFFERED):
+        for row in _first_rows(args):
+            check_row(row, args)
 
 
-def _known_rewards() -> str:
-    return f"Use --rm-type {' or '.join(RM_TYPES)}, or a function of your own with {REWARD_FLAG}."
+def _check_teacher(args: Namespace) -> None:
+    if args.custom_rm_path == TEACHER_REWARD:
+        if not (args.rm_url or "").startswith(("http://", "https://")):
+            raise UsageError("The teacher needs --rm-url, such as http://localhost:30000/generate.")
+        if not args.custom_reward_post_process_path:
+            raise UsageError(
+                f"Nothing reads the teacher's reply. Add --custom-reward-post-process-path {_TEACHER_POST_PROCESS}."
+            )
+    elif args.opd_type == "sglang" and not (args.custom_rm_path or args.custom_generate_function_path):
+        raise UsageError(f"With --opd-type sglang, the reward asks the teacher. Add {REWARD_FLAG} {TEACHER_REWARD}.")
+    if args.custom_reward_post_process_path == _TEACHER_POST_PROCESS and args.opd_type != "sglang":
+        raise UsageError(
+            "The teacher's rewards are all 0, so nothing would be learnt. Add --use-opd --opd-type sglang."
+        )
+
+
+def _check_evaluation(args: Namespace) -> None:
+    sets = eval_sets(args)
+    if args.eval_function_path == SFT:
+        raise UsageError(f"SFT generates nothing to evaluate. Add {EVAL_FLAG} {_DEFAULTS.rollout_function_path}.")
+    for chosen in sets if args.eval_function_path in GENERATING else ():
+        with _about(f"Evaluation set {chosen.name}"):
+            _check_hooks(chosen.args, [GENERATE_FLAG, REWARD_FLAG])
+            _check_reward(chosen.args)
+            for row in _first_rows(chosen.args):
+                _check_generated_row(chosen.row(row), chosen.args, is_by_us=True)
+
+
+def _check_reward(args: Namespace) -> None:
+    if args.rm_type:
+        check_reward(section_of(RewardConfig, args))
+    elif not (args.custom_rm_path or args.custom_generate_function_path or args.rollout_sample_hook_path):
+        raise UsageError(  # the last two may set the reward themselves
+            f"No reward is given. Use --rm-type {' or '.join(RM_TYPES)}, or a function of your own with {REWARD_FLAG}."
+        )
 
 
 def _check_dumps(config: Config, template: str) -> None:
@@ -68,6 +181,8 @@ def _check_dumps(config: Config, template: str) -> None:
 
 
 def _first_round(config: Config) -> int:
+    if config.run.start_rollout_id is not None:
+        return config.run.start_rollout_id
     if not config.checkpoint.load:
         return 0
     try:
@@ -76,7 +191,7 @@ def _first_round(config: Config) -> int:
         return 0
 
 
-def _check_writable(path: Path) -> None:
+def _check_writable(path: Path, flag: str) -> None:
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise UsageError(f"--save-debug-rollout-data cannot write in {folder}. Name another folder.")
+        raise UsageError(f"{flag} cannot write in {folder}. Name another folder.")

@@ -11,6 +11,7 @@ from slime.core.batch import COLUMNS
 from slime.core.errors import UsageError
 from slime.core.sample import Sample
 from slime.data.versioned_files import load_versioned, save_versioned
+from slime.rollout.groups import Group
 from slime.rollout.validation import flaw_of
 
 _PLAIN = frozenset({type(None), bool, int, float, str, torch.Tensor})
@@ -18,44 +19,64 @@ _PLAIN = frozenset({type(None), bool, int, float, str, torch.Tensor})
 
 def save_dump(path: Path, rollout_id: int, samples: list[Sample]) -> list[str]:
     """Returns warnings."""
-    entries, warnings = to_entries(samples, str(path))
-    save_versioned(path, {"rollout_id": rollout_id, "samples": entries})
-    return warnings
+    foreign: set[str] = set()
+    save_versioned(path, {"rollout_id": rollout_id, "samples": _to_entries(samples, foreign)})
+    return _losses(str(path), foreign)
 
 
 def load_dump(path: Path) -> list[Sample]:
-    samples = from_entries(load_versioned(path, "rollout dump", ("samples",))["samples"], str(path))
+    samples = _from_entries(load_versioned(path, "rollout dump", ("samples",))["samples"], str(path))
     if not samples:
         raise UsageError(f"{path} holds no samples. Write the dump again.")
+    for number, sample in enumerate(samples):
+        if flaw := flaw_of(sample) if isinstance(sample, Sample) else "it is not a sample":
+            raise UsageError(f"Entry {number} of {path} cannot be trained on: {flaw}.")
     return samples
 
 
-def to_entries(samples: list[Sample], place: str) -> tuple[list[dict[str, Any]], list[str]]:
-    """Plain data, and warnings."""
+def pack_groups(
+    metadata: dict[str, Any], partial: list[Group], prefetched: list[Group]
+) -> tuple[dict[str, Any], list[str]]:
+    """What is saved with the cursor, as plain data; and warnings."""
     foreign: set[str] = set()
-    entries = [_plain(sample.to_dict() | _compact_routing(sample), foreign) for sample in samples]
-    lost = f"{place} holds only the text of values of these types: {', '.join(sorted(foreign))}."
-    return entries, [lost] if foreign else []
+    extras = {"partial": _to_entries(partial, foreign), "prefetched": _to_entries(prefetched, foreign)}
+    return extras | {"metadata": _plain(metadata, foreign)}, _losses("The checkpoint", foreign)
 
 
-def from_entries(entries: list[dict[str, Any]], place: str) -> list[Sample]:
+def unpack_groups(extras: dict[str, Any], place: str) -> tuple[dict[str, Any], list[Group], list[Group]]:
+    partial, prefetched = (_from_entries(extras.get(key, []), place) for key in ("partial", "prefetched"))
+    return extras.get("metadata", {}), partial, prefetched
+
+
+def _to_entries(nested: Any, foreign: set[str]) -> Any:
+    if isinstance(nested, Sample):
+        return _plain(nested.to_dict() | _compact_routing(nested), foreign)
+    return [_to_entries(item, foreign) for item in nested]
+
+
+def _from_entries(nested: Any, place: str) -> Any:
+    if isinstance(nested, list):
+        return [_from_entries(item, place) for item in nested]
     try:
-        samples = [Sample.from_dict(entry) for entry in entries]
+        sample = Sample.from_dict(nested)
     except (AttributeError, TypeError, ValueError) as error:
         raise UsageError(f"{place} holds something that is not a sample ({error}). Write it again.") from None
-    for number, sample in enumerate(samples):
-        if flaw := flaw_of(sample):
-            raise UsageError(f"Entry {number} of {place} cannot be trained on: {flaw}.")
-        if isinstance(sample.rollout_routed_experts, torch.Tensor):
-            sample.rollout_routed_experts = sample.rollout_routed_experts.int().numpy()
-    return samples
+    if isinstance(sample.rollout_routed_experts, torch.Tensor):
+        sample.rollout_routed_experts = sample.rollout_routed_experts.int().numpy()
+    return sample
+
+
+def _losses(place: str, foreign: set[str]) -> list[str]:
+    return [f"{place} holds only the text of values of these types: {', '.join(sorted(foreign))}."] if foreign else []
 
 
 def _compact_routing(sample: Sample) -> dict[str, torch.Tensor]:
     """It is most of a sample that has it, and an expert's number mostly fits a byte."""
     if sample.rollout_routed_experts is None:
         return {}
-    narrow = COLUMNS["rollout_routed_experts"].to_array(sample.rollout_routed_experts)
+    experts = np.asarray(sample.rollout_routed_experts)
+    is_shaped = experts.ndim == 3  # not yet, in an unfinished sample
+    narrow = COLUMNS["rollout_routed_experts"].to_array(experts) if is_shaped else experts
     return {"rollout_routed_experts": torch.tensor(narrow)}
 
 

@@ -4,35 +4,41 @@ import asyncio
 import contextlib
 import json
 import math
+from argparse import Namespace
 from collections.abc import AsyncIterator
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
 import aiohttp
 
+from slime.backends.engine_spec import EngineAddress
 from slime.backends.router_process import allow_open_files
 from slime.core.errors import RunError
 from slime.core.sample import Sample
-from slime.rollout.http import new_session, routing_headers
+from slime.rollout.http import new_session, routing_headers, routing_key
+
+_CONTROL_SECONDS = 120
 
 
 class Engine:
     """Or the router, which answers as one."""
 
-    def __init__(self, name: str, url: str, concurrency: int, session: aiohttp.ClientSession) -> None:
-        self.name = f"{name} ({url})"
+    def __init__(self, name: str, url: str, concurrency: int) -> None:
+        self.name, self.url = f"{name} ({url})", url
         self.load = 0  # samples that were given to it and are still to be generated
         self.slots = asyncio.Semaphore(concurrency)
-        self.url, self._session = url, session
 
-    async def generate(self, sample: Sample, sampling_params: dict[str, Any], wants_routing: bool) -> None:
-        """Continues `sample.tokens` with the ids that were sampled. The text is only for rewards and people."""
+    async def generate(self, sample: Sample, sampling_params: dict[str, Any], wants_routing: bool) -> str | None:
+        """Continues `sample.tokens` with the ids that were sampled. Returns the engine's message if it aborted."""
         body = {"input_ids": sample.tokens, "sampling_params": sampling_params, "return_logprob": True}
         reply = await self._post(body | ({"return_routed_experts": True} if wants_routing else {}))
         try:
             meta_info = reply["meta_info"]
             reason = meta_info["finish_reason"]
-            if reason["type"] == "abort":
-                raise RunError(f"{self.name} aborted sample {sample.index}: {reason.get('message')}. See its log.")
+            if is_aborted := reason["type"] == "abort":  # maybe before it began; a later reply has all the experts
+                meta_info = {"output_token_logprobs": []} | meta_info | {"routed_experts": None}
             rows = meta_info["output_token_logprobs"]
             if not all(row[0] is not None and math.isfinite(row[0]) for row in rows):
                 raise RunError(f"{self.name} gave log-probs that are not finite. If training diverged, lower --lr.")
@@ -41,61 +47,106 @@ class Engine:
                 log_probs=[row[0] for row in rows],
                 meta_info=meta_info,
                 text=reply["text"],
+                update_terminal_info=bool(rows) or not is_aborted,
             )
         except (LookupError, TypeError, ValueError) as error:
             raise RunError(f"{self.name} gave a reply unlike SGLang's ({error!r}): {str(reply)[:300]}") from None
+        return str(reason.get("message")) if is_aborted else None
 
     async def _post(self, body: dict[str, Any]) -> Any:
+        """It has no deadline of its own, as it may queue for long: the round has one."""
         url = f"{self.url}/generate"
         try:
-            async with self._session.post(url, json=body, headers=routing_headers(url)) as response:
-                text = await response.text(errors="replace")
+            async with new_session(None) as session, session.post(url, json=body, headers=routing_headers(url)) as got:
+                text = await got.text(errors="replace")
         except (aiohttp.ClientError, TimeoutError) as error:
             raise RunError(
                 f"{self.name} did not answer /generate ({type(error).__name__}: {error}). See its log."
             ) from None
-        if response.ok:
+        if got.ok:
             with contextlib.suppress(ValueError):
                 return json.loads(text)
-        raise RunError(f"{self.name} answered /generate with {response.status}: {text[:500]}")
+        raise RunError(f"{self.name} answered /generate with {got.status}: {text[:500]}")
+
+
+@dataclass
+class _Booking:
+    engine: Engine
+    unused: int  # turns
+
+
+_booking: ContextVar[_Booking | None] = ContextVar("booking", default=None)
 
 
 class EnginePool:
-    """Make it on the event loop. A request has no deadline of its own, as it may queue for long: the round has one."""
+    def __init__(self, addresses: list[EngineAddress], router: str | None, concurrency: int) -> None:
+        allow_open_files(len(addresses) * concurrency + 1024)
+        self._addresses, self._router = addresses, router
+        named = {"the router": router} if router else {address.name: address.url for address in addresses}
+        self._concurrency = concurrency * len(addresses) // len(named)
+        self.engines = [Engine(name, url, self._concurrency) for name, url in named.items()]
+        self._room, self._queue = asyncio.Event(), asyncio.Lock()
 
-    def __init__(self, urls: list[str], router: str | None, concurrency: int) -> None:
-        allow_open_files(len(urls) * concurrency + 1024)
-        self.urls, self.router = urls, router
-        named = {"the router": router} if router else {f"engine-{rank}": url for rank, url in enumerate(urls)}
-        self._session, self._concurrency = new_session(read_seconds=None), concurrency * len(urls) // len(named)
-        self.engines = [Engine(name, url, self._concurrency, self._session) for name, url in named.items()]
-        self._room = asyncio.Event()
-
-    async def assign(self, sample_count: int) -> Engine:
-        """The least busy engine, once it has room. It gets a whole group, so that the prompt is computed once."""
-        while (engine := min(self.engines, key=lambda engine: engine.load)).load >= self._concurrency:
-            self._room.clear()
-            await self._room.wait()
-        engine.load += sample_count
-        return engine
+    def engine_for(self, sample: Sample) -> Engine:
+        booking = _booking.get()
+        return booking.engine if booking else self.engines[(sample.group_index or 0) % len(self.engines)]
 
     @contextlib.asynccontextmanager
-    async def turn(self, engine: Engine) -> AsyncIterator[None]:
-        """For one of the samples that `engine` was assigned."""
+    async def book(self, group_index: int | None, turns: int) -> AsyncIterator[None]:
+        """The least busy engine, once it has room. It gets a whole group, so that the prompt is computed once."""
+        async with self._queue:
+            while (engine := min(self.engines, key=lambda engine: engine.load)).load >= self._concurrency:
+                self._room.clear()
+                await self._room.wait()
+        engine.load += turns
+        booking = _Booking(engine, turns)
+        own, key = _booking.set(booking), routing_key.set((self._router, str(group_index)) if self._router else None)
         try:
-            async with engine.slots:
-                yield
+            yield
         finally:
-            engine.load -= 1
-            self._room.set()
+            self._use(booking, booking.unused)
+            _booking.reset(own)
+            routing_key.reset(key)
+
+    @contextlib.asynccontextmanager
+    async def turn(self, sample: Sample) -> AsyncIterator[Engine]:
+        async with contextlib.nullcontext() if _booking.get() else self.book(sample.group_index, 1):
+            booking = _booking.get()
+            assert booking
+            try:
+                async with booking.engine.slots:
+                    yield booking.engine
+            finally:
+                self._use(booking, min(booking.unused, 1))
+
+    async def abort_requests(self) -> None:
+        await asyncio.gather(
+            *(_control(item, "POST", "abort_request", {"abort_all": True}) for item in self._addresses)
+        )
 
     async def check_engines(self) -> None:
-        for url in self.urls:
-            try:
-                async with self._session.get(f"{url}/model_info"):
-                    pass
-            except aiohttp.ClientError as error:
-                raise RunError(f"The engine at {url} does not answer ({error}). See its log.") from None
+        await asyncio.gather(*(_control(address, "GET", "model_info") for address in self._addresses))
 
-    async def close(self) -> None:
-        await self._session.close()
+    def _use(self, booking: _Booking, turns: int) -> None:
+        booking.unused -= turns
+        booking.engine.load -= turns
+        self._room.set()
+
+
+def point_at(args: Namespace, url: str) -> Namespace:
+    args.sglang_router_ip, args.sglang_router_port = urlsplit(url).hostname, urlsplit(url).port
+    return args
+
+
+async def _control(address: EngineAddress, method: str, route: str, body: dict[str, Any] | None = None) -> None:
+    url, headers = f"{address.url}/{route}", {"Authorization": f"Bearer {address.admin_key}"}
+    try:
+        async with (
+            new_session(_CONTROL_SECONDS) as session,
+            session.request(method, url, json=body, headers=headers) as got,
+        ):
+            status = got.status
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise RunError(f"{address.name} does not answer /{route} ({error}). See {address.log_path}.") from None
+    if status != 200:
+        raise RunError(f"{address.name} answered /{route} with {status}. See {address.log_path}.")

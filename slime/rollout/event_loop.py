@@ -1,10 +1,13 @@
-"""The one event loop of a run, on a thread of its own. Plugins may keep sessions and locks that are bound to it."""
+"""The one event loop of a process, on a thread of its own. Plugins may keep sessions and locks that are bound to it."""
 
 import asyncio
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
+from contextvars import ContextVar
 from typing import Any, TypeVar
+
+from slime.core.errors import RunError
 
 T = TypeVar("T")
 
@@ -12,21 +15,81 @@ T = TypeVar("T")
 class EventLoopThread:
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="rollout-loop", daemon=True)
-        self._thread.start()
+        self.thread = threading.Thread(target=self._loop.run_forever, name="rollout-loop", daemon=True)
+        self.thread.start()
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     def close(self, timeout: float) -> None:
         self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join(timeout)
-        if not self._thread.is_alive():  # a plugin may be blocking it
+        self.thread.join(timeout)
+        if not self.thread.is_alive():  # a plugin may be blocking it
             self._loop.close()
 
 
-async def cancel_other_tasks() -> None:
-    tasks = asyncio.all_tasks() - {asyncio.current_task()}
+class Waits:
+    """The calls of `run` that one rollout function makes. Once cancelled, later ones are cancelled too."""
+
+    def __init__(self) -> None:
+        self.jobs: set[Future[Any]] = set()
+        self.is_cancelled = False
+
+    def cancel(self) -> None:
+        self.is_cancelled = True
+        for job in self.jobs.copy():
+            job.cancel()
+
+
+waits: ContextVar[Waits | None] = ContextVar("waits", default=None)
+_shared: list[EventLoopThread] = []
+_starting = threading.Lock()
+
+
+def shared_loop() -> EventLoopThread:
+    with _starting:
+        if not _shared:
+            _shared.append(EventLoopThread())
+        return _shared[0]
+
+
+def run(coro: Coroutine[Any, Any, T]) -> T:
+    """Blocks until the shared loop has run it. The deadline is that of the round."""
+    if threading.current_thread() is shared_loop().thread:
+        coro.close()
+        raise RunError("run() was called on the event loop, which would then wait for itself. Use await.")
+    own, job = waits.get() or Waits(), shared_loop().submit(coro)
+    own.jobs.add(job)
+    try:
+        if own.is_cancelled:
+            job.cancel()
+        return job.result()
+    finally:
+        own.jobs.discard(job)
+
+
+async def on_shared_loop(coroutine: Coroutine[Any, Any, T]) -> T:
+    """A plugin may run a loop of its own, but the engines' queues belong to the shared one."""
+    if threading.current_thread() is shared_loop().thread:
+        return await coroutine
+    return await asyncio.wrap_future(shared_loop().submit(coroutine))
+
+
+async def together(coroutines: list[Coroutine[Any, Any, T]]) -> list[T]:
+    """Unlike `gather`, it leaves nothing running after a failure."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(coroutine) for coroutine in coroutines]
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None  # the others mostly have the same cause
+    if count := sum(task.cancelled() for task in tasks):
+        raise RunError(f"A plugin cancelled the tasks of {count} samples. Let it return them, or raise an error.")
+    return [task.result() for task in tasks]
+
+
+async def cancel_tasks(tasks: set[asyncio.Task[Any]] | None = None) -> None:
+    """By default, all others of this loop."""
+    tasks = asyncio.all_tasks() - {asyncio.current_task()} if tasks is None else tasks
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,29 +1,93 @@
 """What a round's samples say about a run, under THUDM/slime's key names."""
 
+import math
 import zlib
+from argparse import Namespace
 from collections import Counter
 from statistics import fmean, median
+from typing import Any
 
 from slime.algorithms.rewards import trajectories_by_group, trajectory_scores
 from slime.core.sample import Sample
-from slime.rollout.hooks import describe
+from slime.rollout.groups import flatten
+from slime.rollout.hooks import EVAL_FLAG, describe
+from slime.rollout.validation import finite, finite_list
 
 _REPETITION_WINDOW = 10_000
 _FLAT_ROUNDS = 3
 
 
-def sample_metrics(samples: list[Sample], raw_rewards: list[float], rewards: list[float]) -> dict[str, float]:
+def batch_metrics(samples: list[Sample], raw_rewards: list[float], rewards: list[float]) -> dict[str, float]:
+    """The means that are logged even if a plugin takes over the log."""
+    own = [finite((sample.metadata or {}).get("raw_reward")) for sample in samples]
+    shown = [raw if value is None else value for raw, value in zip(raw_rewards, own, strict=True)]
+    return {
+        "rollout/raw_reward": fmean(shown),
+        "rollout/rewards": fmean(rewards),
+        "rollout/response_lengths": fmean(sample.response_length for sample in samples),
+        "rollout/total_lengths": fmean(len(sample.tokens) for sample in samples),
+        "rollout/truncated": _truncated_ratio(samples),
+    }
+
+
+def round_metrics(
+    args: Namespace, rollout_id: int, samples: list[Sample], raw_rewards: list[float], seconds: float
+) -> dict[str, float]:
+    metrics = _under("rollout/", sample_metrics(samples, raw_rewards)) | _staleness(samples, rollout_id + 1)
+    if args.log_passrate:
+        metrics |= _under("passrate/", pass_rates(group_scores(samples, raw_rewards)))
+    if args.log_multi_turn:
+        metrics |= _under("multi_turn/", _multi_turn(samples))
+    if gpus := args.rollout_num_gpus:
+        lengths, effective = (
+            [item.response_length for item in samples],
+            [item.effective_response_length for item in samples],
+        )
+        metrics["perf/tokens_per_gpu_per_sec"] = sum(lengths) / seconds / gpus
+        metrics["perf/effective_tokens_per_gpu_per_sec"] = sum(effective) / seconds / gpus
+        metrics["perf/longest_sample_tokens_per_sec"] = max(lengths) / seconds
+    return metrics
+
+
+def eval_metrics(args: Namespace, name: str, entry: dict[str, Any]) -> dict[str, float]:
+    samples, key = flatten(entry.get("samples") or []), f"eval/{name}"
+    rewards = finite_list(entry["rewards"], f"{EVAL_FLAG}, in the rewards of {name},", len(samples) or None)
+    if samples and all(sample.group_index is not None for sample in samples):
+        groups = group_scores(samples, rewards)
+    else:  # there are no ids to go by
+        size = args.n_samples_per_eval_prompt
+        groups = [rewards[start : start + size] for start in range(0, len(rewards), size)]
+    metrics = {key: fmean(score for group in groups for score in group)}
+    if samples:
+        metrics |= _under(f"{key}/", sample_metrics(samples, rewards))
+    if len(truncated := entry.get("truncated", ())):
+        metrics[f"{key}-truncated_ratio"] = fmean(map(float, truncated))
+    if args.log_passrate or min(map(len, groups)) > 1:
+        metrics |= _under(f"{key}-", pass_rates(groups))
+    return metrics
+
+
+def group_scores(samples: list[Sample], raw_rewards: list[float]) -> list[list[float]]:
+    """For each group, the reward of each trajectory."""
+    groups = trajectories_by_group([item.group_index for item in samples], [item.rollout_id for item in samples])
+    return [trajectory_scores(raw_rewards, trajectories) for trajectories in groups]
+
+
+def pass_rates(groups: list[list[float]]) -> dict[str, float]:
+    """The chance that k of a group's responses, drawn without replacement, hold one with reward 1."""
+    counts = [(len(group), len(group) - group.count(1)) for group in groups]
+    return {
+        f"pass@{k}": fmean(1 - math.comb(wrong, k) / math.comb(size, k) for size, wrong in counts)
+        for k in (2**power for power in range(min(map(len, groups)).bit_length()))
+    }
+
+
+def sample_metrics(samples: list[Sample], raw_rewards: list[float]) -> dict[str, float]:
     lengths = [sample.effective_response_length for sample in samples]
-    truncated = fmean(sample.status is Sample.Status.TRUNCATED for sample in samples)
     cached = sum(sample.prefix_cache_info.cached_tokens for sample in samples)
     prompt_tokens = sum(sample.prefix_cache_info.total_prompt_tokens for sample in samples)
-    metrics = {
-        "raw_reward": fmean(raw_rewards),
-        "rewards": fmean(rewards),
-        "response_lengths": fmean(sample.response_length for sample in samples),
-        "total_lengths": fmean(len(sample.tokens) for sample in samples),
-        "truncated": truncated,
-        "truncated_ratio": truncated,
+    return {
+        "truncated_ratio": _truncated_ratio(samples),
         "response_len/mean": fmean(lengths),
         "response_len/median": median(lengths),
         "response_len/max": max(lengths),
@@ -34,10 +98,9 @@ def sample_metrics(samples: list[Sample], raw_rewards: list[float], rewards: lis
         **_zero_std_counts(samples, raw_rewards),
         **_speculation(samples),
     }
-    return {f"rollout/{key}": value for key, value in metrics.items()}
 
 
-def staleness_metrics(samples: list[Sample], trained_version: int) -> dict[str, float]:
+def _staleness(samples: list[Sample], trained_version: int) -> dict[str, float]:
     """By how many rounds the oldest weights that made a sample are behind those that train on it."""
     versions = ([int(name) for name in map(str, sample.weight_versions) if name.isdecimal()] for sample in samples)
     lags = [trained_version - min(own) for own in versions if own]
@@ -64,14 +127,36 @@ class FlatRewardWatch:
         ]
 
 
+def _under(prefix: str, metrics: dict[str, float]) -> dict[str, float]:
+    return {prefix + key: value for key, value in metrics.items()}
+
+
+def _truncated_ratio(samples: list[Sample]) -> float:
+    return fmean(sample.status is Sample.Status.TRUNCATED for sample in samples)
+
+
+def _multi_turn(samples: list[Sample]) -> dict[str, float]:
+    turns = (finite((sample.metadata or {}).get("round_number")) for sample in samples)
+    series: dict[str, list[Any]] = {
+        "raw_response_length/response_length": [sample.response_length for sample in samples],
+        "wo_obs_response_length/response_length": [sample.effective_response_length for sample in samples],
+        "multi_turn_metric/round_number": [count for count in turns if count is not None],
+    }
+    return {
+        f"{key}_{name}": value
+        for key, values in series.items()
+        if values
+        for name, value in (("mean", fmean(values)), ("max", max(values)), ("min", min(values)))
+    }
+
+
 def _repeats(response: str) -> bool:
     tail = response[-_REPETITION_WINDOW:].encode(errors="replace")
     return len(response) > _REPETITION_WINDOW and len(tail) > 10 * len(zlib.compress(tail))
 
 
 def _zero_std_counts(samples: list[Sample], raw_rewards: list[float]) -> Counter[str]:
-    groups = trajectories_by_group([item.group_index for item in samples], [item.rollout_id for item in samples])
-    scores = (trajectory_scores(raw_rewards, trajectories) for trajectories in groups)
+    scores = group_scores(samples, raw_rewards)
     return Counter(f"zero_std/count_{_bucket(group[0])}" for group in scores if min(group) == max(group))
 
 

@@ -1,16 +1,17 @@
 """The experts that an engine chose for each token, which --use-rollout-routing-replay gives to the trainer."""
 
+from argparse import Namespace
+
 import numpy as np
 
-from slime.config.sections import ModelConfig
 from slime.core.errors import RunError
 from slime.core.sample import Sample
 from slime.rollout.hooks import describe
 
 
-def complete_routing(sample: Sample, model: ModelConfig) -> None:
+def complete_routing(sample: Sample, args: Namespace) -> None:
     """Leaves it with the shape [tokens - 1, layers, top-k]."""
-    layers, topk = model.num_layers or 0, model.moe_router_topk or 0
+    layers, topk = args.num_layers or 0, args.moe_router_topk or 0
     if sample.rollout_routed_experts is None:
         raise RunError(
             "--use-rollout-routing-replay needs the engine's experts. Send return_routed_experts with each request, "

@@ -1,26 +1,48 @@
-"""One round of samples after another, from the engines or from dumps."""
+"""One round of samples after another, from the rollout function or from dumps, and evaluations between them."""
 
+import reprlib
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from slime.algorithms.rewards import normalize_rewards
+from slime.algorithms.rewards import clip_rewards, normalize_rewards
+from slime.backends.engine_spec import EngineAddress
 from slime.config import Config
+from slime.core.batch import Batch
+from slime.core.errors import RunError
 from slime.core.sample import Sample
+from slime.rollout import metrics
 from slime.rollout.checks import dump_path
 from slime.rollout.dumps import save_dump
-from slime.rollout.metrics import FlatRewardWatch, sample_metrics, staleness_metrics
+from slime.rollout.eval_sets import TEACHER_REWARD
+from slime.rollout.groups import flatten
+from slime.rollout.hooks import Hook, is_built_in
+from slime.rollout.rm_hub import flat_reward_hint, take_grader_failures
 from slime.rollout.sources import LiveSource, ReplaySource, SampleSource
-from slime.rollout.validation import reward_value
+from slime.rollout.state import GenerateState
+from slime.rollout.validation import finite, finite_list, reward_value
+
+# The hooks that get samples after those have their rewards, and so may change them.
+_LATE_HOOKS = (
+    "rollout_sample_filter_path",
+    "rollout_all_samples_process_path",
+    "custom_reward_post_process_path",
+    "custom_rollout_log_function_path",
+    "custom_convert_samples_to_train_data_path",
+)
+_CONVERTED = ("tokens", "loss_masks", "response_lengths", "rewards", "rollout_ids", "rollout_mask_sums")
 
 
 @dataclass(frozen=True)
 class RolloutResult:
     samples: list[Sample]
     raw_rewards: list[float]
-    rewards: list[float]  # normalised by group
+    rewards: list[float]  # as they are trained on
     metrics: dict[str, float]
     warnings: list[str]
+    train_data: Batch | None  # if a plugin converts the samples
 
 
 class RolloutRunner:
@@ -30,46 +52,70 @@ class RolloutRunner:
     """
 
     def __init__(self, config: Config, model_dir: Path, context_length: int) -> None:
-        self._config = config
+        self._config, self._args = config, config.flat()
+        self._state = state = GenerateState.fresh(self._args, model_dir, context_length)
         replay = config.rollout.load_debug_rollout_data
-        self._source: SampleSource = (
-            ReplaySource(config, replay) if replay else LiveSource(config, model_dir, context_length)
-        )
+        self._source: SampleSource = ReplaySource(replay, state) if replay else LiveSource(config, state)
         self.prompt_count, self.longest_prompt = self._source.prompt_count, self._source.longest_prompt
-        self.notices = self._source.notices
-        by_math = config.reward.rm_type and not config.reward.custom_rm_path
-        self._watch = FlatRewardWatch(
-            "--rm-type math reads only \\boxed{...}: ask for it in the prompt, and leave room for it in the response."
-            if by_math
-            else "Check the reward, and that the prompts are neither too hard nor too easy."
+        self.longest_eval_sample, self.notices = self._source.longest_eval_sample, self._source.notices
+        algorithm = config.algorithm
+        is_taught = (
+            algorithm.loss_type == "sft_loss" or algorithm.use_opd or self._args.custom_rm_path == TEACHER_REWARD
         )
+        self._watch = None if is_taught else metrics.FlatRewardWatch(flat_reward_hint(config.reward))
+        if folder := config.rollout.dump_details:
+            state.tokenizer.save_pretrained(Path(folder).expanduser() / "tokenizer")
 
-    def connect(self, urls: list[str], router: str | None = None) -> None:
+    def connect(self, engines: list[EngineAddress], router: str | None = None) -> None:
         """Requests go to the `router` of these engines, if they have one."""
-        self._source.connect(urls, router)
+        self._state.connect(engines, router)
 
     def generate(self, rollout_id: int, on_sample: Callable[[Sample], None]) -> RolloutResult:
-        """Calls `on_sample`, on this thread, as each sample gets its reward."""
-        config = self._config
-        samples, grader_errors = self._source.collect(rollout_id, on_sample)
-        raw = [reward_value(sample, config.reward.reward_key, "The reward") for sample in samples]
-        rewards = normalize_rewards(
-            raw, [item.group_index for item in samples], config.algorithm, [item.rollout_id for item in samples]
-        )
-        metrics = sample_metrics(samples, raw, rewards) | {"rollout/grader_errors": len(grader_errors)}
-        metrics |= staleness_metrics(samples, trained_version=rollout_id + 1)
-        warnings = self._watch.warnings(samples, raw)
-        if grader_errors:
-            warnings.append(
-                f"The grader failed on {len(grader_errors)} of {len(samples)} samples, which get reward 0. "
-                f"The first: {grader_errors[0]}"
-            )
-        if template := config.rollout.save_debug_rollout_data:
-            warnings += save_dump(dump_path(template, rollout_id), rollout_id, samples)
-        return RolloutResult(samples, raw, rewards, metrics, warnings)
+        """Calls `on_sample`, on this thread, with each sample as soon as its tokens and masks can change no more.
+
+        It may also get samples that the round then leaves out. It gets none if a plugin converts the samples.
+        """
+        args, began, is_early = self._args, time.perf_counter(), self._are_final_when_scored()
+        given: dict[int, Sample] = {}  # which keeps their ids from being reused
+
+        def give(sample: Sample) -> None:
+            if id(sample) not in given:
+                given[id(sample)] = sample
+                on_sample(sample)
+
+        samples, extra = self._source.collect(rollout_id, give if is_early else lambda sample: None)
+        seconds = time.perf_counter() - began
+        failures, warnings = self._grader_failures(len(samples))
+        warnings += self._dump(str(rollout_id), rollout_id, samples)
+        raw, rewards = self._rewards(samples)
+        warnings += self._watch.warnings(samples, raw) if self._watch else []
+        logged = metrics.batch_metrics(samples, raw, rewards) | {"rollout/grader_errors": failures}
+        hook = Hook.of(args, "custom_rollout_log_function_path")
+        if not (hook and hook.call(rollout_id, args, samples, extra, seconds)):
+            logged |= metrics.round_metrics(args, rollout_id, samples, raw, seconds) | _numbers(extra, warnings)
+        for sample in samples if args.mask_truncated else ():
+            sample.remove_sample = sample.remove_sample or sample.status is Sample.Status.TRUNCATED
+        train_data = self._converted(samples)
+        for sample in samples if train_data is None else ():
+            give(sample)
+        return RolloutResult(samples, raw, rewards, logged, warnings, train_data)
+
+    def evaluate(self, rollout_id: int) -> tuple[dict[str, float], list[str]]:
+        """Returns metrics and warnings."""
+        args, output = self._args, self._source.evaluate(rollout_id)
+        samples = [sample for entry in output.data.values() for sample in flatten(entry.get("samples") or [])]
+        failures, warnings = self._grader_failures(sum(len(entry["rewards"]) for entry in output.data.values()))
+        warnings += self._dump(f"eval_{rollout_id}", rollout_id, samples)
+        hook = Hook.of(args, "custom_eval_rollout_log_function_path")
+        if hook and hook.call(rollout_id, args, output.data, output.metrics):
+            return {}, warnings
+        logged = _numbers(output.metrics or {}, warnings) | ({"eval/grader_errors": failures} if failures else {})
+        for name, entry in output.data.items():
+            logged |= metrics.eval_metrics(args, name, entry)
+        return logged, warnings
 
     def interrupt(self) -> None:
-        """From another thread. `generate` then raises, and if it is called again it keeps the whole groups."""
+        """From another thread. `generate` or `evaluate` then raises. A repeated round keeps its whole groups."""
         self._source.interrupt()
 
     def save(self, rollout_id: int) -> list[str]:
@@ -82,3 +128,49 @@ class RolloutRunner:
 
     def close(self) -> None:
         self._source.close()
+
+    def _are_final_when_scored(self) -> bool:
+        args = self._args
+        paths = filter(None, (args.rollout_function_path, args.dynamic_sampling_filter_path))
+        return all(map(is_built_in, paths)) and not any(getattr(args, name) for name in _LATE_HOOKS)
+
+    def _rewards(self, samples: list[Sample]) -> tuple[list[float], list[float]]:
+        algorithm = self._config.algorithm
+        if hook := Hook.of(self._args, "custom_reward_post_process_path"):
+            result = hook.call(self._args, samples)
+            if not isinstance(result, tuple | list) or len(result) != 2:
+                raise RunError(f"{hook.name} must return (raw_rewards, rewards), not {reprlib.repr(result)}.")
+            raw, rewards = (finite_list(values, hook.name, len(samples)) for values in result)
+            return raw, clip_rewards(rewards, algorithm)
+        raw = [reward_value(sample, self._args.reward_key, "The reward") for sample in samples]
+        groups, trajectories = [item.group_index for item in samples], [item.rollout_id for item in samples]
+        return raw, normalize_rewards(raw, groups, algorithm, trajectories)
+
+    def _converted(self, samples: list[Sample]) -> Batch | None:
+        if not (hook := Hook.of(self._args, "custom_convert_samples_to_train_data_path")):
+            return None
+        for sample in samples:
+            if sample.remove_sample:  # which the plugin need not know of
+                sample.loss_mask = [0] * sample.response_length
+        data = hook.call(self._args, samples)
+        if missing := [name for name in _CONVERTED if not isinstance(data, dict) or name not in data]:
+            raise RunError(f"{hook.name} must return a dict of columns, and it lacks {', '.join(missing)}.")
+        return data
+
+    def _dump(self, label: str, rollout_id: int, samples: list[Sample]) -> list[str]:
+        template = self._config.rollout.save_debug_rollout_data
+        return save_dump(dump_path(template, label), rollout_id, samples) if template else []
+
+    @staticmethod
+    def _grader_failures(count: int) -> tuple[int, list[str]]:
+        if not (failures := take_grader_failures()):
+            return 0, []
+        share = f"{len(failures)} of {max(count, len(failures))}"
+        return len(failures), [f"The grader failed on {share} samples, which get reward 0. The first: {failures[0]}"]
+
+
+def _numbers(values: dict[str, Any], warnings: list[str]) -> dict[str, float]:
+    numbers = {str(key): number for key, value in values.items() if (number := finite(value)) is not None}
+    if others := [str(key) for key in values if str(key) not in numbers]:
+        warnings.append(f"These metrics of the rollout function are not logged, being no numbers: {', '.join(others)}.")
+    return numbers

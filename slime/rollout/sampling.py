@@ -1,32 +1,29 @@
 """The `sampling_params` of a sample."""
 
-import copy
 import hashlib
+from argparse import Namespace
 from typing import Any
 
-from slime.config import Config
 
-
-def sampling_params(config: Config, index: int, room: int) -> dict[str, Any]:
-    """`room` is the number of tokens that the context leaves after the prompt."""
-    rollout = config.rollout
-    params = {
-        "temperature": rollout.rollout_temperature,
-        "top_p": rollout.rollout_top_p,
-        "top_k": rollout.rollout_top_k,
-        "max_new_tokens": min(room, rollout.rollout_max_response_len or room),
-        "stop": copy.copy(rollout.rollout_stop),
-        "stop_token_ids": copy.copy(rollout.rollout_stop_token_ids),
-        "skip_special_tokens": rollout.rollout_skip_special_tokens,
+def sampling_params(args: Namespace, context_length: int) -> dict[str, Any]:
+    return {
+        "temperature": args.rollout_temperature,
+        "top_p": args.rollout_top_p,
+        "top_k": args.rollout_top_k,
+        "max_new_tokens": args.rollout_max_response_len or context_length,
+        "stop": args.rollout_stop,
+        "stop_token_ids": args.rollout_stop_token_ids,
+        "skip_special_tokens": args.rollout_skip_special_tokens,
         "no_stop_trim": True,
         "spaces_between_special_tokens": False,
     }
-    # Without its deterministic mode, SGLang ignores a seed or dies of it.
-    if config.engine.rollout_engine == "embedded" or "enable_deterministic_inference" in config.sglang_options:
-        params["sampling_seed"] = sample_seed(config.training.seed, index)
-    return params
 
 
-def sample_seed(seed: int, index: int) -> int:
+def seed_params(args: Namespace, index: int | None, evaluation: bool) -> dict[str, int]:
     """31 bits. A hash, so that runs with neighbouring seeds share no random numbers."""
-    return int.from_bytes(hashlib.blake2b(f"{seed} {index}".encode(), digest_size=4).digest()) >> 1
+    # Without its deterministic mode, SGLang ignores a seed or dies of it.
+    is_seeded = args.rollout_engine == "embedded" or hasattr(args, "sglang_enable_deterministic_inference")
+    if index is None or not is_seeded:
+        return {}
+    digest = hashlib.blake2b(f"{args.seed} {index}{' eval' * evaluation}".encode(), digest_size=4).digest()
+    return {"sampling_seed": int.from_bytes(digest) >> 1}

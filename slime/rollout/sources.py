@@ -1,143 +1,177 @@
 """The two places that scored samples come from."""
 
-import threading
+import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from pathlib import Path
+from typing import Any
 
 from slime.config import Config
+from slime.core.errors import RunError, UsageError
 from slime.core.sample import Sample
-from slime.data.cursor import Position, PromptCursor
-from slime.data.prompts import PromptSet
-from slime.rollout.checks import check_row, dump_path
-from slime.rollout.dumps import from_entries, load_dump, to_entries
-from slime.rollout.generation import Generator, Group
-from slime.rollout.hooks import REWARD_FLAG
-from slime.rollout.validation import reward_value
+from slime.rollout.base_types import RolloutFnEvalOutput
+from slime.rollout.checks import check_eval_row, check_row, dump_path, evaluates
+from slime.rollout.data_source import RolloutDataSource
+from slime.rollout.dumps import load_dump
+from slime.rollout.eval_sets import eval_sets
+from slime.rollout.evaluation import eval_prompts
+from slime.rollout.event_loop import cancel_tasks, run, shared_loop
+from slime.rollout.groups import Round, flatten
+from slime.rollout.hooks import EVAL_FLAG, ROLLOUT_FLAG, SOURCE_FLAG, Hook, is_built_in
+from slime.rollout.notices import flag_notices, prompt_notices
+from slime.rollout.rm_hub import close_graders, warm_graders
+from slime.rollout.routing import complete_routing
+from slime.rollout.state import GenerateState
+from slime.rollout.supervision import Caller
+from slime.rollout.validation import check_groups, check_reward_of, trajectory_of
 
-# A round's samples in the order of their indices, and why the grader failed on some.
-Collected = tuple[list[Sample], list[str]]
+# A round's samples, and the rollout function's own metrics.
+Collected = tuple[list[Sample], dict[str, Any]]
 
-
-@dataclass
-class _Round:
-    start: Position
-    whole: dict[int, list[Sample]] = field(default_factory=dict)  # the groups that are finished, by number
+_CLOSING_SECONDS = 5
 
 
 class LiveSource:
-    """A round that failed may be collected again, and generates only the groups that are not whole by then."""
+    """The rollout function and its data source. A round that failed may be collected again."""
 
-    def __init__(self, config: Config, model_dir: Path, context_length: int) -> None:
-        self._config = config
-        self._prompts = PromptSet(config.data, model_dir, context_length)
-        for row in self._prompts.rows:
-            check_row(row, config)
-        self.prompt_count, self.longest_prompt = len(self._prompts.rows), self._prompts.longest
-        self.notices = [*self._prompts.notices, *self._first_notices()]
-        self._cursor = PromptCursor(self._prompts.rows, config.data)
-        self._rounds: dict[int, _Round] = {}
-        self._lock = threading.Lock()  # a save may come while a round is collected
-        self._generator = Generator(config, self._prompts.context_length)
-
-    def connect(self, urls: list[str], router: str | None) -> None:
-        self._generator.connect(urls, router)
+    def __init__(self, config: Config, state: GenerateState) -> None:
+        self._config, self._state, self._args = config, state, state.args
+        self._hook = Hook(SOURCE_FLAG, self._args.data_source_path)
+        self._data = data = self._hook.call(self._args)
+        # Only ours can go back to the start of a round. A subclass may have skipped its constructor.
+        self._ours = data if isinstance(data, RolloutDataSource) and hasattr(data, "prefetches") else None
+        self._caller = Caller(state, data)
+        self._round: Round | None = None
+        self._saved_early: set[int] = set()
+        with self._hook.blamed():
+            self.prompt_count = len(data)
+        self.longest_prompt, self.longest_eval_sample = config.data.rollout_max_prompt_len or 0, 0
+        self.notices = self._take_remarks()
+        if self._ours:
+            self._ours.prefetches = config.is_async
+        if prompts := self._ours and self._ours.prompts:
+            for row in prompts.rows:
+                check_row(row, self._args)
+            self.longest_prompt = prompts.longest
+        self.notices += prompt_notices(config, self.prompt_count, self.longest_prompt, state.context_length)
+        self.notices += flag_notices(config)
+        if evaluates(self._args):
+            self._load_eval_sets()
+        try:
+            run(warm_graders(self._args))  # which has a deadline
+        except BaseException:
+            close_graders()
+            raise
 
     def collect(self, rollout_id: int, on_sample: Callable[[Sample], None]) -> Collected:
-        with self._lock:
-            current, missing = self._begin(rollout_id)
-        for group in current.whole.values():
-            for sample in group:
-                on_sample(sample)
-        self._generator.run(missing, on_sample, current.whole.__setitem__)
-        samples = [sample for _, group in sorted(current.whole.items()) for sample in group]
+        hook = Hook(ROLLOUT_FLAG, self._args.rollout_function_path)
+        output = self._caller.call(hook, lambda: self._begin(rollout_id), False, on_sample)
+        groups = getattr(output, "samples", output)
+        if isinstance(groups, list):
+            groups = [[group] if isinstance(group, Sample) else group for group in groups]
+        check_groups(groups, hook.name)
+        assert self._round
+        for group in groups:
+            self._round.fill_ids(group)
+            for member in group:
+                trajectory_of(member, flatten(member)[0], hook.name, may_be_aborted=False)
+        samples = flatten(groups)
+        for sample in samples:
+            check_reward_of(sample, self._args, hook.name)
+            if self._args.use_rollout_routing_replay:
+                complete_routing(sample, self._args)
         if not self._config.is_async:  # no save will want them
-            current.whole = {}
-        return sorted(samples, key=lambda sample: sample.index or 0), self._generator.scorer.take_failures()
+            self._round.whole = {}
+        return samples, output.metrics or {}
+
+    def evaluate(self, rollout_id: int) -> RolloutFnEvalOutput:
+        hook = Hook(EVAL_FLAG, self._args.eval_function_path)
+        output = self._caller.call(hook, lambda: Round(rollout_id), True, lambda sample: None)
+        data = getattr(output, "data", None)
+        if not isinstance(data, dict) or not all(
+            isinstance(item, dict) and "rewards" in item for item in data.values()
+        ):
+            raise RunError(f'With evaluation=True, {hook.name} must return {{name: {{"rewards": [...]}}}}.')
+        return output
 
     def interrupt(self) -> None:
-        self._generator.interrupt()
+        self._caller.interrupt()
 
     def save(self, rollout_id: int) -> list[str]:
-        """The next round may have begun. A resumed run takes its prompts again, and the groups that are whole."""
-        if not (folder := self._config.checkpoint.save):
+        if rollout_id in self._saved_early or not self._config.checkpoint.save:
             return []
-        with self._lock:
-            following = self._rounds.get(rollout_id + 1) or _Round(self._cursor.position)
-        packed = {number: to_entries(group, "The checkpoint") for number, group in following.whole.copy().items()}
-        size = self._config.rollout.n_samples_per_prompt
-        buffer = [{"group_index": number, "size": size, "samples": entries} for number, (entries, _) in packed.items()]
-        self._cursor.save(folder, rollout_id, following.start, buffer)
-        return sorted({warning for _, warnings in packed.values() for warning in warnings})
+        with self._hook.blamed():
+            self._data.save(rollout_id)
+        if not self._ours and self._round and self._round.rollout_id > rollout_id:
+            return [f"{self._hook.name} is saved after the next round took its prompts. A resumed run skips those."]
+        return self._take_remarks()
 
     def load(self, rollout_id: int) -> None:
-        if not (folder := self._config.checkpoint.load):
-            return
-        self.notices += self._cursor.load(folder, rollout_id)
-        buffer, self._cursor.buffer, size = self._cursor.buffer, [], self._config.rollout.n_samples_per_prompt
-        kept = [group for group in buffer if self._config.is_async and group["size"] == size]
-        if len(kept) < len(buffer):
-            self.notices.append("The checkpoint's prefetched samples do not suit this run, and are generated again.")
-        whole = {group["group_index"]: from_entries(group["samples"], f"the cursor in {folder}") for group in kept}
-        self._rounds = {rollout_id + 1: _Round(self._cursor.position, whole)}
+        self._state.activate()
+        with self._hook.blamed():
+            self._data.load(rollout_id)
+        self.notices += self._take_remarks()
 
     def close(self) -> None:
-        self._generator.close()
+        with contextlib.suppress(TimeoutError):  # a plugin blocks the loop
+            shared_loop().submit(cancel_tasks()).result(_CLOSING_SECONDS)
+        close_graders()
 
-    def _begin(self, rollout_id: int) -> tuple[_Round, dict[int, Group]]:
-        """Also returns the groups that are still to be generated."""
-        rollout, cursor = self._config.rollout, self._cursor
-        if rollout_id in self._rounds:
-            cursor.move_to(self._rounds[rollout_id].start)
-        # The guard may have the round before the one in training saved.
-        self._rounds = {number: item for number, item in self._rounds.items() if number >= rollout_id - 1}
-        current = self._rounds.setdefault(rollout_id, _Round(cursor.position))
-        numbers = range(current.start.sample_group_index, current.start.sample_group_index + rollout.rollout_batch_size)
-        taken = {number: cursor.take(rollout.n_samples_per_prompt) for number in numbers}
-        current.whole = {number: group for number, group in current.whole.items() if taken.pop(number, None)}
-        prompt_ids = self._prompts.token_ids([row for row, _ in taken.values()]) if taken else []
-        pairs = zip(taken.items(), prompt_ids, strict=True)
-        return current, {number: (ids, blanks) for (number, (_, blanks)), ids in pairs}
+    def _begin(self, rollout_id: int) -> Round:
+        if self._ours:
+            self._round = self._ours.begin_round(rollout_id)
+        elif not self._round or self._round.rollout_id != rollout_id:
+            interval = self._config.checkpoint.save_interval
+            # The save of the round before comes only after this one has taken its prompts.
+            if self._config.is_async and self._round and interval and rollout_id % interval == 0:
+                self.save(rollout_id - 1)
+                self._saved_early = {rollout_id - 1, *(item for item in self._saved_early if item >= rollout_id - 2)}
+            self._round = Round(rollout_id, taken=[])
+        return self._round
 
-    def _first_notices(self) -> list[str]:
-        rollout, reward, notices = self._config.rollout, self._config.reward, []
-        if self.prompt_count < rollout.rollout_batch_size:
-            notices.append(
-                f"A round takes {rollout.rollout_batch_size} prompts of {self.prompt_count}, so some repeat."
-            )
-        room = self._prompts.context_length - self.longest_prompt
-        if room < (rollout.rollout_max_response_len or 0):
-            notices.append(
-                f"A context of {self._prompts.context_length} tokens leaves {room} for a response to the longest "
-                f"prompt, fewer than --rollout-max-response-len {rollout.rollout_max_response_len}."
-            )
-        if reward.rm_type and reward.custom_rm_path:
-            notices.append(f"{REWARD_FLAG} gives the rewards, not --rm-type {reward.rm_type}.")
-        return notices
+    def _load_eval_sets(self) -> None:
+        state, is_ours = self._state, is_built_in(self._args.eval_function_path)
+        for chosen in eval_sets(self._args):
+            try:
+                prompts = eval_prompts(state, chosen)
+            except UsageError as error:
+                if is_ours:
+                    raise UsageError(f"Evaluation set {chosen.name}: {error}") from None
+                self.notices.append(f"Set {chosen.name} is left to {EVAL_FLAG}, and the plan omits it: {error}")
+                continue
+            for row in prompts.rows if is_ours else ():
+                check_eval_row(row, chosen)
+            self.notices += [f"Evaluation set {chosen.name}: {notice}" for notice in prompts.notices]
+            longest = prompts.longest + (chosen.args.rollout_max_response_len or state.context_length)
+            self.longest_prompt = max(self.longest_prompt, prompts.longest)
+            self.longest_eval_sample = max(self.longest_eval_sample, min(longest, state.context_length))
+
+    def _take_remarks(self) -> list[str]:
+        if not self._ours:
+            return []
+        remarks, self._ours.remarks = self._ours.remarks, []
+        return remarks
 
 
 class ReplaySource:
     """Has no engines, no cursor and nothing to close."""
 
-    prompt_count = longest_prompt = 0
+    prompt_count = longest_prompt = longest_eval_sample = 0
 
-    def __init__(self, config: Config, template: str) -> None:
-        self._template, self._reward_key = template, config.reward.reward_key
+    def __init__(self, template: str, state: GenerateState) -> None:
+        self._template, self._args = template, state.args
         self.notices = [f"Samples and rewards come from {template}. Flags for prompts, sampling and rewards are idle."]
-
-    def connect(self, urls: list[str], router: str | None) -> None:
-        pass
 
     def interrupt(self) -> None:
         pass
 
     def collect(self, rollout_id: int, on_sample: Callable[[Sample], None]) -> Collected:
         path = dump_path(self._template, rollout_id)
-        samples = sorted(load_dump(path), key=lambda sample: sample.index or 0)
+        samples = load_dump(path)
         for sample in samples:
-            reward_value(sample, self._reward_key, f"The reward in {path}")
-            on_sample(sample)
-        return samples, []
+            check_reward_of(sample, self._args, f"The reward in {path}")
+        return samples, {}
+
+    def evaluate(self, rollout_id: int) -> RolloutFnEvalOutput:
+        raise RunError("A replay has no engines to evaluate with.")
 
     def save(self, rollout_id: int) -> list[str]:
         return []

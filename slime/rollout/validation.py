@@ -2,10 +2,12 @@
 
 import math
 import reprlib
+from argparse import Namespace
 from typing import Any
 
 from slime.core.errors import RunError
 from slime.core.sample import Sample
+from slime.rollout.groups import flatten
 from slime.rollout.hooks import describe
 
 
@@ -23,8 +25,21 @@ def flaw_of(sample: Sample) -> str | None:
     return None
 
 
-def trajectory_of(result: Any, source: Sample, origin: str) -> list[Sample]:
-    """Checks what a generate function returned. `source` has the ids of the sample that it was given."""
+def untrainable(origin: str, flaw: str, sample: Sample) -> RunError:
+    return RunError(f"{origin} returned a sample that cannot be used: {flaw}. It is {describe(sample)}")
+
+
+def check_groups(groups: Any, origin: str) -> None:
+    is_nested = isinstance(groups, list | tuple) and all(isinstance(group, list | tuple) for group in groups)
+    is_filled = is_nested and groups and all(group and all(map(flatten, group)) for group in groups)
+    if not is_filled or not all(isinstance(sample, Sample) for sample in flatten(groups)):
+        raise RunError(f"{origin} must give a list of groups, each a list of samples, not {reprlib.repr(groups)}.")
+
+
+def trajectory_of(
+    result: Any, source: Sample, origin: str, is_trained: bool = True, may_be_aborted: bool = True
+) -> list[Sample]:
+    """Checks what a plugin made of one sample. `source` has the ids of that sample."""
     samples = result if isinstance(result, list) else [result]
     if not samples or not all(isinstance(sample, Sample) for sample in samples):
         raise RunError(f"{origin} must return a Sample or a list of them, not {reprlib.repr(result)}.")
@@ -33,9 +48,16 @@ def trajectory_of(result: Any, source: Sample, origin: str) -> list[Sample]:
     for sample in samples:
         sample.index = source.index if sample.index is None else sample.index
         sample.group_index = source.group_index if sample.group_index is None else sample.group_index
-        if flaw := flaw_of(sample):
-            raise RunError(f"{origin} returned a sample that cannot be trained on: {flaw}. It is {describe(sample)}")
+        is_excused = not is_trained or (may_be_aborted and sample.status is Sample.Status.ABORTED)
+        if not is_excused and (flaw := flaw_of(sample)):
+            raise untrainable(origin, flaw, sample)
     return samples
+
+
+def check_reward_of(sample: Sample, args: Namespace, origin: str) -> None:
+    """A plugin that post-processes rewards may make sense of anything."""
+    if not getattr(args, "custom_reward_post_process_path", None):
+        reward_value(sample, args.reward_key, origin)
 
 
 def reward_value(sample: Sample, reward_key: str | None, origin: str) -> float:
@@ -47,12 +69,21 @@ def reward_value(sample: Sample, reward_key: str | None, origin: str) -> float:
         reward = reward[reward_key]
     elif reward_key and reward is not None:
         raise RunError(f"{origin} gave {reprlib.repr(reward)}, not a dict. Leave --reward-key {reward_key} out.")
-    if (number := _finite(reward)) is None:
+    if (number := finite(reward)) is None:
         raise RunError(f"{origin} must give a finite number, but gave {reprlib.repr(reward)} to {describe(sample)}")
     return number
 
 
-def _finite(value: Any) -> float | None:
+def finite_list(values: Any, origin: str, count: int | None = None) -> list[float]:
+    values = values.tolist() if hasattr(values, "tolist") else values
+    is_list = isinstance(values, list | tuple)
+    numbers = [number for value in values if (number := finite(value)) is not None] if is_list else []
+    if not numbers or len(numbers) != len(values) or count not in (None, len(numbers)):
+        raise RunError(f"{origin} must give a finite number for each sample, not {reprlib.repr(values)}.")
+    return numbers
+
+
+def finite(value: Any) -> float | None:
     try:
         return float(value) if math.isfinite(value) else None  # unlike `float`, `isfinite` refuses text
     except (TypeError, ValueError, OverflowError, RuntimeError):

@@ -1,3 +1,4 @@
 from slime.core.plugins import load_function
+from slime.rollout.singleton import SingletonMeta
 
-__all__ = ["load_function"]
+__all__ = ["SingletonMeta", "load_function"]

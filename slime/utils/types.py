@@ -1,3 +1,4 @@
+from slime.core.batch import Batch as RolloutBatch
 from slime.core.sample import Sample
 
-__all__ = ["Sample"]
+__all__ = ["RolloutBatch", "Sample"]

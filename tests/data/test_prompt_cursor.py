@@ -17,7 +17,7 @@ def cursor_over(count, **options):
 
 
 def take(cursor, count):
-    return [(item.label, item.group_index, item.index) for _ in range(count) for item in cursor.take(2)[1]]
+    return [(item.label, item.group_index, item.index) for _ in range(count) for item in cursor.take(2)]
 
 
 @pytest.fixture
@@ -41,17 +41,17 @@ def test_each_epoch_is_shuffled_with_seed_plus_epoch():
 
 def test_samples_share_nothing():
     cursor = cursor_over(1)
-    first, second = cursor.take(2)[1]
+    first, second = cursor.take(2)
     first.metadata["seen"].append(1)
-    assert second.metadata == cursor.take(1)[1][0].metadata == {"seen": []}
+    assert second.metadata == cursor.take(1)[0].metadata == {"seen": []}
 
 
 @pytest.mark.parametrize("taken", [3, 7, 10])
 def test_a_resumed_cursor_goes_on_alike(taken, file, tmp_path):
     first, second = cursor_over(7, rollout_shuffle=True), cursor_over(7, rollout_shuffle=True)
     take(first, taken)
-    first.save(tmp_path, 3, first.position)
-    assert second.load(tmp_path, 3) == []
+    first.save(tmp_path, 3, first.position, {"metadata": {}})
+    assert second.load(tmp_path, 3)[1] == []
     assert take(second, 12) == take(first, 12)
     assert torch.load(file, weights_only=True).keys() >= {*SLIME_CURSOR, "format_version"}
     assert list(file.parent.iterdir()) == [file]
@@ -60,15 +60,15 @@ def test_a_resumed_cursor_goes_on_alike(taken, file, tmp_path):
 def test_a_cursor_of_slime_is_read(file, tmp_path):
     torch.save(SLIME_CURSOR, file)
     cursor = cursor_over(7)
-    assert cursor.load(tmp_path, 3) == []
+    assert cursor.load(tmp_path, 3)[1] == []
     assert take(cursor, 1) == [(2, 9, 18), (2, 9, 19)]
 
 
 def test_a_missing_cursor_or_other_prompts_are_noticed(tmp_path):
     cursor = cursor_over(7)
-    assert "is missing" in cursor.load(tmp_path, 3)[0]
-    cursor.save(tmp_path, 3, cursor.position)
-    assert "saved for 7 prompts in file order, but this run has 5" in cursor_over(5).load(tmp_path, 3)[0]
+    assert "is missing" in cursor.load(tmp_path, 3)[1][0]
+    cursor.save(tmp_path, 3, cursor.position, {})
+    assert "saved for 7 prompts in file order, but this run has 5" in cursor_over(5).load(tmp_path, 3)[1][0]
 
 
 @pytest.mark.parametrize(
@@ -96,5 +96,5 @@ def test_a_failed_save_is_an_error_and_leaves_nothing(file, tmp_path):
     file.mkdir()
     cursor = cursor_over(7)
     with pytest.raises(RunError, match="Cannot write"):
-        cursor.save(tmp_path, 3, cursor.position)
+        cursor.save(tmp_path, 3, cursor.position, {})
     assert list(file.parent.iterdir()) == [file]

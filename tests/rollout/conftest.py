@@ -2,27 +2,35 @@ import asyncio
 import json
 import sys
 import types
+from pathlib import Path
 
 import pytest
 from aiohttp import web
 
 from slime.backends.engine_process import EngineProcess
-from slime.backends.engine_spec import EngineSpec
+from slime.backends.engine_spec import EngineAddress, EngineSpec
 from slime.config import parse_config
-from slime.rollout.event_loop import EventLoopThread, cancel_other_tasks
+from slime.rollout.event_loop import EventLoopThread, cancel_tasks
 from slime.rollout.runner import RolloutRunner
 
 BASE_FLAGS = "--label-key label --rollout-batch-size 2 --n-samples-per-prompt 3 --rollout-max-response-len 6"
+KEYS = {}
 
 
 @pytest.fixture(scope="session")
-def engine_url(tiny_model, tmp_path_factory):
+def real_engine(tiny_model, tmp_path_factory):
     spec = EngineSpec(kind="embedded", model_dir=tiny_model)
     engine = EngineProcess(spec, tmp_path_factory.mktemp("engine") / "log", environment={"OMP_NUM_THREADS": "1"})
     try:
-        yield engine.wait_until_ready().url
+        yield engine.wait_until_ready()
     finally:
         engine.stop()
+
+
+@pytest.fixture(scope="session")
+def engine_url(real_engine):
+    KEYS[real_engine.url] = real_engine.admin_key
+    return real_engine.url
 
 
 @pytest.fixture
@@ -55,9 +63,15 @@ def start(configure, tiny_model):
 
     def start(urls, flags="", context=512, router=None, **options):
         runners.append(RolloutRunner(configure(flags, **options), tiny_model, context))
-        runners[-1].connect(urls, router)
+        runners[-1].connect(addresses(urls), router)
         return runners[-1]
 
+    def addresses(urls):
+        return [
+            EngineAddress(f"engine-{rank}", url, "", KEYS.get(url, ""), Path("log")) for rank, url in enumerate(urls)
+        ]
+
+    start.addresses = addresses
     yield start
     for runner in runners:
         runner.close()
@@ -82,7 +96,7 @@ def serve():
         async def listen():
             application = web.Application()
             application.router.add_route("*", "/generate", respond)
-            application.router.add_get("/{route:health|model_info|server_info}", describe)
+            application.router.add_route("*", "/{route:health|model_info|server_info|abort_request}", describe)
             servers.append(server := web.AppRunner(application, handler_cancellation=True, shutdown_timeout=0.1))
             await server.setup()
             await web.TCPSite(server, "127.0.0.1", 0, backlog=1024).start()
@@ -92,7 +106,7 @@ def serve():
 
     async def stop():
         await asyncio.gather(*(servers.pop().cleanup() for _ in range(len(servers))))
-        await cancel_other_tasks()
+        await cancel_tasks()
 
     serve.stop_all = lambda: loop.submit(stop()).result(30)
     yield serve

@@ -38,7 +38,7 @@ def test_an_interrupted_round_generates_only_the_groups_that_were_not_whole(star
     runner = start([serve(hold_one_of_the_second_group)])
     with pytest.raises(RunError, match="interrupted"):
         runner.generate(0, interrupt_after_five)
-    runner.connect([recording(serve, again)])
+    runner.connect(start.addresses([recording(serve, again)]))
     assert [(item.index, item.response_length) for item in generate(runner)] == [(index, 1) for index in range(6)]
     assert again == [2] * 3
     assert generate(runner, 1)[0].index == 6
@@ -61,7 +61,7 @@ def test_a_group_that_is_scored_as_one_keeps_nothing_of_the_attempt_that_failed(
     runner = start([serve(fail_the_third)], "--group-rm --rollout-batch-size 1 --distributed-timeout-minutes 0.3")
     with pytest.raises(RunError, match="with 500"):
         generate(runner)
-    runner.connect([serve()])
+    runner.connect(start.addresses([serve()]))
     generate(runner)
     assert scored == [[0, 1, 2]]
 

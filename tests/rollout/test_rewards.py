@@ -1,10 +1,12 @@
+import itertools
+
 import numpy as np
 import pytest
 
 from slime.algorithms.rewards import normalize_rewards
 from slime.config.sections import AlgorithmConfig
 from slime.core.sample import Sample, SpecInfo
-from slime.rollout.metrics import FlatRewardWatch, sample_metrics
+from slime.rollout.metrics import FlatRewardWatch, batch_metrics, pass_rates, sample_metrics
 
 GRPO = AlgorithmConfig()
 
@@ -37,6 +39,20 @@ def test_a_trajectory_counts_once_with_its_mean():
     assert centred == [2, 2, 2, -1, -1]
 
 
+@pytest.mark.parametrize(
+    "estimator, expected",
+    [
+        ("cispo", [-1, 0, 1]),
+        ("reinforce_plus_plus_baseline", [-2, 0, 2]),
+        ("ppo", [-1, 1, 3]),
+        ("reinforce_plus_plus", [-1, 1, 3]),
+    ],
+)
+def test_the_estimator_decides_and_the_clip_comes_first(estimator, expected):
+    algorithm = AlgorithmConfig(advantage_estimator=estimator, reward_clip=3)
+    assert normalize_rewards([-1, 1, 50], [0] * 3, algorithm) == pytest.approx(expected, abs=1e-5)
+
+
 def test_normalisation_can_be_off():
     assert normalize_rewards([1, 3], [0, 0], AlgorithmConfig(rewards_normalization=False)) == [1, 3]
 
@@ -58,13 +74,22 @@ def test_metrics_of_a_small_round():
         **{"prefix_cache_hit_rate": 0.25, "avg_cached_tokens_per_sample": 1},
         **{"spec_accept_rate": 0.5, "spec_accept_length": 4.5},
     }
-    metrics = sample_metrics(samples, [0.0, 1.0, 1.0], [-1, 1, 0])
-    assert metrics == pytest.approx({f"rollout/{key}": value for key, value in expected.items()})
+    metrics = sample_metrics(samples, [0.0, 1.0, 1.0]) | batch_metrics(samples, [0.0, 1.0, 1.0], [-1, 1, 0])
+    assert {key.removeprefix("rollout/"): value for key, value in metrics.items()} == pytest.approx(expected)
+
+
+def test_pass_at_k_is_the_share_of_subsets_with_a_pass():
+    groups = [[1, 0, 0, 0, 0.5], [0, 0, 0, 0, 0], [1, 1, 0, -1, 1]]
+    expected = {
+        f"pass@{k}": np.mean([1 in subset for group in groups for subset in itertools.combinations(group, k)])
+        for k in (1, 2, 4)
+    }
+    assert pass_rates(groups) == pytest.approx(expected)
 
 
 def test_continuous_rewards_give_few_keys():
     raw = np.linspace(-30, 30, 3000).tolist()
-    metrics = sample_metrics([Sample(group_index=group) for group in range(3000)], raw, raw)
+    metrics = sample_metrics([Sample(group_index=group) for group in range(3000)], raw)
     counts = [value for key, value in metrics.items() if "zero_std" in key]
     assert (len(counts), sum(counts)) == (40, 3000)
 

@@ -90,7 +90,8 @@ def test_a_dump_replays_without_engine_prompts_or_reward(start, engine_url, plug
     for sample in live.samples:
         sample.metadata = {"steps": [0, 1], "day": "2024-01-02"}
     assert seen == replay.samples == live.samples
-    assert (replay.rewards, replay.metrics) == (live.rewards, live.metrics)
+    assert replay.rewards == live.rewards
+    assert replay.metrics == {key: value for key, value in live.metrics.items() if not key.startswith("perf/")}
     with pytest.raises(RunError, match=r"4\.pt gave a dict with the keys score"):
         generate(start([], flags), 4)
 

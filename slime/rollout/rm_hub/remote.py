@@ -20,6 +20,10 @@ async def remote_reward(url: str, sample: Sample, response: str) -> Any:
     """A failure ends the run: with a server that is down, every reward would be made up."""
     fields = {"prompt": sample.prompt, "response": response, "label": sample.label}
     payload = json.loads(json.dumps(fields, default=str))  # Parquet has decimals and dates
+    return await ask_server(url, payload, sample, "--rm-type remote_rm")
+
+
+async def ask_server(url: str, payload: Any, sample: Sample, asker: str) -> Any:
     try:
         async with _turns(asyncio.get_running_loop()), asyncio.timeout(DEADLINE_SECONDS):
             return await post(url, payload, max_retries=ATTEMPTS)
@@ -29,7 +33,7 @@ async def remote_reward(url: str, sample: Sample, response: str) -> Any:
         cause = str(error)
     parts = urlsplit(url)
     cause = cause.replace(url, f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}")  # without its keys
-    raise RunError(f"--rm-type remote_rm: {cause}. Check the server and --rm-url. It failed on {describe(sample)}")
+    raise RunError(f"{asker}: {cause}. Check the server and --rm-url. It failed on {describe(sample)}")
 
 
 @functools.lru_cache(maxsize=4)

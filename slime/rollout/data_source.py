@@ -1,0 +1,144 @@
+"""Where a round's prompts come from."""
+
+import copy
+import threading
+from abc import ABC, abstractmethod
+from argparse import Namespace
+from dataclasses import dataclass
+from typing import Any
+
+from slime.config.sections import DataConfig
+from slime.core.errors import RunError, UsageError
+from slime.data.cursor import Position, PromptCursor
+from slime.data.prompts import PromptSet
+from slime.rollout.arguments import section_of
+from slime.rollout.dumps import pack_groups, unpack_groups
+from slime.rollout.groups import Group, Round, flatten, snapshot
+from slime.rollout.hooks import Hook
+from slime.rollout.state import GenerateState
+from slime.rollout.validation import check_groups
+
+
+class DataSource(ABC):
+    @abstractmethod
+    def get_samples(self, num_samples: int) -> list[Group]:
+        """That many groups."""
+
+    @abstractmethod
+    def add_samples(self, samples: list[Group]) -> None:
+        """Takes back groups that are to be handed out again."""
+
+    @abstractmethod
+    def save(self, rollout_id: int) -> None: ...
+
+    @abstractmethod
+    def load(self, rollout_id: int | None = None) -> None: ...
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """The prompts of an epoch."""
+
+
+@dataclass
+class _Start:
+    """A source as a round found it, and what that round has finished since."""
+
+    position: Position
+    buffer: list[Group]
+    metadata: dict[str, Any]
+    round: Round
+
+
+class RolloutDataSource(DataSource):
+    """The prompts of --prompt-data. A subclass may keep plain data in `metadata`, which is saved with the cursor."""
+
+    def __init__(self, args: Namespace) -> None:
+        self.args = args
+        self.metadata: dict[str, Any] = {}
+        self.buffer: list[Group] = []
+        data, state = section_of(DataConfig, args), GenerateState(args)
+        self.prompts = PromptSet(data, state.tokenizer, state.context_length) if data.prompt_data else None
+        self.remarks = list(self.prompts.notices) if self.prompts else []  # for the user; the runner takes them
+        self.prefetches = False
+        self._cursor = PromptCursor(self.prompts.rows if self.prompts else [], data)
+        self._starts: dict[int, _Start] = {}
+        self._lock = threading.Lock()  # a save may come while a round is collected
+
+    def __len__(self) -> int:
+        return len(self.prompts.rows) if self.prompts else 0
+
+    def get_samples(self, num_samples: int) -> list[Group]:
+        if num_samples and not self.prompts:
+            raise UsageError("The data source has no prompts. Add --prompt-data.")
+        return [self._cursor.take(self.args.n_samples_per_prompt) for _ in range(num_samples)]
+
+    def add_samples(self, samples: list[Group]) -> None:
+        if samples:
+            raise RunError("RolloutDataSource cannot take groups back. Use RolloutDataSourceWithBuffer.")
+
+    def begin_round(self, rollout_id: int) -> Round:
+        """If that round has begun before, the source goes back to where it was then."""
+        with self._lock:
+            if start := self._starts.get(rollout_id):
+                self._cursor.move_to(start.position)
+                self.buffer, self.metadata = snapshot(start.buffer), copy.deepcopy(start.metadata)
+            # The guard may have the round before the one in training saved.
+            self._starts = {number: item for number, item in self._starts.items() if number == rollout_id - 1}
+            self._starts[rollout_id] = start or self._now(Round(rollout_id))
+            return self._starts[rollout_id].round
+
+    def save(self, rollout_id: int) -> None:
+        """The next round may have begun. A resumed run takes its prompts again, and the groups that are whole."""
+        if not self.args.save:
+            return
+        with self._lock:
+            start = self._starts.get(rollout_id + 1) or self._now(Round())
+        extras, warnings = pack_groups(start.metadata, start.buffer, list(start.round.whole.copy().values()))
+        self._cursor.save(self.args.save, rollout_id, start.position, extras)
+        self.remarks += warnings
+
+    def load(self, rollout_id: int | None = None) -> None:
+        if rollout_id is None or not self.args.load:
+            return
+        extras, notices = self._cursor.load(self.args.load, rollout_id)
+        self.metadata, buffer, prefetched = unpack_groups(extras, f"the cursor in {self.args.load}")
+        size = self.args.n_samples_per_prompt
+        self.buffer = [group for group in buffer if len(group) == size and self._has_buffer()]
+        whole = [group for group in prefetched if len(group) == size and self.prefetches]
+        if lost := len(buffer) - len(self.buffer):
+            notices.append(f"{lost} unfinished groups of the checkpoint do not suit this run, and are left out.")
+        if len(whole) < len(prefetched):
+            notices.append("The checkpoint's prefetched samples do not suit this run, and are generated again.")
+        self.remarks += notices
+        following = Round(rollout_id + 1, {flatten(group)[0].group_index: group for group in whole})
+        self._starts = {rollout_id + 1: self._now(following)}
+
+    def _has_buffer(self) -> bool:
+        return type(self).add_samples is not RolloutDataSource.add_samples
+
+    def _now(self, current: Round) -> _Start:
+        return _Start(self._cursor.position, snapshot(self.buffer), copy.deepcopy(self.metadata), current)
+
+
+class RolloutDataSourceWithBuffer(RolloutDataSource):
+    """Hands out the groups that it has taken back before any new ones."""
+
+    def get_samples(self, num_samples: int) -> list[Group]:
+        groups = self._from_buffer(num_samples) if self.buffer and num_samples else []
+        return groups + super().get_samples(num_samples - len(groups))
+
+    def add_samples(self, samples: list[Group]) -> None:
+        if samples:
+            check_groups(samples, "The caller of add_samples")
+            self.buffer += samples
+
+    def _from_buffer(self, count: int) -> list[Group]:
+        if not (hook := Hook.of(self.args, "buffer_filter_path")):
+            groups, self.buffer[:count] = self.buffer[:count], []
+            return groups
+        groups = hook.call(self.args, None, self.buffer, count)
+        if groups != []:
+            check_groups(groups, hook.name)
+        if len(groups) > count or {*map(id, groups)} & {*map(id, self.buffer)}:
+            raise RunError(f"{hook.name} must return at most {count} groups, and remove them from the buffer.")
+        return list(groups)

@@ -1,0 +1,51 @@
+"""Generates and scores the evaluation sets. It touches neither the data source nor training's seeds."""
+
+from argparse import Namespace
+from typing import Any
+
+from slime.config.sections import DataConfig
+from slime.core.sample import Sample
+from slime.data.prompts import PromptSet
+from slime.rollout.arguments import section_of
+from slime.rollout.base_types import RolloutFnEvalOutput
+from slime.rollout.eval_sets import EvalSet, eval_sets
+from slime.rollout.event_loop import together
+from slime.rollout.generation import generate_and_rm_group
+from slime.rollout.groups import first_aborted, flatten
+from slime.rollout.hooks import GENERATE_FLAG
+from slime.rollout.sampling import sampling_params
+from slime.rollout.state import GenerateState
+from slime.rollout.validation import reward_value, untrainable
+
+
+def eval_prompts(state: GenerateState, chosen: EvalSet) -> PromptSet:
+    """Read once. Leaving a prompt out changes a benchmark, so only those that cannot be answered at all are."""
+    if chosen.name not in state.eval_prompts:
+        data = section_of(DataConfig, chosen.args)
+        data = data.model_copy(update={"rollout_max_prompt_len": state.context_length - 1})
+        state.eval_prompts[chosen.name] = PromptSet(data, state.tokenizer, state.context_length, "the context length")
+    return state.eval_prompts[chosen.name]
+
+
+async def evaluate_sets(args: Namespace) -> RolloutFnEvalOutput:
+    state, sets = GenerateState(args), eval_sets(args)
+    state.aborted = False
+    results = await together([_evaluate(state, chosen) for chosen in sets])
+    return RolloutFnEvalOutput({chosen.name: result for chosen, result in zip(sets, results, strict=True)})
+
+
+async def _evaluate(state: GenerateState, chosen: EvalSet) -> dict[str, Any]:
+    args, size = chosen.args, chosen.args.n_samples_per_eval_prompt
+    params = sampling_params(args, state.context_length)
+    groups = [
+        chosen.row(row).blank_group(number, range(number * size, (number + 1) * size), args.apply_chat_template_kwargs)
+        for number, row in enumerate(eval_prompts(state, chosen).rows)
+    ]
+    samples = flatten(await together([generate_and_rm_group(args, group, params, evaluation=True) for group in groups]))
+    if aborted := first_aborted(samples):
+        raise untrainable(GENERATE_FLAG, f"it was aborted, in the evaluation of {chosen.name}", aborted)
+    return {
+        "rewards": [reward_value(sample, args.reward_key, f"The reward of {chosen.name}") for sample in samples],
+        "truncated": [sample.status is Sample.Status.TRUNCATED for sample in samples],
+        "samples": samples,
+    }

@@ -1,0 +1,1 @@
+"""Filters for --dynamic-sampling-filter-path."""

@@ -1,0 +1,17 @@
+"""Generation that goes on across rounds. Weights change only in idle engines, so it pauses at the end of each."""
+
+from argparse import Namespace
+from typing import Any
+
+from slime.rollout.base_types import RolloutFnEvalOutput, RolloutFnTrainOutput
+from slime.rollout.sglang_rollout import generate_rollout
+
+
+def generate_rollout_fully_async(
+    args: Namespace, rollout_id: int, data_buffer: Any, evaluation: bool = False
+) -> RolloutFnTrainOutput | RolloutFnEvalOutput:
+    """Over-sampling with partial rollout: a round takes the groups that finish first, and the next goes on."""
+    args.partial_rollout = True
+    if args.over_sampling_batch_size == args.rollout_batch_size:
+        args.over_sampling_batch_size *= 2
+    return generate_rollout(args, rollout_id, data_buffer, evaluation)

@@ -1,0 +1,58 @@
+"""The responses to one prompt, and what is known of the groups of a round."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+from slime.core.sample import Sample
+
+# What one generation returned, which is one trajectory.
+Member = Sample | list[Sample]
+Group = list[Any]  # of members
+
+_IDS_PER_ROUND = 10**6
+
+
+@dataclass
+class Round:
+    """Outlives an attempt that fails, so that the next one generates only what is missing."""
+
+    rollout_id: int = 0
+    whole: dict[int | None, Group] = field(default_factory=dict)  # scored and judged, by `group_index`
+    # From a source that cannot go back: the groups that it gave, as it gave them.
+    taken: list[Group] | None = None
+    _ids_given: int = 0
+
+    def fill_ids(self, group: Group) -> None:
+        """For samples that a plugin made without ids."""
+        samples = flatten(group)
+        known = next((sample.group_index for sample in samples if sample.group_index is not None), None)
+        group_index = self._new_id() if known is None else known
+        for sample in samples:
+            sample.group_index = group_index if sample.group_index is None else sample.group_index
+            sample.index = self._new_id() if sample.index is None else sample.index
+
+    def _new_id(self) -> int:
+        self._ids_given += 1
+        return (self.rollout_id + 1) * _IDS_PER_ROUND + self._ids_given
+
+
+def flatten(nested: Any) -> list[Sample]:
+    if isinstance(nested, list | tuple):
+        return [sample for item in nested for sample in flatten(item)]
+    return [nested]
+
+
+def first_aborted(nested: Any) -> Sample | None:
+    return next((sample for sample in flatten(nested) if sample.status is Sample.Status.ABORTED), None)
+
+
+def snapshot(nested: Any) -> Any:
+    """Copies each sample and its lists and dicts. A deep copy would visit every token, and a plugin's objects."""
+    if isinstance(nested, list | tuple):
+        return [snapshot(item) for item in nested]
+    sample = copy.copy(nested)
+    for name, value in vars(nested).items():
+        if isinstance(value, list | dict) or name in ("spec_info", "prefix_cache_info"):
+            setattr(sample, name, copy.copy(value))
+    return sample

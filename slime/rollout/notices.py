@@ -1,0 +1,68 @@
+"""What a user should hear once about the rollout's flags, above all about those that will not act."""
+
+from slime.config import Config
+from slime.config.section import flag_name
+from slime.config.sections import EvalConfig
+from slime.rollout.checks import FULLY_ASYNC, GENERATING, SFT
+from slime.rollout.eval_sets import TEACHER_REWARD
+from slime.rollout.hooks import REWARD_FLAG, ROLLOUT_FLAG
+
+_OF_COLLECTION = (
+    "partial_rollout",
+    "dynamic_sampling_filter_path",
+    "rollout_sample_filter_path",
+    "rollout_all_samples_process_path",
+)
+_OF_GENERATION = ("custom_generate_function_path", "rollout_sample_hook_path", "rm_type", "custom_rm_path")
+
+
+def prompt_notices(config: Config, count: int, longest: int, context_length: int) -> list[str]:
+    rollout, notices = config.rollout, []
+    if rollout.num_rollout == 0:
+        return []
+    if 0 < count < rollout.over_sampling_batch_size:
+        notices.append(f"A round takes {rollout.over_sampling_batch_size} prompts of {count}, so some repeat.")
+    if not longest:
+        notices.append("The data source's prompts cannot be measured. Tell the plan with --rollout-max-prompt-len.")
+    if (room := context_length - longest) < (rollout.rollout_max_response_len or 0):
+        notices.append(
+            f"A context of {context_length} tokens leaves {room} for a response to the longest "
+            f"prompt, fewer than --rollout-max-response-len {rollout.rollout_max_response_len}."
+        )
+    return notices
+
+
+def flag_notices(config: Config) -> list[str]:
+    args, notices = config.flat(), _evaluation_notices(config)
+    function = args.rollout_function_path
+    over_samples = args.over_sampling_batch_size > args.rollout_batch_size
+    if args.rm_type and args.custom_rm_path and args.custom_rm_path != TEACHER_REWARD:
+        notices.append(f"{REWARD_FLAG} gives the rewards, not --rm-type {args.rm_type}.")
+    if function == FULLY_ASYNC:
+        notices.append(
+            "generate_rollout_fully_async over-samples with partial rollout: generation pauses when a round is "
+            "full, and the next round goes on with the unfinished groups."
+        )
+    elif function not in GENERATING:
+        names = [name for name in _OF_COLLECTION + _OF_GENERATION * (function == SFT) if getattr(args, name)]
+        if flags := ", ".join(map(flag_name, names + ["over_sampling_batch_size"] * over_samples)):
+            unless = "" if function == SFT else ", unless it reads them or calls the default one"
+            notices.append(f"{flags}: no effect with {ROLLOUT_FLAG} {function}{unless}.")
+    elif args.partial_rollout and not over_samples and not args.dynamic_sampling_filter_path:
+        notices.append("--partial-rollout has nothing to interrupt. Raise --over-sampling-batch-size.")
+    elif args.buffer_filter_path and not args.partial_rollout:
+        notices.append("--buffer-filter-path finds the buffer empty without --partial-rollout.")
+    return notices
+
+
+def _evaluation_notices(config: Config) -> list[str]:
+    flags, defaults = config.eval, EvalConfig(eval_reward_key=config.reward.reward_key)
+    if flags.eval_interval and config.rollout.debug_train_only:
+        return ["Nothing is evaluated, since --debug-train-only starts no engines."]
+    if flags.eval_interval:
+        return ["--eval-config replaces --eval-prompt-data."] if flags.eval_config and flags.eval_prompt_data else []
+    given = [name for name in EvalConfig.model_fields if getattr(flags, name) != getattr(defaults, name)]
+    plugins = config.rollout_plugins
+    given += ["eval_function_path"] * (plugins.eval_function_path != plugins.rollout_function_path)
+    given += ["custom_eval_rollout_log_function_path"] * bool(plugins.custom_eval_rollout_log_function_path)
+    return [f"{', '.join(map(flag_name, given))}: no effect without --eval-interval."] if given else []

@@ -1,0 +1,42 @@
+"""Turns conversations into samples, with no engine."""
+
+from argparse import Namespace
+from typing import Any
+
+from slime.core.errors import UsageError
+from slime.core.sample import Sample
+from slime.data.loss_masks import MultiTurnLossMaskGenerator
+from slime.rollout.groups import Group, flatten
+from slime.rollout.hooks import describe
+from slime.rollout.state import GenerateState
+
+
+def generate_rollout(args: Namespace, rollout_id: int, data_buffer: Any, evaluation: bool = False) -> list[Group]:
+    if evaluation:
+        raise UsageError("SFT generates nothing that could be evaluated. Name an --eval-function-path.")
+    masks = MultiTurnLossMaskGenerator(GenerateState(args).tokenizer, args.loss_mask_type)
+    groups = data_buffer.get_samples(args.rollout_batch_size)
+    for sample in flatten(groups):
+        try:
+            _fill(sample, masks)
+        except UsageError as error:
+            raise UsageError(f"{error} It is {describe(sample)}") from None
+    return groups
+
+
+def check_conversation(prompt: Any) -> None:
+    if not isinstance(prompt, list):
+        raise UsageError("SFT needs a list of messages, not a string. Name their column with --input-key.")
+    if not any(message["role"] == "assistant" and message.get("step_loss_mask") != 0 for message in prompt):
+        raise UsageError("The conversation has no message of the assistant to train on. Add one, or remove the row.")
+
+
+def _fill(sample: Sample, masks: MultiTurnLossMaskGenerator) -> None:
+    messages: Any = sample.prompt
+    check_conversation(messages)
+    sample.tokens, mask = masks.get_loss_mask(messages, sample.metadata.get("tools"))
+    [length] = masks.get_response_lengths([mask])
+    sample.response_length = min(length, len(mask) - 1)  # nothing predicts the very first token
+    start = len(mask) - sample.response_length
+    sample.loss_mask, sample.response = mask[start:], masks.tokenizer.decode(sample.tokens[start:])
+    sample.reward, sample.status = 0.0, Sample.Status.COMPLETED

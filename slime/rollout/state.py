@@ -1,0 +1,103 @@
+"""What all generation in a process shares. Plugins are given only `args`, so they find it as a singleton."""
+
+import asyncio
+import contextlib
+import functools
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from slime.backends.engine_spec import EngineAddress
+from slime.core.errors import RunError
+from slime.core.sample import Sample
+from slime.data.prompts import PromptSet
+from slime.data.tokenizer import load_processor, load_tokenizer
+from slime.rollout.engines import EnginePool, point_at
+from slime.rollout.event_loop import cancel_tasks
+from slime.rollout.groups import Round
+from slime.rollout.sampling import sampling_params
+from slime.rollout.singleton import SingletonMeta
+
+_POLL_SECONDS, _POLLS_PER_ABORT = 0.01, 25
+
+
+class GenerateState(metaclass=SingletonMeta):
+    """Plugins use `tokenizer`, `processor`, `sampling_params`, `semaphore` and `aborted`."""
+
+    def __init__(self, args: Namespace, model_dir: Path | None = None, context_length: int = sys.maxsize) -> None:
+        self.args, self._model = args, model_dir or args.hf_checkpoint
+        self.context_length = min(context_length, args.rollout_max_context_len or context_length)
+        self.sampling_params = sampling_params(args, self.context_length)
+        self.semaphore = asyncio.Semaphore(args.sglang_server_concurrency)
+        self.aborted = False
+        self.round = Round()
+        self.report: Callable[[list[Sample]], None] = lambda samples: None  # of progress, with what is final by now
+        self.eval_prompts: dict[str, PromptSet] = {}
+        self.engines: EnginePool | None = None
+        self._busy: dict[object, asyncio.Task[Any]] = {}
+        self._encode = functools.lru_cache(maxsize=256)(self._encode_anew)  # a group's samples come together
+
+    @classmethod
+    def fresh(cls, args: Namespace, model_dir: Path, context_length: int) -> "GenerateState":
+        cls._instances.pop(cls, None)
+        return cls(args, model_dir, context_length)
+
+    def activate(self) -> None:
+        """Makes it the one that plugins find, where a process has had several runners."""
+        GenerateState._instances[GenerateState] = self
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self._model, local_files_only=isinstance(self._model, Path))
+
+    @functools.cached_property
+    def processor(self) -> Any:
+        return load_processor(self._model)
+
+    @property
+    def pool(self) -> EnginePool:
+        if self.engines is None:
+            raise RunError("The rollout has no engines. Leave --debug-train-only out, or generate nothing.")
+        return self.engines
+
+    def connect(self, engines: list[EngineAddress], router: str | None) -> None:
+        if engines:
+            concurrency = self.args.sglang_server_concurrency
+            self.engines = EnginePool(engines, router, concurrency)
+            self.semaphore = asyncio.Semaphore(concurrency * len(engines))
+            point_at(self.args, router or engines[0].url)
+
+    def prompt_ids(self, sample: Sample) -> list[int]:
+        """Adds no special token: a template has already written the BOS that the model wants."""
+        if isinstance(sample.prompt, str):
+            return list(self._encode(sample.prompt))
+        options = {"tools": sample.metadata.get("tools"), "add_generation_prompt": True}
+        options |= sample.apply_chat_template_kwargs | {"tokenize": False}
+        return list(self._encode(self.tokenizer.apply_chat_template(sample.prompt, **options)))
+
+    @contextlib.contextmanager
+    def at_work(self) -> Iterator[None]:
+        task, key = asyncio.current_task(), object()
+        assert task
+        self._busy[key] = task
+        try:
+            yield
+        finally:
+            del self._busy[key]
+
+    async def abort(self) -> None:
+        """Returns when each sample has come back with what it has. The deadline is that of the round."""
+        self.aborted, polls = True, 0
+        while self._busy:
+            if polls % _POLLS_PER_ABORT == 0:  # again and again, since a request may have been on its way
+                await self.pool.abort_requests()
+            polls += 1
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def cancel(self) -> None:
+        await cancel_tasks(set(self._busy.values()))
+
+    def _encode_anew(self, text: str) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]

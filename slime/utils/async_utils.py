@@ -1,0 +1,3 @@
+from slime.rollout.event_loop import run
+
+__all__ = ["run"]
