@@ -26,7 +26,7 @@ class Collection:
         self._args, self._rollout_id, self._source = args, rollout_id, source
         self._state = GenerateState(args)
         self._round = self._state.round
-        self._earlier, self._again = dict(self._round.whole), snapshot(self._round.taken or [])
+        self._earlier = dict(self._round.whole)
         self._filter = Hook.of(args, "dynamic_sampling_filter_path")
         self._source_hook = Hook(SOURCE_FLAG, args.data_source_path)
         self._pending: set[asyncio.Task[Group]] = set()
@@ -60,7 +60,7 @@ class Collection:
         return RolloutFnTrainOutput(groups, metrics | ({"rollout/surplus_groups": len(surplus)} if surplus else {}))
 
     def _refill(self) -> None:
-        groups, self._again = self._again or self._take(), []
+        groups, self._round.again = self._round.again or self._take(), []
         for group in groups:
             task = asyncio.create_task(self._finish(group))
             task.add_done_callback(self._done.put_nowait)

@@ -109,8 +109,7 @@ async def _generated(
         params["max_new_tokens"] = max(min(params["max_new_tokens"], room), 0)
     hook, before = Hook(GENERATE_FLAG, path), snapshot(sample)
     result = await hook(args, sample, params, evaluation=evaluation)
-    for item in trajectory_of(result, before, hook.name, is_trained=not evaluation):
-        item.status = Sample.Status.COMPLETED if item.status is Sample.Status.PENDING else item.status
+    trajectory_of(result, before, hook.name, is_trained=not evaluation)
     if isinstance(result, list) and args.partial_rollout and first_aborted(result):
         before.status = Sample.Status.ABORTED  # the function takes one sample, so this episode must start anew
         return before
@@ -136,4 +135,7 @@ async def _completed(state: GenerateState, args: Namespace, member: Member, eval
             if not isinstance(result, Sample | None):
                 raise RunError(f"{hook.name} must return a Sample or None, not a {type(result).__name__}.")
             [samples[position]] = trajectory_of(result or sample, sample, hook.name, is_trained=not evaluation)
+    for sample in samples:
+        if sample.status is Sample.Status.PENDING:  # a plugin set none, and a partial rollout would continue it
+            sample.status = Sample.Status.COMPLETED
     return samples if isinstance(member, list) else samples[0]

@@ -21,6 +21,7 @@ class Round:
     whole: dict[int | None, Group] = field(default_factory=dict)  # scored and judged, by `group_index`
     # From a source that cannot go back: the groups that it gave, as it gave them.
     taken: list[Group] | None = None
+    again: list[Group] = field(default_factory=list)  # those of them that this attempt has yet to begin
     _ids_given: int = 0
 
     def fill_ids(self, group: Group) -> None:

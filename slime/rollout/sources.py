@@ -1,10 +1,12 @@
 """The two places that scored samples come from."""
 
 import contextlib
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 from slime.config import Config
+from slime.config.cadence import Cadence
 from slime.core.errors import RunError, UsageError
 from slime.core.sample import Sample
 from slime.rollout.base_types import RolloutFnEvalOutput
@@ -14,7 +16,7 @@ from slime.rollout.dumps import load_dump
 from slime.rollout.eval_sets import eval_sets
 from slime.rollout.evaluation import eval_prompts
 from slime.rollout.event_loop import cancel_tasks, run, shared_loop
-from slime.rollout.groups import Round, flatten
+from slime.rollout.groups import Round, flatten, snapshot
 from slime.rollout.hooks import EVAL_FLAG, ROLLOUT_FLAG, SOURCE_FLAG, Hook, is_built_in
 from slime.rollout.notices import flag_notices, prompt_notices
 from slime.rollout.rm_hub import close_graders, warm_graders
@@ -40,7 +42,7 @@ class LiveSource:
         self._ours = data if isinstance(data, RolloutDataSource) and hasattr(data, "prefetches") else None
         self._caller = Caller(state, data)
         self._round: Round | None = None
-        self._saved_early: set[int] = set()
+        self._saved_early: deque[int] = deque(maxlen=2)
         with self._hook.blamed():
             self.prompt_count = len(data)
         self.longest_prompt, self.longest_eval_sample = config.data.rollout_max_prompt_len or 0, 0
@@ -118,12 +120,14 @@ class LiveSource:
     def _begin(self, rollout_id: int) -> Round:
         if self._ours:
             self._round = self._ours.begin_round(rollout_id)
-        elif not self._round or self._round.rollout_id != rollout_id:
-            interval = self._config.checkpoint.save_interval
+        elif self._round and self._round.rollout_id == rollout_id:
+            self._round.again = snapshot(self._round.taken)
+        else:
             # The save of the round before comes only after this one has taken its prompts.
-            if self._config.is_async and self._round and interval and rollout_id % interval == 0:
+            is_due = Cadence(self._config, 0, self.prompt_count).saves_after
+            if self._config.is_async and self._round and is_due(rollout_id - 1):
                 self.save(rollout_id - 1)
-                self._saved_early = {rollout_id - 1, *(item for item in self._saved_early if item >= rollout_id - 2)}
+                self._saved_early.append(rollout_id - 1)
             self._round = Round(rollout_id, taken=[])
         return self._round
 
@@ -140,6 +144,11 @@ class LiveSource:
             for row in prompts.rows if is_ours else ():
                 check_eval_row(row, chosen)
             self.notices += [f"Evaluation set {chosen.name}: {notice}" for notice in prompts.notices]
+            if is_ours and chosen.args.custom_rm_path and "rm_type" in chosen.metadata:
+                self.notices.append(
+                    f"{chosen.args.custom_rm_path} scores the set {chosen.name}, and finds its rm_type in the "
+                    "metadata. For the built-in reward, give the set `custom_rm_path: null`."
+                )
             longest = prompts.longest + (chosen.args.rollout_max_response_len or state.context_length)
             self.longest_prompt = max(self.longest_prompt, prompts.longest)
             self.longest_eval_sample = max(self.longest_eval_sample, min(longest, state.context_length))

@@ -33,6 +33,21 @@ def test_log_probs_follow_the_temperature(engine, reference, temperature):
     assert log_prob_gap(reference, reply, temperature=0.85) > 1e-2
 
 
+@pytest.mark.parametrize("start", [0, 70])
+def test_a_teacher_scores_the_prompt(engine, reference, start):
+    tokens, params = list(range(40, 140)), {"temperature": 0, "max_new_tokens": 0}
+    engine.generate(tokens)  # a cached prompt is scored all the same
+    reply = engine.call(
+        "generate", input_ids=tokens, sampling_params=params, return_logprob=True, logprob_start_len=start
+    )
+    log_probs, ids, _ = zip(*reply.json()["meta_info"]["input_token_logprobs"], strict=True)
+    rows = expected_log_probs(reference, tokens[: start + 1], tokens[start + 1 :])
+    assert (list(ids), log_probs[0]) == (tokens[start:], None)
+    assert log_probs[1:] == pytest.approx(
+        [row[token].item() for row, token in zip(rows, ids[1:], strict=True)], abs=1e-4
+    )
+
+
 def test_top_k_limits_tokens_but_not_log_probs(engine, reference):
     reply = engine.generate(temperature=0.7, top_k=3, max_new_tokens=60)
     ranked = expected_log_probs(reference, PROMPT, reply["output_ids"]).argsort(-1, descending=True).tolist()

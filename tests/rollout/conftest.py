@@ -85,7 +85,11 @@ def serve():
     async def describe(request):
         return web.json_response({})
 
-    def serve(handler=None):
+    def serve(handler=None, on_abort=lambda: None):
+        async def abort(request):
+            on_abort()
+            return web.Response()
+
         async def respond(request):
             reply = await handler(await request.json() if request.can_read_body else None) if handler else None
             meta_info = {"finish_reason": {"type": "stop"}, "output_token_logprobs": [[-1.0, 55, None]]}
@@ -96,7 +100,8 @@ def serve():
         async def listen():
             application = web.Application()
             application.router.add_route("*", "/generate", respond)
-            application.router.add_route("*", "/{route:health|model_info|server_info|abort_request}", describe)
+            application.router.add_route("*", "/{route:health|model_info|server_info}", describe)
+            application.router.add_post("/abort_request", abort)
             servers.append(server := web.AppRunner(application, handler_cancellation=True, shutdown_timeout=0.1))
             await server.setup()
             await web.TCPSite(server, "127.0.0.1", 0, backlog=1024).start()

@@ -8,6 +8,9 @@ from slime.core.errors import UsageError
 from slime.rollout.checks import check_rollout
 
 MATH = "--rm-type math"
+NONZERO = "slime.rollout.filter_hub.dynamic_sampling_filters.check_reward_nonzero_std"
+TEACHER = "--custom-rm-path slime.rollout.on_policy_distillation.reward_func"
+SFT = "--rollout-function-path slime.rollout.sft_rollout.generate_rollout --n-samples-per-prompt 1"
 GOOD = {"input": "a", "label": 1}
 
 
@@ -29,6 +32,19 @@ GOOD = {"input": "a", "label": 1}
         ("--custom-rm-path plugins.absent", GOOD, "defines no 'absent'"),
         ("--custom-rm-path math.pi", GOOD, r"must be a function of \(args, sample\)"),
         ("--custom-generate-function-path plugins.reward", GOOD, r"function of \(args, sample, sampling_params\)"),
+        (f"{MATH} --rollout-function-path plugins.reward", GOOD, r"\(args, rollout_id, data_source, evaluation\)"),
+        (f"{MATH} --rollout-sample-filter-path plugins.reward", GOOD, "is async"),
+        (f"{MATH} --rollout-sample-hook-path plugins.absent --rollout-sample-hook-path plugins.reward", GOOD, "absent"),
+        (f"{MATH} --data-source-path fractions.Fraction", GOOD, "lacks get_samples, add_samples"),
+        (f"{MATH} --data-source-path slime.rollout.data_source.RolloutDataSource --partial-rollout", GOOD, "no buffer"),
+        (f"{MATH} --debug-train-only", GOOD, "starts no engines"),
+        (f"{MATH} --reward-clip 1 --custom-convert-samples-to-train-data-path a.b", GOOD, "Leave --reward-clip out"),
+        (f"{MATH} --n-samples-per-prompt 1 --dynamic-sampling-filter-path {NONZERO}", GOOD, "drops every group"),
+        (f"{MATH} --use-opd --opd-type sglang", GOOD, "the reward asks the teacher"),
+        (TEACHER, GOOD, "needs --rm-url"),
+        (f"{TEACHER} --rm-url http://localhost/generate", GOOD, "Nothing reads"),
+        (f"{SFT} --apply-chat-template", GOOD, "Drop --apply-chat-template"),
+        (SFT, GOOD, "line 1: SFT needs a list"),
     ],
 )
 def test_mistakes_are_named(configure, reward, row, cause):
@@ -63,7 +79,8 @@ def test_a_replay_needs_only_the_dumps_of_the_rounds_that_are_left(configure, tm
 def test_checks_and_plugin_imports_load_nothing_heavy():
     script = """
 import sys
-import slime.utils.http_utils, slime.utils.misc, slime.utils.types
+import slime.utils.arguments, slime.utils.async_utils, slime.utils.http_utils, slime.utils.misc, slime.utils.types
+import slime.rollout.sglang_rollout, slime.rollout.filter_hub.dynamic_sampling_filters
 from slime.config import parse_config
 from slime.rollout.checks import check_rollout
 check_rollout(parse_config(sys.argv[1:], gpu_count=0))

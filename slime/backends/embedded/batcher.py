@@ -23,7 +23,9 @@ class _Prompt:
 
     tokens: tuple[int, ...]
     slots: Tensor
+    is_scored: bool
     users: int = 0
+    log_probs: list[float] = field(default_factory=list)
     hidden: Tensor = field(init=False)
     features: Tensor = field(init=False)
 
@@ -51,7 +53,7 @@ class Batcher:
         self._random = random.Random(seed)
         # By slot, as keys and values are: a shared prompt's are shared, and a wrong guess's are overwritten.
         self._experts = torch.zeros(capacity, policy.shape.num_layers, policy.shape.moe_router_topk, dtype=torch.int32)
-        self._prompts: dict[tuple[int, ...], _Prompt] = {}
+        self._prompts: dict[tuple[tuple[int, ...], bool], _Prompt] = {}  # by tokens and `is_scored`
         self.running: dict[Generation, _Row] = {}
 
     @torch.inference_mode()
@@ -74,14 +76,15 @@ class Batcher:
         prompts: list[_Prompt] = []
         for generation in waiting[: self._max_rows - len(self.running)]:
             tokens, own = generation.prompt, generation.budget + self._lookahead
-            fresh = 0 if tokens in self._prompts else len(tokens)
+            key = tokens, generation.wants_prompt_scored
+            fresh = 0 if key in self._prompts else len(tokens)
             pass_is_full = fresh and prompts and fresh + sum(len(prompt.tokens) for prompt in prompts) > _PREFILL_TOKENS
             if fresh + own > self._slots.free_count or pass_is_full:
                 break
             if fresh:
-                self._prompts[tokens] = _Prompt(tokens, self._slots.take(fresh))
-                prompts.append(self._prompts[tokens])
-            prompt = self._prompts[tokens]
+                self._prompts[key] = _Prompt(tokens, self._slots.take(fresh), generation.wants_prompt_scored)
+                prompts.append(self._prompts[key])
+            prompt = self._prompts[key]
             prompt.users += 1
             generation.cached_tokens = len(tokens) - fresh
             self.running[generation] = _Row(generation, prompt, torch.cat([prompt.slots, self._slots.take(own)]))
@@ -91,12 +94,13 @@ class Batcher:
     def _drop_finished(self) -> None:
         for generation in [generation for generation in self.running if generation.done]:
             row = self.running.pop(generation)
+            generation.prompt_log_probs = row.prompt.log_probs
             if generation.wants_experts and self._policy.shape.num_experts:
                 generation.experts = self._experts[row.table[: row.last]].numpy().tobytes()
             self._slots.give_back(row.table[len(row.prompt.tokens) :])
             row.prompt.users -= 1
             if not row.prompt.users:
-                self._slots.give_back(self._prompts.pop(row.prompt.tokens).slots)
+                self._slots.give_back(self._prompts.pop((row.prompt.tokens, row.prompt.is_scored)).slots)
 
     def _prefill(self, prompts: Sequence[_Prompt]) -> None:
         step = PromptPass(self.cache, [prompt.slots for prompt in prompts])
@@ -105,8 +109,16 @@ class Batcher:
         outputs = [output.split(lengths) for output in self._forward(tokens, step)]
         for prompt, hidden, features in zip(prompts, *outputs, strict=True):
             prompt.hidden, prompt.features = hidden[-1:].clone(), features[-1:].clone()
+            if prompt.is_scored:
+                prompt.log_probs = self._score(hidden[:-1], torch.tensor(prompt.tokens[1:], dtype=torch.int64))
             if self._speculator:
                 self._speculator.read_prompt(prompt.tokens, features, prompt.slots)
+
+    def _score(self, hidden: Tensor, tokens: Tensor) -> list[float]:
+        """As in SGLang, the temperature does not apply to a prompt."""
+        chunks = zip(hidden.split(_LOGIT_ROWS), tokens.split(_LOGIT_ROWS), strict=True)
+        scores = [self._policy.logits(rows).log_softmax(-1).gather(1, wanted[:, None]) for rows, wanted in chunks]
+        return torch.cat(scores).flatten().tolist()
 
     def _decode(self, rows: Sequence[_Row]) -> None:
         tables, lasts = [row.table for row in rows], [row.last for row in rows]

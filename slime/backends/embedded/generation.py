@@ -30,6 +30,9 @@ class Generation:
         self.budget = min(longest if wanted is None else wanted, longest - len(self.prompt))
         self.output: list[int] = []
         self._log_probs: list[float] = []
+        self._scored_from = request.logprob_start_len
+        self.wants_prompt_scored = request.return_logprob and 0 <= self._scored_from < len(self.prompt)
+        self.prompt_log_probs: list[float] = []  # of each token but the first
         self.wants_experts = request.return_routed_experts
         self.experts: bytes | None = None  # int32 [each token but the last, layer, top-k], once it has run and ended
         self.cached_tokens = 0
@@ -73,6 +76,10 @@ class Generation:
         if self._return_logprob:
             pairs = zip(self._log_probs, self.output, strict=True)
             meta_info["output_token_logprobs"] = [[log_prob, token, None] for log_prob, token in pairs]
+        if self.prompt_log_probs or (self.wants_prompt_scored and len(self.prompt) == 1):
+            start = self._scored_from  # as in SGLang, the first row has no log-prob
+            scored = zip([None, *self.prompt_log_probs[start:]], self.prompt[start:], strict=True)
+            meta_info["input_token_logprobs"] = [[log_prob, token, None] for log_prob, token in scored]
         if self.experts is not None:
             meta_info["routed_experts"] = base64.b64encode(self.experts).decode()
         return {"text": self._text(), "output_ids": self.output, "meta_info": meta_info}

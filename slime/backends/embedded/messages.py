@@ -46,6 +46,7 @@ class Generate(Message):
     text: str | None = None
     sampling_params: SamplingParams = SamplingParams()
     return_logprob: bool = False
+    logprob_start_len: int = Field(default=-1, ge=-1)  # from where on the prompt's log-probs are wanted
     return_routed_experts: bool = False
     rid: str | None = None
     stream: Literal[False] = False
