@@ -5,6 +5,7 @@ usage: python -m benchmarks.swap FLAGS      with the flags of a colocated `slime
 The job first runs its rounds. The handover is then repeated without generating, with the memory guard on.
 """
 
+import shutil
 import sys
 import time
 from collections.abc import Callable
@@ -144,6 +145,8 @@ def measure(loop: Loop) -> int:
 
 def main() -> None:
     config = parse_config(sys.argv[1:])
+    if not shutil.which("nvidia-smi"):
+        sys.exit("error: this benchmark needs a GPU, and nvidia-smi is missing.")
     try:
         with sampled_card_mib() as samples, started(config) as loop:
             assert loop is not None
