@@ -15,7 +15,7 @@ DUMPS = "--save-debug-rollout-data RUN_DIR/{rollout_id}.pt"
 
 
 def command(script, flags):
-    return [sys.executable, str(ROOT / script), *flags.split()]
+    return ["bash" if script.endswith(".sh") else sys.executable, str(ROOT / script), *flags.split()]
 
 
 def environment(**variables):

@@ -47,6 +47,10 @@ def test_derived_values(flags, gpus, expected):
         ("--colocate --kl-loss-coef 0.1", "needs --use-kl-loss"),
         ("--colocate --global-batch-size 16 --num-steps-per-rollout 4", "disagrees"),
         ("--colocate --sglang-enable-weights-cpu-backup", "set by the library"),
+        ("--colocate --advantage-estimator reinforce_plus_plus", "Add --normalize-advantages"),
+        ("--colocate --kl-coef 1 --use-kl-loss --kl-loss-coef 1", "exclude each other"),
+        ("--colocate --loss-type custom_loss", "go together"),
+        ("--colocate --disable-compute-advantages-and-returns", "use --loss-type sft_loss"),
         ("", "The engines have no GPUs"),
     ],
 )
@@ -63,3 +67,34 @@ def test_a_hint_gets_one_notice():
 def test_the_driver_never_imports_torch():
     code = "import sys, slime.commands.train, slime.commands.plan, slime.loop; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_yaml_file_lies_over_the_flags_and_a_hook_flag_adds_up(tmp_path):
+    (tmp_path / "own.yaml").write_text("lr: 1e-3\nmax_turns: 4")
+    hooks = "--rollout-sample-hook-path a.b --rollout-sample-hook-path c.d"
+    args = parse(f"--colocate --lr 1 --custom-config-path {tmp_path}/own.yaml {hooks}").flat()
+    assert (args.lr, args.max_turns, args.rollout_sample_hook_path) == (1e-3, 4, ["a.b", "c.d"])
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("megatron: [", "Cannot read"),
+        ("megatron: [{role: judge}]", "role: critic"),
+        ("megatron: [{role: critic, overrides: {lrr: 1}}]", "Did you mean lr"),
+        ("megatron: [{role: critic, overrides: {lr: fast}}]", "--lr fast"),
+        ("megatron: [{role: critic, overrides: {context_parallel_size: 2}}]", "Give it as --context-parallel-size"),
+    ],
+)
+def test_mistakes_in_the_roles(content, cause, tmp_path):
+    (tmp_path / "roles.yaml").write_text(content)
+    with pytest.raises(UsageError, match=cause):
+        parse(f"--colocate --advantage-estimator ppo --megatron-config-path {tmp_path}/roles.yaml")
+
+
+def test_keys_are_not_shown():
+    secrets = """--wandb-key hunter2 --sglang-api-key hunter2 --train-env-vars {"HF_TOKEN":"hunter2"}
+        --rm-url http://me:hunter2@localhost/score?key=hunter2"""
+    config = parse(f"--colocate --input-key prompt {secrets}")
+    assert "hunter2" not in str(config.shown())
+    assert (config.shown()["input_key"], config.flat().wandb_key) == ("prompt", "hunter2")

@@ -1,0 +1,5 @@
+megatron:
+  - name: default
+    role: critic
+    overrides:
+      lr: 1e-4

@@ -1,0 +1,68 @@
+"""The flags of THUDM/slime's own scripts, and of ours."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from slime.commands import train as train_command
+from slime.core.errors import UsageError
+from tests.runs import ROOT
+
+PROMPTS = ROOT / "examples/quickstart/prompts.jsonl"
+TWO = "--actor-num-gpus-per-node 2"
+# With the GPU counts and sizes that take the place of the real ones.
+LINES = {
+    "qwen3-4B-grpo": TWO,
+    "qwen3-4B-ppo-disaggregated": "--rollout-num-gpus 2 --megatron-config-path examples/ppo/roles.yaml",
+    "qwen3-30B-A3B-moe": f"""{TWO} --tensor-model-parallel-size 2 --expert-model-parallel-size 2
+        --rollout-num-gpus-per-engine 2 --num-experts 4 --moe-router-topk 2 --moe-ffn-hidden-size 32""",
+    "qwen3-4B-base-sft": f"{TWO} --prompt-data examples/sft/conversations.jsonl --num-epoch 1",
+}
+TINY = f"""--num-layers 7 --hidden-size 64 --ffn-hidden-size 96 --num-attention-heads 4 --num-query-groups 2
+    --kv-channels 32 --vocab-size 500 --load RUN_DIR/saved --save RUN_DIR/saved --prompt-data {PROMPTS}
+    --rollout-batch-size 4 --rollout-max-response-len 8"""
+RL = f"""--num-rollout 2 --n-samples-per-prompt 2 --global-batch-size 8 --eval-prompt-data aime {PROMPTS}@[0:2]
+    --eval-max-response-len 8"""
+
+
+def line_of(shared, name):
+    return (shared / "launch-lines" / f"{name}.args").read_text()
+
+
+@pytest.mark.parametrize("name", LINES)
+def test_a_line_passes_a_dry_run(name, shared, capsys):
+    words = line_of(shared, name).split()
+    assert train_command.main([*words, "--dry-run"], is_async="sft" in name) == 0
+    assert json.loads(capsys.readouterr().out)["hf_checkpoint"] in words
+
+
+def test_the_line_with_mtp_is_refused_by_name(shared):
+    with pytest.raises(UsageError, match="--enable-mtp-training is refused: multi-token prediction"):
+        train_command.main([*line_of(shared, "mimo-7B-eagle-speculative").split(), "--dry-run"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LINES)
+def test_a_line_runs_at_a_tiny_size(name, shared, presets, train, tmp_path):
+    model, is_sft = presets["tiny-moe" if "moe" in name else "tiny"], "sft" in name
+    sizes = f"{TINY} {'--global-batch-size 4' if is_sft else RL} {LINES[name]}"
+    flags = f"{line_of(shared, name)} --hf-checkpoint {model} --ref-load {model} {sizes}"
+    run = train(tmp_path, flags, script="train_async.py" if is_sft else "train.py")
+    assert run.series("train/step") == list(range(4 if is_sft else 2))
+    assert len(run.series("eval/step")) == (not is_sft)
+    assert (tmp_path / "saved/latest_checkpointed_iteration.txt").is_file()
+
+
+@pytest.mark.parametrize(
+    "script", ["scripts/run-qwen3-8b-rl-eagle3.sh", "examples/long_context/run-qwen3-8b-4x80gb.sh train"]
+)
+def test_our_scripts_for_gpus_are_parsed(script, tmp_path):
+    for name in "config.json", "latest_checkpointed_iteration.txt":
+        (tmp_path / name).touch()
+    paths = dict.fromkeys(["HF_CHECKPOINT", "REF_LOAD", "DRAFT_MODEL", "PROMPT_DATA"], str(tmp_path))
+    variables = os.environ | paths | {"PYTHON": sys.executable}
+    output = subprocess.check_output(["bash", *script.split(), "--dry-run"], env=variables, cwd=ROOT)
+    assert json.loads(output)["num_layers"] == 36
