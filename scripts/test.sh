@@ -9,4 +9,5 @@ ensure_environment cpu nixl logging test
 .venv/bin/ruff format --check .
 .venv/bin/mypy
 .venv/bin/lint-imports
-exec .venv/bin/pytest "$@"
+.venv/bin/python -m compileall -q slime # the tests start hundreds of processes
+exec .venv/bin/pytest --numprocesses 2 --dist loadfile "$@"

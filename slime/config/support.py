@@ -6,7 +6,6 @@ from typing import Any
 FIXED: dict[str, Any] = {
     "--sglang-pp-size": 1,
     "--sglang-dp-size": 1,
-    "--sglang-ep-size": 1,
     "--attention-dropout": 0.0,
     "--hidden-dropout": 0.0,
     "--rotary-percent": 1.0,
@@ -39,6 +38,7 @@ HINTS = """
     --log-probs-max-tokens-per-gpu --recompute-loss-function --no-rope-fusion
     --no-gradient-accumulation-fusion --no-masked-softmax-fusion --no-persist-layer-norm --use-flash-attn
     --moe-token-dispatcher-type --moe-token-drop-policy --moe-permute-fusion --moe-enable-deepep
+    --custom-update-weight-post-write-path
 """.split()
 
 # Known, but not built. Running without them would give another result than the one asked for.
@@ -54,16 +54,15 @@ NOT_BUILT: dict[str, list[str]] = {
         "this algorithm option": """
             --use-opsm --opsm-delta --keep-old-actor --get-mismatch-metrics --use-rollout-entropy --use-stateless-adam
             --reset-optimizer-states --only-train-params-name-list --freeze-params-name-list --opd-teacher-ckpt-step""",
-        "a sync through files": """
-            --update-weight-mode --update-weight-transport --update-weight-disk-dir
-            --custom-update-weight-post-write-path""",
+        "a sync through files": "--update-weight-mode --update-weight-transport --update-weight-disk-dir",
         "this rollout option": """
             --prefill-num-servers --rollout-external-engine-addrs --rollout-buffer-url --disable-rollout-global-dataset
             --use-distributed-post --http-proxy""",
         "this logging option": """
             --log-reward-category --log-correct-samples --wandb-always-use-train-step --wandb-run-id
             --save-debug-train-data --load-debug-rollout-data-subsample --profile-target --record-memory-history""",
-        "a mix of different engines": "--sglang-config --sglang-enable-dp-attention",
+        "a mix of different engines": "--sglang-config",
+        "data parallelism within an engine": "--sglang-enable-dp-attention --sglang-enable-dp-lm-head",
         "a quantized engine": "--sglang-quantization",
     }.items()
 }
