@@ -10,4 +10,4 @@ ensure_environment cpu nixl logging test
 .venv/bin/mypy
 .venv/bin/lint-imports
 .venv/bin/python -m compileall -q slime # the tests start hundreds of processes
-exec .venv/bin/pytest --numprocesses 2 --dist loadfile "$@"
+exec .venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder "$@"

@@ -46,6 +46,7 @@ _NEEDS = {
     "sglang_speculative_eagle_topk": "sglang_speculative_algorithm",
     "sglang_speculative_num_draft_tokens": "sglang_speculative_algorithm",
 }
+_FULLY_ASYNC = "slime.rollout.fully_async_rollout.generate_rollout_fully_async"
 _EXCLUSIVE = [
     ("fp32", "bf16"),
     ("lr_warmup_iters", "lr_warmup_fraction"),
@@ -71,6 +72,8 @@ def parse_config(argv: Sequence[str], gpu_count: int | None = None, is_async: bo
         critic_values=_critic_values(critic) if critic is not None else {},
         notices=(),
     )
+    if config.rollout_plugins.rollout_function_path == _FULLY_ASYNC:
+        config = config.updated(partial_rollout=True)
     _check_pairs(config, given=set(parsed.values))
     config = config.updated(**_cluster_values(config, gpu_count), **_batch_values(config), **_other_values(config))
     check_rules(config)

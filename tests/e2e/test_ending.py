@@ -45,6 +45,7 @@ def test_ctrl_c(running):
     assert all(address.endswith("127.0.0.1") for address in addresses)
 
 
+@pytest.mark.slow
 def test_a_dead_engine(running):
     run, processes = running
     [engine] = [process for process in processes if "slime.backends.embedded" in process.cmdline()]

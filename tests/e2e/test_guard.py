@@ -38,6 +38,7 @@ def test_an_engine_fault_is_blamed_on_the_engine(fault, check, phase, named, tra
     assert named in run.output
 
 
+@pytest.mark.slow
 def test_200_clean_rounds_raise_no_alarm(train, job, speculation, tmp_path):
     generate = "--custom-generate-function-path tests.e2e.plugins.generate_varying_lengths"
     flags = f"{job} {speculation} {generate} --num-rollout 200 --rollout-batch-size 1 --sglang-max-total-tokens 30000"

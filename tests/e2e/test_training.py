@@ -44,7 +44,7 @@ def test_the_terminal_gets_one_line_a_round_and_the_logs_get_the_rest(first):
     assert json.loads((run.folder / "config.json").read_text())["rollout_temperature"] == 0.7
 
 
-@pytest.mark.parametrize("transport", ["object-store", "nixl"])
+@pytest.mark.parametrize("transport", [pytest.param("object-store", marks=pytest.mark.slow), "nixl"])
 def test_a_replay_gives_the_same_losses_over_each_transport(transport, first, train, tmp_path):
     folder, flags, run = first
     replay = f"--load-debug-rollout-data {folder}/{{rollout_id}}.pt --num-rollout 3"
@@ -53,6 +53,7 @@ def test_a_replay_gives_the_same_losses_over_each_transport(transport, first, tr
         assert again.series(key) == run.series(key)[:3]
 
 
+@pytest.mark.slow
 def test_two_trainers_resume_from_one_and_go_on_as_it_did(first, train, tmp_path):
     folder, flags, run = first
     (tmp_path / "saved").mkdir()

@@ -181,7 +181,8 @@ def test_a_mistake_is_named(flags, cause, tiny_model):
 
 
 def in_turn(model, layout, settings):
-    return [rounds_of(model, f"{layout} {flags}") for flags in settings]
+    """PPO needs a second round, since its values are zero in the first."""
+    return [rounds_of(model, f"{layout} {flags}", range(1 + (flags == PPO))) for flags in settings]
 
 
 @pytest.fixture(scope="module")

@@ -129,10 +129,9 @@ def sync_into_wide_engine(model, flags, engine, folder):
         on_engines([engine], engine_side.check_restored, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("sglang"), reason="SGLang is not installed")
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * bool(index)) for index, name in enumerate(WIDE_ENGINES)]
-)
+@pytest.mark.parametrize("name", WIDE_ENGINES)
 def test_each_rank_of_sglang_holds_what_it_would_load_from_the_export(name, start, tmp_path):
     width, (preset, changes), options, flags = WIDE_ENGINES[name]
     make_random_checkpoint(preset, folder := tmp_path / "model", **changes)

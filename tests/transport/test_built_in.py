@@ -81,6 +81,7 @@ def usage_of_all(rig):
     return usage | {"store": {"objects": store.num_local_objects, "stored": store.object_store_bytes_used}}
 
 
+@pytest.mark.slow
 def test_500_rounds_of_varying_size_are_flat(rig):
     sizes = random.Random(0)
     varying = [[sizes.randint(1, MOST_SAMPLES) for _ in range(2)] for _ in range(550)]
