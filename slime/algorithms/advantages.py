@@ -30,7 +30,9 @@ def add_advantages(data: Batch, config: Config, args: Namespace, round_sum: Roun
         load_function(path)(args, data)
         advantages, returns = (_per_token(data, name, responses, path) for name in ("advantages", "returns"))
     else:
-        advantages, returns = estimate(data, responses, algorithm.kl_coef * kl, algorithm)
+        advantages, returns = _estimate(data, responses, algorithm.kl_coef * kl, algorithm)
+        if algorithm.has_critic and algorithm.kl_coef:  # its targets have no penalty
+            _, returns = _estimate(data, responses, torch.zeros_like(kl), algorithm)
     if algorithm.use_opd:
         reverse_kl = torch.cat(old) - torch.cat(data["teacher_log_probs"])
         advantages, data["opd_reverse_kl"] = (
@@ -44,7 +46,7 @@ def add_advantages(data: Batch, config: Config, args: Namespace, round_sum: Roun
     data["advantages"], data["returns"] = responses.split(advantages), responses.split(returns.clone())
 
 
-def estimate(data: Batch, responses: Responses, penalty: Tensor, config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
+def _estimate(data: Batch, responses: Responses, penalty: Tensor, config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
     """Advantages and returns."""
     rewards = responses.spread(data["rewards"])
     if config.advantage_estimator == "ppo":

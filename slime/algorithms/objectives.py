@@ -56,6 +56,7 @@ class Objectives:
             pg_loss, masks, logged = self._corrected(batch, pg_loss, responses.split(old))
             terms |= {name: reduce(values) for name, values in (logged | {"ois": (-drift).exp()}).items()}
             reduce = self._reducer(batch, responses, torch.cat(list(masks)).to(responses.mask))
+            batch = batch | {"loss_masks": masks}
         terms |= {"pg_clipfrac": reduce(is_clipped), "ppo_kl": reduce(drift), "entropy_loss": reduce(entropy)}
         loss = terms["pg_loss"] = (self._custom_reducer(batch) or reduce)(pg_loss)
         if algorithm.entropy_coef:

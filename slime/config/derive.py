@@ -78,9 +78,22 @@ def parse_config(argv: Sequence[str], gpu_count: int | None = None, is_async: bo
     config = config.updated(**_cluster_values(config, gpu_count), **_batch_values(config), **_other_values(config))
     check_rules(config)
     notices = notices_of(config, parsed)
-    if config.engine.rollout_engine == "embedded" and not config.run.dry_run:  # which is one process, however wide
+    return (config if config.run.dry_run else _as_it_runs(config)).model_copy(update={"notices": tuple(notices)})
+
+
+def _as_it_runs(config: Config) -> Config:
+    """Without the parts that this kind of run does not have."""
+    if config.engine.rollout_engine == "embedded":  # which is one process, however wide
         config = config.updated(rollout_num_gpus=config.cluster.engine_count, rollout_num_gpus_per_engine=1)
-    return config.model_copy(update={"notices": tuple(notices)})
+    if config.rollout.num_rollout == 0:
+        config = config.updated(save=None, save_hf=None, no_load_optim=True)
+    if config.rollout.debug_rollout_only:  # the engines take the trainers' place
+        cluster = config.cluster
+        room = cluster.actor_num_gpus_per_node if cluster.colocate else cluster.num_gpus_per_node
+        width = min(room - room % cluster.rollout_num_gpus_per_engine, cluster.rollout_num_gpus)
+        config = config.updated(load=None, save=None, save_hf=None, colocate=True, actor_num_gpus_per_node=width)
+        config = config.updated(actor_num_nodes=-(-cluster.rollout_num_gpus // width))
+    return config
 
 
 def validate_sections(values: dict[str, Any]) -> dict[str, Any]:
@@ -126,7 +139,9 @@ def _cluster_values(config: Config, gpu_count: int) -> dict[str, Any]:
     elif engines is None and not gpu_count:
         engines = cluster.rollout_num_gpus_per_engine
     elif not engines:
-        raise UsageError("The engines have no GPUs. Add --colocate to share the trainers', or --rollout-num-gpus N.")
+        raise UsageError(
+            "The engines have no GPUs. Give --rollout-num-gpus 1 or more, or --colocate alone to share the trainers'."
+        )
     offload = (cluster.colocate or cluster.offload) and engines > 0
     width = cluster.rollout_num_gpus_per_engine
     spread = per_node + round_up(-(-engines // cluster.actor_num_nodes), width)  # without GPUs, a node has no limit

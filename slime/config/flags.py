@@ -56,7 +56,7 @@ FLAGS: dict[str, Flag] = {
     for name, info in section.model_fields.items()
     for spelling, flag in spellings(name, info).items()
 }
-_FEATURE_OF = {flag: feature for feature, flags in support.NOT_BUILT.items() for flag in flags}
+FEATURE_OF = {flag: feature for feature, flags in support.NOT_BUILT.items() for flag in flags}
 
 
 def parse_flags(argv: Sequence[str]) -> ParsedFlags:
@@ -65,7 +65,7 @@ def parse_flags(argv: Sequence[str]) -> ParsedFlags:
     problems = []
     for flag, words in _last_uses(argv).items():
         try:
-            _claim(flag, words, parsed)
+            claim(flag, words, parsed)
         except UsageError as error:
             problems.append(str(error))
     if problems:
@@ -97,7 +97,7 @@ def _attribute(flag: str) -> str:
     return flag[2:].replace("-", "_")
 
 
-def _claim(flag: str, words: list[str], parsed: ParsedFlags) -> None:
+def claim(flag: str, words: list[str], parsed: ParsedFlags) -> None:
     if flag in FLAGS:
         parsed.values[FLAGS[flag].field_name] = _value(flag, FLAGS[flag], words)
     elif flag in support.FIXED:
@@ -110,8 +110,8 @@ def _claim(flag: str, words: list[str], parsed: ParsedFlags) -> None:
     elif flag in support.HINTS:
         parsed.inert[_attribute(flag)] = parse_word(words[-1]) if words else True
         parsed.hints.append(flag)
-    elif flag in _FEATURE_OF:
-        raise UsageError(f"{flag} is refused: {_FEATURE_OF[flag]} is not built. Leave the flag out.")
+    elif flag in FEATURE_OF:
+        raise UsageError(f"{flag} is refused: {FEATURE_OF[flag]} is not built. Leave the flag out.")
     elif flag.startswith(_SGLANG_PREFIX):
         name = _attribute(flag).removeprefix("sglang_")
         if name in support.OWNED_SGLANG_OPTIONS:
@@ -120,7 +120,7 @@ def _claim(flag: str, words: list[str], parsed: ParsedFlags) -> None:
     elif flag.startswith(_ROUTER_PREFIX):
         parsed.router_options[_attribute(flag).removeprefix("router_")] = words
     else:
-        known = [*FLAGS, *support.FIXED, *support.ALWAYS_ON, *support.HINTS, *_FEATURE_OF]
+        known = [*FLAGS, *support.FIXED, *support.ALWAYS_ON, *support.HINTS, *FEATURE_OF]
         raise UsageError(f"Unknown flag {flag}.{suggestion(flag, known) or ' See --help.'}")
 
 

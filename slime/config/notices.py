@@ -40,13 +40,14 @@ def _unread(config: Config) -> Iterator[str]:
         (not config.logging.use_wandb, [name for name in LoggingConfig.model_fields if name.startswith("wandb")]),
         (not config.logging.use_tensorboard, ["tb_project_name", "tb_experiment_name"]),
         (config.rollout.debug_rollout_only, ["save", "load", "ref_load", "offload_rollout"]),
+        (config.rollout.num_rollout == 0, ["save"]),
         (not algorithm.has_critic, ["lambd", "value_clip", "num_critic_only_steps"]),
         (algorithm.advantage_estimator not in ("ppo", "reinforce_plus_plus"), ["gamma"]),
         (algorithm.advantage_estimator == "cispo", ["eps_clip_c"]),
         (not algorithm.use_tis, ["tis_clip", "tis_clip_low"]),
         (not algorithm.use_opd, ["opd_kl_coef"]),
         (not algorithm.has_reference, ["ref_update_interval"]),
-        (algorithm.loss_type == "sft_loss", ["entropy_coef", "use_kl_loss", "use_tis", "eps_clip", "eps_clip_high"]),
+        (algorithm.loss_type == "sft_loss", ["entropy_coef", "use_kl_loss", "eps_clip", "eps_clip_high"]),
     ]:
         if is_idle:
             yield from names

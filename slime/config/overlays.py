@@ -5,7 +5,8 @@ from typing import Any
 
 import yaml
 
-from slime.config.flags import ParsedFlags, suggestion
+from slime.config import support
+from slime.config.flags import FEATURE_OF, ParsedFlags, claim, suggestion
 from slime.config.section import flag_name
 from slime.config.sections import SECTION_OF, AlgorithmConfig, OptimizerConfig
 from slime.core.errors import UsageError
@@ -20,7 +21,7 @@ _ROLES = {"actor": {*_OF_EACH_ROLE, *AlgorithmConfig.model_fields}, "critic": CR
 def apply_overlays(parsed: ParsedFlags) -> dict[str, Any] | None:
     """Changes the values to the actor's. Returns those of the critic, if there is a file for the roles."""
     for name, value in _read(parsed, "custom_config_path").items():
-        (parsed.values if name in SECTION_OF else parsed.inert)[str(name)] = value
+        _set(parsed, str(name), value)
     if not (content := _read(parsed, "megatron_config_path")):
         return None
     roles = _overrides_by_role(content, parsed.values["megatron_config_path"])
@@ -38,6 +39,17 @@ def read_yaml(path: str, flag: str) -> dict[str, Any]:
     if not isinstance(content, dict | None):
         raise UsageError(f"{flag} {path} must hold `name: value` lines at its top level.")
     return content or {}
+
+
+def _set(parsed: ParsedFlags, name: str, value: Any) -> None:
+    """A key that names a flag is held to the flag's rules. All others are for plugins."""
+    flag = flag_name(name)
+    if name in SECTION_OF:
+        parsed.values[name] = value
+    elif flag in support.FIXED or (value and (flag in FEATURE_OF or name.startswith(("sglang_", "router_")))):
+        claim(flag, [] if value is True else list(map(str, value if isinstance(value, list) else [value])), parsed)
+    else:
+        parsed.inert[name] = value
 
 
 def _read(parsed: ParsedFlags, option: str) -> dict[str, Any]:

@@ -1,7 +1,11 @@
 """The rules that span several flags, once the derived values are filled in."""
 
+from slime.config.section import flag_name
 from slime.config.sections import Config
 from slime.core.errors import UsageError
+
+_OF_POLICY_GRADIENTS = """advantage_estimator kl_coef use_opd use_tis use_rollout_logprobs normalize_advantages
+    advantage_clip custom_advantage_function_path custom_pg_loss_reducer_function_path""".split()
 
 
 def check_rules(config: Config) -> None:
@@ -15,8 +19,9 @@ def check_rules(config: Config) -> None:
         raise UsageError("--over-sampling-batch-size is below --rollout-batch-size. Raise it, or leave it out.")
     if config.eval.eval_interval and not (config.eval.eval_prompt_data or config.eval.eval_config):
         raise UsageError("--eval-interval needs something to evaluate. Add --eval-prompt-data NAME FILE.")
-    if config.optimizer.min_lr > config.optimizer.lr:
-        raise UsageError("--min-lr is above --lr. Lower it.")
+    for whose, optimizer in ("", config.optimizer), ("the critic's ", config.for_critic().optimizer):
+        if optimizer.min_lr > optimizer.lr:
+            raise UsageError(f"--min-lr is above {whose}--lr. Lower it.")
     if rollout.save_debug_rollout_data and "{rollout_id}" not in rollout.save_debug_rollout_data:
         raise UsageError("--save-debug-rollout-data needs {rollout_id} in its path, or each dump replaces the last.")
     if engine.sglang_speculative_algorithm:
@@ -99,6 +104,10 @@ def _check_algorithm(config: Config) -> None:
         raise UsageError("--loss-type custom_loss and --custom-loss-function-path go together. Give both, or neither.")
     if (algorithm.opd_type == "megatron") != bool(algorithm.opd_teacher_load):
         raise UsageError("--opd-type megatron and --opd-teacher-load go together. Give both, or neither.")
+    if algorithm.loss_type == "sft_loss":
+        values = vars(config.flat()) | {"advantage_estimator": algorithm.has_critic}
+        if unused := [flag_name(name) for name in _OF_POLICY_GRADIENTS if values[name]]:
+            raise UsageError(f"--loss-type sft_loss has no advantages, and no use for {unused[0]}. Leave that out.")
     if algorithm.tis_clip_low > algorithm.tis_clip:
         raise UsageError("--tis-clip-low is above --tis-clip. Lower it.")
     if not algorithm.compute_advantages_and_returns:

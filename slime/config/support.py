@@ -38,7 +38,7 @@ HINTS = """
     --log-probs-max-tokens-per-gpu --recompute-loss-function --no-rope-fusion
     --no-gradient-accumulation-fusion --no-masked-softmax-fusion --no-persist-layer-norm --use-flash-attn
     --moe-token-dispatcher-type --moe-token-drop-policy --moe-permute-fusion --moe-enable-deepep
-    --custom-update-weight-post-write-path
+    --custom-update-weight-post-write-path --balance-by-flops
 """.split()
 
 # Known, but not built. Running without them would give another result than the one asked for.
@@ -51,13 +51,14 @@ NOT_BUILT: dict[str, list[str]] = {
         "float16 training": "--fp16",
         "this evaluation option": "--eval-max-prompt-len --eval-min-new-tokens --eval-max-context-len",
         "multimodal training": "--multimodal-keys",
+        "this model option": "--spec --model-name --qwen-gdn-backend --freeze-indexer --allgather-cp --release-train",
         "this algorithm option": """
             --use-opsm --opsm-delta --keep-old-actor --get-mismatch-metrics --use-rollout-entropy --use-stateless-adam
             --reset-optimizer-states --only-train-params-name-list --freeze-params-name-list --opd-teacher-ckpt-step""",
         "a sync through files": "--update-weight-mode --update-weight-transport --update-weight-disk-dir",
         "this rollout option": """
             --prefill-num-servers --rollout-external-engine-addrs --rollout-buffer-url --disable-rollout-global-dataset
-            --use-distributed-post --http-proxy""",
+            --use-distributed-post --http-proxy --load-forge-rollout-data""",
         "this logging option": """
             --log-reward-category --log-correct-samples --wandb-always-use-train-step --wandb-run-id
             --save-debug-train-data --load-debug-rollout-data-subsample --profile-target --record-memory-history""",

@@ -51,6 +51,15 @@ def _check_columns(train_data: Batch) -> None:
             raise RunError(f"The round has a column {name}, which the schedule would overwrite. Rename it.")
         if _length(train_data[name]) != count:
             raise RunError(f"The column {name} must have one entry for each of the round's {count} samples.")
+    for name in train_data.keys() & {"loss_masks", "rollout_log_probs", "teacher_log_probs"}:
+        for tokens, length, values in zip(
+            *(train_data[key] for key in ("tokens", "response_lengths", name)), strict=True
+        ):
+            if not len(values) == length < len(tokens):
+                raise RunError(
+                    f"A sample of {len(tokens)} tokens has a response of {length}, and {len(values)} entries in "
+                    f"{name}. It needs a prompt, and one entry for each token of the response."
+                )
 
 
 def _sample_sizes(train_data: Batch, flops: Callable[[int], int]) -> SampleSizes:

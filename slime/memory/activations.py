@@ -24,7 +24,7 @@ def trainer_activation_bytes(workload: Workload, held: ModelSlice, in_flight: in
         matrix = 2 * shape.hidden_size * shape.moe_ffn_hidden_size * len(held.experts.of(shape.num_experts))
         matrix /= held.expert_tensor.count
     layer = tokens * workload.item_bytes * (4 * hidden + attention + 4 * ffn + routed)
-    responses = tokens * (1 - workload.prompt_tokens / workload.sample_tokens) * (held.layers.stop == shape.num_layers)
+    responses = tokens * workload.trained_share * (held.layers.stop == shape.num_layers)
     logits = 8 * min(training.logit_chunk_tokens, responses) * shape.vocab_size / tensors
     if not in_flight:
         return _FRAGMENTATION * (layer + logits)

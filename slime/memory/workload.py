@@ -7,6 +7,8 @@ from slime.config.draft_shape import DraftShape
 from slime.memory import sizes
 from slime.memory.sizes import ITEM_BYTES
 
+_EVAL_REQUESTS = 64  # however small a round is
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -31,7 +33,19 @@ class Workload:
         return cluster.offload_rollout and cluster.rollout_num_gpus > 0 and (self.on_gpu or embedded)
 
     @property
+    def is_supervised(self) -> bool:
+        """A prompt is then a whole conversation."""
+        return self.config.rollout_plugins.rollout_function_path.endswith("sft_rollout.generate_rollout")
+
+    @property
+    def trained_share(self) -> float:
+        """Of a sample's tokens, at most."""
+        return 1 if self.is_supervised else 1 - self.prompt_tokens / self.sample_tokens
+
+    @property
     def sample_tokens(self) -> int:
+        if self.is_supervised:
+            return self.prompt_tokens
         context = sizes.context_length(self.config, self.shape)
         return min(context, self.prompt_tokens + (self.config.rollout.rollout_max_response_len or context))
 
@@ -49,9 +63,9 @@ class Workload:
     def running_requests(self) -> int:
         """Of one engine. Groups are dealt out whole."""
         config = self.config
-        groups = -(-config.rollout.rollout_batch_size // max(config.cluster.engine_count, 1))
-        share = min(groups * config.rollout.n_samples_per_prompt, config.engine.sglang_server_concurrency)
-        return config.engine.sglang_max_running_requests or share
+        groups = -(-config.rollout.over_sampling_batch_size // max(config.cluster.engine_count, 1))
+        share = max(groups * config.rollout.n_samples_per_prompt, _EVAL_REQUESTS * bool(config.eval.eval_interval))
+        return config.engine.sglang_max_running_requests or min(share, config.engine.sglang_server_concurrency)
 
     @property
     def engine_weight_bytes(self) -> int:

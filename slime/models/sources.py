@@ -6,7 +6,7 @@ from pathlib import Path
 from slime.config import Config, ModelShape
 from slime.config.draft_shape import DraftShape
 from slime.config.layout import check_layout
-from slime.config.shape import checked_shape
+from slime.config.shape import checked_shape, shape_from_hf
 from slime.core.errors import UsageError
 from slime.models.checkpoint_folder import (
     chosen_folder,
@@ -30,6 +30,7 @@ class ModelSources:
     policy: Path
     reference: Path | None = None
     first_round: int = 0
+    resumed_round: int | None = None  # that of `policy`, which --start-rollout-id does not change
     optimizer_steps: int | None = None  # set if the optimizer's state is to be loaded from `policy`
     draft_folder: Path | None = None
     draft: DraftShape | None = None
@@ -50,6 +51,8 @@ def find_sources(config: Config) -> ModelSources:
         iteration, policy = flags.ckpt_step, _checked(chosen_folder(load, flags.ckpt_step, "--ckpt-step"), shape)
     elif load and _holds_weights(load):
         iteration, policy = latest_iteration(load), _checked(load, shape)
+    elif load and config.rollout.num_rollout == 0:
+        raise UsageError(f"--load {load} holds no weights to evaluate. Name a checkpoint, or leave the flag out.")
     reference = None
     if config.algorithm.has_reference or not policy:
         folder = hf_folder if flags.ref_load == flags.hf_checkpoint else model_folder(str(flags.ref_load), "--ref-load")
@@ -75,30 +78,37 @@ def find_sources(config: Config) -> ModelSources:
         policy=policy,
         reference=reference if config.algorithm.has_reference else None,
         first_round=first_round if config.run.start_rollout_id is None else config.run.start_rollout_id,
+        resumed_round=iteration if isinstance(iteration, int) else None,
         optimizer_steps=_optimizer_steps(policy, config) if first_round and not flags.no_load_optim else None,
         draft_folder=draft_folder,
         draft=check_draft(draft_folder, shape) if draft_folder else None,
         teacher=_checked(model_folder(teacher, "--opd-teacher-load"), shape) if teacher else None,
     )
-    return replace(sources, critic=_critic(config, sources, iteration)) if config.algorithm.has_critic else sources
+    return replace(sources, critic=_critic(config, sources)) if config.algorithm.has_critic else sources
 
 
-def _critic(actor_config: Config, actor: ModelSources, iteration: int | str | None) -> ModelSources:
+def _critic(actor_config: Config, actor: ModelSources) -> ModelSources:
     """It resumes with the actor. Otherwise it starts from a `load` of its own, or else from the actor's weights."""
     config = actor_config.for_critic()
-    flags, shape = config.checkpoint, actor.shape.as_critic()
+    flags, actor_flags, shape = config.checkpoint, actor_config.checkpoint, actor.shape.as_critic()
     critic = ModelSources(shape, actor.hf_folder, actor.policy, first_round=actor.first_round)
-    load = Path(flags.load or "").expanduser().absolute()
+    load, save = (Path(name or "").expanduser().resolve() for name in (flags.load, flags.save))
+    actor_load, actor_save = (Path(name or "").expanduser().resolve() for name in (actor_flags.load, actor_flags.save))
+    goes_on_in_place = actor.resumed_round is not None and bool(flags.save) and actor_load == actor_save
     if flags.save:
-        check_writable(Path(flags.save).expanduser().absolute(), "The critic's save")
-    if isinstance(iteration, int):
-        if not torch_dist_folder(folder := iteration_folder(load, iteration)):
+        check_writable(save, "The critic's save")
+        is_taken = "save" in actor_config.critic_values and latest_iteration(save) is not None and not goes_on_in_place
+        if save == actor_save or is_taken:
+            raise UsageError(f"The critic's save {save} is the actor's, or holds a checkpoint. Name another folder.")
+    if (number := actor.resumed_round) is not None:
+        folders = [iteration_folder(root, number) for root in (*[save] * goes_on_in_place, actor_load / "critic", load)]
+        if not (folder := next(filter(torch_dist_folder, folders), None)):
             raise UsageError(
-                f"The run resumes after round {iteration}, and {load} holds no critic of that round. "
+                f"The run resumes after round {number}, and {folders[0].parent} holds no critic of that round. "
                 "To start PPO from those weights with a fresh critic, give them as --ref-load."
             )
         steps = None if flags.no_load_optim else _optimizer_steps(folder, config)
-        return replace(critic, policy=_checked(folder, shape), optimizer_steps=steps)
+        return replace(critic, policy=_checked(folder, shape), optimizer_steps=steps, resumed_round=number)
     if "load" in actor_config.critic_values and flags.load != flags.save:
         stored = torch_dist_folder(load)
         head = TorchDistIndex(stored).tensors.get("output_layer.weight") if stored else None
@@ -109,7 +119,7 @@ def _critic(actor_config: Config, actor: ModelSources, iteration: int | str | No
 
 
 def _holds_weights(folder: Path) -> bool:
-    return torch_dist_folder(folder) is not None or ((folder / "config.json").is_file() and any(folder.glob("model*")))
+    return torch_dist_folder(folder) is not None or ((folder / "config.json").is_file() and any(folder.glob("*model*")))
 
 
 def _checked(path: Path, shape: ModelShape) -> Path:
@@ -117,6 +127,10 @@ def _checked(path: Path, shape: ModelShape) -> Path:
         TorchDistIndex(folder).check(shape)
         return folder
     HuggingFaceWeights(path, shape)
+    if (path / "config.json").is_file():
+        for name, value in vars(shape_from_hf(path)).items():
+            if name != "max_position_embeddings" and value != (wanted := getattr(shape, name)):
+                raise UsageError(f"{path} has {name} {value}, and --hf-checkpoint {wanted}. Name a model of its shape.")
     return path
 
 
@@ -140,6 +154,11 @@ def _optimizer_steps(folder: Path, config: Config) -> int:
 def _check_save_folder(save: Path, resumed_from: Path | None, iteration: int | str | None) -> None:
     check_writable(save, "--save")
     resumes_here = resumed_from is not None and resumed_from.resolve() == save.resolve() and iteration is not None
+    if latest_iteration(save) is None and len(list(save.glob("iter_*/.metadata"))) > 1:  # one may be a cut first save
+        raise UsageError(
+            f"--save {save} holds checkpoints, but no latest_checkpointed_iteration.txt. "
+            "Write the round to resume after in that file, or name another folder."
+        )
     if latest_iteration(save) is not None and not resumes_here:
         raise UsageError(
             f"--save {save} already holds a checkpoint, which this run would replace. "

@@ -41,10 +41,10 @@ class Saves:
             return finished
         try:
             self._job.stop_generating()
-            self._job.save(self.unsaved_round)
+            warnings = self._job.save(self.unsaved_round)
         except RunError as error:
             return f"{finished}Saving round {self.unsaved_round} failed too: {error}\n"
-        return self._saved(self.unsaved_round)
+        return "\n".join([*warnings, self._saved(self.unsaved_round)])
 
     def _saved(self, rollout_id: int) -> str:
         return f"Round {rollout_id} is saved; --load {self._checkpoint.save} resumes after it. "

@@ -111,13 +111,15 @@ def _check_hooks(args: Namespace, flags: list[str]) -> None:
 
 def _check_training(args: Namespace) -> None:
     function, source = args.rollout_function_path, args.data_source_path
+    is_ours = source in (_DEFAULTS.data_source_path, _UNBUFFERED)
     if function in GENERATING:
         if args.debug_train_only:
             raise UsageError(
                 f"--debug-train-only starts no engines, and the rollout needs some. Add {ROLLOUT_FLAG} {SFT} "
                 "for SFT, or --load-debug-rollout-data for a replay."
             )
-        _check_reward(args)
+        if args.rm_type or is_ours:  # another source may give each sample its own reward
+            _check_reward(args)
         _check_teacher(args)
     if function == SFT and (args.apply_chat_template or args.n_samples_per_prompt > 1):
         raise UsageError(
@@ -127,7 +129,7 @@ def _check_training(args: Namespace) -> None:
         raise UsageError(f"{SOURCE_FLAG} {source} has no buffer for a partial rollout. Leave that flag out.")
     if args.n_samples_per_prompt == 1 and (args.dynamic_sampling_filter_path or "").endswith("_reward_nonzero_std"):
         raise UsageError("check_reward_nonzero_std drops every group of one response. Raise --n-samples-per-prompt.")
-    if source in (_DEFAULTS.data_source_path, _UNBUFFERED):
+    if is_ours:
         for row in _first_rows(args):
             check_row(row, args)
 
@@ -163,8 +165,11 @@ def _check_evaluation(args: Namespace) -> None:
 def _check_reward(args: Namespace) -> None:
     if args.rm_type:
         check_reward(section_of(RewardConfig, args))
-    elif not (args.custom_rm_path or args.custom_generate_function_path or args.rollout_sample_hook_path):
-        raise UsageError(  # the last two may set the reward themselves
+        return
+    # The last two may set the reward themselves.
+    plugins = args.custom_rm_path, args.custom_generate_function_path, args.rollout_sample_hook_path
+    if not (any(plugins) or all(row.metadata.get("rm_type") for row in _first_rows(args))):
+        raise UsageError(
             f"No reward is given. Use --rm-type {' or '.join(RM_TYPES)}, or a function of your own with {REWARD_FLAG}."
         )
 
@@ -183,6 +188,8 @@ def _check_dumps(config: Config, template: str) -> None:
 def _first_round(config: Config) -> int:
     if config.run.start_rollout_id is not None:
         return config.run.start_rollout_id
+    if config.checkpoint.ckpt_step is not None:
+        return config.checkpoint.ckpt_step + 1
     if not config.checkpoint.load:
         return 0
     try:

@@ -39,6 +39,8 @@ def advantages_and_returns(sample, args, kl_coef):
 def add_advantages(samples, args):
     for sample in samples:
         sample["advantages"], sample["returns"] = advantages_and_returns(sample, args, args.kl_coef)
+        if args.use_critic:
+            _, sample["returns"] = advantages_and_returns(sample, args, kl_coef=0)
         for t in range(len(sample["mask"]) * args.use_opd):
             sample["advantages"][t] -= args.opd_kl_coef * float(old_of(sample, args)[t] - sample["teacher"][t])
     if args.normalize_advantages:

@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from slime.config import parse_config
+from slime.config.layout import EnginePlace, engine_places
 from slime.core.errors import UsageError
 
 
@@ -51,6 +52,7 @@ def test_derived_values(flags, gpus, expected):
         ("--colocate --kl-coef 1 --use-kl-loss --kl-loss-coef 1", "exclude each other"),
         ("--colocate --loss-type custom_loss", "go together"),
         ("--colocate --disable-compute-advantages-and-returns", "use --loss-type sft_loss"),
+        ("--colocate --loss-type sft_loss --use-tis", "no use for --use-tis"),
         ("", "The engines have no GPUs"),
     ],
 )
@@ -93,8 +95,26 @@ def test_mistakes_in_the_roles(content, cause, tmp_path):
 
 
 def test_keys_are_not_shown():
-    secrets = """--wandb-key hunter2 --sglang-api-key hunter2 --train-env-vars {"HF_TOKEN":"hunter2"}
+    secrets = """--wandb-key hunter2 --sglang-api-key hunter2 --train-env-vars {"HF_TOKEN":"hunter2","OPENAI_KEY":"hunter2"}
         --rm-url http://me:hunter2@localhost/score?key=hunter2"""
     config = parse(f"--colocate --input-key prompt {secrets}")
     assert "hunter2" not in str(config.shown())
     assert (config.shown()["input_key"], config.flat().wandb_key) == ("prompt", "hunter2")
+
+
+def test_a_yaml_file_is_held_to_the_rules_of_flags(tmp_path):
+    path = tmp_path / "own.yaml"
+    path.write_text("sglang_attention_backend: triton\nuse_opsm: false\ncutoff: 2025-01-01\nh: {Authorization: x}")
+    config = parse(f"--colocate --custom-config-path {path}")
+    assert config.sglang_options == {"attention_backend": ["triton"]}
+    assert (config.shown()["cutoff"], config.shown()["h"]) == ("2025-01-01", {"Authorization": "***"})
+    for line in "use_opsm: true", "attention_dropout: 0.1":
+        path.write_text(line)
+        with pytest.raises(UsageError, match=r"not built|not supported"):
+            parse(f"--colocate --custom-config-path {path}")
+
+
+def test_a_run_without_trainers_reserves_nothing_for_them():
+    config = parse("--debug-rollout-only --rollout-num-gpus 1 --load saved", gpu_count=1)
+    assert (config.cluster.trainer_count, config.checkpoint.load) == (1, None)
+    assert engine_places(config.cluster) == [EnginePlace(0, range(1))]

@@ -1,7 +1,9 @@
 import os
 import random
 
+from examples.custom_reward.plugins import right_and_short
 from slime.utils.http_utils import post
+from tests.plugins import even_tokens
 
 _kept = []
 
@@ -24,3 +26,8 @@ async def generate_varying_lengths(args, sample, sampling_params):
     log_probs, tokens, _ = zip(*reply["meta_info"]["output_token_logprobs"], strict=True)
     sample.append_response_tokens(tokens=tokens, log_probs=log_probs, meta_info=reply["meta_info"], text=reply["text"])
     return sample
+
+
+async def the_examples_reward_and_even_tokens(args, sample, **kwargs):
+    parts = await right_and_short(args, sample)
+    return parts | {"score": parts["short"] + await even_tokens(args, sample)}

@@ -71,11 +71,12 @@ def test_the_agents_tool_output_is_masked_and_reinforce_learns(example):
     assert change(run.series("rollout/raw_reward")) > 0.05
 
 
-def test_gspo_learns_the_custom_reward(example):
-    run = example("custom_reward", f"{LEARNS} --over-sampling-batch-size 3")
+def test_gspo_learns_through_the_filter(example):
+    reward = "--custom-rm-path tests.e2e.plugins.the_examples_reward_and_even_tokens"
+    run = example("custom_reward", f"{LEARNS} {reward} --over-sampling-batch-size 3")
     assert run.series("rollout/surplus_groups")[0] == 1
     assert max(run.series("train/pg_clipfrac")) > 0
-    assert change(run.series("rollout/raw_reward")) > 0.02
+    assert change(run.series("rollout/raw_reward")) > 0.05
 
 
 def test_sft_lowers_its_loss(example):
@@ -87,7 +88,7 @@ def test_sft_lowers_its_loss(example):
 def test_ppo_learns(example):
     run = example("ppo", f"{LEARNS} {EVEN}")
     assert len(run.series("train/critic-value_loss")) == len(run.series("train/pg_loss")) + 1
-    assert change(run.series("train/critic-value_loss")) < 0
+    assert change(run.series("rollout/values")) > 0.02
     assert change(run.series("rollout/raw_reward")) > 0.1
 
 

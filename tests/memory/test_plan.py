@@ -142,3 +142,8 @@ def test_a_mixture_that_does_not_fit_is_given_a_layout(plan):
 def test_a_layout_that_the_model_does_not_allow(layout, cause, plan):
     with pytest.raises(UsageError, match=cause):
         plan(f"{EIGHT} {layout}")
+
+
+def test_a_conversation_of_sft_is_planned_at_its_own_length(plan):
+    sft = "--debug-train-only --rollout-function-path slime.rollout.sft_rollout.generate_rollout"
+    assert plan(f"{SHORT} {sft} --max-gpu-memory-gib 79")["sample_tokens"] == 256

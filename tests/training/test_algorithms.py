@@ -55,8 +55,7 @@ class PlainRounds(PlainTrainer):
                 edit(item)
             steps = [items[start : start + size] for start in range(0, len(items), size)]
             for step in steps * args.use_critic:
-                targets = [(item, plain.advantages_and_returns(item, args, kl_coef=0)[1]) for item in step]
-                errors = [plain.value_losses(self.values(item["sample"]), item, own, args) for item, own in targets]
+                errors = [plain.value_losses(self.values(item["sample"]), item, item["returns"], args) for item in step]
                 self._descend(self.critic.adam, plain.step_loss(step, errors, args))
             for step in steps * (rollout_id >= args.num_critic_only_steps):
                 for item in step:
@@ -141,6 +140,7 @@ def test_custom_advantages_and_an_edit_of_the_shard(small):
     flags = f"""--custom-advantage-function-path {PLUGINS}.advantage_by_position
         --rollout-data-postprocess-path {PLUGINS}.mask_first_tokens"""
     assert_matches(small, flags, edit=edit)
+    assert_matches(small, f"{flags} --calculate-per-token-loss", edit=lambda item: (edit(item), item.pop("divisor")))
 
 
 def test_a_correction_changes_numerators_and_a_reducer_the_policy_term(small):
@@ -154,8 +154,8 @@ def test_a_correction_changes_numerators_and_a_reducer_the_policy_term(small):
     flags = f"--use-tis --custom-tis-function-path {PLUGINS}.reject_last_tokens"
     records = assert_matches(small, flags, edit=without_last, losses=doubled)
     assert records[0][0]["train/twos"] == pytest.approx(2 * 11 / 12)  # one sample is wholly masked
-    flags = f"--custom-pg-loss-reducer-function-path {PLUGINS}.constant_divisor"
-    assert_matches(small, flags, edit=lambda item: item.update(divisor=10))
+    flags += f" --custom-pg-loss-reducer-function-path {PLUGINS}.constant_divisor"
+    assert_matches(small, flags, edit=lambda item: (without_last(item), item.update(divisor=10)), losses=doubled)
 
 
 def test_a_provided_model_lends_its_layers(tiny_model):
@@ -215,3 +215,29 @@ def test_the_critic_has_its_own_settings_and_resumes_with_the_actor(small, tmp_p
         make_trainer(small, f"{flags} {saved}")
     roles.write_text(f"megatron:\n- {{role: critic, overrides: {{load: {tmp_path}/critic}}}}")
     assert rounds_of(small, flags, range(1))[0][0][-1]["rollout/values"] != 0
+
+
+def test_a_critic_with_folders_of_its_own(small, tmp_path):
+    roles, flags = tmp_path / "roles.yaml", f"{PPO} --megatron-config-path {tmp_path}/roles.yaml"
+    saved = f"--load {tmp_path}/actor --save {tmp_path}/actor"
+    roles.write_text(f"megatron: [{{role: critic, overrides: {{load: {small}, save: {tmp_path}/own}}}}]")
+    rounds_of(small, f"{flags} {saved}", range(1))
+    assert rounds_of(small, f"{flags} {saved} --start-rollout-id 7", [7])[0][0][-1]["rollout/values"] != 0
+    make_trainer(small, f"{flags} {saved} --start-rollout-id 50")
+    assert (tmp_path / "actor/latest_checkpointed_iteration.txt").read_text() == "7"
+    for actor in "other", "own":
+        with pytest.raises(UsageError, match="holds a checkpoint"):
+            make_trainer(small, f"{flags} --save {tmp_path}/{actor}")
+
+
+def test_a_teacher_keeps_its_own_routing_and_must_have_the_policys_shape(presets, small, tmp_path):
+    model, samples = presets["tiny-moe"], sampled(0)
+    flags = f"--use-opd --opd-type megatron --opd-teacher-load {model}"
+    free = rounds_of(model, flags, range(1))[0][0][-1]
+    for sample in samples:
+        sample.rollout_routed_experts = torch.tensor([0, 1]).expand(len(sample.tokens) - 1, 7, 2)
+    trainer, config = make_trainer(model, f"{flags} --use-rollout-routing-replay")
+    replayed = trainer.train(0, shard_of(samples, config))[-1]
+    assert replayed["rollout/teacher_log_probs"] == free["rollout/teacher_log_probs"] != replayed["rollout/log_probs"]
+    with pytest.raises(UsageError, match="has num_layers 7"):
+        make_trainer(small, f"--use-opd --opd-type megatron --opd-teacher-load {presets['tiny']}")

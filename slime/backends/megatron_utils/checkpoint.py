@@ -90,7 +90,7 @@ class Checkpoints:
     def _take_over(self) -> None:
         """Later rounds than the one resumed from will be written anew, so the tracker must not go on naming one."""
         checkpoint_folder.discard_unfinished(self._root)
-        if (last := self._sources.first_round - 1) >= 0:
+        if (last := self._sources.resumed_round) is not None:
             if checkpoint_folder.latest_iteration(self._root) not in (None, last):
                 checkpoint_folder.set_latest_iteration(self._root, last)
             if template := self._config.checkpoint.save_hf:

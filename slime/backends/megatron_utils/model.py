@@ -55,7 +55,8 @@ class PolicyModel(GPTModel):
             range(shape.vocab_size)[rows.start : rows.stop], parallel_state.get_tensor_model_parallel_group()
         )
         self._temperature, self._chunk_tokens = config.rollout.rollout_temperature, config.training.logit_chunk_tokens
-        if config.training.use_rollout_routing_replay:
+        self.replays = True
+        if config.training.use_rollout_routing_replay and not self._is_critic:
             for number, layer in zip(held.layers, self.decoder.layers, strict=True):
                 layer.register_forward_pre_hook(functools.partial(self._replay, number), with_kwargs=True)
 
@@ -111,8 +112,9 @@ class PolicyModel(GPTModel):
 
     def _replay(self, number: int, layer: Any, _: Any, keywords: dict[str, Any]) -> None:
         """Megatron hands the row to a layer, again when it recomputes it, but not on to the layer's MLP."""
-        chosen = keywords["packed_seq_params"].row.experts[:, number]
-        layer.mlp.replayed = chosen.chunk(self._tensor.count)[self._tensor.index]
+        if self.replays:
+            chosen = keywords["packed_seq_params"].row.experts[:, number]
+            layer.mlp.replayed = chosen.chunk(self._tensor.count)[self._tensor.index]
 
 
 def _look_up(table: Any, tokens: torch.Tensor) -> torch.Tensor:

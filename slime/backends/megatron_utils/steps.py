@@ -10,7 +10,7 @@ from megatron.core import parallel_state
 from slime.algorithms.objectives import may_skip_zero_rewards, needs_masked_tokens
 from slime.algorithms.responses import Responses
 from slime.backends.megatron_utils.packing import PackedRow, Sequences, pack
-from slime.backends.megatron_utils.process_group import most_of_trainers
+from slime.backends.megatron_utils.process_group import most_of_trainers, sum_over_trainers
 from slime.config import Config, ModelShape
 from slime.config.layout import Cut, splits_sequences
 from slime.core.batch import Batch
@@ -51,6 +51,15 @@ def plan_steps(data: Batch, config: Config, shape: ModelShape, whole_samples: bo
             rows += [replace(packed(_filler(shape, sums.device), [0]), samples=[])] * missing
         steps.append(Step(rows, divisor, *(sum(weights[sample] for sample in some) for some in (samples, needed))))
     return steps
+
+
+def count_step_tokens(data: Batch, config: Config) -> list[int]:
+    """The column `step_token_counts`, for masks that have changed. All trainers call this."""
+    responses, schedule = Responses(data["loss_masks"]), iter(data["micro_batch_indices"])
+    counts = responses.sums(responses.mask).clamp(min=1).double().cpu()
+    steps = (list(itertools.chain(*itertools.islice(schedule, count))) for count in data["num_microbatches"])
+    totals = sum_over_trainers(torch.stack([counts[samples].sum() for samples in steps]))
+    return [round(total / config.parallel.trainers_per_shard) for total in totals]
 
 
 def _sequences(data: Batch, config: Config, whole_samples: bool) -> Sequences:

@@ -7,9 +7,8 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
-from slime.algorithms.advantages import add_advantages, estimate
+from slime.algorithms.advantages import add_advantages
 from slime.algorithms.objectives import Objectives
-from slime.algorithms.responses import Responses
 from slime.backends.megatron_utils.compat import claim_cublas_workspaces
 from slime.backends.megatron_utils.learner import Learner
 from slime.backends.megatron_utils.loss import with_packed_columns
@@ -18,9 +17,10 @@ from slime.backends.megatron_utils.process_group import form_groups, sum_over_tr
 from slime.backends.megatron_utils.reference import ReferenceWeights
 from slime.backends.megatron_utils.round_log import RoundLog
 from slime.backends.megatron_utils.shard import open_shard
-from slime.backends.megatron_utils.steps import Step, plan_steps
+from slime.backends.megatron_utils.steps import Step, count_step_tokens, plan_steps
 from slime.config import Config
 from slime.core.batch import Batch
+from slime.core.errors import RunError
 from slime.core.plugins import load_function
 from slime.memory.process import settled_allocator_bytes
 from slime.memory.sizes import Placement
@@ -101,6 +101,7 @@ class Trainer:
             self._add_advantages(data, steps, log)
         if path := self._plugins.rollout_data_postprocess_path:
             load_function(path)(self._args, rollout_id, data)
+            data["step_token_counts"] = count_step_tokens(data, config)
             steps = plan_steps(data, config, self._shape)
         log.add_shard(data, steps)
         if self.critic:
@@ -147,17 +148,14 @@ class Trainer:
         with log.timed(f"{prefix}log_probs", steps, passes=1), stand_in:
             if path := self._plugins.custom_megatron_before_log_prob_hook_path:
                 load_function(path)(self._args, [self.actor.policy], prefix)
+            self.actor.model.replays = prefix != "teacher_"  # a teacher's own routing is a part of what it knows
             log_probs = first_outputs(self.actor.policy, steps, data)
+            self.actor.model.replays = True
         settled_allocator_bytes()  # anything that moved into a frozen model's block would keep all of it
         return log_probs
 
     def _train_critic(self, critic: Learner, rollout_id: int, data: Batch, steps: list[Step]) -> list[dict[str, float]]:
-        config = self._config.for_critic()
-        if config.algorithm.kl_coef:  # its targets have no penalty
-            responses = Responses(data["loss_masks"])
-            _, returns = estimate(data, responses, torch.zeros_like(responses.mask), config.algorithm)
-            data = data | {"returns": responses.split(returns)}
-        objective = Objectives(config, self._args).critic
+        objective = Objectives(self._config.for_critic(), self._args).critic
         return critic.train(rollout_id, [(step, data) for step in steps], objective, self._args, as_logits=False)
 
     def _train_actor(self, rollout_id: int, data: Batch, steps: list[Step], log: RoundLog) -> list[dict[str, float]]:
@@ -168,6 +166,10 @@ class Trainer:
             objective = lambda batch, logits: objectives.custom(with_packed_columns(batch), logits)  # noqa: E731
         elif algorithm.loss_type == "policy_loss":
             objective = objectives.policy
+            if "advantages" not in data:
+                raise RunError(
+                    "With --disable-compute-advantages-and-returns, a plugin must add the column advantages."
+                )
             # In the first step, the old policy is the one that is being trained.
             if steps[1:] and "log_probs" not in data and not algorithm.use_rollout_logprobs:
                 later = data | {"log_probs": self._log_probs("", steps[1:], data, log)}

@@ -18,7 +18,8 @@ from slime.config.sections.rollout import DataConfig, EvalConfig, RewardConfig, 
 from slime.config.sections.run import LoggingConfig, RunConfig
 from slime.config.sections.training import AlgorithmConfig, OptimizerConfig, TrainerPluginConfig, TrainingConfig
 
-_SECRET = re.compile(r"(wandb|api|admin|access|secret)_key|(^|_)(token|secret|password)$", re.IGNORECASE)
+_SECRET_NAME = re.compile(r"(key|token)$|secret|passw|credential|authorization", re.IGNORECASE)
+_SECRET_IN_URL = re.compile(r"(?<=://)[^/@\s]+@|(?<=key=)[^&\s]+|(?<=token=)[^&\s]+")
 
 
 class Config(Section):
@@ -105,12 +106,13 @@ def parse_word(word: str) -> int | float | str:
 def _without_secrets(value: Any) -> Any:
     if isinstance(value, dict):
         return {
-            key: "***" if item and _SECRET.search(str(key)) else _without_secrets(item) for key, item in value.items()
+            str(key): "***" if item and _is_secret(str(key)) else _without_secrets(item) for key, item in value.items()
         }
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return list(map(_without_secrets, value))
-    return (
-        re.sub(r"(?<=://)[^/@\s]+@|(?<=key=)[^&\s]+|(?<=token=)[^&\s]+", "***", value)
-        if isinstance(value, str)
-        else value
-    )
+    return value if isinstance(value, int | float | None) else _SECRET_IN_URL.sub("***", str(value))
+
+
+def _is_secret(name: str) -> bool:
+    """Our other options that end in "key" name columns."""
+    return name == "wandb_key" or (name not in SECTION_OF and bool(_SECRET_NAME.search(name)))
