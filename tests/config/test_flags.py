@@ -95,8 +95,8 @@ def test_mistakes_in_the_roles(content, cause, tmp_path):
 
 
 def test_keys_are_not_shown():
-    secrets = """--wandb-key hunter2 --sglang-api-key hunter2 --train-env-vars {"HF_TOKEN":"hunter2","OPENAI_KEY":"hunter2"}
-        --rm-url http://me:hunter2@localhost/score?key=hunter2"""
+    secrets = """--wandb-key hunter2 --sglang-api-key hunter2 --rm-url http://me:hunter2@localhost/?key=hunter2
+        --train-env-vars {"HF_TOKEN":"hunter2","OPENAI_KEY":"hunter2"}"""
     config = parse(f"--colocate --input-key prompt {secrets}")
     assert "hunter2" not in str(config.shown())
     assert (config.shown()["input_key"], config.flat().wandb_key) == ("prompt", "hunter2")
