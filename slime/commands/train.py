@@ -15,6 +15,7 @@ from slime.config.rules import check_trainable
 from slime.core.errors import UsageError
 from slime.core.plugins import check_importable
 from slime.core.units import GIB
+from slime.core.versions import version_warnings
 from slime.memory.limits import check_allocator_settings, find_limits
 from slime.memory.plan import Plan, make_plan
 from slime.memory.plan_text import plan_json, plan_table, plan_verdict
@@ -64,6 +65,7 @@ def started(config: Config) -> Iterator["Loop | None"]:
         connected_cluster(_store_bytes(plan)),
         Job(config, sources, folder.logs) as job,
     ):
+        terminal.warnings(version_warnings(uses_sglang=config.engine.rollout_engine == "sglang"))
         terminal.notices([*config.notices, *_interval_notices(config)])
         terminal.say(f"Metrics and logs go to {folder.path}")
         prompts = job.load_prompts()
