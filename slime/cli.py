@@ -1,6 +1,7 @@
 """The `slime` command, and the exit codes of every entry point."""
 
 import importlib
+import os
 import signal
 import sys
 from types import FrameType
@@ -38,6 +39,10 @@ def run_tool(name: str, argv: list[str] | None = None) -> NoReturn:
         signal.signal(number, _interrupt)
     try:
         code = importlib.import_module(f"slime.commands.{name}").main(sys.argv[1:] if argv is None else argv)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as in `slime train --help | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
+        code = 128 + signal.SIGPIPE
     except (UsageError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)
         code = 2 if isinstance(error, UsageError) else 1

@@ -20,7 +20,7 @@ _ONLY_CONFIG = ("config.json",)
 
 def main(argv: list[str]) -> int:
     if wants_help(argv):
-        print(help_text("slime plan FLAGS [--json] [--async]", __doc__))
+        print(help_text("slime plan FLAGS [--json] [--async]", __doc__, argv))
         return 0
     flags = [word for word in argv if word not in ("--json", "--async")]
     for_cards = "max_gpu_memory_gib" in parse_flags(flags).values

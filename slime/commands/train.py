@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 def main(argv: list[str], is_async: bool = False) -> int:
     if wants_help(argv):
-        print(help_text(f"slime train{'-async' * is_async} FLAGS", __doc__))
+        print(help_text(f"slime train{'-async' * is_async} FLAGS", __doc__, argv))
         return 0
     config = parse_config(argv, is_async=is_async)
     check_option_names(config.sglang_options)

@@ -83,7 +83,7 @@ class OptimizerConfig(Section):
     adam_beta2: float = option(0.999, "Decay of the second moment.", ge=0, lt=1)
     adam_eps: float = option(1e-8, "Added to the denominator.", gt=0)
     optimizer_cpu_offload: bool = option(False, "Keep the optimizer's state on the host, and stream it.")
-    use_precision_aware_optimizer: bool = option(False, "Allow the next two flags.")
+    use_precision_aware_optimizer: bool = option(False, "Allow --exp-avg-dtype and --exp-avg-sq-dtype.")
     exp_avg_dtype: Literal["fp32", "bf16"] = option("fp32", "How the first moment is stored.")
     exp_avg_sq_dtype: Literal["fp32", "bf16"] = option("fp32", "How the second moment is stored.")
 
