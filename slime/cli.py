@@ -9,11 +9,13 @@ from typing import NoReturn
 
 from slime import __version__
 from slime.core.errors import RunError, UsageError
+from slime.observability.plain_text import printable
 
 _COMMANDS = {
     "train": "Train a model.",
     "train-async": "Train a model, generating the next round meanwhile.",
     "plan": "Say whether a job fits in memory.",
+    "report": "Make one HTML page of a run.",
     "convert-hf-to-torch-dist": "Convert a Hugging Face model to Megatron's format.",
     "convert-torch-dist-to-hf": "Convert a checkpoint to a Hugging Face model.",
     "make-random-checkpoint": "Write a model with random weights.",
@@ -44,7 +46,7 @@ def run_tool(name: str, argv: list[str] | None = None) -> NoReturn:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
         code = 128 + signal.SIGPIPE
     except (UsageError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         code = 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

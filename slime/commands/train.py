@@ -21,6 +21,7 @@ from slime.memory.plan import Plan, make_plan
 from slime.memory.plan_text import plan_json, plan_table, plan_verdict
 from slime.memory.workload import Workload
 from slime.models.sources import ModelSources, find_sources
+from slime.observability.run_files import PLAN
 from slime.observability.run_folder import RunFolder
 from slime.observability.sinks import check_sinks
 from slime.observability.terminal import Terminal
@@ -58,19 +59,22 @@ def started(config: Config) -> Iterator["Loop | None"]:
     from slime.ray.cluster import connected_cluster
     from slime.ray.job import Job
     from slime.ray.supervisor import Supervisor
+    from slime.report.live import LiveReport
 
     with (
         RunFolder(config) as folder,
+        LiveReport(folder.path) as report,
         Terminal() as terminal,
         connected_cluster(_store_bytes(plan)),
         Job(config, sources, folder.logs) as job,
     ):
         terminal.warnings(version_warnings(uses_sglang=config.engine.rollout_engine == "sglang"))
         terminal.notices([*config.notices, *_interval_notices(config)])
-        terminal.say(f"Metrics and logs go to {folder.path}")
+        terminal.say(f"Metrics, logs and report.html go to {folder.path}")
         prompts = job.load_prompts()
         cadence = Cadence(config, sources.first_round, prompts.count)
         rounds = cadence.rounds
+        report.expect(rounds.stop)
         if sources.first_round and config.rollout.num_rollout != 0:
             left = f"{len(rounds)} rounds are left" if rounds else "none is left. Raise --num-rollout to train on"
             terminal.say(f"The run goes on after round {sources.first_round - 1}; {left}.")
@@ -80,7 +84,7 @@ def started(config: Config) -> Iterator["Loop | None"]:
         prompt_tokens = prompts.longest or config.data.rollout_max_prompt_len or 1  # a replay has no prompts
         workload = replace(workload, prompt_tokens=prompt_tokens, eval_sample_tokens=prompts.longest_eval_sample)
         plan = _fitting(make_plan(workload, plan.limits))
-        folder.write("plan.json", plan_json(plan))
+        folder.write(PLAN, plan_json(plan))
         terminal.say(plan_verdict(plan))
         terminal.notices(job.start(plan))
         yield Loop(job, Supervisor(job, plan, rounds, folder, terminal), cadence)

@@ -11,9 +11,9 @@ from typing import Any
 
 from slime.config import Config
 from slime.core.errors import UsageError
+from slime.observability.run_files import CONFIG, MEMORY, METRICS, read_json, write_json
+from slime.observability.samples import SampleFile
 from slime.observability.sinks import MetricSinks
-
-FORMAT_VERSION = 1
 
 
 class RunFolder(contextlib.AbstractContextManager["RunFolder"]):
@@ -21,28 +21,42 @@ class RunFolder(contextlib.AbstractContextManager["RunFolder"]):
         name = config.run.run_dir
         self.path = Path(name or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}").expanduser().absolute()
         self.logs = self.path / "logs"
-        if (self.path / "config.json").is_file() and not self.logs.is_dir():
+        if (self.path / CONFIG).is_file() and not self.logs.is_dir():
             raise UsageError(f"--run-dir {self.path} has a config.json that is not a run's. Name another folder.")
+        with contextlib.suppress(OSError, ValueError):
+            read_json(self.path / CONFIG)  # refuses a newer format, whose files must not get lines of this one
         try:
             self.logs.mkdir(parents=True, exist_ok=True)
+            for lines in METRICS, MEMORY:
+                _end_torn_line(self.path / lines)
         except OSError as error:
             raise UsageError(f"Cannot use {self.path} as --run-dir: {error.strerror}. Name another folder.") from None
-        self.write("config.json", config.shown())
+        self.samples = SampleFile(self.path)
+        self.write(CONFIG, config.shown())
         self._sinks = MetricSinks(config.logging, config.shown(), self.path)
 
     def __exit__(self, error_type: object, *_: object) -> None:
         self._sinks.close(failed=error_type is not None)
 
     def log_metrics(self, record: Mapping[str, Any]) -> None:
-        self.append("metrics.jsonl", record)
+        self.append(METRICS, record)
         self._sinks.log(record)
 
     def write(self, name: str, content: Mapping[str, Any]) -> None:
-        (self.path / name).write_text(json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2) + "\n")
+        write_json(self.path / name, content)
 
     def append(self, name: str, record: Mapping[str, Any]) -> None:
         with (self.path / name).open("a") as file:
             file.write(json.dumps(record) + "\n")
+
+
+def _end_torn_line(path: Path) -> None:
+    """A run that was killed may have left one, which would swallow the next record."""
+    if path.is_file() and path.stat().st_size:
+        with path.open("rb+") as file:
+            file.seek(-1, os.SEEK_END)
+            if file.read(1) != b"\n":
+                file.write(b"\n")
 
 
 def send_output_to(path: Path) -> None:

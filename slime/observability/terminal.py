@@ -6,6 +6,8 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
+from slime.observability.plain_text import printable
+
 _SHOWN_CHARACTERS = 160
 # Label, metric, format.
 _FIGURES = (
@@ -43,8 +45,7 @@ class Terminal:
 
     def say(self, text: str, style: str | None = None) -> None:
         """A model's words may be in `text`, so control characters are shown, and not obeyed."""
-        plain = "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
-        self._console.print(plain, style=style)
+        self._console.print(printable(text), style=style)
 
     def notices(self, texts: Iterable[str]) -> None:
         for text in texts:

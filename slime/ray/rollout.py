@@ -19,6 +19,7 @@ from slime.memory.heap import trim_heap
 from slime.memory.readings import SelfReport
 from slime.memory.sizes import context_length
 from slime.models.sources import ModelSources
+from slime.observability.samples import Extremes, pick_extremes
 from slime.ray.placement_group import Workplace
 from slime.transport import BatchSender, Ticket
 
@@ -49,6 +50,7 @@ class Rollout:
     metrics: dict[str, float]
     warnings: list[str]
     examples: list[tuple[str, str, float]]
+    extremes: Extremes
 
 
 class RolloutManager:
@@ -112,7 +114,8 @@ class RolloutManager:
                 "perf/transport_bytes": sum(ticket.nbytes for ticket in tickets),
                 "perf/transport_send_time": time.perf_counter() - started,
             }
-        return Rollout(tickets, tokens, time.perf_counter() - began, metrics, result.warnings, self._examples(result))
+        examples, extremes = self._examples(result), pick_extremes(rollout_id, samples, result.raw_rewards)
+        return Rollout(tickets, tokens, time.perf_counter() - began, metrics, result.warnings, examples, extremes)
 
     def evaluate(self, rollout_id: int) -> Evaluation:
         """Only while no rollout is under way."""

@@ -11,6 +11,7 @@ from slime.core.units import GIB
 from slime.memory.guard import Guard
 from slime.memory.plan import Plan
 from slime.memory.readings import FORMAT_VERSION, START, Reading, Verdict
+from slime.observability.run_files import MEMORY
 from slime.observability.run_folder import RunFolder
 from slime.observability.terminal import Terminal
 from slime.ray.job import Job
@@ -62,7 +63,7 @@ class Supervisor:
         if self._mode != "off":
             with self._timed("guard"):
                 self._readings.append(reading := self._job.read_memory(self.round, name))
-                self._folder.append("memory.jsonl", reading.to_json() | {"seconds": seconds})
+                self._folder.append(MEMORY, reading.to_json() | {"seconds": seconds})
                 self._judge(self._guard.observe(reading))
 
     def warn(self, warnings: list[str]) -> None:
@@ -77,6 +78,7 @@ class Supervisor:
         if rollout is self._rollout:  # an engine failed just after it
             return
         self._rollout = rollout
+        self._folder.samples.add(rollout.extremes)
         self._log(rollout.metrics | {"rollout/step": self.round})
         self._terminal.warnings(rollout.warnings)
         if rollout.examples and self.round in (self._rounds[0], self._rounds[-1]):
@@ -124,7 +126,7 @@ class Supervisor:
         stops = []
         for verdict in verdicts:
             record = {"format_version": FORMAT_VERSION, "round": self.round, "verdict": asdict(verdict)}
-            self._folder.append("memory.jsonl", record)
+            self._folder.append(MEMORY, record)
             key = verdict.check, verdict.process, verdict.phase
             if verdict.fatal and self._mode == "error":
                 stops.append(verdict.message)

@@ -6,6 +6,7 @@ import pytest
 
 from slime.core.units import MIB
 from tests.e2e.engine_faults import sitecustomize as faults
+from tests.observability.folders import Report
 
 
 def blamed(run):
@@ -21,6 +22,8 @@ def test_a_trainer_that_keeps_memory_is_stopped_and_saved(train, job, tmp_path):
     assert verdict["rounds_left"] == pytest.approx((4 - run.series("memory/host_peak_gib")[-1]) * 16, rel=0.15)
     assert f"{verdict['rounds_left']} rounds are left" in run.output
     assert (tmp_path / "saved/latest_checkpointed_iteration.txt").read_text() == "3"
+    assert f"leak {verdict['message']}" in Report(run.folder).text
+    assert "The memory guard stopped the run in round 3" in Report(run.folder).text
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from statistics import fmean
 
 import pytest
 
+from tests.observability.folders import Report
 from tests.runs import run_script
 
 GAP = "train/train_rollout_logprob_abs_diff"
@@ -42,6 +43,17 @@ def test_the_terminal_gets_one_line_a_round_and_the_logs_get_the_rest(first):
     assert "Apex" not in run.output
     assert "Apex" in (run.folder / "logs/trainer-0.log").read_text()
     assert json.loads((run.folder / "config.json").read_text())["rollout_temperature"] == 0.7
+
+
+def test_the_run_leaves_its_report(first):
+    _, _, run = first
+    report = Report(run.folder)
+    shown = [float(value) for [value] in report.charts["Reward"].values()]
+    assert shown == pytest.approx(run.series("rollout/raw_reward"), abs=1e-3)
+    assert {"Log-prob gap", "Accept length", "Seconds", "host memory"} <= set(report.charts)
+    for words in "Finished", "20 of 20 rounds", "Round 19, the latest", "Round 0, the first", "resume weights":
+        assert words in report.text
+    assert "damaged" not in report.text
 
 
 @pytest.mark.parametrize("transport", [pytest.param("object-store", marks=pytest.mark.slow), "nixl"])

@@ -1,0 +1,41 @@
+"""The files of a run folder that are written whole, and their format version."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from slime.core.errors import UsageError
+
+FORMAT_VERSION = 1
+CONFIG, PLAN, METRICS, MEMORY = "config.json", "plan.json", "metrics.jsonl", "memory.jsonl"
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """A reader finds the old file or the new one, never a part."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")  # `slime report` may write beside the run
+    try:
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    write_atomically(path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Raises ValueError for a file that `write_json` has not written."""
+    content = json.loads(path.read_bytes())
+    check_version(content, FORMAT_VERSION, path)
+    del content["format_version"]
+    return content
+
+
+def check_version(content: object, known: int, path: Path) -> None:
+    if not isinstance(content, dict) or not isinstance(version := content.get("format_version"), int):
+        raise ValueError("it has no format_version")
+    if version > known:
+        raise UsageError(f"{path} has format {version}, and this release reads format {known}. Upgrade slime.")

@@ -1,0 +1,114 @@
+"""What memory.jsonl says of the peaks, and of the guard's verdicts."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field
+
+from slime.core.units import GIB
+from slime.memory.readings import FORMAT_VERSION, START, PoolReading, Verdict
+from slime.observability.run_files import check_version
+from slime.report.metric_history import LAST_POSSIBLE_ROUND
+from slime.report.series import SeriesTable
+
+# The phases of the page. Those of a run that are not among them are steps of the handover.
+PHASES = ("start", "generate", "train", "sync", "handover", "evaluate", "save")
+
+
+class _Line(BaseModel):
+    round: Annotated[int, Field(ge=START, lt=LAST_POSSIBLE_ROUND)]
+    phase: str = ""
+    pools: dict[str, PoolReading] = {}
+    verdict: Verdict | None = None
+
+
+@dataclass(frozen=True)
+class Peak:
+    pool: str
+    phase: str
+    round: int
+    reading: PoolReading
+
+    @property
+    def gib(self) -> float:
+        return self.reading.peak / GIB
+
+
+@dataclass
+class RepeatedVerdict:
+    latest: Verdict
+    first_round: int
+    last_round: int
+    count: int = 1
+    is_current: bool = True  # or from before the run was started again
+
+
+class PlaceHistory:
+    """Of all cards, or of all hosts. The peaks are those since the run was last started, as is its plan."""
+
+    def __init__(self) -> None:
+        self.by_phase: dict[str, Peak] = {}
+        self.by_pool: dict[str, Peak] = {}
+        self.series = SeriesTable()  # by phase: GiB in the fullest pool
+
+    @property
+    def highest(self) -> Peak:
+        return max(self.by_pool.values(), key=lambda peak: peak.gib)
+
+    def note(self, peak: Peak) -> None:
+        for peaks, key in (self.by_phase, peak.phase), (self.by_pool, peak.pool):
+            if key not in peaks or peak.gib > peaks[key].gib:
+                peaks[key] = peak
+        if peak.round != START:
+            self.series[peak.phase].raise_to(peak.round, peak.gib)
+
+
+class MemoryHistory:
+    def __init__(self, path: Path) -> None:
+        self.cards, self.hosts = PlaceHistory(), PlaceHistory()
+        self.verdicts: dict[tuple[str, str, str], RepeatedVerdict] = {}
+        self.readings = 0
+        self._path, self._round = path, START
+
+    def take(self, record: Any) -> None:
+        check_version(record, FORMAT_VERSION, self._path)
+        line = _Line.model_validate(record)
+        if line.verdict:
+            self._take_verdict(line.verdict, line.round)
+        elif line.pools:
+            self._take_reading(line)
+        else:
+            raise ValueError("neither a reading nor a verdict")
+
+    def _take_reading(self, line: _Line) -> None:
+        if line.phase == "start":
+            self._start_again()
+        if self._round == START:
+            for place in (self.cards, self.hosts) if line.round != START else ():
+                place.series.forget_from(line.round)
+        self._round, self.readings = line.round, self.readings + 1
+        phase = _shown_phase(line)
+        for name, pool in line.pools.items():
+            (self.cards if pool.is_card else self.hosts).note(Peak(name, phase, line.round, pool))
+
+    def _start_again(self) -> None:
+        self.readings = 0
+        for place in self.cards, self.hosts:
+            place.by_phase, place.by_pool = {}, {}
+        for verdict in self.verdicts.values():
+            verdict.is_current = False
+
+    def _take_verdict(self, verdict: Verdict, round_id: int) -> None:
+        key = verdict.check, verdict.process, verdict.phase
+        if (known := self.verdicts.get(key)) and known.is_current:
+            known.latest, known.last_round, known.count = verdict, round_id, known.count + 1
+        else:
+            self.verdicts[key] = RepeatedVerdict(verdict, round_id, round_id)
+
+
+def _shown_phase(line: _Line) -> str:
+    if line.round == START and line.phase != "evaluate":
+        return "start"
+    phase = "generate" if line.phase == "prefetch" else line.phase
+    return phase if phase in PHASES else "handover"

@@ -1,0 +1,72 @@
+"""All that the page shows of a run, read from its folder. Reading again costs only what is new."""
+
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, FiniteFloat
+
+from slime.core.errors import UsageError
+from slime.observability.run_files import CONFIG, MEMORY, METRICS, PLAN, read_json
+from slime.observability.samples import SAMPLES, read_samples
+from slime.observability.status import STATUS, read_status
+from slime.report.growing_file import GrowingFile
+from slime.report.memory_history import MemoryHistory
+from slime.report.metric_history import MetricHistory
+
+T = TypeVar("T")
+
+
+class PlannedPhase(BaseModel):
+    name: str
+    gpu_gib: FiniteFloat
+    host_gib: FiniteFloat
+
+
+class StoredPlan(BaseModel):
+    gpu_limit_gib: FiniteFloat
+    host_limit_gib: FiniteFloat
+    phases: list[PlannedPhase]
+
+
+class RunRecord:
+    def __init__(self, folder: Path, wanted_metrics: Collection[str]) -> None:
+        self.folder, self.config = folder, _config_of(folder)
+        self.metrics, self.memory = MetricHistory(wanted_metrics), MemoryHistory(folder / MEMORY)
+        self._files = GrowingFile(folder / METRICS, self.metrics.take), GrowingFile(folder / MEMORY, self.memory.take)
+        self.flaws: list[str] = []
+
+    def read_on(self) -> bool:
+        """Returns whether the run has written more lines."""
+        has_grown = [file.read_on() for file in self._files]
+        self.flaws = [flaw for file in self._files for flaw in file.flaws]
+        self.plan = self._optional(PLAN, lambda path: StoredPlan.model_validate(read_json(path)))
+        self.status = self._optional(STATUS, read_status)
+        self.samples = self._optional(SAMPLES, read_samples)
+        return any(has_grown)
+
+    @property
+    def is_supervised(self) -> bool:
+        """Then its rewards mean nothing."""
+        return self.config.get("loss_type") == "sft_loss"
+
+    def _optional(self, name: str, read: Callable[[Path], T]) -> T | None:
+        try:
+            return read(self.folder / name)
+        except FileNotFoundError:
+            return None
+        except ValueError:
+            self.flaws.append(f"{name} is damaged and left out.")
+            return None
+
+
+def _config_of(folder: Path) -> dict[str, Any]:
+    try:
+        return read_json(folder / CONFIG)
+    except (FileNotFoundError, NotADirectoryError):
+        cause = f"it has no {CONFIG}" if folder.is_dir() else "there is no such folder"
+    except ValueError:
+        cause = f"its {CONFIG} is damaged, or not a run's"
+    inner = max(folder.glob(f"*/{METRICS}"), key=lambda path: path.stat().st_mtime, default=None)
+    mend = f"Name one of those in it, such as {inner.parent}" if inner else "Name the --run-dir of one, or one in runs/"
+    raise UsageError(f"{folder} is not the folder of a run: {cause}. {mend}.")

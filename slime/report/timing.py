@@ -1,0 +1,65 @@
+"""Where the time of a round goes."""
+
+from dataclasses import dataclass
+
+from slime.report import wording
+from slime.report.charts import Chart, Line, stacked_chart
+from slime.report.metric_history import ROUND_SECONDS
+from slime.report.run_record import RunRecord
+
+_GENERATION, _WAIT = "perf/rollout_time", "perf/rollout_wait_time"
+_AFTER_GENERATION = {
+    "train": "perf/train_time",
+    "handover": "perf/handover_time",
+    "evaluate": "perf/eval_time",
+    "save": "perf/save_model_time",
+}
+_HANDOVER = {
+    "release": "perf/release_time",
+    "wake": "perf/wake_up_time",
+    "resume weights": "perf/resume_weights_time",
+    "sync": "perf/update_weights_time",
+    "sleep": "perf/sleep_time",
+    "resume cache": "perf/resume_cache_time",
+    "guard": "perf/guard_time",
+}
+TIME_METRICS = (_GENERATION, _WAIT, *_AFTER_GENERATION.values(), *_HANDOVER.values())
+
+
+@dataclass(frozen=True)
+class Part:
+    label: str
+    colour: str
+    seconds: float  # in a mean round
+    share: float
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float
+    parts: list[Part]
+    handover: list[Part]
+    chart: Chart
+
+
+def timing_of(run: RunRecord) -> Timing | None:
+    series = run.metrics.series
+    if ROUND_SECONDS not in series or not (seconds := series[ROUND_SECONDS].mean()) > 0:
+        return None
+
+    def part(label: str, colour: str, key: str) -> Part:
+        """A phase that few rounds have is spread over all."""
+        own = series[key].mean() * len(series[key]) / len(series[ROUND_SECONDS])
+        return Part(label, colour, own, own / seconds)
+
+    # Under async, generation overlaps training, and only the wait for it is a part of the round.
+    first = ("wait for rollout", "generate", _WAIT) if _WAIT in series else ("generate", "generate", _GENERATION)
+    phases = [first, *((name, name, key) for name, key in _AFTER_GENERATION.items())]
+    if not (phases := [(label, colour, key) for label, colour, key in phases if key in series]):
+        return None
+    parts = [part(*phase) for phase in phases]
+    if (rest := seconds - sum(each.seconds for each in parts)) >= 0.005 * seconds:
+        parts.append(Part("other", "other", rest, rest / seconds))
+    handover = [part(label, "handover", key) for label, key in _HANDOVER.items() if key in series]
+    lines = [Line(label, series[key].over(series[ROUND_SECONDS]), colour) for label, colour, key in phases]
+    return Timing(seconds, parts, handover, stacked_chart(lines, wording.duration))
