@@ -6,15 +6,15 @@ import pickle
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any
+from typing import Any, get_args
 
 import requests
 
-from slime.backends.door.outside import Conversation, Doorstep
+from slime.backends.door.outside import Conversation, Doorstep, NoVisit, Role
 from slime.backends.engine_spec import EngineAddress
 from slime.core.errors import RunError
 
-DOOR_LOADER = "slime.backends.sglang_utils.door_loader.enter"
+DOOR_LOADERS = {role: f"slime.backends.sglang_utils.door_loader.{role}" for role in get_args(Role)}
 WEIGHTS = ("weights",)
 CACHES = ("kv_cache", "cuda_graph")
 _PARTING_SECONDS = 2
@@ -28,7 +28,7 @@ class EngineClient:
         self._session.trust_env = False  # a proxy must never see these calls
         self._session.headers["Authorization"] = f"Bearer {address.admin_key}"
         self._knocker = ThreadPoolExecutor(1, thread_name_prefix="door")
-        self._addresses: list[list[int]] = []  # of the target's weights, by rank
+        self._has_bracket = True  # until the engine says that it has no such route
 
     def is_up(self) -> bool:
         try:
@@ -66,52 +66,36 @@ class EngineClient:
 
     def audit_draft(self) -> dict[str, Any] | None:
         """The fields of a `DraftAudit`, or None without a draft. The engine must have its weights."""
-        audits: list[dict[str, Any]] = []
-        for _ in range(2):  # an audit needs the target's addresses, but the target comes after the draft
-            known, audits, self._addresses = self._addresses, [], []
-            with self.visits(draft=True) as conversations:
-                for visit in conversations:
-                    if visit.role == "target":
-                        self._addresses.append(visit.ask("addresses"))
-                    elif known:
-                        audits.append(visit.ask("audit", borrowed=known[len(audits)]))
-            if known == self._addresses:
-                break
-        return _merged(audits) if audits else None
+        borrowed = [{"borrowed": addresses} for addresses in self.ask_ranks("addresses")]
+        try:
+            return _merged(self.ask_ranks("audit", borrowed, role="draft"))
+        except NoVisit:
+            return None
 
-    def ask_ranks(self, command: str, each: Sequence[dict[str, Any]] = (), **common: Any) -> list[Any]:
-        """Gives a command to the target on all TP ranks at once. `each` has further arguments by rank."""
-        with self.visits(draft=False) as conversations:
-            targets = list(conversations)
-            for rank, target in enumerate(targets):
-                target.begin(command, **common, **(each[rank] if each else {}))
-            return [target.result() for target in targets]
+    def ask_ranks(
+        self, command: str, each: Sequence[dict[str, Any]] = (), role: Role = "target", **common: Any
+    ) -> list[Any]:
+        """Gives a command to one model on all TP ranks at once. `each` has further arguments by rank."""
+        with self.visits(role) as conversations:
+            for rank, conversation in enumerate(conversations):
+                conversation.begin(command, **common, **(each[rank] if each else {}))
+            return [conversation.result() for conversation in conversations]
 
     @contextlib.contextmanager
-    def visits(self, *, draft: bool) -> Iterator[Iterator[Conversation]]:
-        """Has each rank come to its door: for the draft, if asked and if there is one, then for the target."""
+    def visits(self, role: Role = "target") -> Iterator[list[Conversation]]:
+        """Has each rank come to its door with that model."""
         with contextlib.ExitStack() as stack:
             doors = [stack.enter_context(self.doorstep(rank)) for rank in range(self.address.tp_size)]
-            request = stack.enter_context(self.knock(*doors, draft=draft))
-            yield (conversation for door in doors for conversation in door.conversations(request))
+            request = stack.enter_context(self.knock(*doors, role=role))
+            yield [door.admit(request, role) for door in doors]
 
     def doorstep(self, rank: int) -> Doorstep:
         return Doorstep(f"{self.address.door}{rank}", self.address.name, self._timeout)
 
     @contextlib.contextmanager
-    def knock(self, *doors: Doorstep, draft: bool) -> Iterator[Future[Any]]:
-        """Somebody must listen at the door of every rank. At the end, closes `doors` and waits for the engine.
-
-        The request carries no tensors, so there is no handle that the engine could open twice or never.
-        """
-        request = self._knocker.submit(
-            self.post,
-            "update_weights_from_tensor",
-            serialized_named_tensors=[_NO_TENSORS] * self.address.tp_size,
-            load_format=DOOR_LOADER,
-            flush_cache=False,
-            disable_draft_model=not draft,
-        )
+    def knock(self, *doors: Doorstep, role: Role = "target") -> Iterator[Future[Any]]:
+        """Somebody must listen at the door of every rank. At the end, closes `doors` and waits for the engine."""
+        request = self._knocker.submit(self._call_to_door, role)
         try:
             yield request
         finally:
@@ -119,6 +103,31 @@ class EngineClient:
                 door.close()
             wait([request], _PARTING_SECONDS)  # after an error too, or a late rank would walk into the next call
         request.result()
+
+    def _call_to_door(self, role: Role) -> None:
+        """The request carries no tensors, so there is no handle that the engine could open twice or never."""
+        is_bracketed = self._begin_update(role)
+        # Without `selector`, SGLang offers a draft's loader the target too, which that loader passes over.
+        choice = {"selector": role} if is_bracketed else {"disable_draft_model": role == "target"}
+        self.post(
+            "update_weights_from_tensor",
+            serialized_named_tensors=[_NO_TENSORS] * self.address.tp_size,
+            load_format=DOOR_LOADERS[role],
+            flush_cache=False,
+            **choice,
+        )
+        if is_bracketed:
+            self.post("end_weight_update")
+
+    def _begin_update(self, role: Role) -> bool:
+        """False if the engine has no bracket around updates. The releases that have it also have `selector`."""
+        if self._has_bracket:
+            reply = self._send("POST", "begin_weight_update", {"selector": role})
+            self._has_bracket = reply.status_code != 404
+            if self._has_bracket and not reply.ok:  # a call that failed has left its bracket open
+                self._send("POST", "end_weight_update", {})
+                self.post("begin_weight_update", selector=role)
+        return self._has_bracket
 
     def _send(self, method: str, route: str, body: dict[str, Any] | None = None) -> requests.Response:
         try:

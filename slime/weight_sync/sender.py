@@ -41,12 +41,12 @@ class WeightSender:
             def knock() -> None:
                 nonlocal target
                 if leader and door:
-                    target = door.admit(stack.enter_context(leader.knock(door, draft=False)))
+                    target = door.admit(stack.enter_context(leader.knock(door, role="target")), "target")
 
             def prepare() -> None:
                 nonlocal target
                 staging = self._source.staging  # if there is no room for it, all learn that here
-                target = target or (door.admit() if door else None)
+                target = target or (door.admit(role="target") if door else None)
                 if target and target.ask("prepared_for") != self._source.id:
                     manifest = self._source.manifest([0] * len(self._source.buckets))
                     target.ask("prepare", staging=staging.handle, **manifest)

@@ -1,10 +1,12 @@
 """Starts engines, asks them, and computes with transformers what they should answer."""
 
 import contextlib
+import importlib.util
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import pytest
 import requests
 import torch
 from transformers import AutoModelForCausalLM
@@ -18,6 +20,7 @@ from slime.weight_sync.source import WeightSource
 PROMPT = [5, 300, 17, 260, 411, 98, 333]
 # More than one thread gains a tiny model nothing.
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+needs_sglang = pytest.mark.skipif(not importlib.util.find_spec("sglang"), reason="SGLang is not installed")
 
 
 class Server:

@@ -1,12 +1,16 @@
 """What the library relies on, in both engines: generation and control."""
 
+import contextlib
 import json
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
 
 import psutil
 import pytest
 from transformers import AutoTokenizer
 
+from slime.backends.engine_access import LARGEST_BODY
 from tests.engines.harness import PROMPT, expected_log_probs, is_greedy, log_prob_gap
 
 
@@ -179,10 +183,25 @@ def test_pause_aborts_what_runs_and_holds_what_comes(engine):
         "pause_generation",
         "abort_request",
         "flush_cache",
+        "begin_weight_update",
+        "update_weights_from_disk",
+        "load_lora_adapter_from_tensors",  # SGLang 0.5.17 leaves it open, and it unpickles
+        "a_route_of_the_next_release",
     ],
 )
 def test_control_needs_the_admin_key(engine, route):
     assert engine.call(route).status_code == 401
+
+
+@pytest.mark.parametrize(
+    ("header", "value", "status"), [("Content-Length", LARGEST_BODY + 1, 413), ("Transfer-Encoding", "chunked", 411)]
+)
+def test_a_body_that_may_pass_the_limit_is_refused_before_it_is_sent(engine, header, value, status):
+    with contextlib.closing(HTTPConnection(urlsplit(engine.process.address.url).netloc, timeout=10)) as connection:
+        connection.putrequest("POST", "/generate")
+        connection.putheader(header, value)
+        connection.endheaders()
+        assert connection.getresponse().status == status
 
 
 def test_the_admin_key_is_not_shown(engine):

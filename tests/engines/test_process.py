@@ -1,6 +1,5 @@
 """An engine's life: a failed start, a stop, and the death of its owner."""
 
-import importlib.util
 import socket
 import subprocess
 import sys
@@ -15,9 +14,8 @@ from slime.backends.engine_process import EngineProcess
 from slime.backends.engine_spec import EngineSpec, Speculation
 from slime.backends.sglang_utils.options import check_sglang, sglang_options
 from slime.core.errors import RunError, UsageError
-from tests.engines.harness import wait_for
+from tests.engines.harness import needs_sglang, wait_for
 
-needs_sglang = pytest.mark.skipif(not importlib.util.find_spec("sglang"), reason="SGLang is not installed")
 OWNER = """
 import sys
 from pathlib import Path
@@ -81,7 +79,7 @@ def test_a_stopped_engine_is_a_clear_error(tiny_model, tmp_path):
     client = EngineClient(process.address)
     with pytest.raises(RunError, match="engine-0 did not answer /flush_cache"):
         client.flush_cache()
-    with pytest.raises(RunError, match="engine-0 has stopped"), client.visits(draft=False):
+    with pytest.raises(RunError, match="engine-0 has stopped"), client.visits():
         pass
 
 

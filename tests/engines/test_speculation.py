@@ -74,11 +74,7 @@ def echo(tmp_path_factory):
 
 
 def audit(server):
-    with server.client.visits(draft=False) as conversations:
-        (addresses,) = (visit.ask("addresses") for visit in conversations)
-    with server.client.visits(draft=True) as conversations:
-        (report,) = (visit.ask("audit", borrowed=addresses) for visit in conversations if visit.role == "draft")
-    return report
+    return server.client.audit_draft()
 
 
 def accept_length(replies):
@@ -151,8 +147,8 @@ def test_the_draft_survives_release_and_sync(trained, tiny_model, tiny_draft, re
 
 
 def test_no_command_writes_to_the_draft(trained):
-    with pytest.raises(RunError, match="copy_bucket"), trained.client.visits(draft=True) as conversations:
-        next(conversations).ask("copy_bucket", index=0)
+    with pytest.raises(RunError, match="copy_bucket"):
+        trained.client.ask_ranks("copy_bucket", role="draft", index=0)
     assert trained.generate()["output_ids"]
 
 

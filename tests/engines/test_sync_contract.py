@@ -113,7 +113,7 @@ def test_the_equality_check_sees_what_the_proof_cannot(engine, tiny_model, refer
 
 def test_a_second_caller_is_turned_away_and_harms_nothing(engine):
     other = EngineClient(engine.process.address)
-    with engine.client.visits(draft=False) as conversations:
-        with pytest.raises(RunError, match="one at a time"), other.visits(draft=False):
+    with engine.client.visits() as conversations:
+        with pytest.raises(RunError, match="one at a time"), other.visits():
             pass
         assert [visit.role for visit in conversations] == ["target"]

@@ -73,22 +73,24 @@ def _homes_in(layer: Any, path: str, kind: str, weight: torch.Tensor) -> Iterato
         yield from _experts(layer, path, kind, weight)
     elif role == "qkv_proj":
         rows, copies = [layer.q_proj_shard_size, *[layer.kv_proj_shard_size] * 2], layer.num_kv_head_replicas
+        rank, ranks = _place(layer)
         for part, view, each in zip("qkv", weight.split(rows), (1, copies, copies), strict=True):
-            yield _cut(f"{parent}.{part}_proj.{kind}", view, layer.tp_rank // each, layer.tp_size // each)
+            yield _cut(f"{parent}.{part}_proj.{kind}", view, rank // each, ranks // each)
     elif role == "gate_up_proj":
         for part, view in zip(("gate", "up"), weight.chunk(2), strict=True):
-            yield _cut(f"{parent}.{part}_proj.{kind}", view, layer.tp_rank, layer.tp_size)
+            yield _cut(f"{parent}.{part}_proj.{kind}", view, *_place(layer))
     elif hasattr(layer, "shard_indices"):  # the embedding and the head, whose last rows are padding
         view = weight[: layer.num_org_embeddings_per_partition]
         yield Home(name, view, layer.org_vocab_size, layer.shard_indices.org_vocab_start_index)
     elif hasattr(layer, "input_size_per_partition") and kind == "weight":
-        yield _cut(name, weight, layer.tp_rank, layer.tp_size, axis=1)
+        yield _cut(name, weight, *_place(layer), axis=1)
     else:
         yield Home(name, weight, len(weight))
 
 
 def _experts(layer: Any, path: str, kind: str, weight: torch.Tensor) -> Iterator[Home]:
-    if layer.use_triton_kernels or layer.use_flashinfer_trtllm_moe or layer.enable_flashinfer_cutlass_moe:
+    is_transposed = getattr(layer, "use_triton_kernels", False)  # a back end that SGLang 1.0.1 lacks
+    if is_transposed or layer.use_flashinfer_trtllm_moe or layer.enable_flashinfer_cutlass_moe:
         raise RunError("This MoE back end rearranges the experts' weights. Leave out --sglang-moe-runner-backend.")
     parts, axis = (("gate", "up"), 0) if kind == "w13_weight" else (("down",), 1)
     for expert in range(layer.num_experts):
@@ -98,6 +100,13 @@ def _experts(layer: Any, path: str, kind: str, weight: torch.Tensor) -> Iterator
             yield (
                 home if holder == layer.moe_ep_rank else Home(home.name, view.narrow(axis, 0, 0), home.length, 0, axis)
             )
+
+
+def _place(layer: Any) -> tuple[int, int]:
+    """(rank, ranks) of a linear layer. SGLang 0.5.17 keeps the numbers, and 1.0.1 the group."""
+    if hasattr(layer, "tp_rank"):
+        return layer.tp_rank, layer.tp_size
+    return (layer.tp_group.rank_in_group, layer.tp_group.world_size) if layer.tp_group else (0, 1)
 
 
 def _cut(name: str, view: torch.Tensor, index: int, count: int, axis: int = 0) -> Home:

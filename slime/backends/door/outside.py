@@ -8,18 +8,24 @@ import socket
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, Literal
 
 from slime.backends.door.wire import Wire
 from slime.core.errors import RunError
 
+Role = Literal["target", "draft"]
+
+
+class NoVisit(RunError):
+    """The engine has answered the knock, and no model of that role came to the door."""
+
 
 class Conversation:
-    """One visit of the engine, with one model: `role` is "draft" or "target"."""
+    """One visit of the engine, with one model."""
 
     def __init__(self, wire: Wire, engine_name: str) -> None:
         self._wire, self._engine_name = wire, engine_name
-        self.role: str = self.result()
+        self.role: Role = self.result()
 
     def ask(self, command: str, **arguments: Any) -> Any:
         self.begin(command, **arguments)
@@ -61,27 +67,26 @@ class Doorstep(contextlib.AbstractContextManager["Doorstep"]):
             raise RunError(f"{engine_name} has stopped, or runs on another node: {path}: {error.strerror}.") from error
         self._listener.listen()
 
-    def admit(self, request: Future[Any] | None = None) -> Conversation:
-        """Ends the last visit, and waits for the next. Whoever knocked has the `request`."""
+    def admit(self, request: Future[Any] | None = None, role: Role = "target") -> Conversation:
+        """Waits for a visit of that `role`, and dismisses any other. Whoever knocked has the `request`."""
+        while (conversation := self._next_visit(request, role)).role != role:
+            pass
+        return conversation
+
+    def _next_visit(self, request: Future[Any] | None, role: Role) -> Conversation:
         if self._wire:
             self._wire.close()
         deadline = time.monotonic() + self._timeout
         while not select.select([self._listener], [], [], 0.05)[0]:
             if request and request.done():
                 request.result()
-                raise RunError(f"{self._engine_name} reported success, but never ran slime's weight loader.")
+                raise NoVisit(f"{self._engine_name} has no {role} model, or never ran slime's weight loader.")
             if time.monotonic() > deadline:
                 raise RunError(f"{self._engine_name} did not take a call within {self._timeout:.0f} s. See its log.")
         connection, _ = self._listener.accept()
         connection.settimeout(self._timeout)
         self._wire = Wire(connection)
         return Conversation(self._wire, self._engine_name)
-
-    def conversations(self, request: Future[Any]) -> Iterator[Conversation]:
-        """Ends after the target's visit, which is the last."""
-        while (conversation := self.admit(request)).role != "target":
-            yield conversation
-        yield conversation
 
     def close(self) -> None:
         if self._listener.fileno() < 0:

@@ -79,10 +79,11 @@ class Engine:
         for cache in self._caches:
             cache.region.resume()
 
-    def come_to_door(self, with_draft: bool) -> None:
-        if self.draft and with_draft:
+    def come_to_door(self, role: str) -> None:
+        if role == "target":
+            visit(self.policy, "target", released="weights" in self._released)
+        elif self.draft:
             visit(self.draft, "draft")
-        visit(self.policy, "target", released="weights" in self._released)
 
     def finish_sync(self, weight_version: str) -> None:
         """The sender names the version only once it has seen the weights arrive."""

@@ -82,7 +82,7 @@ class UpdateWeights(Message):
     serialized_named_tensors: list[str]  # never opened
     load_format: str | None = None
     flush_cache: bool = True  # nothing is cached once the last request has ended
-    disable_draft_model: bool | None = None
+    disable_draft_model: bool | None = None  # `load_format` names the one model that is meant
 
 
 class UpdateVersion(Message):

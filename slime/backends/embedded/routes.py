@@ -1,7 +1,6 @@
 """SGLang's HTTP routes, as far as RL needs them, with SGLang's replies."""
 
 import hashlib
-import hmac
 import json
 from collections.abc import Awaitable, Callable
 from typing import Any, get_args
@@ -15,9 +14,10 @@ from slime.backends.embedded.engine import Engine
 from slime.backends.embedded.generation import Generation
 from slime.backends.embedded.messages import Message, Refusal
 from slime.backends.embedded.scheduler import Scheduler
-from slime.backends.engine_client import DOOR_LOADER
+from slime.backends.engine_access import LARGEST_BODY, objection
+from slime.backends.engine_client import DOOR_LOADERS
 
-_LARGEST_BODY = 64 << 20
+_ROLES = {loader: role for role, loader in DOOR_LOADERS.items()}
 _ALL_TAGS = get_args(messages.Tag)
 
 # Gets the parsed body. Returns JSON, or plain text.
@@ -29,15 +29,12 @@ class Routes:
         self._engine, self._scheduler, self._settings = engine, scheduler, settings
 
     def application(self, admin_key: str | None) -> web.Application:
-        """Without an `admin_key`, the routes that need one are closed to all."""
-        public: dict[str, tuple[type[Message], Handler]] = {
+        routes: dict[str, tuple[type[Message], Handler]] = {
             "generate": (messages.Generate, self._generate),
             "health": (Message, self._health),
             "health_generate": (Message, self._health_generate),
             "model_info": (Message, self._model_info),
             "server_info": (Message, self._server_info),
-        }
-        admin: dict[str, tuple[type[Message], Handler]] = {
             "flush_cache": (Message, self._flush_cache),
             "abort_request": (messages.Abort, self._abort),
             "pause_generation": (messages.Pause, self._pause),
@@ -50,13 +47,13 @@ class Routes:
         }
 
         async def serve(request: web.Request) -> web.Response:
-            if (name := request.match_info["name"]) not in public | admin:
+            if found := objection(request.path, request.headers, admin_key):
+                return _error(*found)
+            if (name := request.match_info["name"]) not in routes:
                 return _error(404, f"The embedded engine has no route /{name}.")
-            if name in admin and not _carries_key(request, admin_key):
-                return _error(401, "Unauthorized: send the engine's admin key as a Bearer token.")
-            return await _answer(request, *(public | admin)[name])
+            return await _answer(request, *routes[name])
 
-        application = web.Application(client_max_size=_LARGEST_BODY)
+        application = web.Application(client_max_size=LARGEST_BODY)
         application.add_routes([web.get("/{name:.*}", serve), web.post("/{name:.*}", serve)])
         return application
 
@@ -112,9 +109,9 @@ class Routes:
         return {"success": True, "message": "Success.", "ranks": ranks, "per_engine_checksum": total}
 
     async def _update_weights(self, body: messages.UpdateWeights) -> dict[str, Any]:
-        if body.load_format != DOOR_LOADER:
-            raise Refusal(f"The embedded engine unpickles nothing. Use WeightSender, whose format is {DOOR_LOADER}.")
-        await self._scheduler.when_idle(self._engine.come_to_door, not body.disable_draft_model)
+        if body.load_format not in _ROLES:
+            raise Refusal("The embedded engine unpickles nothing. Use WeightSender, which goes through its door.")
+        await self._scheduler.when_idle(self._engine.come_to_door, _ROLES[body.load_format])
         return {"success": True, "message": "Success."}
 
     async def _update_version(self, body: messages.UpdateVersion) -> dict[str, Any]:
@@ -137,11 +134,6 @@ async def _answer(request: web.Request, kind: type[Message], handler: Handler) -
     except Refusal as refusal:
         return _error(400, str(refusal))
     return web.Response(text=result) if isinstance(result, str) else web.json_response(result)
-
-
-def _carries_key(request: web.Request, key: str | None) -> bool:
-    given = request.headers.get("Authorization", "").encode(errors="replace")
-    return bool(key) and hmac.compare_digest(given, f"Bearer {key}".encode())
 
 
 def _describe(fault: Any) -> str:

@@ -1,4 +1,4 @@
-"""Workarounds for SGLang 0.5.17."""
+"""Workarounds for SGLang. Each is for 0.5.17 and 1.0.1, unless it says otherwise."""
 
 import importlib.abc
 import importlib.machinery
@@ -57,14 +57,6 @@ def match_nccl_settings() -> None:
         os.environ.setdefault(name, "0")
 
 
-def require_admin_key(key: str) -> None:
-    """As `--admin-api-key`, whose value SGLang would write to its log and show to anyone in /server_info."""
-    from sglang.srt.entrypoints.http_server import app
-    from sglang.srt.utils.auth import add_api_key_middleware
-
-    add_api_key_middleware(app, api_key=None, admin_api_key=key)
-
-
 def draft_token_maps(draft: Any) -> dict[str, torch.Tensor]:
     """The token map is no buffer, and the copy that drafting reads belongs to a worker further up the call stack."""
     maps = {"hot_token_id": draft.hot_token_id, "worker.hot_token_id": _calling_draft_worker().hot_token_id}
@@ -72,10 +64,10 @@ def draft_token_maps(draft: Any) -> dict[str, torch.Tensor]:
 
 
 def _calling_draft_worker() -> Any:
-    """The loader is given only the model. `EAGLEWorkerV2.update_weights_from_tensor` is among its callers."""
+    """The loader is given only the model. Among its callers is the scheduler's updater, which holds the workers."""
     for frame, _ in traceback.walk_stack(None):
-        worker = getattr(frame.f_locals.get("self"), "draft_worker", None)
-        if hasattr(worker, "hot_token_id"):
+        speculator = getattr(frame.f_locals.get("self"), "draft_worker", None)
+        if hasattr(worker := getattr(speculator, "draft_worker", None), "hot_token_id"):
             return worker
     return types.SimpleNamespace(hot_token_id=None)  # raising here would kill the server
 
@@ -83,16 +75,18 @@ def _calling_draft_worker() -> Any:
 class _Uncallable(type):
     """A name from an absent package: fine in an import or an annotation, an error when it is used."""
 
-    def __getattr__(cls, name: str) -> type:
+    def __getattr__(cls, name: str) -> Any:
         return _uncallable(cls.__name__, name)
 
     def __call__(cls, *args: Any, **kwargs: Any) -> None:
         raise RuntimeError(f"SGLang called {cls.__name__}, which needs a GPU installation.")
 
 
-def _uncallable(owner: str, name: str) -> type:
+def _uncallable(owner: str, name: str) -> Any:
     if name.startswith("__"):
         raise AttributeError(name)
+    if name == "_do_native_uint8_resize_on_cpu":  # 1.0.1 asks torchvision this on import
+        return lambda _mode: False
     return _Uncallable(f"{owner}.{name}", (), {})
 
 

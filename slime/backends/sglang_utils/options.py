@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from slime.backends.engine_client import DOOR_LOADER
+from slime.backends.engine_client import DOOR_LOADERS
 from slime.backends.engine_spec import EngineSpec
 from slime.config.flags import FLAGS, suggestion
 from slime.config.section import flag_name
@@ -15,7 +15,7 @@ _LARGEST_GRAPH_BATCH = 256
 
 
 def sglang_options(spec: EngineSpec) -> dict[str, list[str]]:
-    options = {"custom_weight_loader": DOOR_LOADER, "skip_server_warmup": "", "sleep_on_idle": ""}
+    options = {"custom_weight_loader": " ".join(DOOR_LOADERS.values()), "skip_server_warmup": "", "sleep_on_idle": ""}
     if spec.device == "cpu":
         options |= {"device": "cpu", "attention_backend": "torch_native", "grammar_backend": "none"}
         options["disable_overlap_schedule"] = ""
@@ -73,7 +73,8 @@ def check_option_names(option_names: Iterable[str]) -> None:
     spec = importlib.util.find_spec("sglang")
     if spec is None or spec.origin is None:
         return
-    source = (Path(spec.origin).parent / "srt" / "server_args.py").read_text()
+    folder = Path(spec.origin).parent / "srt"
+    source = "".join(path.read_text() for path in [folder / "server_args.py", *folder.glob("arg_groups/fields/*.py")])
     fields = re.findall(r"^    (\w+): ", source, re.MULTILINE)
     known = {flag_name(f"sglang_{name}") for name in fields + re.findall(r'"--([\w-]+)"', source)}
     for name in option_names:

@@ -5,6 +5,7 @@ import sys
 
 from slime.backends.lifeline import ADMIN_KEY_VARIABLE, exit_with_parent
 from slime.backends.sglang_utils import compat
+from slime.backends.sglang_utils.gate import Gate
 
 
 def apply_workarounds() -> None:
@@ -16,12 +17,18 @@ def apply_workarounds() -> None:
 
 
 def serve() -> None:
+    # The key comes by the environment, because every user of the machine can read a command line.
+    # 1.0.1 reads its own variable, and closes the weight routes without it. 0.5.17 ignores it.
+    key = os.environ["SGLANG_ADMIN_API_KEY"] = os.environ[ADMIN_KEY_VARIABLE]
+
     from sglang.launch_server import run_server
     from sglang.srt.server_args import prepare_server_args
 
     arguments = prepare_server_args(sys.argv[1:])
-    # The key comes by the environment, because every user of the machine can read a command line.
-    compat.require_admin_key(os.environ[ADMIN_KEY_VARIABLE])
+
+    from sglang.srt.entrypoints.http_server import app
+
+    app.add_middleware(Gate, admin_key=key)
     run_server(arguments)
 
 

@@ -1,0 +1,125 @@
+"""A policy's calls reach the policy alone, and a draft's the draft alone, in engines that have both."""
+
+import base64
+import pickle
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from slime.backends.door.outside import Doorstep, NoVisit
+from slime.backends.door.wire import Wire
+from slime.backends.engine_client import CACHES, DOOR_LOADERS, WEIGHTS
+from slime.backends.engine_spec import EngineSpec, Speculation
+from slime.weight_sync import engine_side
+from tests.engines.harness import needs_sglang, perturbed, started, weights_of
+from tests.runs import environment
+
+# A draft's attention and one warm-up need compiled kernels. Without those two, all but generation runs on a CPU.
+NO_KERNELS = """
+from slime.backends.sglang_utils import compat
+
+def without_kernels(last_workaround=compat.allow_experts_on_cpu):
+    last_workaround()
+    from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+    from sglang.srt.speculative.draft_utils import DraftBackendFactory
+    MHATokenToKVPool._init_kv_copy_and_warmup = DraftBackendFactory._create_backend = lambda *_, **__: None
+
+compat.allow_experts_on_cpu = without_kernels
+"""
+
+
+@pytest.fixture(scope="module")
+def start(tiny_model, tiny_draft, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("speculating")
+    (folder / "sitecustomize.py").write_text(NO_KERNELS)
+    variables = {"PYTHONPATH": environment(PYTHONPATH=str(folder))["PYTHONPATH"]}
+    speculation = Speculation(tiny_draft)
+    return lambda ranks: started(
+        EngineSpec("sglang", tiny_model, speculation=speculation, tp_size=ranks), folder, variables
+    )
+
+
+@pytest.fixture(scope="module")
+def speculating(start):
+    with start(1) as server:
+        yield server
+
+
+def offer_to_both_models(server, load_format, tensors=()):
+    """The stock route with its defaults."""
+    server.call("begin_weight_update", admin=True)
+    payload = base64.b64encode(pickle.dumps(list(tensors))).decode()
+    server.client.post("update_weights_from_tensor", serialized_named_tensors=[payload], load_format=load_format)
+    server.call("end_weight_update", admin=True)
+
+
+@pytest.mark.slow
+@needs_sglang
+def test_a_sync_leaves_sglangs_draft_alone_and_the_stock_route_does_not(speculating, tiny_model):
+    client = speculating.client
+    before, checksums = client.audit_draft(), speculating.checksums()
+    assert before["borrowed"] == ["model.embed_tokens.weight"]
+    assert {"model.norm.weight", "lm_head.weight", "worker.hot_token_id"} <= before["fingerprints"].keys()
+    client.release()
+    client.resume(WEIGHTS)
+    speculating.sync(weights := weights_of(perturbed(tiny_model, 0)), 1)
+    client.resume(CACHES)
+    assert client.audit_draft() == before
+    changed = {name for name, value in speculating.checksums().items() if value != checksums[name]}
+    assert {name for name in changed if name.startswith("draft.")} == {"draft.model.embed_tokens.weight"}
+    assert "model.norm.weight" in changed
+
+    offer_to_both_models(speculating, None, [("model.norm.weight", weights["model.norm.weight"])])
+    assert client.audit_draft()["fingerprints"]["model.norm.weight"] != before["fingerprints"]["model.norm.weight"]
+
+
+@pytest.mark.slow
+@needs_sglang
+@pytest.mark.parametrize(("role", "other"), [("target", "draft"), ("draft", "target")])
+def test_a_loader_brings_its_own_model_only_even_if_sglang_offers_both(speculating, role, other):
+    with speculating.client.doorstep(0) as door, ThreadPoolExecutor(1) as pool:
+        request = pool.submit(offer_to_both_models, speculating, DOOR_LOADERS[role])
+        with pytest.raises(NoVisit):
+            door.admit(request, other)
+        door.admit(pool.submit(offer_to_both_models, speculating, DOOR_LOADERS[role]), role)
+        door.close()
+
+
+@pytest.mark.slow
+@needs_sglang
+def test_each_rank_of_sglang_tells_its_draft_from_its_target(start):
+    with start(2) as server:
+        before = server.client.audit_draft()
+        assert before["fingerprints"]["lm_head.weight"] != before["fingerprints"]["lm_head.weight (rank 1)"]
+        engine_side.scramble(server.client, None)
+        assert all(server.client.ask_ranks("unrestored", expected={}))
+        assert server.client.audit_draft() == before
+
+
+def test_an_engine_without_a_draft_says_so(engine):
+    with pytest.raises(NoVisit, match="engine-0 has no draft model"):
+        engine.client.ask_ranks("allocator_bytes", role="draft")
+    assert engine.client.allocator_bytes() == [0]
+
+
+def test_a_bracket_that_was_left_open_does_not_block_the_next_call(engine):
+    if engine.call("begin_weight_update", admin=True).status_code == 404:
+        pytest.skip("this engine has no bracket")
+    assert engine.client.allocator_bytes() == [0]
+    assert engine.call("end_weight_update", admin=True).status_code == 400  # none is open
+
+
+@pytest.mark.parametrize(("role", "other"), [("target", "draft"), ("draft", "target")])
+def test_a_visit_of_the_other_role_is_dismissed_without_a_command(role, other, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # a socket's path has to be short
+    with Doorstep("door", "engine-0", timeout=5) as door:
+        wires = {}
+        for name in other, role:
+            (connection := socket.socket(socket.AF_UNIX)).connect("door")
+            connection.settimeout(5)
+            wires[name] = Wire(connection)
+            wires[name].send({"result": name})
+        door.admit(role=role).begin("allocator_bytes")
+        assert wires[other].receive() is None
+        assert wires[role].receive()["command"] == "allocator_bytes"
