@@ -16,6 +16,7 @@ _COMMANDS = {
     "train-async": "Train a model, generating the next round meanwhile.",
     "plan": "Say whether a job fits in memory.",
     "report": "Make one HTML page of a run.",
+    "doctor": "Try what a run needs on this machine.",
     "convert-hf-to-torch-dist": "Convert a Hugging Face model to Megatron's format.",
     "convert-torch-dist-to-hf": "Convert a checkpoint to a Hugging Face model.",
     "make-random-checkpoint": "Write a model with random weights.",

@@ -7,6 +7,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 ROOT = Path(__file__).parents[1]
 # Thirty tokens a prompt, and a reward that random text can earn.
 TASK = f"""--prompt-data {ROOT}/examples/quickstart/prompts.jsonl --input-key prompt
@@ -27,6 +29,10 @@ def run_script(script, flags, timeout=540, **variables):
     return subprocess.run(
         command(script, flags), env=environment(**variables), cwd=ROOT, capture_output=True, text=True, timeout=timeout
     )
+
+
+def still_alive(processes, timeout=20):
+    return [item for item in psutil.wait_procs(processes, timeout)[1] if item.status() != psutil.STATUS_ZOMBIE]
 
 
 @dataclass

@@ -1,0 +1,24 @@
+"""Where this copy of slime was installed from. It is not on PyPI, so a mend cannot install it by its name."""
+
+import json
+import shlex
+from importlib import metadata
+from pathlib import Path
+
+
+def install_command(extra: str = "") -> str:
+    """The command that installs this copy again, with that extra."""
+    extras, root = f"[{extra}]" * bool(extra), Path(__file__).parents[2]
+    if (root / "pyproject.toml").is_file():
+        return f"pip install --editable {shlex.quote(f'{root}{extras}')}"
+    return f"pip install {shlex.quote(f'slime{extras} @ {_origin()}')}"
+
+
+def _origin() -> str:
+    try:
+        record = json.loads(metadata.distribution("slime").read_text("direct_url.json") or "{}")
+    except metadata.PackageNotFoundError:
+        record = {}
+    if repository := record.get("vcs_info"):
+        return f"{repository['vcs']}+{record['url']}@{repository['commit_id']}"
+    return record.get("url", "URL_OF_THE_WHEEL_OR_REPOSITORY")

@@ -1,0 +1,1 @@
+"""The probes of `slime doctor`. Each tries one thing for real, in a process of its own."""

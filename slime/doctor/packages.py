@@ -1,0 +1,47 @@
+"""Probes of the installed packages."""
+
+import importlib
+import platform
+
+from slime import __version__
+from slime.config.hardware import gpu_sizes
+from slime.core.installation import install_command
+from slime.core.versions import TESTED, installed_version, untested_versions
+from slime.doctor.probe import Finding
+
+_TRAINING_MODULES = ("slime.ray.job", "slime.rollout.runner", "slime.backends.megatron_utils.trainer")
+
+
+def versions() -> Finding:
+    uses_sglang = bool(gpu_sizes())
+    found = {package: installed_version(package) for package in TESTED}
+    installed = (f"{package} {version}" for package, version in found.items() if version)
+    text = ", ".join([f"slime {__version__}", f"Python {platform.python_version()}", *installed]) + "."
+    if missing := [
+        package for package, version in found.items() if not version and (uses_sglang or package != "sglang")
+    ]:
+        mend = f"Run: {install_command('gpu' * uses_sglang)}"
+        return Finding("fail", f"{text}\nNot installed: {', '.join(missing)}.", mend)
+    if untested := untested_versions(uses_sglang):
+        tested = "; ".join(f"{package} {' or '.join(TESTED[package])}" for package in untested)
+        return Finding("warn", f"{text}\nNot tested: this {', '.join(untested)}.", f"If a run fails, install {tested}.")
+    return Finding("ok", text)
+
+
+def trainer() -> Finding:
+    """A package that was built for another torch is installed, and yet does not load."""
+    for module in _TRAINING_MODULES:
+        importlib.import_module(module)
+    return Finding("ok", "The trainer and the rollout load.")
+
+
+def engine() -> Finding:
+    """Apart from the trainer, because an engine must not import Megatron."""
+    if not gpu_sizes():
+        importlib.import_module("slime.backends.embedded.engine")
+        return Finding("ok", "The embedded engine loads.")
+    from slime.backends.sglang_utils.server import apply_workarounds
+
+    apply_workarounds()
+    importlib.import_module("sglang.srt.entrypoints.http_server")
+    return Finding("ok", "SGLang's server loads.")
