@@ -9,12 +9,12 @@ from slime.config.section import flag_name
 from slime.config.sections import ModelConfig
 from slime.config.shape import checked_shape
 from slime.core.errors import UsageError
+from slime.core.folder_claim import claimed
 from slime.models.checkpoint_folder import discard_unfinished, latest_iteration
-from slime.models.durable_files import check_writable
 from slime.models.hf_weights import HuggingFaceWeights
 from slime.models.hub import model_folder
 
-_USAGE = 'convert_hf_to_torch_dist.py ["${MODEL_ARGS[@]}"] --hf-checkpoint IN --save OUT [--fp32]'
+_USAGE = "slime convert-hf-to-torch-dist --hf-checkpoint IN --save OUT [--fp32] [SHAPE FLAGS]"
 _OPTIONS = {*ModelConfig.model_fields, "hf_checkpoint", "save", "fp32", "bf16"}
 
 
@@ -32,20 +32,24 @@ def main(argv: list[str]) -> int:
     if not (flags.hf_checkpoint and flags.save):
         raise UsageError(f"Give both --hf-checkpoint and --save. Usage: {_USAGE}")
     root = Path(flags.save).expanduser()
-    check_writable(root, "--save")
+    with claimed({"--save": flags.save}):
+        _convert(flags.hf_checkpoint, sections["model"], "float32" if sections["training"].fp32 else "bfloat16", root)
+    return 0
+
+
+def _convert(name: str, shape_flags: ModelConfig, dtype: str, root: Path) -> None:
     if latest_iteration(root) is not None:
         raise UsageError(f"--save {root} already holds a checkpoint. Remove it, or name another folder.")
-    folder = model_folder(flags.hf_checkpoint, "--hf-checkpoint")
-    shape = checked_shape(sections["model"], folder)
+    folder = model_folder(name, "--hf-checkpoint")
+    shape = checked_shape(shape_flags, folder)
     source = HuggingFaceWeights(folder, shape)
 
     from slime.models.checkpoint_io import convert_hf_to_torch_dist
 
     try:
-        convert_hf_to_torch_dist(source, shape, "float32" if sections["training"].fp32 else "bfloat16", root)
+        convert_hf_to_torch_dist(source, shape, dtype, root)
     except OSError as error:
         raise UsageError(f"Cannot write {root}: {error}. Make room, or name another folder.") from None
     finally:
         discard_unfinished(root)
     print(f"Wrote {shape.parameter_count:,} parameters to {root}. Train from them with --ref-load {root}")
-    return 0

@@ -13,6 +13,7 @@ from slime.config.cadence import Cadence
 from slime.config.help import help_text, wants_help
 from slime.config.rules import check_trainable
 from slime.core.errors import UsageError
+from slime.core.folder_claim import claimed
 from slime.core.plugins import check_importable
 from slime.core.units import GIB
 from slime.core.versions import version_warnings
@@ -41,7 +42,7 @@ def main(argv: list[str], is_async: bool = False) -> int:
     if config.run.dry_run:
         print(json.dumps(config.shown(), indent=2))
         return 0
-    with started(config) as loop:
+    with claimed({"--run-dir": config.run.run_dir, "--save": config.checkpoint.save}), started(config) as loop:
         if loop:
             loop.run()
     return 0
