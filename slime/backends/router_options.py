@@ -7,6 +7,7 @@ from slime.config import Config
 from slime.config.flags import suggestion
 from slime.config.section import flag_name
 from slime.core.errors import UsageError
+from slime.core.installation import install_command
 
 _DEFAULTS = {
     # Requests with one routing key go to one engine, and a new key to the engine that is working on the fewest.
@@ -57,7 +58,7 @@ def check_router_is_installed(config: Config) -> None:
     if starts_router(config) and not find_spec("sglang_router"):
         raise UsageError(
             f"{config.cluster.engine_count} engines need sglang-router, which is not installed. "
-            "In slime's folder, run: pip install '.[router]'"
+            f"Run: {install_command('router')}"
         )
 
 

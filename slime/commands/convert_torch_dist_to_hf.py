@@ -47,7 +47,7 @@ def main(argv: list[str]) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="convert_torch_dist_to_hf.py", description=__doc__, allow_abbrev=False)
+    parser = argparse.ArgumentParser(prog="slime convert-torch-dist-to-hf", description=__doc__, allow_abbrev=False)
     add = parser.add_argument
     add("--input-dir", required=True, type=Path, metavar="DIR", help="One round's folder, or a root for its latest.")
     add("--output-dir", required=True, type=Path, metavar="DIR", help="A new or empty folder for the model.")

@@ -9,7 +9,7 @@ from slime.models.random_checkpoint import make_random_checkpoint
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="make_random_checkpoint.py", description=__doc__, allow_abbrev=False)
+    parser = argparse.ArgumentParser(prog="slime make-random-checkpoint", description=__doc__, allow_abbrev=False)
     parser.add_argument("--preset", required=True, metavar="NAME", help=f"One of {', '.join(PRESETS)}.")
     parser.add_argument("--save", required=True, type=Path, metavar="DIR", help="A new or empty folder for the model.")
     parser.add_argument("--eagle3-draft", type=Path, metavar="DIR", help="Also write an Eagle3 draft, to this folder.")

@@ -1,4 +1,4 @@
-"""Trains a model with GRPO, generating the next round meanwhile. The engines need GPUs of their own."""
+"""Trains a model, generating the next round meanwhile. The engines need GPUs of their own."""
 
 from slime.commands import train
 

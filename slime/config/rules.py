@@ -91,8 +91,8 @@ def _check_engines(config: Config) -> None:
         )
     if config.is_async and (cluster.colocate or cluster.offload_rollout):
         raise UsageError(
-            "In train_async.py the engines generate while the trainers train, so they cannot share GPUs or sleep. "
-            "Replace --colocate or --offload with --rollout-num-gpus N, or use train.py."
+            "In train-async the engines generate while the trainers train, so they cannot share GPUs or sleep. "
+            "Replace --colocate or --offload with --rollout-num-gpus N, or use `slime train`."
         )
 
 

@@ -174,7 +174,7 @@ def checked_shape(flags: ModelConfig, folder: Path) -> ModelShape:
         if value != getattr(shape, name)
     ]
     if conflicts:
-        mend = "Use this model's file in scripts/models/, or leave the shape flags out."
+        mend = "Leave the shape flags out, since config.json is enough, or correct them."
         raise UsageError("\n".join([f"The shape flags disagree with {folder / 'config.json'}:", *conflicts, mend]))
     return shape
 

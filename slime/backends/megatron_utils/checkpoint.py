@@ -118,7 +118,7 @@ class Checkpoints:
         def export() -> HuggingFaceExport:
             return HuggingFaceExport(TorchDistIndex(folder), self._sources.shape, self._sources.hf_folder, final)
 
-        state = f"{folder} is whole, and tools/convert_torch_dist_to_hf.py can export it."
+        state = f"{folder} is whole, and `slime convert-torch-dist-to-hf` can export it."
         with self._failing_as(f"Cannot export to {final}", state, lambda: discard_draft(final)):
             self._on_first(lambda: export().begin())
             self._together(lambda: export().write(threads, self._rank, self._group.size()))

@@ -10,6 +10,7 @@ from slime.backends.engine_spec import EngineSpec
 from slime.config.flags import FLAGS, suggestion
 from slime.config.section import flag_name
 from slime.core.errors import UsageError
+from slime.core.installation import install_command
 
 _LARGEST_GRAPH_BATCH = 256
 
@@ -64,7 +65,7 @@ def check_sglang(option_names: Iterable[str], needs_memory_saver: bool) -> None:
     """Raises unless SGLang is installed and has each of these options."""
     for package in ["sglang"] + ["torch_memory_saver"] * needs_memory_saver:
         if importlib.util.find_spec(package) is None:
-            raise UsageError(f"{package} is not installed. In slime's folder, run: pip install '.[gpu]'")
+            raise UsageError(f"{package} is not installed. Run: {install_command('gpu')}")
     check_option_names(option_names)
 
 
