@@ -25,6 +25,7 @@ class EngineSpec:
     speculation: Speculation | None = None
     tp_size: int = 1
     returns_routed_experts: bool = False
+    trusts_remote_code: bool = False
     sglang_options: dict[str, list[str]] = field(default_factory=dict)
 
     def common_options(self) -> dict[str, list[str]]:

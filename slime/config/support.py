@@ -6,6 +6,7 @@ from typing import Any
 FIXED: dict[str, Any] = {
     "--sglang-pp-size": 1,
     "--sglang-dp-size": 1,
+    "--sglang-tokenizer-worker-num": 1,  # further workers would serve without the admin key
     "--attention-dropout": 0.0,
     "--hidden-dropout": 0.0,
     "--rotary-percent": 1.0,
@@ -75,6 +76,8 @@ OWNED_SGLANG_OPTIONS = {
     "random_seed": "use --seed",
     "tp_size": "use --rollout-num-gpus-per-engine",
     "enable_return_routed_experts": "use --use-rollout-routing-replay",
+    "trust_remote_code": "use --trust-remote-code",
+    **dict.fromkeys(["api_key", "admin_api_key"], "each engine gets a random key"),
     "enable_memory_saver": "use --offload-rollout",
     "enable_weights_cpu_backup": "each sync sends the weights anew, so a backup would only fill the host",
     **dict.fromkeys(

@@ -33,6 +33,11 @@ def _load(auto_class: Any, what: str, name_or_path: str | Path, options: dict[st
         # Left unset, transformers would ask on a terminal that an actor does not have.
         return auto_class.from_pretrained(os.path.expanduser(name_or_path), **{"trust_remote_code": False} | options)
     except (OSError, ValueError) as error:
+        if "trust_remote_code" in str(error):
+            raise UsageError(
+                f"The {what} of {name_or_path} is code that comes with the model. If you trust it, add "
+                "--trust-remote-code, or in a plugin pass trust_remote_code=True."
+            ) from None
         raise UsageError(
             f"Cannot load the {what} of {name_or_path}: {error} Check the name, or download the model again."
         ) from None

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from slime.core.errors import UsageError
 
-_EVERYTHING = ("*.json", "*.safetensors", "*.txt", "*.model", "*.jinja")
+_EVERYTHING = ("*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.py")  # only a flag runs the last
 
 
 def model_folder(name: str, flag: str, patterns: tuple[str, ...] = _EVERYTHING) -> Path:

@@ -8,6 +8,7 @@ from typing import Any
 import aiohttp
 
 from slime.core.errors import RunError
+from slime.core.units import GIB, MIB
 
 _CONNECT_SECONDS = 120
 _READ_SECONDS = 3600
@@ -34,20 +35,20 @@ def new_session(read_seconds: float | None) -> aiohttp.ClientSession:
 
 async def post(url: str, payload: Any, max_retries: int = 60, headers: dict[str, str] | None = None) -> Any:
     """The reply as JSON, or else as text. Tries up to `max_retries` times, unless the request itself is at fault."""
-    return await _request("POST", url, max_retries, json=payload, headers=routing_headers(url) | (headers or {}))
+    return await request("POST", url, max_retries, json=payload, headers=routing_headers(url) | (headers or {}))
 
 
 async def get(url: str) -> Any:
-    return await _request("GET", url, 1)
+    return await request("GET", url, 1)
 
 
-async def _request(method: str, url: str, attempts: int, **options: Any) -> Any:
+async def request(method: str, url: str, attempts: int, largest_reply: int = GIB, **options: Any) -> Any:
     async with new_session(_READ_SECONDS) as session:
         for attempt in range(max(attempts, 1)):
             await asyncio.sleep(_RETRY_SECONDS if attempt else 0)
             try:
                 async with session.request(method, url, **options) as response:
-                    text = await response.text(errors="replace")
+                    text = await _text(response, largest_reply, url)
             except (aiohttp.ClientError, TimeoutError) as error:
                 failure = f"{type(error).__name__}: {error}"
                 continue
@@ -57,6 +58,16 @@ async def _request(method: str, url: str, attempts: int, **options: Any) -> Any:
             if response.status < 500 and response.status not in _TRY_LATER:
                 break
     raise RunError(f"{method} {url} failed on attempt {attempt + 1} with {failure}")
+
+
+async def _text(response: aiohttp.ClientResponse, limit: int, url: str) -> str:
+    """Counts as it reads, since a reply may state no length, or be compressed."""
+    body = bytearray()
+    async for chunk in response.content.iter_chunked(MIB):
+        body += chunk
+        if max(len(body), response.content_length or 0) > limit:
+            raise RunError(f"The reply of {url} has more than {limit // MIB} MiB, which is the limit")
+    return body.decode(errors="replace")
 
 
 def _parsed(text: str) -> Any:

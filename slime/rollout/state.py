@@ -50,11 +50,12 @@ class GenerateState(metaclass=SingletonMeta):
 
     @functools.cached_property
     def tokenizer(self) -> Any:
-        return load_tokenizer(self._model, local_files_only=isinstance(self._model, Path))
+        is_local = isinstance(self._model, Path)
+        return load_tokenizer(self._model, local_files_only=is_local, trust_remote_code=self.args.trust_remote_code)
 
     @functools.cached_property
     def processor(self) -> Any:
-        return load_processor(self._model)
+        return load_processor(self._model, trust_remote_code=self.args.trust_remote_code)
 
     @property
     def pool(self) -> EnginePool:

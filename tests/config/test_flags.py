@@ -48,6 +48,8 @@ def test_derived_values(flags, gpus, expected):
         ("--colocate --kl-loss-coef 0.1", "needs --use-kl-loss"),
         ("--colocate --global-batch-size 16 --num-steps-per-rollout 4", "disagrees"),
         ("--colocate --sglang-enable-weights-cpu-backup", "set by the library"),
+        ("--colocate --sglang-trust-remote-code", "use --trust-remote-code"),
+        ("--colocate --sglang-tokenizer-worker-num 2", "--sglang-tokenizer-worker-num"),
         ("--colocate --advantage-estimator reinforce_plus_plus", "Add --normalize-advantages"),
         ("--colocate --kl-coef 1 --use-kl-loss --kl-loss-coef 1", "exclude each other"),
         ("--colocate --loss-type custom_loss", "go together"),
@@ -95,7 +97,8 @@ def test_mistakes_in_the_roles(content, cause, tmp_path):
 
 
 def test_keys_are_not_shown():
-    secrets = """--wandb-key hunter2 --sglang-api-key hunter2 --rm-url http://me:hunter2@localhost/?key=hunter2
+    secrets = """--wandb-key hunter2 --sglang-ssl-keyfile-password hunter2
+        --rm-url http://me:hunter2@localhost/?key=hunter2
         --train-env-vars {"HF_TOKEN":"hunter2","OPENAI_KEY":"hunter2"}"""
     config = parse(f"--colocate --input-key prompt {secrets}")
     assert "hunter2" not in str(config.shown())

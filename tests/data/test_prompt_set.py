@@ -115,17 +115,3 @@ def test_a_dataset_templates_filters_and_shuffles(tiny_model, tmp_path, caplog):
     assert Dataset(f"{path}@[:1]", None, None, None)[0].prompt == "Too long"
     with pytest.raises(UsageError, match="only text"):
         Dataset(path, tokenizer, None, None, multimodal_keys={"image": "images"})
-
-
-def test_a_models_own_code_runs_only_if_asked(tiny_model, tmp_path):
-    shutil.copy(tiny_model / "tokenizer.json", tmp_path)
-    (tmp_path / "own.py").write_text(
-        "from transformers import PreTrainedTokenizerFast\nclass Own(PreTrainedTokenizerFast): pass\n"
-    )
-    settings = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
-    with pytest.raises(UsageError, match="trust_remote_code"):
-        load_tokenizer(tmp_path)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
-        assert type(load_tokenizer(tmp_path, trust_remote_code=True)).__name__ == "Own"

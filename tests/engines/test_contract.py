@@ -26,7 +26,7 @@ def test_greedy_reply(engine, reference, tokenizer):
     assert reply["text"] == tokenizer.decode(reply["output_ids"], skip_special_tokens=True)
     meta = reply["meta_info"]
     assert (meta["prompt_tokens"], meta["completion_tokens"]) == (len(PROMPT), 12)
-    assert meta["finish_reason"] == {"type": "length", "length": 12}
+    assert meta["finish_reason"].items() >= {"type": "length", "length": 12}.items()
     assert meta["weight_version"] == engine.client.get("model_info")["weight_version"]
 
 

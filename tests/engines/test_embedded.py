@@ -38,6 +38,7 @@ def refusal(server, route, **body):
         ({"input_ids": [500]}, "between 0 and 499"),
         ({"input_ids": []}, "0 tokens"),
         ({}, "input_ids or text"),
+        ({"text": "a " * 200_000}, "characters, which is the limit"),
     ],
 )
 def test_refusals_name_their_cause(embedded, body, cause):

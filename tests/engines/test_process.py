@@ -93,6 +93,6 @@ def test_sglang_knows_every_option_of_a_gpu_engine(tiny_model, tiny_draft):
 
 @needs_sglang
 def test_sglang_options_are_checked_by_name():
-    check_sglang(["attention_backend", "cuda_graph_max_bs", "log_level"], needs_memory_saver=False)
+    check_sglang(["attention_backend", "cuda_graph_max_bs_decode", "log_level"], needs_memory_saver=False)
     with pytest.raises(UsageError, match=r"--sglang-atention-backend.*--sglang-attention-backend"):
         check_sglang(["atention_backend"], needs_memory_saver=False)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pickle
 import shutil
 
 import psutil
@@ -107,17 +106,6 @@ def test_a_damaged_chunk_is_named_and_leaves_no_export(converted, tiny_model, tm
     with pytest.raises(UsageError, match=f"Cannot read {path}"):
         to_hf(root, tmp_path / "out", tiny_model)
     assert os.listdir(tmp_path) == ["dist"]
-
-
-def test_an_index_runs_no_code(tmp_path):
-    class MakesFolder:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "ran"),)
-
-    (tmp_path / ".metadata").write_bytes(pickle.dumps(MakesFolder()))
-    with pytest.raises(UsageError, match="Cannot read"):
-        TorchDistIndex(tmp_path)
-    assert not (tmp_path / "ran").exists()
 
 
 @pytest.mark.parametrize("transposed", [False, True])

@@ -136,6 +136,23 @@ def test_a_failing_server_ends_the_run_and_its_key_stays_hidden(serve, monkeypat
     assert "hunter2" not in str(failure.value)
 
 
+@pytest.mark.parametrize("is_compressed", [False, True])
+def test_a_reply_past_the_limit_is_refused_and_not_asked_for_again(serve, is_compressed):
+    calls = []
+
+    async def flood(body):
+        calls.append(body)
+        response = web.Response(body=b"1" + b" " * remote.LARGEST_REPLY)
+        if is_compressed:  # its stated length is then small
+            response.enable_compression()
+        return response
+
+    with pytest.raises(RunError, match=r"more than 32 MiB.*--rm-url") as failure:
+        reward("remote_rm", "7", rm_url=f"{serve(flood)}/generate?key=hunter2")
+    assert len(calls) == 1
+    assert "hunter2" not in str(failure.value)
+
+
 def test_a_plugin_gets_keywords_and_may_build_on_the_built_in_reward(plugins):
     async def with_bonus(args, sample, **kwargs):
         return await rm_hub.async_rm(args, sample) + kwargs["bonus"]

@@ -18,6 +18,7 @@ from slime.backends.engine_access import LARGEST_BODY, objection
 from slime.backends.engine_client import DOOR_LOADERS
 
 _ROLES = {loader: role for role, loader in DOOR_LOADERS.items()}
+_CHARACTERS_PER_TOKEN = 32  # far above any real text; tokenizing a huge one would stall all requests
 _ALL_TAGS = get_args(messages.Tag)
 
 # Gets the parsed body. Returns JSON, or plain text.
@@ -59,6 +60,8 @@ class Routes:
 
     async def _generate(self, body: messages.Generate) -> dict[str, Any]:
         engine = self._engine
+        if len(body.text or "") > (limit := _CHARACTERS_PER_TOKEN * engine.batcher.longest):
+            raise Refusal(f"The text has more than {limit} characters, which is the limit. Shorten it.")
         generation = Generation(body, engine.tokenizer, engine.policy.shape.vocab_size, engine.batcher.longest)
         await self._scheduler.generate(generation)
         return generation.reply()

@@ -34,6 +34,8 @@ def sglang_options(spec: EngineSpec) -> dict[str, list[str]]:
         options["tp_size"] = str(spec.tp_size)
     if spec.returns_routed_experts:
         options["enable_return_routed_experts"] = ""
+    if spec.trusts_remote_code:
+        options["trust_remote_code"] = ""
     if spec.speculation:
         options |= {
             "speculative_algorithm": "EAGLE3",
@@ -46,6 +48,8 @@ def sglang_options(spec: EngineSpec) -> dict[str, list[str]]:
 
 def sglang_environment(spec: EngineSpec, host: str) -> dict[str, str]:
     environment = {"SGLANG_HOST_IP": host, "GLOO_SOCKET_IFNAME": "lo"}
+    if spec.speculation:  # SGLang reads any .bin in the draft's folder, and would run the code of one that is a tar
+        environment["TORCH_FORCE_WEIGHTS_ONLY_LOAD"] = "1"
     if host.startswith("127."):  # else a broadcast has to reach it from another node
         environment["NCCL_SOCKET_IFNAME"] = "lo"
     if spec.device == "cpu":

@@ -31,6 +31,7 @@ class CheckpointConfig(Section):
     """Checkpoints"""
 
     hf_checkpoint: str | None = option(None, "A Hugging Face folder or hub name: tokenizer, shape and weights.")
+    trust_remote_code: bool = option(False, "Run the Python files of --hf-checkpoint, if its tokenizer needs them.")
     ref_load: str | None = option(
         None, "Reference and first weights: a torch_dist or Hugging Face folder. Default: --hf-checkpoint."
     )

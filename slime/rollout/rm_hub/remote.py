@@ -8,11 +8,13 @@ from urllib.parse import urlsplit
 
 from slime.core.errors import RunError
 from slime.core.sample import Sample
+from slime.core.units import MIB
 from slime.rollout.hooks import describe
-from slime.rollout.http import post
+from slime.rollout.http import request, routing_headers
 
 ATTEMPTS = 10
 DEADLINE_SECONDS = 300  # for all of them together
+LARGEST_REPLY = 32 * MIB  # a teacher's log-probs of half a million tokens fit
 _IN_FLIGHT = 64
 
 
@@ -26,7 +28,7 @@ async def remote_reward(url: str, sample: Sample, response: str) -> Any:
 async def ask_server(url: str, payload: Any, sample: Sample, asker: str) -> Any:
     try:
         async with _turns(asyncio.get_running_loop()), asyncio.timeout(DEADLINE_SECONDS):
-            return await post(url, payload, max_retries=ATTEMPTS)
+            return await request("POST", url, ATTEMPTS, LARGEST_REPLY, json=payload, headers=routing_headers(url))
     except TimeoutError:
         cause = f"{url} gave no reply within {DEADLINE_SECONDS:g} s"
     except RunError as error:
