@@ -22,11 +22,12 @@ function addHover(plot) {
     });
     plot.append(cursor, tip);
     const x = share * plot.clientWidth;
-    const beside = share > 0.5 ? x - tip.offsetWidth - 10 : x + 10;
-    const edge = plot.getBoundingClientRect().left;
-    const rightmost = document.documentElement.clientWidth - edge - tip.offsetWidth - 4;
+    const { left, top } = plot.getBoundingClientRect();
+    const rightmost = document.documentElement.clientWidth - left - tip.offsetWidth - 4;
     cursor.style.left = `${x}px`;
-    tip.style.left = `${Math.max(4 - edge, Math.min(rightmost, beside))}px`;
+    // Above the curve, as far as the window allows.
+    tip.style.left = `${Math.max(4 - left, Math.min(rightmost, x - tip.offsetWidth / 2))}px`;
+    tip.style.top = `${Math.max(4 - top, -4 - tip.offsetHeight)}px`;
   }
 
   function showNearest(event) {
