@@ -3,7 +3,6 @@
 import contextlib
 import os
 import secrets
-import shutil
 import signal
 import socket
 import subprocess
@@ -17,6 +16,7 @@ from slime.backends.engine_client import EngineClient
 from slime.backends.engine_spec import EngineAddress, EngineSpec
 from slime.backends.lifeline import ADMIN_KEY_VARIABLE, DOOR_VARIABLE, LIFELINE_VARIABLE
 from slime.backends.sglang_utils.options import sglang_environment, sglang_options
+from slime.backends.sweeper import Sweeper
 from slime.config.section import flag_name
 from slime.core.errors import RunError
 
@@ -68,6 +68,7 @@ class EngineProcess:
                 start_new_session=True,
             )
         os.close(read_end)
+        self._sweeper = Sweeper(self._folder, [self.pid])
         self._is_stopped = False
 
     @property
@@ -95,11 +96,11 @@ class EngineProcess:
         if self._is_stopped:
             return
         self._is_stopped = True
+        self._sweeper.sweep()
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
         os.close(self._lifeline)
         self._port_holder.close()
-        shutil.rmtree(self._folder, ignore_errors=True)  # the children of a dead server remove it too
         self._process.wait(timeout=60)
 
     def _log_tail(self) -> str:

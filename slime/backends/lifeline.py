@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import signal
 import threading
 import time
@@ -36,7 +35,6 @@ def _server_has_gone() -> None:
 def _kill_group_after(wait: Callable[[], object]) -> None:
     def watch() -> None:
         wait()
-        shutil.rmtree(os.path.dirname(os.environ[DOOR_VARIABLE]), ignore_errors=True)
         os.killpg(0, signal.SIGKILL)
 
     threading.Thread(target=watch, name="lifeline", daemon=True).start()

@@ -10,6 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
+import psutil
+
+from slime.backends.sweeper import Sweeper
 from slime.config.hardware import gpu_sizes
 from slime.core.errors import UsageError
 from slime.core.units import GIB
@@ -67,16 +70,16 @@ def worker_environment() -> dict[str, dict[str, str]]:
 @contextlib.contextmanager
 def private_cluster(object_store_bytes: int = 2 * GIB) -> Iterator[str]:
     """Starts Ray on this machine, connects to it, and yields its address."""
-    with loopback_environment() as folder:
+    with loopback_environment() as folder, contextlib.ExitStack() as stack:
         import ray
 
-        runtime_env = worker_environment()
+        runtime_env, others = worker_environment(), set(psutil.Process().children())
         try:
             with scratch_home(folder):
                 context = ray.init(
                     address="local",
                     _node_ip_address="127.0.0.1",
-                    _temp_dir=folder,
+                    _temp_dir=f"{folder}/ray",  # Ray lets everybody write in the folder that it gets
                     include_dashboard=False,
                     num_cpus=1,  # Ray starts an idle worker for each; our actors reserve none
                     num_gpus=len(gpu_sizes()) or None,  # Ray would count a card that is named twice once
@@ -85,6 +88,8 @@ def private_cluster(object_store_bytes: int = 2 * GIB) -> Iterator[str]:
                     log_to_driver=False,
                     logging_level=logging.ERROR,
                 )
+            # After a kill, Ray's agents would stay for a minute, and its folder for good.
+            stack.callback(Sweeper(folder, [child.pid for child in {*psutil.Process().children()} - others]).sweep)
             yield context.address_info["gcs_address"]
         finally:
             ray.shutdown()

@@ -47,7 +47,7 @@ def test_engine_dies_with_its_owner(kind, tiny_model, tmp_path):
             server.kill()
         owner.kill()
     wait_for(lambda: not any(map(is_alive, family)))
-    assert not Path(door).parent.exists()
+    wait_for(lambda: not Path(door).parent.exists())
 
 
 def test_a_failed_start_shows_its_cause(tmp_path):
