@@ -35,7 +35,7 @@ def load_versioned(path: Path, kind: str, keys: tuple[str, ...]) -> dict[str, An
     except pickle.UnpicklingError:
         raise UsageError(f"{path} is damaged, or holds objects that would run code. Write the {kind} again.") from None
     except Exception as error:  # what a damaged file raises depends on where it is damaged
-        raise UsageError(f"Cannot read the {kind} {path}: {type(error).__name__}: {error}") from None
+        raise UsageError(f"Cannot read the {kind} {path}: {error!r}. Copy it again, or use another.") from None
     if not isinstance(content, dict) or not all(key in content for key in keys):
         raise UsageError(f"{path} is not a {kind}: that is a dict with {', '.join(keys)}. Name another file.")
     if (version := content.get("format_version", _VERSION)) != _VERSION:

@@ -52,12 +52,24 @@ def torch_dist_folder(path: Path) -> Path | None:
 def chosen_folder(root: Path, iteration: int, flag: str) -> Path:
     folder = iteration_folder(root, iteration)
     if not (folder / ".metadata").is_file():
-        names = (path.parent.name.removeprefix("iter_") for path in root.glob("iter_*/.metadata"))
-        saved = ", ".join(map(str, sorted(int(name) for name in names if name.isdecimal()))) or "none"
+        saved = ", ".join(map(str, _saved_rounds(root))) or "none"
         raise UsageError(
             f"{flag} {iteration}: {root} holds no such round. Leave it out, or name a saved one ({saved})."
         )
     return folder
+
+
+def damaged(path: Path, cause: object) -> UsageError:
+    """For a file of a checkpoint. Going back loses rounds, so that is left to the user."""
+    root = path.parent.parent
+    earlier = [number for number in _saved_rounds(root) if iteration_folder(root, number).name < path.parent.name]
+    other = f"go back with --ckpt-step {earlier[-1]}" if earlier else "use another checkpoint"
+    return UsageError(f"Cannot read {path}: {cause}. Copy it again, or {other}.")
+
+
+def _saved_rounds(root: Path) -> list[int]:
+    names = (path.parent.name.removeprefix("iter_") for path in root.glob("iter_*/.metadata"))
+    return sorted(int(name) for name in names if name.isdecimal())
 
 
 def read_manifest(folder: Path) -> Manifest | None:
@@ -71,7 +83,7 @@ def read_manifest(folder: Path) -> Manifest | None:
             raise UsageError(f"{folder} has format {content['format_version']}, from a later slime. Upgrade slime.")
         return Manifest(**content)
     except (ValueError, KeyError, TypeError) as error:
-        raise UsageError(f"{path} is damaged ({error!r}). Use another checkpoint.") from None
+        raise damaged(path, f"it is damaged ({error!r})") from None
 
 
 def unfinished_folder(root: Path, iteration: int | str) -> Path:

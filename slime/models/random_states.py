@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from slime.core.errors import UsageError
+from slime.models.checkpoint_folder import damaged
 
 
 def seed_generators(seed: int, rollout_id: int) -> None:
@@ -35,4 +35,4 @@ def restore_generators(path: Path, with_card: bool) -> None:
         if with_card and "cuda" in states:
             torch.cuda.set_rng_state(torch.tensor(states["cuda"], dtype=torch.uint8))
     except (OSError, ValueError, LookupError, TypeError, RuntimeError) as error:
-        raise UsageError(f"Cannot read {path}: {error!r}. Copy the checkpoint again, or use another.") from None
+        raise damaged(path, repr(error)) from None

@@ -148,6 +148,8 @@ def _optimizer_steps(folder: Path, config: Config) -> int:
             f"{folder} was trained in {manifest.dtype}, and this run is in {config.training.dtype}. "
             f"Add {'--fp32' if manifest.dtype == 'float32' else '--bf16'}, or --no-load-optim for a fresh optimizer."
         )
+    index = TorchDistIndex(folder)
+    index.check_files(list(index.tensors.values()))
     return manifest.optimizer_steps
 
 

@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from slime.config.shape import ModelShape
 from slime.core.errors import UsageError
-from slime.models.checkpoint_folder import read_manifest
+from slime.models.checkpoint_folder import damaged, read_manifest
 from slime.models.weight_map import Size, Weight, model_weights
 
 _LAYERS = "decoder.layers."
@@ -59,7 +59,7 @@ class TorchDistIndex:
             with (folder / ".metadata").open("rb") as file:
                 self.tensors = dict(_tensors(unpickle_inert(file)))
         except Exception as error:  # a damaged pickle can raise anything
-            raise UsageError(f"Cannot read {folder / '.metadata'}: {error!r}. Use another checkpoint.") from None
+            raise damaged(folder / ".metadata", repr(error)) from None
         self._stacks_layers = not any(key.startswith(f"{_LAYERS}0.") for key in self.tensors)
 
     def tensor(self, key: str) -> StoredTensor:
@@ -95,13 +95,13 @@ class TorchDistIndex:
         for key in sorted(self.tensors.keys() - weights.keys()):
             if key.startswith(("embedding.", "decoder.", "output_layer.")) and "_extra_state" not in key:
                 raise UsageError(f"{self.folder} holds {key}, for which the model has no place. {_MEND}")
-        self._check_files([self.tensors[key] for key in weights])
+        self.check_files([self.tensors[key] for key in weights])
 
-    def _check_files(self, tensors: list[StoredTensor]) -> None:
+    def check_files(self, tensors: list[StoredTensor]) -> None:
         ends = sorted((chunk.start + chunk.length, chunk.file) for tensor in tensors for chunk in tensor.chunks)
         for name, size in {name: end for end, name in ends}.items():
             if not (path := self.folder / name).is_file() or path.stat().st_size < size:
-                raise UsageError(f"Cannot read {path}: it is missing or cut short. Copy it again, or use another.")
+                raise damaged(path, "it is missing or cut short")
 
 
 def unpickle_inert(file: IO[bytes]) -> Any:

@@ -16,6 +16,7 @@ import torch
 
 from slime.core.errors import UsageError
 from slime.core.units import MIB
+from slime.models.checkpoint_folder import damaged
 from slime.models.torch_dist import Box, io_threads
 from slime.models.torch_dist_index import Chunk, TorchDistIndex, unpickle_inert
 
@@ -42,7 +43,7 @@ def read_boxes(index: TorchDistIndex, boxes: Iterable[Box], in_threads: bool = T
         except (torch.OutOfMemoryError, MemoryError):
             raise
         except Exception as error:  # what a damaged file raises depends on where it is damaged
-            raise UsageError(f"Cannot read {path}: {error}. Copy the checkpoint again, or use another.") from None
+            raise damaged(path, error) from None
 
     with ThreadPoolExecutor(io_threads()) as pool:
         list((pool.map if in_threads else map)(lambda job: read(*job), jobs))
