@@ -1,5 +1,6 @@
 """Runs the library's commands as a user does, and reads what they leave behind."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -32,7 +33,11 @@ def run_script(script, flags, timeout=540, **variables):
 
 
 def still_alive(processes, timeout=20):
-    return [item for item in psutil.wait_procs(processes, timeout)[1] if item.status() != psutil.STATUS_ZOMBIE]
+    alive = []
+    for process in psutil.wait_procs(processes, timeout)[1]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            alive += [process] * (process.status() != psutil.STATUS_ZOMBIE)
+    return alive
 
 
 @dataclass

@@ -109,3 +109,19 @@ def second_trainer_dies(args, rollout_id, step_id, model, optimizer, schedule):
 
     if rollout_id == 1 and dist.get_rank() == 1:
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+async def nan_reward_in_round_2(args, sample):
+    return float("nan") if round_of(args, sample) == 2 else await even_tokens(args, sample)
+
+
+def nan_gradient_in_round_2(args, rollout_id, step_id, model, optimizer, schedule):
+    """The loss stays finite."""
+
+    def poison_the_backward_pass(module, inputs, output):
+        if output.requires_grad:
+            output.register_hook(lambda gradient: gradient * float("nan"))
+
+    if rollout_id == 2:
+        embedding = next(module for name, module in model[0].named_modules() if name.endswith("word_embeddings"))
+        embedding.register_forward_hook(poison_the_backward_pass)
