@@ -8,6 +8,7 @@ from slime.ray.recovery import Restarts
 from tests import runs
 
 
+@pytest.mark.slow
 def test_one_of_two_engines_behind_the_router_dies_on_a_node_without_trainers(job, tmp_path):
     pytest.importorskip("sglang_router")
     flags = f"""{job.replace("--colocate", "--rollout-num-gpus 2 --num-gpus-per-node 2")} {runs.DUMPS} --num-rollout 3

@@ -149,12 +149,14 @@ def test_two_jobs_at_once_and_the_end_of_one_leaves_the_other_alone(job, tmp_pat
         second.assert_ends_cleanly(130, "Interrupted.")
 
 
+@pytest.mark.slow
 def test_one_of_two_trainers_dies_and_is_named_though_the_other_fails_too(train, job, tmp_path):
     hook = "--custom-megatron-before-train-step-hook-path tests.e2e.faults.second_trainer_dies"
     run = train(tmp_path, f"{job} {hook} --num-rollout 3 --actor-num-gpus-per-node 2 --rollout-num-gpus 1", expect=1)
     assert "error: trainer-1 died" in run.output
 
 
+@pytest.mark.slow
 def test_a_failing_plugin_shows_its_own_traceback(train, job, tmp_path):
     run = train(tmp_path, f"{job} --custom-megatron-init-path tests.e2e.plugins.fail --num-rollout 1", expect=1)
     assert "error: trainer-0 failed" in run.output

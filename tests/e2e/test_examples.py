@@ -38,13 +38,18 @@ def change(values):
     return fmean(values[-3:]) - fmean(values[:3])
 
 
-def test_gsm8k_is_prepared_and_evaluated_without_trainers_too(example, tmp_path):
+@pytest.fixture
+def gsm8k(example, tmp_path):
     for split in "train", "test":
         rows = ({"question": f"Add {n} and 999.", "answer": f"It is {n + 999}.\n#### {n + 999:,}"} for n in range(3))
         (tmp_path / f"{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
     assert run_script("examples/gsm8k/prepare.py", f"{tmp_path} {tmp_path}").returncode == 0
     flags = f"{DUMPS} --num-rollout 3 --eval-interval 2 --rollout-max-response-len 4 --n-samples-per-eval-prompt 2"
-    run = example("gsm8k", f"{flags} --use-tensorboard --wandb-key hunter2", DATA=str(tmp_path))
+    return lambda more="": example("gsm8k", f"{flags} {more}", DATA=str(tmp_path))
+
+
+def test_gsm8k_is_prepared_and_evaluated(gsm8k, tmp_path):
+    run = gsm8k("--use-tensorboard --wandb-key hunter2")
     assert {sample["label"] for sample in run.samples("eval_1")} == {"999", "1000", "1001"}
     assert run.series("eval/step") == [0, 1]
     assert run.series("eval/gsm8k") == run.series("eval/gsm8k-pass@2") == [0, 0]
@@ -53,7 +58,11 @@ def test_gsm8k_is_prepared_and_evaluated_without_trainers_too(example, tmp_path)
     assert b"eval/gsm8k" in next(tmp_path.glob("tensorboard/events*")).read_bytes()
     assert not any(b"hunter2" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
 
-    alone = example("gsm8k", f"{flags} --debug-rollout-only --num-rollout 1", DATA=str(tmp_path))
+
+@pytest.mark.slow
+def test_gsm8k_is_evaluated_without_trainers_too(gsm8k):
+    gsm8k()
+    alone = gsm8k("--debug-rollout-only --num-rollout 1")
     assert alone.series("eval/step") == [0, 1, 0]  # the folder is appended to
     assert len(alone.series("rollout/raw_reward")) == 4
     assert len(alone.series("train/loss")) == 3

@@ -39,11 +39,20 @@ def left_alone(train, job, tmp_path_factory):
     return flags, train(tmp_path_factory.mktemp("alone"), f"{flags} --save RUN_DIR/saved")
 
 
-def test_a_run_that_is_killed_after_each_round_goes_on_exactly(left_alone, train, tmp_path):
+def test_a_resumed_run_goes_on_exactly(left_alone, train, tmp_path):
     flags, whole = left_alone
     checksums, prompts = whole.series("sync/checksum"), prompts_of(whole, range(4))
     assert len(set(checksums)) == 4
     assert len(set(prompts[:3])) == len(set(prompts[3:6])) == 3 and prompts[:3] != prompts[3:6]
+    run = train(tmp_path / "run", f"{flags} {as_it_was(whole.folder / 'saved', 0, tmp_path / 'saved')}")
+    assert seen(run, range(1, 4)) == seen(whole, range(1, 4))
+    assert run.series("sync/checksum") == checksums[1:]
+
+
+@pytest.mark.slow
+def test_a_run_that_is_killed_after_each_round_goes_on_exactly(left_alone, train, tmp_path):
+    flags, whole = left_alone
+    checksums = whole.series("sync/checksum")
     flags += " " + as_it_was(whole.folder / "saved", 0, tmp_path / "saved")
     # Each of the first two dies while its second round is generating, and that round would never end.
     endings = [("e2e.faults.kill_the_trainer", 1), ("e2e.faults.kill_the_driver", -signal.SIGKILL)]
@@ -54,6 +63,7 @@ def test_a_run_that_is_killed_after_each_round_goes_on_exactly(left_alone, train
         assert ("error: trainer-0 died" in run.output) == (k == 1)
 
 
+@pytest.mark.slow
 def test_the_only_engine_is_replaced_when_it_hangs_or_dies_but_not_for_ever(left_alone, train, tmp_path):
     flags, whole = left_alone
     faults = """--use-fault-tolerance --rollout-health-check-interval 0.2 --rollout-health-check-timeout 3
@@ -70,12 +80,17 @@ def test_the_only_engine_is_replaced_when_it_hangs_or_dies_but_not_for_ever(left
     assert "Round 3 is saved" in run.output
 
 
-def test_async_resumes_exactly_and_neither_skips_nor_repeats_a_prompt(train, job, presets, tmp_path):
+@pytest.fixture(scope="module")
+def async_left_alone(train, job, presets, tmp_path_factory):
     """With experts that are replayed, so those too must outlive the checkpoint. NIXL reads batches where they lie."""
     flags = f"""{job.replace("--colocate", DUMPS)} --hf-checkpoint {presets["tiny-moe"]} --use-rollout-routing-replay
         --prompt-data {PROMPTS}@[0:7] --rollout-batch-size 4 --num-rollout 6 --rollout-data-transport nixl
         --update-weights-interval 2 --save-interval 2 --sglang-server-concurrency 4"""
-    whole = train(tmp_path / "whole", f"{flags} --save RUN_DIR/saved", script="train_async.py")
+    return flags, train(tmp_path_factory.mktemp("async"), f"{flags} --save RUN_DIR/saved", script="train_async.py")
+
+
+def test_async_takes_the_prompts_in_order_and_is_as_stale_as_its_interval_says(async_left_alone):
+    _, whole = async_left_alone
     with open(PROMPTS) as file:
         in_order = [json.loads(line)["prompt"] for line in file][:7] * 4
     assert prompts_of(whole, range(6)) == in_order[:24]
@@ -85,6 +100,10 @@ def test_async_resumes_exactly_and_neither_skips_nor_repeats_a_prompt(train, job
     assert whole.samples(0)[0]["rollout_routed_experts"].element_size() == 1
     assert not whole.verdicts()
 
+
+@pytest.mark.slow
+def test_async_resumes_exactly_and_neither_skips_nor_repeats_a_prompt(async_left_alone, train, tmp_path):
+    flags, whole = async_left_alone
     faults = "--use-fault-tolerance --custom-rm-path tests.e2e.faults.kill_engine_0_in_round_5"
     folders = as_it_was(whole.folder / "saved", 1, tmp_path / "saved")
     run = train(tmp_path / "resumed", f"{flags} {folders} {faults}", script="train_async.py")
@@ -92,6 +111,6 @@ def test_async_resumes_exactly_and_neither_skips_nor_repeats_a_prompt(train, job
     assert run.series("sync/checksum")[0] == whole.series("sync/checksum")[1]
     assert run.series("faults/engine_restarts") == [0, 0, 0, 1]
     # The groups that were whole stay, and the others come from the weights that the trainer had by then.
-    assert prompts_of(run, range(2, 6)) == in_order[8:24]
+    assert prompts_of(run, range(2, 6)) == prompts_of(whole, range(2, 6))
     assert {sample["weight_versions"][0] for sample in run.samples(5)} == {"5", "6"}
     assert not run.verdicts()

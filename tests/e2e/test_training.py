@@ -56,7 +56,8 @@ def test_the_run_leaves_its_report(first):
     assert "damaged" not in report.text
 
 
-@pytest.mark.parametrize("transport", [pytest.param("object-store", marks=pytest.mark.slow), "nixl"])
+@pytest.mark.slow
+@pytest.mark.parametrize("transport", ["object-store", "nixl"])
 def test_a_replay_gives_the_same_losses_over_each_transport(transport, first, train, tmp_path):
     folder, flags, run = first
     replay = f"--load-debug-rollout-data {folder}/{{rollout_id}}.pt --num-rollout 3"
@@ -78,6 +79,7 @@ def test_two_trainers_resume_from_one_and_go_on_as_it_did(first, train, tmp_path
         assert resumed.series(key) == pytest.approx(run.series(key)[10:13], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_real_sglang_on_gpus_of_its_own_behind_the_users_router_stays_in_step(train, job, users_router, tmp_path):
     if not find_spec("sglang"):
         pytest.skip("needs SGLang")
@@ -89,6 +91,7 @@ def test_real_sglang_on_gpus_of_its_own_behind_the_users_router_stays_in_step(tr
     assert users_router.workers() == []
 
 
+@pytest.mark.slow
 def test_gsm8k_as_it_is_with_two_trainers_and_two_engines(train, tiny_model, shared, tmp_path):
     run = train(
         tmp_path,

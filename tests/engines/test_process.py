@@ -34,7 +34,7 @@ def is_alive(process):
         return False
 
 
-@pytest.mark.parametrize("kind", ["embedded", pytest.param("sglang", marks=needs_sglang)])
+@pytest.mark.parametrize("kind", ["embedded", pytest.param("sglang", marks=[needs_sglang, pytest.mark.slow])])
 def test_engine_dies_with_its_owner(kind, tiny_model, tmp_path):
     log = tmp_path / "engine.log"
     command = [sys.executable, "-c", OWNER, kind, tiny_model, log]

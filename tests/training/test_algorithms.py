@@ -190,6 +190,7 @@ def alone(tiny_model):
     return in_turn(tiny_model, "", [PPO, GSPO, CUSTOM])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["TP2", "TP2xPP2", "DP2xCP2"])
 def test_a_layout_changes_nothing(layout, tiny_model, alone):
     _, count, flags = LAYOUTS[layout]

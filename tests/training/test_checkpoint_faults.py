@@ -128,7 +128,7 @@ def killed_saves(model, folder, can_swap):
     return outcomes
 
 
-@pytest.mark.parametrize("can_swap", [True, False])
+@pytest.mark.parametrize("can_swap", [pytest.param(True, marks=pytest.mark.slow), False])
 def test_a_kill_at_any_moment_leaves_a_whole_checkpoint_and_export(can_swap, model, tmp_path):
     assert on_trainers(1, killed_saves, model, tmp_path, can_swap) >= {(0, False), (1, False), *[(1, True)] * can_swap}
 

@@ -69,6 +69,7 @@ def test_the_driver_checks_a_transport_without_importing_torch():
     subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[2], check=True, timeout=120)
 
 
+@pytest.mark.slow
 def test_the_example_keeps_the_contract(ray_address, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("BATCH_FOLDER", str(tmp_path))
     check_contract(EXAMPLE, options={"runtime_env": {"env_vars": {"BATCH_FOLDER": str(tmp_path)}}})
