@@ -4,10 +4,12 @@ import contextlib
 import logging
 import os
 import secrets
+import signal
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import psutil
@@ -76,7 +78,7 @@ def private_cluster(object_store_bytes: int = 2 * GIB) -> Iterator[str]:
         runtime_env, others = worker_environment(), set(psutil.Process().children())
         try:
             with scratch_home(folder):
-                context = ray.init(
+                context = _connect(
                     address="local",
                     _node_ip_address="127.0.0.1",
                     _temp_dir=f"{folder}/ray",  # Ray lets everybody write in the folder that it gets
@@ -85,8 +87,6 @@ def private_cluster(object_store_bytes: int = 2 * GIB) -> Iterator[str]:
                     num_gpus=len(gpu_sizes()) or None,  # Ray would count a card that is named twice once
                     object_store_memory=object_store_bytes,
                     runtime_env=runtime_env,
-                    log_to_driver=False,
-                    logging_level=logging.ERROR,
                 )
             # After a kill, Ray's agents would stay for a minute, and its folder for good.
             stack.callback(Sweeper(folder, [child.pid for child in {*psutil.Process().children()} - others]).sweep)
@@ -105,7 +105,7 @@ def connected_cluster(object_store_bytes: int) -> Iterator[None]:
     import ray
 
     try:
-        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+        _connect(address=address)
     except ConnectionError as error:
         raise UsageError(
             f"Cannot reach the Ray cluster at {address}: {error} Start it, or set RAY_ADDRESS=local for a private one."
@@ -114,3 +114,17 @@ def connected_cluster(object_store_bytes: int) -> Iterator[None]:
         yield
     finally:
         ray.shutdown()
+
+
+def _connect(**options: Any) -> Any:
+    """Ray would keep SIGTERM for itself, and answer it with a stack dump and an exit code of its own."""
+    import ray
+
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        return ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
+    except SystemExit:  # the signal came meanwhile
+        raise KeyboardInterrupt from None
+    finally:
+        if signal.getsignal(signal.SIGTERM) is not handler:
+            signal.signal(signal.SIGTERM, handler)
