@@ -52,7 +52,7 @@ def run_probe(probe: Probe, deadline: float) -> Finding:
         else:
             if code == 0 and result.is_file():
                 return Finding(**json.loads(result.read_text()))
-            cause = f"The probe crashed: {signal.strsignal(-code)}." if code < 0 else "The probe failed."
+            cause = f"The probe crashed: {signal.strsignal(-code)}." if code and code < 0 else "The probe failed."
         finally:
             last_lines = log.read_text(errors="replace").strip().splitlines()[-_OUTPUT_LINES:]
             _end(process)
