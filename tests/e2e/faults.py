@@ -123,5 +123,4 @@ def nan_gradient_in_round_2(args, rollout_id, step_id, model, optimizer, schedul
             output.register_hook(lambda gradient: gradient * float("nan"))
 
     if rollout_id == 2:
-        embedding = next(module for name, module in model[0].named_modules() if name.endswith("word_embeddings"))
-        embedding.register_forward_hook(poison_the_backward_pass)
+        model[0].module.decoder.register_forward_hook(poison_the_backward_pass)
