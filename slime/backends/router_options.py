@@ -3,6 +3,7 @@
 import argparse
 from importlib.util import find_spec
 
+from slime.backends.engine_access import LARGEST_BODY
 from slime.config import Config
 from slime.config.flags import suggestion
 from slime.config.section import flag_name
@@ -17,6 +18,7 @@ _DEFAULTS = {
     "balance_abs_threshold": ["10"],
     "balance_rel_threshold": ["1.2"],
     "log_level": ["warn"],
+    "max_payload_size": [str(LARGEST_BODY)],  # else it would take in 512 MiB, only for an engine to refuse them
     "prometheus_host": ["127.0.0.1"],
     # A released engine is not ill, and a probe that made it generate would kill it.
     "disable_health_check": [],
