@@ -29,6 +29,7 @@ def _unread(config: Config) -> Iterator[str]:
         (is_embedded, [f"sglang_{name}" for name in config.sglang_options]),
         (config.device == "cpu", ["sglang_mem_fraction_static", "max_gpu_memory_gib"]),
         (config.training.use_dynamic_batch_size, ["micro_batch_size"]),
+        (True, ["loss_mask_type"]),
         (config.rollout.num_rollout is not None, ["num_epoch"]),
         (not config.faults.use_fault_tolerance, FaultConfig.model_fields),
         (not config.is_async and cluster.update_weights_interval > 1, ["update_weights_interval"]),

@@ -7,6 +7,8 @@ from slime.config import parse_config
 from slime.config.layout import EnginePlace, engine_places
 from slime.core.errors import UsageError
 
+EAGLE3 = "--sglang-speculative-algorithm EAGLE3 --sglang-speculative-draft-model-path draft"
+
 
 def parse(flags, gpu_count=8):
     return parse_config(f"--rollout-batch-size 8 --n-samples-per-prompt 4 {flags}".split(), gpu_count)
@@ -18,6 +20,8 @@ def parse(flags, gpu_count=8):
         ("--colocate", 8, {"rollout_num_gpus": 8, "offload_train": True, "bf16": True, "rollout_engine": "sglang"}),
         ("", 0, {"rollout_num_gpus": 1, "offload_train": False, "fp32": True, "rollout_engine": "embedded"}),
         ("--colocate --no-offload-train", 4, {"offload_train": False, "offload_rollout": True}),
+        ("--offload", 0, {"offload_train": True, "offload_rollout": True}),
+        (f"{EAGLE3} --sglang-speculative-num-steps 5", 0, {"sglang_speculative_num_draft_tokens": 6}),
         ("--num-steps-per-rollout 4", 0, {"global_batch_size": 8}),
         ("--global-batch-size 10", 0, {"num_steps_per_rollout": 3}),
         ("--eps-clip 0.1 --lr 1 --lr=2", 0, {"eps_clip_high": 0.1, "lr": 2}),
@@ -55,6 +59,9 @@ def test_derived_values(flags, gpus, expected):
         ("--colocate --loss-type custom_loss", "go together"),
         ("--colocate --disable-compute-advantages-and-returns", "use --loss-type sft_loss"),
         ("--colocate --loss-type sft_loss --use-tis", "no use for --use-tis"),
+        (f"--colocate {EAGLE3} --sglang-speculative-num-draft-tokens 9", "num-steps \\+ 1 = 4"),
+        (f"--colocate {EAGLE3} --sglang-speculative-eagle-topk 2 --rollout-engine embedded", "not a tree"),
+        ("--colocate --lr 0.1 --min-lr 0.2", "--min-lr"),
         ("", "The engines have no GPUs"),
     ],
 )
@@ -64,8 +71,10 @@ def test_refusals(flags, cause):
 
 
 def test_a_hint_gets_one_notice():
-    [notice] = parse("--colocate --attention-backend flash --rollout-health-check-timeout 5").notices
-    assert "--attention-backend, --rollout-health-check-timeout" in notice
+    [notice] = parse(
+        "--colocate --attention-backend flash --rollout-health-check-timeout 5 --loss-mask-type qwen3"
+    ).notices
+    assert "--attention-backend, --loss-mask-type, --rollout-health-check-timeout" in notice
 
 
 def test_the_driver_never_imports_torch():

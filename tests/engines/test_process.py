@@ -1,8 +1,11 @@
 """An engine's life: a failed start, a stop, and the death of its owner."""
 
+import os
+import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -13,7 +16,9 @@ from slime.backends.engine_client import EngineClient
 from slime.backends.engine_process import EngineProcess
 from slime.backends.engine_spec import EngineSpec, Speculation
 from slime.backends.sglang_utils.options import check_sglang, sglang_options
+from slime.config.sections import FaultConfig
 from slime.core.errors import RunError, UsageError
+from slime.ray.engine_watch import EngineWatch
 from tests.engines.harness import needs_sglang, wait_for
 
 OWNER = """
@@ -81,6 +86,22 @@ def test_a_stopped_engine_is_a_clear_error(tiny_model, tmp_path):
         client.flush_cache()
     with pytest.raises(RunError, match="engine-0 has stopped"), client.visits():
         pass
+
+
+def test_a_silent_engine_is_not_probed_before_the_first_wait_is_over(tiny_model, tmp_path):
+    process = EngineProcess(EngineSpec("embedded", tiny_model), tmp_path / "engine.log")
+    os.kill(process.pid, signal.SIGSTOP)
+    faults = FaultConfig(rollout_health_check_interval=0.05, rollout_health_check_first_wait=1)
+    watch, began = EngineWatch(process, "embedded", faults), time.monotonic()
+    try:
+        watch.set_serving(True)
+        watch.start()
+        wait_for(lambda: watch.verdict)
+        assert time.monotonic() - began >= 1
+        assert "failed a probe of /health" in watch.verdict
+    finally:
+        watch.stop()
+        process.stop()
 
 
 @needs_sglang

@@ -72,6 +72,15 @@ def test_the_kv_cache_takes_what_a_round_can_use_and_no_more_than_is_left(plan):
     assert plan(f"{SHORT} --max-gpu-memory-gib 79 --sglang-max-total-tokens 999")["kv_cache_tokens"] == 999
 
 
+def test_flags_size_the_kv_cache_and_the_staging_area(plan):
+    flags = f"{SHORT} --max-gpu-memory-gib 80"
+    assert 2 * 512 <= plan(f"{flags} --sglang-max-running-requests 2")["kv_cache_tokens"] < 3 * 512
+    left, token_bytes = 40 * GIB - 2 * 8_190_735_360, 36 * 2 * 1024 * 2
+    assert plan(f"{flags} --sglang-mem-fraction-static 0.5")["kv_cache_tokens"] == left // token_bytes
+    phases = plan(f"{flags} --update-weight-buffer-size {2 * GIB}")["phases"]
+    assert {phase["owners"]["card"].get("trainer: sync staging") for phase in phases} - {None} == {2}
+
+
 def test_a_job_that_does_not_fit_gets_flags_with_which_it_does(plan, capsys):
     result = plan(LONG)
     assert [(item["phase"], item["place"]) for item in result["shortfalls"]] == [("train", "card")]

@@ -43,6 +43,7 @@ def home(tmp_path_factory):
     """The home and working folder of a driver that has run, with all that it printed."""
     home = tmp_path_factory.mktemp("home")
     flags = f"""--prompt-data a.jsonl --rollout-batch-size 1 --use-tensorboard --use-wandb --wandb-mode offline
+        --wandb-team ours --wandb-dir elsewhere
         --wandb-project demo --wandb-group first --wandb-key {KEY} --train-env-vars {{"HF_TOKEN":"{TOKEN}"}}"""
     (home / "driver.py").write_text(DRIVER)
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("WANDB", "XDG", "TENS"))}
@@ -80,7 +81,7 @@ def test_tensorboard_has_each_number_on_its_axis(home):
 
 
 def test_wandb_has_each_number_on_its_axis(home):
-    (path,) = home.glob("run/wandb/offline-run-*/*.wandb")
+    (path,) = home.glob("elsewhere/wandb/offline-run-*/*.wandb")
     records, points = list(wandb_records(path)), {}
     axes = {record.metric.name: record.metric.step_metric for record in records if record.metric.step_metric}
     for record in records:
@@ -90,7 +91,7 @@ def test_wandb_has_each_number_on_its_axis(home):
                 points.setdefault(key, []).append((row[axes[key]], row[key]))
     assert points == POINTS
     run = next(record.run for record in records if record.HasField("run"))
-    assert run.project == "demo" and run.run_group.startswith("first_")
+    assert (run.entity, run.project) == ("ours", "demo") and run.run_group.startswith("first_")
     assert {item.key: item.value_json for item in run.config.update}["wandb_key"] == '"***"'
 
 
@@ -107,6 +108,12 @@ def test_where_tensorboard_writes(variable, folder, tmp_path, monkeypatch):
     logging = LoggingConfig(use_tensorboard=True, tb_project_name="project", tb_experiment_name="first")
     MetricSinks(logging, {}, tmp_path / "run").close()
     assert [path.parent for path in tmp_path.rglob("events.*")] == [tmp_path / folder]
+
+
+def test_a_wandb_host_that_is_no_address_is_refused(tmp_path):
+    logging = LoggingConfig(use_wandb=True, wandb_mode="offline", wandb_host="no address")
+    with pytest.raises(UsageError, match=r"(?s)W&B did not start.*no address"):
+        MetricSinks(logging, {}, tmp_path)
 
 
 def test_a_missing_package_is_named(monkeypatch):

@@ -5,6 +5,7 @@ import torch
 
 from slime.core.errors import RunError, UsageError
 from slime.rollout.checks import check_rollout
+from slime.rollout.eval_sets import eval_sets
 
 
 @pytest.fixture
@@ -54,6 +55,14 @@ def test_a_set_wins_over_the_defaults_and_those_over_the_flags(start, serve, plu
     metrics, _ = start([serve(record)], flags).evaluate(0)
     assert asked == {(8, 0, 5, 0.9), (1, 0.5, 5, 0.9)}
     assert (metrics["eval/a"], metrics["eval/b"]) == (3, 1)
+
+
+def test_the_flags_of_evaluation_take_the_place_of_trainings(configure, held_out):
+    flags = f"""--eval-interval 1 --eval-prompt-data {held_out} --eval-temperature 0 --eval-input-key q
+        --eval-label-key input --eval-tool-key kit --rollout-top-p 0.8"""
+    [only] = eval_sets(configure(flags).flat())
+    expected = {"rollout_temperature": 0, "input_key": "q", "label_key": "input", "tool_key": "kit"}
+    assert vars(only.args).items() >= (expected | {"rollout_top_p": 0.8}).items()
 
 
 @pytest.mark.parametrize(

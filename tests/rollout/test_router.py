@@ -1,13 +1,17 @@
 """Against the real sglang-router."""
 
 import asyncio
+import http.client
 import subprocess
 import sys
 from collections import Counter, defaultdict
+from urllib.parse import urlsplit
 
 import psutil
 import pytest
+import requests
 
+from slime.backends.engine_access import LARGEST_BODY
 from slime.backends.router import Router
 from slime.backends.router_options import check_router, check_router_is_installed
 from slime.config import parse_config
@@ -92,6 +96,24 @@ def test_a_router_of_another_job_is_refused(router, serve, tmp_path):
         Router(configured(port), "127.0.0.1", tmp_path)
     with pytest.raises(RunError, match="has other engines"):
         Router(configured(f"{port} --sglang-router-ip 127.0.0.1"), "127.0.0.1", tmp_path).serve([serve()])
+
+
+def test_it_ends_a_request_at_its_deadline(serve, tmp_path):
+    router = Router(
+        configured("--sglang-router-request-timeout-secs 1 --router-disable-retries"), "127.0.0.1", tmp_path
+    )
+    try:
+        router.serve([serve(lambda _: asyncio.sleep(60))])
+        assert requests.post(f"{router.url}/generate", json={"input_ids": [1]}, timeout=30).status_code >= 500
+    finally:
+        router.close()
+
+
+def test_it_refuses_what_is_too_large_for_an_engine(router):
+    router.serve([])
+    connection = http.client.HTTPConnection(urlsplit(router.url).netloc, timeout=10)
+    connection.request("POST", "/generate", headers={"Content-Length": str(LARGEST_BODY + 1)})
+    assert connection.getresponse().status == 413
 
 
 def test_it_listens_on_loopback_and_dies_with_its_owner(tmp_path):

@@ -54,10 +54,17 @@ def test_bfloat16_moments_take_less_and_step_nearly_the_same(tiny_model):
     )
 
 
-def test_the_schedule_warms_up_and_decays(tiny_model):
-    trainer, config = make_trainer(tiny_model, "--lr-decay-style linear --lr-warmup-iters 2 --num-steps-per-rollout 2")
+@pytest.mark.parametrize(
+    ("flags", "rates"),
+    [
+        ("--lr-warmup-iters 2", [0, 5e-4, 1e-3, 7.5e-4, 5e-4, 2.5e-4]),
+        ("--lr-decay-iters 4 --lr-warmup-fraction 0.5 --min-lr 2e-4", [0, 5e-4, 1e-3, 6e-4, 2e-4, 2e-4]),
+    ],
+)
+def test_the_schedule_warms_up_and_decays(flags, rates, tiny_model):
+    trainer, config = make_trainer(tiny_model, f"--lr-decay-style linear --num-steps-per-rollout 2 {flags}")
     steps = [step for index in range(3) for step in trainer.train(index, shard_of(make_samples(index), config))[:-1]]
-    assert [step["train/lr-pg_0"] for step in steps] == pytest.approx([0, 5e-4, 1e-3, 7.5e-4, 5e-4, 2.5e-4])
+    assert [step["train/lr-pg_0"] for step in steps] == pytest.approx(rates)
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ class RolloutConfig(Section):
     partial_rollout: bool = option(False, "Keep the groups that a full round interrupts, and go on with them later.")
     mask_offpolicy_in_partial_rollout: bool = option(False, "Do not train on their tokens from earlier rounds.")
     loss_mask_type: Literal["qwen", "qwen3", "qwen3_5", "distill_qwen"] = option(
-        "qwen", "How SFT finds the assistant's tokens in a conversation."
+        "qwen", "All work alike: SFT finds the assistant's tokens by the chat template."
     )
     debug_train_only: bool = option(False, "Start no engines, as for SFT.")
     debug_rollout_only: bool = option(False, "Start no trainers.")
