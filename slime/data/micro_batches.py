@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from slime.core.units import round_up
 
 MicroBatch = list[int]  # positions of samples in the round
+# Each sample that shares a prompt gets a copy of its keys and values, which are at most this part of its activations.
+_KEYS_SHARE = 1 / 12
 
 
 @dataclass(frozen=True)
@@ -15,11 +17,20 @@ class SampleSizes:
 
     tokens: Sequence[int]
     prompts: Sequence[Hashable]
+    prompt_tokens: Sequence[int]
     flops: Sequence[int]
     prompt_flops: Sequence[int]
 
     def token_count(self, samples: Iterable[int]) -> int:
-        return sum(self.tokens[sample] for sample in samples)
+        """Against the budget of a micro-batch."""
+        return sum(self.shared(group[0]) + sum(map(self.own, group)) for group in self.by_prompt(samples))
+
+    def shared(self, sample: int) -> int:
+        """The prompt's last token stays with each response."""
+        return max(0, int((self.prompt_tokens[sample] - 1) * (1 - _KEYS_SHARE)))
+
+    def own(self, sample: int) -> int:
+        return self.tokens[sample] - self.shared(sample)
 
     def by_prompt(self, samples: Iterable[int]) -> list[list[int]]:
         groups: dict[Hashable, list[int]] = {}
@@ -62,9 +73,9 @@ def _pack_groups(samples: Sequence[int], sizes: SampleSizes, budget: int, count:
     """Large pieces of groups go first. Those that find no room are broken up to fill the gaps."""
     pieces: list[MicroBatch] = []
     for group in sizes.by_prompt(samples):
-        cut = _Bins(len(group), budget)
-        for sample in sorted(group, key=sizes.tokens.__getitem__, reverse=True):
-            cut.add([sample], sizes.tokens[sample])
+        cut = _Bins(len(group), max(1, budget - sizes.shared(group[0])))
+        for sample in sorted(group, key=sizes.own, reverse=True):
+            cut.add([sample], sizes.own(sample))
         pieces += cut.filled
     bins, loose = _Bins(count, budget), []
     for piece in sorted(pieces, key=sizes.token_count, reverse=True):

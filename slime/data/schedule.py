@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from slime.config import Config
@@ -18,7 +18,7 @@ def split_round(train_data: Batch, config: Config, flops: Callable[[int], int]) 
     """One shard for each rank. `flops` gives the cost of a forward pass over one sequence of that many tokens."""
     _check_columns(train_data)
     training, dp_size = config.training, config.data_parallel_size
-    sizes = _sample_sizes(train_data, functools.cache(flops))
+    sizes = _sample_sizes(train_data, config, functools.cache(flops))
     steps = _cut_into_steps(train_data["rollout_ids"], training.global_batch_size, dp_size)
     plans = [_plan_step(step, sizes, config) for step in steps]
     mask_sums = [int(COLUMNS["loss_masks"].to_array(mask).sum()) for mask in train_data["loss_masks"]]
@@ -62,16 +62,31 @@ def _check_columns(train_data: Batch) -> None:
                 )
 
 
-def _sample_sizes(train_data: Batch, flops: Callable[[int], int]) -> SampleSizes:
+def _sample_sizes(train_data: Batch, config: Config, flops: Callable[[int], int]) -> SampleSizes:
     tokens = [len(sample) for sample in train_data["tokens"]]
     prompts = [total - int(response) for total, response in zip(tokens, train_data["response_lengths"], strict=True)]
-    groups = _as_list(train_data.get("group_indices", [None] * len(tokens)))
+    # A custom loss gets whole samples, and that plugin may change any token.
+    plugins = config.trainer_plugins
+    is_plain = plugins.custom_loss_function_path or plugins.rollout_data_postprocess_path
     return SampleSizes(
         tokens=tokens,
-        prompts=[sample if group is None else (group, prompts[sample]) for sample, group in enumerate(groups)],
+        prompts=range(len(tokens)) if is_plain else _prompt_keys(train_data, prompts),
+        prompt_tokens=prompts,
         flops=[flops(length) for length in tokens],
         prompt_flops=[flops(length) for length in prompts],
     )
+
+
+def _prompt_keys(train_data: Batch, lengths: list[int]) -> list[Hashable]:
+    """Equal for the samples that a trainer will find to share their prompt."""
+    groups = _as_list(train_data.get("group_indices", [None] * len(lengths)))
+    names = [name for name in ("tokens", "rollout_routed_experts") if name in train_data]
+
+    def key(sample: int, length: int) -> Hashable:
+        arrays = (COLUMNS[name].to_array(train_data[name][sample][: length - 1]) for name in names)
+        return groups[sample], length, *(hash(array.tobytes()) for array in arrays)
+
+    return [sample if groups[sample] is None or size < 2 else key(sample, size) for sample, size in enumerate(lengths)]
 
 
 def _cut_into_steps(trajectory_ids: Sequence[int], step_size: int, dp_size: int) -> list[list[int]]:

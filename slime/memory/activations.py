@@ -1,6 +1,7 @@
 """Estimates of what passes through a model hold for a moment."""
 
 from slime.config.layout import ModelSlice, splits_sequences
+from slime.memory.sizes import Placement, recomputation
 from slime.memory.workload import Workload
 
 _PREFILL_TOKENS = 8192  # SGLang's chunk on cards of this class
@@ -9,7 +10,7 @@ _CUSTOM_LOGIT_COPIES = 5  # of a whole row, in a loss that takes a softmax of th
 _ROUTING_SKEW = 2  # a trainer's experts may get this many times their even share of the tokens
 
 
-def trainer_activation_bytes(workload: Workload, held: ModelSlice, in_flight: int) -> float:
+def trainer_activation_bytes(workload: Workload, placement: Placement, held: ModelSlice, in_flight: int) -> float:
     """`in_flight` micro-batches wait for their backward pass. With none, this is a forward pass alone."""
     shape, training, tensors = workload.shape, workload.config.training, held.tensor.count
     tokens, layers = workload.micro_batch_tokens, len(held.layers)
@@ -30,12 +31,11 @@ def trainer_activation_bytes(workload: Workload, held: ModelSlice, in_flight: in
         return _FRAGMENTATION * (layer + logits)
     if workload.config.algorithm.loss_type == "custom_loss" and held.layers.stop == shape.num_layers:
         logits = _CUSTOM_LOGIT_COPIES * 4 * tokens * context * shape.vocab_size / tensors
-    kept, inputs, again = layers, 0, 0
-    if training.recompute_granularity and training.recompute_method == "uniform":
-        kept, inputs, again = 0, layers // training.recompute_num_layers, training.recompute_num_layers
-    elif training.recompute_granularity:
-        inputs = min(training.recompute_num_layers, layers)
-        kept, again = layers - inputs, 1
+    method, count = recomputation(workload.config, placement) or ("block", 0)
+    if method == "uniform":
+        kept, inputs, again = 0, layers // count, count
+    else:
+        kept, inputs, again = max(layers - count, 0), min(count, layers), min(count, 1)
     # The gradients that flow through one layer, and those of its largest matrix before they are accumulated.
     flowing = workload.item_bytes * (tokens * (3 * ffn + routed) + matrix)
     stored = kept * layer + (inputs + 3) * tokens * hidden * workload.item_bytes

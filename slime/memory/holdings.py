@@ -1,5 +1,6 @@
 """Everything large that a job holds: whose it is, where it lies, and in which phases."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -87,8 +88,9 @@ def _stage(workload: Workload, placement: Placement, stage: int) -> Iterator[Hol
     slots = sizes.OPTIMIZER_SLOTS * state_item_bytes * placement.optimizer_on_host
     step_bytes = min(share, sizes.OPTIMIZER_PIECE) * (slots + 12 * config.training.bf16)
     in_flight = parallel.pipeline_model_parallel_size - stage
-    yield on_device("activations", trainer_activation_bytes(workload, held, in_flight) + step_bytes, ("train",))
-    yield on_device("activations", trainer_activation_bytes(workload, held, in_flight=0), ("reference",))
+    activations = functools.partial(trainer_activation_bytes, workload, placement, held)
+    yield on_device("activations", activations(in_flight) + step_bytes, ("train",))
+    yield on_device("activations", activations(in_flight=0), ("reference",))
     if cluster.rollout_num_gpus:
         yield on_device("sync staging", workload.staging_bytes)
     if workload.on_gpu:

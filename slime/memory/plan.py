@@ -1,19 +1,21 @@
 """Places a job's state, sizes the KV cache, and says whether the job fits. Plain arithmetic, with no I/O."""
 
+import bisect
 import functools
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from slime.config.layout import check_layout
+from slime.config.layout import check_layout, stage_layers
 from slime.core.errors import UsageError
 from slime.core.units import GIB
 from slime.memory.holdings import CARD, ENGINE_CARD, HOST, PHASES, Holding, holdings
 from slime.memory.sizes import Placement, spare_tokens
 from slime.memory.workload import Workload
 
-# The KV cache takes what is left, less this share of the limit, which absorbs the error of the estimates.
+# The KV cache and stored activations take what is left, less this share of the limit, which absorbs errors.
 _HEADROOM = 0.04
 _CPU_KV_BYTES = 2 * GIB  # a CPU gains little from a larger batch
+_FLOPS_PER_LINK_BYTE = 10_000  # what a card computes while one byte crosses to the host
 
 
 @dataclass(frozen=True)
@@ -83,36 +85,57 @@ class Plan:
 
 
 def make_plan(workload: Workload, limits: Limits) -> Plan:
-    """Of the placements that fit, the one with the largest useful KV cache, and then with the least travel."""
+    """Of the placements that fit, the one with the largest useful KV cache, and then the fastest."""
     check_layout(workload.config, workload.shape)
     plans = [_with_kv_cache(workload, limits, placement) for placement in _placements(workload)]
-    if fitting := [plan for plan in plans if plan.fits]:
-        return max(fitting, key=lambda plan: plan.kv_tokens)
-    return min(plans, key=lambda plan: sum(shortfall.nbytes for shortfall in plan.shortfalls))
+    if not (fitting := [plan for plan in plans if plan.fits]):
+        return min(plans, key=lambda plan: sum(shortfall.nbytes for shortfall in plan.shortfalls))
+    kv_tokens = max(plan.kv_tokens for plan in fitting)
+    return min((_recomputing_least(plan) for plan in fitting if plan.kv_tokens == kv_tokens), key=_lost_time)
 
 
 def _placements(workload: Workload) -> list[Placement]:
-    """In the order of the bytes that cross the link in a round."""
+    """Each recomputes all layers, if that is the plan's to say."""
     config = workload.config
     forced, has_reference = config.optimizer.optimizer_cpu_offload, bool(config.algorithm.frozen_models)
+    longest_stage = max(map(len, stage_layers(config.parallel, workload.shape)))
+    is_named = config.training.recompute_granularity or config.trainer_plugins.custom_model_provider_path
+    layers = 0 if is_named or config.rollout.debug_rollout_only else longest_stage
     if not workload.on_gpu:
-        return [Placement(optimizer_on_host=forced, reference_on_host=has_reference)]
+        return [Placement(optimizer_on_host=forced, reference_on_host=has_reference, recomputed_layers=layers)]
     may_sleep = config.cluster.offload_train and config.cluster.colocate
     choices = itertools.product(sorted({forced, True}), sorted({False, has_reference}), sorted({False, may_sleep}))
+    return [Placement(*choice, recomputed_layers=layers) for choice in choices]
+
+
+def _recomputing_least(plan: Plan) -> Plan:
+    def recomputing(layers: int) -> Plan:
+        return _plan(plan.workload, plan.limits, replace(plan.placement, recomputed_layers=layers), plan.kv_tokens)
+
+    def has_room(layers: int) -> bool:
+        place = CARD if plan.workload.on_gpu else HOST
+        return recomputing(layers).total(place, "train") <= plan.limits.of(place) * (1 - _HEADROOM)
+
+    return recomputing(bisect.bisect_left(range(plan.placement.recomputed_layers), True, key=has_room))
+
+
+def _lost_time(plan: Plan) -> float:
+    """In a round, counted in bytes that cross the link to the host for each parameter."""
+    config, placement = plan.workload.config, plan.placement
     peers = config.data_parallel_size * config.parallel.context_parallel_size
-    steps = config.training.num_steps_per_rollout
+    optimizer = 10 * config.training.num_steps_per_rollout / peers * placement.optimizer_on_host
+    travel = optimizer + 2 * placement.reference_on_host + 4 / peers * placement.weights_sleep_on_host
+    share = placement.recomputed_layers * config.parallel.pipeline_model_parallel_size / plan.workload.shape.num_layers
+    flops = 2 * share * config.rollout.samples_per_round * plan.workload.sample_tokens / peers
+    return travel + flops / _FLOPS_PER_LINK_BYTE
 
-    def travel(placement: Placement) -> float:
-        optimizer = 10 * steps / peers * placement.optimizer_on_host
-        return optimizer + 2 * placement.reference_on_host + 4 / peers * placement.weights_sleep_on_host
 
-    return sorted(itertools.starmap(Placement, choices), key=travel)
+def _plan(workload: Workload, limits: Limits, placement: Placement, kv_tokens: int) -> Plan:
+    return Plan(workload, limits, placement, kv_tokens, tuple(holdings(workload, placement, kv_tokens)))
 
 
 def _with_kv_cache(workload: Workload, limits: Limits, placement: Placement) -> Plan:
-    def plan(tokens: int) -> Plan:
-        return Plan(workload, limits, placement, tokens, tuple(holdings(workload, placement, tokens)))
-
+    plan = functools.partial(_plan, workload, limits, placement)
     if not workload.config.cluster.rollout_num_gpus:
         return plan(0)
     least = max(workload.sample_tokens, workload.eval_sample_tokens) + spare_tokens(workload.config)

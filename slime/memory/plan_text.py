@@ -46,6 +46,8 @@ def plan_verdict(plan: Plan) -> str:
         moved = ["the optimizer"] * placement.optimizer_on_host + ["the reference"] * placement.reference_on_host
         moved += ["the weights of an idle trainer"] * placement.weights_sleep_on_host
         sentences.append(f"On the host: {', '.join(moved) or 'nothing'}.")
+    if layers := plan.placement.recomputed_layers:
+        sentences.append(f"Recomputed layers: {layers}.")
     if plan.kv_tokens:
         sentences.append(f"KV cache: {plan.kv_tokens:,} tokens.")
     return " ".join(sentences)

@@ -60,7 +60,7 @@ def _changes(workload: Workload) -> Iterator[_Change]:
     if not (cluster.offload_train and cluster.offload_rollout):
         yield "--offload-train --offload-rollout", {"offload_train": True, "offload_rollout": True}
     full = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-    if any(getattr(training, name) != value for name, value in full.items()):
+    if training.recompute_granularity and any(getattr(training, name) != value for name, value in full.items()):
         yield "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1", full
     if (tokens := training.max_tokens_per_gpu) and tokens > workload.sample_tokens:
         for smaller in sorted({max(tokens >> shift, workload.sample_tokens) for shift in (1, 2, 3, 20)}, reverse=True):

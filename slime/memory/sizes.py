@@ -22,6 +22,7 @@ class Placement:
     optimizer_on_host: bool = False
     reference_on_host: bool = False
     weights_sleep_on_host: bool = False
+    recomputed_layers: int = 0  # of each stage, unless the flags say how to recompute
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,13 @@ def trainer_size(config: Config, shape: ModelShape, held: ModelSlice) -> Trainer
     stage = config.cluster.trainer_count // config.parallel.pipeline_model_parallel_size
     share = dense * tensors // stage + experts * expert_cuts // stage + 3 * _BUCKET_ALIGNMENT
     return TrainerSize(dense, experts, share)
+
+
+def recomputation(config: Config, placement: Placement) -> tuple[str, int] | None:
+    """Megatron's method, and its number of layers."""
+    if (training := config.training).recompute_granularity:
+        return training.recompute_method, training.recompute_num_layers
+    return ("block", placement.recomputed_layers) if placement.recomputed_layers else None
 
 
 def drops_gradients(config: Config) -> bool:

@@ -39,8 +39,9 @@ class Workload:
 
     @property
     def trained_share(self) -> float:
-        """Of a sample's tokens, at most."""
-        return 1 if self.is_supervised else 1 - self.prompt_tokens / self.sample_tokens
+        """Of the tokens of a micro-batch whose samples are the longest. A group's prompt is in it once."""
+        group = self.config.rollout.n_samples_per_prompt * (self.sample_tokens - self.prompt_tokens)
+        return 1 if self.is_supervised else group / (self.prompt_tokens + group)
 
     @property
     def sample_tokens(self) -> int:

@@ -77,6 +77,8 @@ class TrainerGroup(ActorGroup):
             (node, slot), name = divmod(rank, self._per_node), f"trainer-{rank}"
             gpu, env = hosts.gpu(node, slot), _TRAINER_ENVIRONMENT | hosts.environment(node, name, self._per_node)
             self.places[name] = node, gpu
+            if gpu is None:  # large tensors in huge pages: faults on fresh ones take a sixth of a step
+                env["THP_MEM_ALLOC_ENABLE"] = "1"
             env |= cluster.train_env_vars | sees_only(gpu)
             actors[name] = nodes.start(TrainRayActor, node, config, sources, rank, env=env, **options)
         super().__init__(actors, nodes.workplace.logs)

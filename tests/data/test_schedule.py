@@ -13,7 +13,7 @@ from slime.data.schedule import split_round
 
 def round_of(lengths, prompt=1, **columns):
     return {
-        "tokens": [np.full(length, index, np.int32) for index, length in enumerate(lengths)],
+        "tokens": [np.int32([0] * (prompt - 1) + [index] * (size - prompt + 1)) for index, size in enumerate(lengths)],
         "loss_masks": [np.ones(length - prompt, np.uint8) for length in lengths],
         "response_lengths": [length - prompt for length in lengths],
         "rollout_ids": list(range(len(lengths))),
@@ -73,6 +73,19 @@ def test_a_group_stays_together_when_that_costs_no_micro_batch():
     assert micro_batches(split(data, budget=10)[0]) == [[0, 2], [1, 3]]
 
 
+def test_a_shared_prompt_counts_once_against_the_budget():
+    def sizes(data, **options):
+        return [len(batch) for batch in micro_batches(split(data, budget=42_000, **options)[0])]
+
+    data = round_of([9596] * 8, prompt=5500, group_indices=[0] * 8)
+    assert sizes(data) == [8]
+    assert sizes(data, custom_loss_function_path="a.loss") == [4, 4]
+    routes = [np.full((9595, 1, 1), sample) for sample in range(8)]
+    assert sizes(data | {"rollout_routed_experts": routes}) == [4, 4]
+    data["tokens"][3][17] = 1  # as a plugin may
+    assert len(sizes(data)) == 2
+
+
 def test_a_step_takes_whole_trajectories_and_the_rest_is_left_out():
     data = round_of([3, 3, 3, 1, 3, 3, 3], rollout_ids=[9, 4, 7, 9, 1, 4, 5])
     [shard] = split(data, global_batch_size=2, budget=100)
@@ -106,19 +119,21 @@ def test_any_round_is_shared_out_whole_and_within_the_budget():
     for seed in range(300):
         numbers = random.Random(seed)
         dp_size, step_count, size = numbers.randint(1, 4), numbers.randint(1, 3), numbers.randint(4, 20)
-        lengths = [numbers.randint(3, 60) for _ in range(step_count * size)]
+        prompt = numbers.choice((2, 30))
+        lengths = [prompt + numbers.randint(1, 58) for _ in range(step_count * size)]
         budget, group = numbers.choice((None, 40, 150)), numbers.randint(1, 8)
-        data = round_of(lengths, prompt=2, group_indices=[sample // group for sample in range(len(lengths))])
+        data = round_of(lengths, prompt, group_indices=[sample // group for sample in range(len(lengths))])
         shards = split(data, dp_size, budget, global_batch_size=size, micro_batch_size=3, balance_data=bool(seed % 2))
         for number, ranks in enumerate(zip(*map(steps, shards), strict=True)):
             assert len(set(map(len, ranks))) == 1
             batches = list(itertools.chain(*ranks))
             assert sorted(itertools.chain(*batches)) == list(range(number * size, (number + 1) * size))
             for batch in batches:
-                assert len(batch) <= 1 or (sum(lengths[i] for i in batch) <= budget if budget else len(batch) <= 3)
+                row = sum(lengths[i] - prompt + 1 for i in batch) + (prompt - 1) * len({i // group for i in batch})
+                assert len(batch) <= 1 or (row <= budget if budget else len(batch) <= 3)
         for shard in shards:
             assert len(shard["num_microbatches"]) == step_count
-            assert [tokens[0] for tokens in shard["tokens"]] == shard["partition"]
+            assert [tokens[-1] for tokens in shard["tokens"]] == shard["partition"]
 
 
 def test_a_plugins_column_is_split_if_it_has_an_entry_per_sample():

@@ -62,7 +62,7 @@ def test_state_has_the_size_that_arithmetic_gives(plan):
 def test_what_may_stay_on_the_card_does_not_travel(flags, moved, plan):
     result = plan(f"{SHORT} {flags}")
     assert result["fits"]
-    assert [name for name, on_host in result["placement"].items() if on_host] == moved
+    assert [name for name, on_host in result["placement"].items() if on_host is True] == moved
 
 
 def test_the_kv_cache_takes_what_a_round_can_use_and_no_more_than_is_left(plan):
@@ -82,13 +82,22 @@ def test_flags_size_the_kv_cache_and_the_staging_area(plan):
 
 
 def test_a_job_that_does_not_fit_gets_flags_with_which_it_does(plan, capsys):
-    result = plan(LONG)
+    flags = f"{LONG} --recompute-granularity full --recompute-method block"
+    result = plan(flags)
     assert [(item["phase"], item["place"]) for item in result["shortfalls"]] == [("train", "card")]
     assert result["remedies"][0].startswith("--recompute-granularity full")
     for remedy in result["remedies"]:
-        assert plan(f"{LONG} {remedy.removesuffix(', if the hardware has that much').replace(',', '')}")["fits"]
-    plan_command.main(LONG.split())
+        assert plan(f"{flags} {remedy.removesuffix(', if the hardware has that much').replace(',', '')}")["fits"]
+    plan_command.main(flags.split())
     assert "In the train phase, the card is short of" in capsys.readouterr().out
+
+
+def test_only_as_many_layers_are_recomputed_as_memory_requires(plan):
+    counts = [plan(f"{LONG} --max-gpu-memory-gib {gib}")["placement"]["recomputed_layers"] for gib in (64, 76, 140)]
+    assert 36 > counts[0] > counts[1] > counts[2] == 0
+    named = f"{LONG} --recompute-granularity full --recompute-method block --recompute-num-layers"
+    assert plan(f"{named} {counts[1]}")["gpu_peak_gib"] == plan(LONG)["gpu_peak_gib"] <= 0.96 * 76
+    assert plan(f"{named} {counts[1] - 1}")["gpu_peak_gib"] > 0.96 * 76
 
 
 def test_the_host_has_a_budget_too(plan):

@@ -80,7 +80,8 @@ def test_later_steps_of_a_round_are_clipped_against_the_old_policy(tiny_model):
 
 
 def test_state_on_the_host_gives_the_plain_result(tiny_model):
-    trainer, config = make_trainer(tiny_model, KL, Placement(True, True, True))
+    trainer, config = make_trainer(tiny_model, KL, Placement(True, True, True, recomputed_layers=3))
     train_both(trainer, PlainTrainer(tiny_model, config), range(3))
+    assert trainer.actor.model.config.recompute_num_layers == 3
     trainer.sleep()
     assert trainer.movable_bytes == 0

@@ -10,6 +10,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch.nn.functional import scaled_dot_product_attention
 
+from slime.algorithms.kernels import Kernels
 from slime.backends.megatron_utils.compat import flash_attention
 from slime.backends.megatron_utils.packing import PackedRow
 from slime.config import ModelShape
@@ -28,7 +29,7 @@ def rotary_frequencies(shape: ModelShape) -> torch.Tensor:
 class RowLayout(PackedSeqParams):
     """Computed once for a micro-batch. Megatron hands it to every layer, and again when it recomputes one."""
 
-    def __init__(self, row: PackedRow, frequencies: torch.Tensor, dtype: torch.dtype) -> None:
+    def __init__(self, row: PackedRow, frequencies: torch.Tensor, dtype: torch.dtype, kernels: Kernels) -> None:
         super().__init__(
             qkv_format="thd",
             cu_seqlens_q=_edges(row.query_lengths, row.tokens.device),
@@ -36,13 +37,13 @@ class RowLayout(PackedSeqParams):
             max_seqlen_q=max(row.query_lengths),
             max_seqlen_kv=max(row.key_lengths),
         )
-        self.row = row
+        self.row, self._kernels = row, kernels
         angles = row.positions[:, None, None] * frequencies
         self._cos = torch.cat([angles.cos()] * 2, -1).to(dtype)
         self._signed_sin = torch.cat([-angles.sin(), angles.sin()], -1).to(dtype)
 
     def rotate(self, heads: torch.Tensor) -> torch.Tensor:
-        return torch.addcmul(heads * self._cos, heads.roll(heads.shape[-1] // 2, -1), self._signed_sin)
+        return self._kernels.rotate(heads, self._cos, self._signed_sin)
 
 
 class PackedAttention(torch.nn.Module):
@@ -72,8 +73,9 @@ class PackedAttention(torch.nn.Module):
         if query.is_cuda and query.dtype == torch.bfloat16:
             edges = layout.cu_seqlens_q, layout.cu_seqlens_kv
             return flash_attention(query, key, value.contiguous(), *edges, layout.max_seqlen_q, layout.max_seqlen_kv)
-        keys, values = key.split(row.key_lengths), value.split(row.key_lengths)
-        return torch.cat(list(map(_attend, query.split(row.query_lengths), keys, values)))
+        # On a CPU too, float32 is the quicker.
+        keys, values = key.float().split(row.key_lengths), value.float().split(row.key_lengths)
+        return torch.cat(list(map(_attend, query.float().split(row.query_lengths), keys, values))).to(query.dtype)
 
 
 def _attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
@@ -87,4 +89,4 @@ def _attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torc
 
 
 def _edges(lengths: list[int], device: torch.device) -> torch.Tensor:
-    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32).to(device, non_blocking=True)

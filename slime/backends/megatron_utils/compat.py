@@ -53,6 +53,16 @@ def typed_as_cuda(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
             del vars(parameter)["type"]
 
 
+def accumulate_gradients_with(add_product: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]) -> None:
+    """Megatron adds a weight's gradient straight into its float32 buffer only through a kernel of Apex."""
+    from megatron.core.tensor_parallel import layers
+
+    layers._grad_accum_fusion_available = True
+    layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(
+        wgrad_gemm_accum_fp32=lambda inputs, output_grad, total: add_product(total, output_grad.T, inputs)
+    )
+
+
 def claim_cublas_workspaces(device: torch.device) -> None:
     """Torch keeps one for each thread for ever. Made in mid-step, it would pin whatever large block was free."""
     matrix = torch.ones(64, 64, dtype=torch.bfloat16, device=device, requires_grad=True)

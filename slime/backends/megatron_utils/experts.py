@@ -10,6 +10,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 from torch.nn import functional
 
+from slime.algorithms.kernels import Kernels
 from slime.config import ModelShape
 from slime.config.layout import ModelSlice
 
@@ -27,9 +28,11 @@ class MixtureOfExperts(nn.Module):
     An expert that is cut by tensor parallelism is several narrower ones whose outputs add up, so a token goes to each.
     """
 
-    def __init__(self, config: TransformerConfig, shape: ModelShape, held: ModelSlice, **_: Any) -> None:
+    def __init__(
+        self, config: TransformerConfig, shape: ModelShape, held: ModelSlice, kernels: Kernels, **_: Any
+    ) -> None:
         super().__init__()
-        self._shape, self._cuts = shape, held.expert_tensor.count
+        self._shape, self._cuts, self._swiglu = shape, held.expert_tensor.count, kernels.swiglu
         self._count = len(held.experts.of(shape.num_experts))
         self._group = parallel_state.get_expert_tensor_and_model_parallel_group()
         hidden, inner = shape.hidden_size, shape.moe_ffn_hidden_size // self._cuts
@@ -79,8 +82,7 @@ class MixtureOfExperts(nn.Module):
             return rows
         first, second = (weight.transpose(1, 2) for weight in self.experts.parameters())
         ends = counts.cumsum(0, dtype=torch.int32)
-        gate, up = functional.grouped_mm(rows, first, offs=ends).chunk(2, 1)
-        return functional.grouped_mm(functional.silu(gate) * up, second, offs=ends)
+        return functional.grouped_mm(self._swiglu(functional.grouped_mm(rows, first, offs=ends)), second, offs=ends)
 
 
 class _Permute(torch.autograd.Function):

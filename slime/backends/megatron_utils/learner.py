@@ -38,7 +38,7 @@ class Learner:
 
     def build(self, rounds: int) -> None:
         config, steps_per_round = self._config, self._config.training.num_steps_per_rollout
-        self.model = PolicyModel(config, self._sources.shape, self.held, self._device)
+        self.model = PolicyModel(config, self._sources.shape, self.held, self._placement, self._device)
         self.policy = DataParallelPolicy(self.model)
         self.optimizer = PolicyOptimizer(self.policy, config.optimizer, self._host_state or self._adam_state())
         self.gradients = Droppable([flat.grad_data for flat in self.policy.flats])

@@ -10,15 +10,19 @@ from megatron.core.distributed import finalize_model_grads
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
-from slime.algorithms.log_probs import Vocabulary, token_log_probs
+from slime.algorithms.kernels import Kernels
+from slime.algorithms.log_probs import Softmax, token_log_probs
 from slime.backends.megatron_utils.attention import PackedAttention, RowLayout, rotary_frequencies
+from slime.backends.megatron_utils.compat import accumulate_gradients_with
 from slime.backends.megatron_utils.experts import MixtureOfExperts
 from slime.backends.megatron_utils.packing import PackedRow
 from slime.backends.megatron_utils.provider import provided_decoder
 from slime.config import Config, ModelShape
 from slime.config.layout import ModelSlice, splits_sequences
+from slime.memory.sizes import Placement, recomputation
 from slime.models.weight_map import Weight, model_weights
 
 _PADDING_LOGIT = -1e9  # has no probability, and gives no NaN in an entropy
@@ -27,11 +31,16 @@ _PADDING_LOGIT = -1e9  # has no probability, and gives no NaN in an entropy
 class PolicyModel(GPTModel):
     """Its parameters take no memory until `DataParallelPolicy` gives them their place."""
 
-    def __init__(self, config: Config, shape: ModelShape, held: ModelSlice, device: torch.device) -> None:
-        padded = shape.padded_vocab_size(held.tensor.count)
+    decoder: Any
+
+    def __init__(
+        self, config: Config, shape: ModelShape, held: ModelSlice, placement: Placement, device: torch.device
+    ) -> None:
+        padded, kernels = shape.padded_vocab_size(held.tensor.count), Kernels(config.training.fused_kernels)
+        accumulate_gradients_with(kernels.accumulate_product)
         super().__init__(
-            _transformer_config(config, shape),
-            TransformerBlockSubmodules([_layer_spec(shape, held)] * len(held.layers), layer_norm=_RmsNorm),
+            _transformer_config(config, shape, placement),
+            TransformerBlockSubmodules([_layer_spec(shape, held, kernels)] * len(held.layers), layer_norm=_RmsNorm),
             vocab_size=padded,
             max_sequence_length=shape.max_position_embeddings,
             pre_process=held.layers.start == 0,
@@ -39,6 +48,8 @@ class PolicyModel(GPTModel):
             position_embedding_type="none",  # `PackedAttention` rotates
             share_embeddings_and_output_weights=not shape.untie_embeddings_and_output_weights,
         )
+        for mlp in () if shape.num_experts else (layer.mlp for layer in self.decoder.layers):
+            mlp.forward = functools.partial(_gated_mlp, mlp, kernels)
         self._is_critic = shape.has_value_head
         if self._is_critic and self.post_process:
             self.output_layer = torch.nn.Linear(shape.hidden_size, 1, bias=False)
@@ -51,10 +62,13 @@ class PolicyModel(GPTModel):
         }
         self._frequencies, self._tensor = rotary_frequencies(shape).to(device), held.tensor
         rows = held.tensor.of(padded)
-        self._vocabulary = Vocabulary(
-            range(shape.vocab_size)[rows.start : rows.stop], parallel_state.get_tensor_model_parallel_group()
+        self._softmax = Softmax(
+            range(shape.vocab_size)[rows.start : rows.stop],
+            parallel_state.get_tensor_model_parallel_group(),
+            config.rollout.rollout_temperature,
+            config.training.logit_chunk_tokens,
+            kernels,
         )
-        self._temperature, self._chunk_tokens = config.rollout.rollout_temperature, config.training.logit_chunk_tokens
         self.replays = True
         if config.training.use_rollout_routing_replay and not self._is_critic:
             for number, layer in zip(held.layers, self.decoder.layers, strict=True):
@@ -70,7 +84,7 @@ class PolicyModel(GPTModel):
 
         Those are log-probs and entropy, or a critic's values, or logits. They are 0 for a token that is not trained.
         """
-        layout = RowLayout(row, self._frequencies, self.config.params_dtype)
+        layout = RowLayout(row, self._frequencies, self.config.params_dtype, self._softmax.kernels)
         embedded = self._embed(row.tokens)[:, None] if self.pre_process else None
         hidden = self.decoder(embedded, attention_mask=None, packed_seq_params=layout)
         if not self.post_process:
@@ -91,13 +105,12 @@ class PolicyModel(GPTModel):
         )
         if self._is_critic:
             return [hidden.float() @ head[0].float()]
-        count = len(self._vocabulary.ids)
+        count = len(self._softmax.ids)
         if as_logits:
             padding = len(head) - count if self._tensor.count > 1 else 0
             return [torch.nn.functional.pad((hidden @ head[:count].T).float(), (0, padding), value=_PADDING_LOGIT)]
         gradient = head.main_grad[:count] if torch.is_grad_enabled() else None
-        options = self._temperature, self._chunk_tokens, self._vocabulary
-        return token_log_probs(hidden, targets, head[:count], gradient, *options)
+        return token_log_probs(hidden, targets, head[:count], gradient, self._softmax)
 
     def _embed(self, tokens: torch.Tensor) -> torch.Tensor:
         table = self.embedding.word_embeddings.weight
@@ -142,7 +155,11 @@ class _RmsNorm(torch.nn.RMSNorm):
         vars(self.weight)["sequence_parallel"] = config.sequence_parallel
 
 
-def _layer_spec(shape: ModelShape, held: ModelSlice) -> ModuleSpec:
+def _gated_mlp(mlp: MLP, kernels: Kernels, hidden: torch.Tensor, **_: Any) -> tuple[torch.Tensor, None]:
+    return mlp.linear_fc2(kernels.swiglu(mlp.linear_fc1(hidden)[0]))
+
+
+def _layer_spec(shape: ModelShape, held: ModelSlice, kernels: Kernels) -> ModuleSpec:
     layer = get_gpt_layer_local_spec(qk_layernorm=shape.qk_layernorm, normalization="RMSNorm")
     parts, attention = layer.submodules, layer.submodules.self_attention.submodules
     attention.core_attention = PackedAttention
@@ -150,15 +167,15 @@ def _layer_spec(shape: ModelShape, held: ModelSlice) -> ModuleSpec:
     if shape.qk_layernorm:
         attention.q_layernorm = attention.k_layernorm = _RmsNorm
     if shape.num_experts:
-        parts.mlp = ModuleSpec(MixtureOfExperts, params={"shape": shape, "held": held})
+        parts.mlp = ModuleSpec(MixtureOfExperts, params={"shape": shape, "held": held, "kernels": kernels})
     return layer
 
 
-def _transformer_config(config: Config, shape: ModelShape) -> TransformerConfig:
+def _transformer_config(config: Config, shape: ModelShape, placement: Placement) -> TransformerConfig:
     training, parallel = config.training, config.parallel
     recompute: dict[str, Any] = {}
-    if training.recompute_granularity:
-        recompute = training.model_dump(include={"recompute_granularity", "recompute_method", "recompute_num_layers"})
+    if chosen := recomputation(config, placement):
+        recompute = {"recompute_granularity": "full", "recompute_method": chosen[0], "recompute_num_layers": chosen[1]}
     return TransformerConfig(
         num_layers=shape.num_layers,
         hidden_size=shape.hidden_size,
@@ -185,6 +202,7 @@ def _transformer_config(config: Config, shape: ModelShape) -> TransformerConfig:
         num_layers_in_first_pipeline_stage=parallel.decoder_first_pipeline_num_layers,
         num_layers_in_last_pipeline_stage=parallel.decoder_last_pipeline_num_layers,
         variable_seq_lengths=True,
+        gradient_accumulation_fusion=True,
         moe_token_dispatcher_type="alltoall",  # unused, but the default refuses variable lengths
         use_cpu_initialization=True,
         perform_initialization=False,

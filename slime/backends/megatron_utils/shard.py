@@ -48,7 +48,7 @@ def columns_of(data: Batch, samples: Sequence[int]) -> Batch:
         if isinstance(values, list | tuple) and len(values) == count:
             taken[name] = [values[sample] for sample in samples]
         elif isinstance(values, torch.Tensor) and values.shape[:1] == (count,):
-            taken[name] = values[list(samples)]
+            taken[name] = values[torch.tensor(samples).to(values.device, non_blocking=True)]
     return taken
 
 

@@ -94,10 +94,14 @@ class TrainingConfig(Section):
     global_batch_size: int = option(DERIVED, "Responses per optimizer step. Default: a whole round.", ge=1)
     num_steps_per_rollout: int = option(DERIVED, "Optimizer steps per round; sets --global-batch-size.", ge=1)
     use_dynamic_batch_size: bool = option(False, "Fill micro-batches up to --max-tokens-per-gpu.")
-    max_tokens_per_gpu: int | None = option(None, "Tokens of a micro-batch. A longer sample goes alone.", ge=1)
+    max_tokens_per_gpu: int | None = option(
+        None, "Tokens of a micro-batch, with a shared prompt once. A longer sample goes alone.", ge=1
+    )
     micro_batch_size: int = option(1, "Samples of a micro-batch, without --use-dynamic-batch-size.", ge=1)
     balance_data: bool = option(False, "Even out the work of the trainers.")
-    recompute_granularity: Literal["full"] | None = option(None, "Recompute activations in the backward pass.")
+    recompute_granularity: Literal["full"] | None = option(
+        None, "Recompute activations in the backward pass. Default: only as many layers as memory requires."
+    )
     recompute_method: Literal["uniform", "block"] = option(
         "uniform", "uniform: all layers, in runs of --recompute-num-layers. block: only that many layers."
     )
@@ -106,6 +110,7 @@ class TrainingConfig(Section):
     log_probs_chunk_size: int = option(-1, "Tokens whose logits exist at once; -1 means 1,024.", ge=-1)
     fp32: bool = option(DERIVED, "Train and generate in float32. Default: only without a GPU.")
     bf16: bool = option(DERIVED, "Train and generate in bfloat16, with float32 gradients and master weights.")
+    fused_kernels: bool = option(False, "Compile SwiGLU, the rotation and the softmax. Needs a C compiler.")
     seed: int = option(1234, "Seed of trainers and engines.", ge=0)
 
     @property
