@@ -19,6 +19,7 @@ _COMMANDS = {
     "doctor": "Try what a run needs on this machine.",
     "convert-hf-to-torch-dist": "Convert a Hugging Face model to Megatron's format.",
     "convert-torch-dist-to-hf": "Convert a checkpoint to a Hugging Face model.",
+    "train-eagle3-draft": "Warm up a draft on rollouts or a text.",
     "make-random-checkpoint": "Write a model with random weights.",
 }
 

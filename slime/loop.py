@@ -84,6 +84,8 @@ class Loop:
     def hand_over_to_engines(self, version: int) -> str | None:
         def hand_over() -> str | None:
             self._step("resume_weights", self.job.resume_engine_weights)
+            if self._config.draft.train_draft:  # also if it has not learnt: an engine may be new
+                self._step("sync_draft", lambda: self.job.sync(version, "draft"))
             checksum = self._step("sync", lambda: self.job.sync(version))
             self._step("sleep", self.job.sleep_trainers)
             self._step("resume_cache", self.job.resume_engine_caches)

@@ -3,7 +3,7 @@
 import json
 
 from slime.config import Config, ModelShape, parse_config
-from slime.config.draft_shape import DraftShape, draft_shape_from_hf
+from slime.config.draft_shape import DraftShape, draft_shape, draft_shape_from_hf, new_draft_config
 from slime.config.flags import parse_flags
 from slime.config.hardware import gpu_sizes
 from slime.config.help import help_text, wants_help
@@ -31,7 +31,8 @@ def main(argv: list[str]) -> int:
         notes.append(f"Prompts are taken to have {prompt_tokens} tokens; --rollout-max-prompt-len sets that.")
     if config.device == "cpu":
         notes.append("This plan is for a machine without a GPU; --max-gpu-memory-gib makes it one for cards.")
-    workload = Workload(config, _shape(config), _draft(config), prompt_tokens)
+    shape = _shape(config)
+    workload = Workload(config, shape, _draft(config, shape), prompt_tokens)
     plan = make_plan(workload, find_limits(config, for_this_machine=False))
     if "--json" in argv:
         print(json.dumps(plan_json(plan) | {"notes": notes}, indent=2))
@@ -46,7 +47,7 @@ def _shape(config: Config) -> ModelShape:
     return shape_from_flags(config.model)
 
 
-def _draft(config: Config) -> DraftShape | None:
+def _draft(config: Config, target: ModelShape) -> DraftShape | None:
     if name := config.engine.sglang_speculative_draft_model_path:
         return draft_shape_from_hf(model_folder(name, "--sglang-speculative-draft-model-path", _ONLY_CONFIG))
-    return None
+    return draft_shape(new_draft_config(target, config.draft.draft_vocab_size)) if config.draft.train_draft else None

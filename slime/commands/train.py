@@ -21,7 +21,7 @@ from slime.memory.limits import check_allocator_settings, find_limits
 from slime.memory.plan import Plan, make_plan
 from slime.memory.plan_text import plan_json, plan_table, plan_verdict
 from slime.memory.workload import Workload
-from slime.models.sources import ModelSources, find_sources
+from slime.models.sources import ModelSources, find_sources, with_draft_folder
 from slime.observability.run_files import PLAN
 from slime.observability.run_folder import RunFolder
 from slime.observability.sinks import check_sinks
@@ -67,7 +67,7 @@ def started(config: Config) -> Iterator["Loop | None"]:
         LiveReport(folder.path) as report,
         Terminal() as terminal,
         connected_cluster(_store_bytes(plan)),
-        Job(config, sources, folder.logs) as job,
+        Job(config, with_draft_folder(sources, config, folder.path / "blank_draft"), folder.logs) as job,
     ):
         terminal.warnings(version_warnings(uses_sglang=config.engine.rollout_engine == "sglang"))
         terminal.notices([*config.notices, *_interval_notices(config)])

@@ -40,11 +40,15 @@ _NEEDS = {
     "recompute_num_layers": "recompute_granularity",
     "exp_avg_dtype": "use_precision_aware_optimizer",
     "exp_avg_sq_dtype": "use_precision_aware_optimizer",
-    "sglang_speculative_algorithm": "sglang_speculative_draft_model_path",
     "sglang_speculative_draft_model_path": "sglang_speculative_algorithm",
     "sglang_speculative_num_steps": "sglang_speculative_algorithm",
     "sglang_speculative_eagle_topk": "sglang_speculative_algorithm",
     "sglang_speculative_num_draft_tokens": "sglang_speculative_algorithm",
+    "draft_lr": "train_draft",
+    "draft_train_interval": "train_draft",
+    "draft_steps": "train_draft",
+    "draft_batch_tokens": "train_draft",
+    "draft_vocab_size": "train_draft",
 }
 _FULLY_ASYNC = "slime.rollout.fully_async_rollout.generate_rollout_fully_async"
 _EXCLUSIVE = [
@@ -74,6 +78,8 @@ def parse_config(argv: Sequence[str], gpu_count: int | None = None, is_async: bo
     )
     if config.rollout_plugins.rollout_function_path == _FULLY_ASYNC:
         config = config.updated(partial_rollout=True)
+    if config.draft.train_draft:
+        config = config.updated(sglang_speculative_algorithm="EAGLE3")
     _check_pairs(config, given=set(parsed.values))
     config = config.updated(**_cluster_values(config, gpu_count), **_batch_values(config), **_other_values(config))
     check_rules(config)

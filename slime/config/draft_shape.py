@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from slime.config.shape import read_hf_config
+from slime.config.shape import ModelShape, read_hf_config
 from slime.core.errors import UsageError
+
+_LEAST_LAYERS = 7
 
 
 @dataclass(frozen=True)
@@ -17,16 +19,47 @@ class DraftShape:
 
 
 def draft_shape_from_hf(folder: Path) -> DraftShape:
-    config = read_hf_config(folder)
     try:
-        shapes = draft_weight_shapes(config)
-        return DraftShape(
-            parameter_count=sum(map(math.prod, shapes.values())),
-            kv_width=sum(shape[0] for name, shape in shapes.items() if name.endswith("k_proj.weight")),
-            draft_vocab_size=config.get("draft_vocab_size") or config["vocab_size"],
-        )
+        return draft_shape(read_hf_config(folder))
     except KeyError as error:
         raise UsageError(f"{folder / 'config.json'} lacks {error}. Name the folder of an Eagle3 draft.") from None
+
+
+def draft_shape(config: dict[str, Any]) -> DraftShape:
+    shapes = draft_weight_shapes(config)
+    return DraftShape(
+        parameter_count=sum(map(math.prod, shapes.values())),
+        kv_width=sum(shape[0] for name, shape in shapes.items() if name.endswith("k_proj.weight")),
+        draft_vocab_size=config.get("draft_vocab_size") or config["vocab_size"],
+    )
+
+
+def new_draft_config(target: ModelShape, vocab_size: int | None) -> dict[str, Any]:
+    """One layer as wide as the target's. Without a `vocab_size`, it borrows the target's head."""
+    if vocab_size and vocab_size >= target.vocab_size:
+        raise UsageError(f"--draft-vocab-size must be below the model's {target.vocab_size}. Leave it out to keep all.")
+    if target.num_layers < _LEAST_LAYERS:
+        raise UsageError(
+            f"A draft reads three different layers, for which the model needs {_LEAST_LAYERS}; it has "
+            f"{target.num_layers}. Use a deeper model, or no draft."
+        )
+    return {
+        "architectures": ["LlamaForCausalLMEagle3"],
+        "model_type": "llama",
+        "num_hidden_layers": 1,
+        "hidden_size": target.hidden_size,
+        "intermediate_size": target.active_ffn_size,
+        "num_attention_heads": target.num_attention_heads,
+        "num_key_value_heads": target.num_query_groups,
+        "head_dim": target.kv_channels,
+        "hidden_act": "silu",
+        "rms_norm_eps": target.norm_epsilon,
+        "rope_theta": target.rotary_base,
+        "max_position_embeddings": target.max_position_embeddings,
+        "vocab_size": target.vocab_size,
+        "draft_vocab_size": vocab_size,
+        "tie_word_embeddings": False,
+    }
 
 
 def draft_weight_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:

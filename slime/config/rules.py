@@ -26,6 +26,8 @@ def check_rules(config: Config) -> None:
         raise UsageError("--save-debug-rollout-data needs {rollout_id} in its path, or each dump replaces the last.")
     if engine.sglang_speculative_algorithm:
         _check_speculation(config)
+    if config.draft.train_draft:
+        _check_draft_training(config)
     if engine.rollout_engine == "embedded" and config.device == "cuda":
         raise UsageError("The embedded engine runs on the CPU only. Hide the GPUs with CUDA_VISIBLE_DEVICES=''.")
 
@@ -123,6 +125,11 @@ def _check_algorithm(config: Config) -> None:
 def _check_speculation(config: Config) -> None:
     engine = config.engine
     chain = engine.sglang_speculative_eagle_topk == 1
+    if not (engine.sglang_speculative_draft_model_path or config.draft.train_draft):
+        raise UsageError(
+            "--sglang-speculative-algorithm needs --sglang-speculative-draft-model-path, or --train-draft to make "
+            "a draft. Add one of them, or leave it out."
+        )
     if engine.rollout_engine == "sglang" and config.device == "cpu":
         raise UsageError("SGLang cannot speculate without a GPU. Use --rollout-engine embedded.")
     if engine.rollout_engine == "embedded" and not chain:
@@ -132,3 +139,16 @@ def _check_speculation(config: Config) -> None:
             "With --sglang-speculative-eagle-topk 1, --sglang-speculative-num-draft-tokens must be "
             f"--sglang-speculative-num-steps + 1 = {engine.sglang_speculative_num_steps + 1}."
         )
+
+
+def _check_draft_training(config: Config) -> None:
+    for name in "pipeline_model_parallel_size", "context_parallel_size":
+        if getattr(config.parallel, name) > 1:
+            raise UsageError(
+                f"--train-draft does not work with {flag_name(name)}: a trainer must see all layers and all tokens of "
+                "a sample. Use data, tensor or expert parallelism, or leave the draft frozen."
+            )
+    if config.rollout.debug_rollout_only:
+        raise UsageError("--train-draft needs trainers, and --debug-rollout-only has none. Keep one.")
+    if config.draft.draft_vocab_size and config.engine.sglang_speculative_draft_model_path:
+        raise UsageError("--draft-vocab-size is for a new draft, and one is named. Leave one of the two out.")

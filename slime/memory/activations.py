@@ -1,7 +1,8 @@
 """Estimates of what passes through a model hold for a moment."""
 
+from slime.config.draft_shape import DraftShape
 from slime.config.layout import ModelSlice, splits_sequences
-from slime.memory.sizes import Placement, recomputation
+from slime.memory.sizes import DRAFT_LESSONS, Placement, recomputation
 from slime.memory.workload import Workload
 
 _PREFILL_TOKENS = 8192  # SGLang's chunk on cards of this class
@@ -40,6 +41,26 @@ def trainer_activation_bytes(workload: Workload, placement: Placement, held: Mod
     flowing = workload.item_bytes * (tokens * (3 * ffn + routed) + matrix)
     stored = kept * layer + (inputs + 3) * tokens * hidden * workload.item_bytes
     return in_flight * stored + _FRAGMENTATION * (again * layer + flowing + logits)
+
+
+def lesson_bytes(workload: Workload) -> int:
+    """Three tapped layers, the last one and the embedding, of the micro-batches that a draft learns from."""
+    config = workload.config
+    shard = config.rollout.samples_per_round * workload.sample_tokens // config.data_parallel_size
+    tokens = min(DRAFT_LESSONS * workload.micro_batch_tokens, max(shard, workload.micro_batch_tokens))
+    return tokens * 5 * workload.shape.hidden_size * workload.item_bytes
+
+
+def draft_step_bytes(workload: Workload, draft: DraftShape) -> float:
+    config, shape, tokens = workload.config, workload.shape, workload.micro_batch_tokens
+    tensors, depth = config.parallel.tensor_model_parallel_size, config.engine.sglang_speculative_num_steps
+    anchors = min(config.draft.draft_batch_tokens, tokens) / tensors
+    keys = tokens + depth * anchors
+    head = shape.vocab_size * (tensors > 1) + draft.draft_vocab_size * (draft.draft_vocab_size < shape.vocab_size)
+    chain = anchors * (10 * shape.hidden_size + 5 * shape.active_ffn_size + 2 * keys) + 2 * keys * shape.query_width
+    items = draft.parameter_count + (head + 8 * tokens) * shape.hidden_size + depth * chain
+    logits = (12 + workload.item_bytes) * anchors * draft.draft_vocab_size
+    return 4 * draft.parameter_count + _FRAGMENTATION * (items * workload.item_bytes + logits)
 
 
 def engine_activation_bytes(workload: Workload) -> float:

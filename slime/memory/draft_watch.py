@@ -1,4 +1,4 @@
-"""Checks that each engine's Eagle3 draft stays as it was loaded, and that its tokens are still accepted."""
+"""Checks that each engine's Eagle3 draft stays as it was loaded or sent, and that its tokens are still accepted."""
 
 from collections import deque
 from statistics import median
@@ -16,7 +16,8 @@ _USELESS_GAIN = 0.1
 
 
 class DraftWatch:
-    def __init__(self) -> None:
+    def __init__(self, learns: bool = False) -> None:
+        self._learns = learns
         self._known: dict[str, DraftAudit] = {}
         self._gains: deque[float] = deque(maxlen=_USUAL_ROUNDS)
         self._alarmed = False
@@ -25,7 +26,7 @@ class DraftWatch:
         """Each change is reported once, in the phase that made it."""
         verdicts = []
         for engine, audit in reading.drafts.items():
-            if fault := _fault(self._known.get(engine), audit):
+            if fault := _fault(self._known.get(engine), audit, is_sent=reading.phase == "sync_draft"):
                 message = f"The draft of {engine} {fault} in {reading.phase}. {_CAUSES.get(reading.phase, '')}"
                 verdicts.append(Verdict("draft", engine, reading.phase, message.strip()))
             self._known[engine] = audit
@@ -34,8 +35,11 @@ class DraftWatch:
     def check_acceptance(self, accept_length: float) -> list[Verdict]:
         """Speculation is lossless, so a bad draft costs only time, and the run goes on."""
         gain, usual = accept_length - 1, median(self._gains) if self._gains else None
-        if usual is None and gain < _USELESS_GAIN:
-            message = f"The accept length is {accept_length:.2f}: the draft only costs time. Use one for this model."
+        if usual is None and gain < _USELESS_GAIN and not self._learns:
+            message = (
+                f"The accept length is {accept_length:.2f}: the draft only costs time. "
+                "Use one for this model, or add --train-draft."
+            )
         elif usual is not None and usual >= 2 * _USELESS_GAIN and gain < _COLLAPSED * usual:
             message = (
                 f"The accept length has collapsed from {usual + 1:.2f} to {accept_length:.2f}. "
@@ -48,7 +52,8 @@ class DraftWatch:
         return [Verdict("acceptance", "engines", "generate", message, fatal=False)] if is_new else []
 
 
-def _fault(known: DraftAudit | None, audit: DraftAudit) -> str | None:
+def _fault(known: DraftAudit | None, audit: DraftAudit, is_sent: bool) -> str | None:
+    """Weights that were sent are proved by their sync. The token map and the rotary cache never change."""
     if known is None:
         shares = any("embed_tokens" in name for name in audit.borrowed)
         return None if shares else "has an embedding of its own, which cannot follow the policy's, as loaded"
@@ -57,5 +62,6 @@ def _fault(known: DraftAudit | None, audit: DraftAudit) -> str | None:
     if audit.nbytes != known.nbytes:
         return f"changed its size by {format_bytes(audit.nbytes - known.nbytes)}"
     changed = [name for name, value in audit.fingerprints.items() if known.fingerprints.get(name) != value]
+    changed = [name for name in changed if not (is_sent and ".weight" in name)]
     others = f" and {len(changed) - 3} more tensors" * (len(changed) > 3)
     return f"had {', '.join(changed[:3])}{others} changed" if changed else None

@@ -20,7 +20,7 @@ class Guard:
     def __init__(self, plan: Plan, engines: list[str], last_round: int) -> None:
         self._plan, self._engines, self._last_round = plan, engines, last_round
         self._growth: defaultdict[tuple[str, str], GrowthWatch] = defaultdict(GrowthWatch)
-        self._drafts = DraftWatch()
+        self._drafts = DraftWatch(learns=plan.workload.config.draft.train_draft)
         self._latest: Reading | None = None
         self._round: dict[str, Reading] = {}  # the latest boundary of each phase
         self._freed: dict[str, int] = {}
@@ -96,8 +96,8 @@ class Guard:
             for place, value in self._unexplained(process).items():
                 change = self._growth[name, place].add(reading.phase, value)
                 is_first = reading.round == START or self._is_recovering  # a first sync sets up buffers and groups
-                if reading.phase == "sync" and not is_first and change >= _ONE_OFF:
-                    yield self._leak("sync", name, place, "sync", change)
+                if reading.phase in ("sync", "sync_draft") and not is_first and change >= _ONE_OFF:
+                    yield self._leak("sync", name, place, reading.phase, change)
 
     def _unexplained(self, process: ProcessReading) -> dict[str, int]:
         values = {HOST: process.host - process.movable_host - self._most_tokens * self._plan.workload.host_token_bytes}

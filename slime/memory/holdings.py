@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from slime.config.layout import engine_places, model_slice, stage_layers
 from slime.core.units import GIB
 from slime.memory import sizes
-from slime.memory.activations import engine_activation_bytes, trainer_activation_bytes
+from slime.memory.activations import draft_step_bytes, engine_activation_bytes, lesson_bytes, trainer_activation_bytes
 from slime.memory.sizes import ITEM_BYTES, Placement
 from slime.memory.workload import Workload
 
@@ -89,7 +89,15 @@ def _stage(workload: Workload, placement: Placement, stage: int) -> Iterator[Hol
     step_bytes = min(share, sizes.OPTIMIZER_PIECE) * (slots + 12 * config.training.bf16)
     in_flight = parallel.pipeline_model_parallel_size - stage
     activations = functools.partial(trainer_activation_bytes, workload, placement, held)
-    yield on_device("activations", activations(in_flight) + step_bytes, ("train",))
+    passing = activations(in_flight)
+    if draft := workload.trained_draft:
+        state_bytes = sizes.draft_share(draft.parameter_count, cluster.trainer_count) * state_item_bytes
+        yield on_device("draft", draft.parameter_count * workload.item_bytes)
+        yield (on_host if placement.optimizer_on_host else on_device)("draft's optimizer", state_bytes)
+        yield on_device("draft's lessons", lesson_bytes(workload), ("train",))
+        room_of_gradients = 4 * size.length * sizes.drops_gradients(config)  # the draft's steps come after the policy's
+        passing = max(passing, draft_step_bytes(workload, draft) - room_of_gradients)
+    yield on_device("activations", passing + step_bytes, ("train",))
     yield on_device("activations", activations(in_flight=0), ("reference",))
     if cluster.rollout_num_gpus:
         yield on_device("sync staging", workload.staging_bytes)
@@ -126,6 +134,8 @@ def _nccl_groups(workload: Workload) -> int:
         cuts = parallel.expert_model_parallel_size * parallel.expert_tensor_parallel_size
         members += [cuts, config.cluster.trainer_count // (cuts * stages), cuts * stages]
     syncs = config.cluster.rollout_num_gpus > 0 and (tensors * stages > 1 or not config.cluster.colocate)
+    if workload.trained_draft:
+        members += [config.cluster.trainer_count, 1 + (syncs and not config.cluster.colocate)]
     return sum(count > 1 for count in members) + syncs
 
 
@@ -154,5 +164,6 @@ def _engine(workload: Workload, kv_tokens: int) -> Iterator[Holding]:
         if workload.on_gpu and workload.engines_release:
             yield on_host("draft asleep", workload.draft_bytes)
     if workload.on_gpu:
-        yield on_device("CUDA context", _ENGINE_CONTEXT + _NCCL_BUFFERS * ((width > 1) + (not cluster.colocate)))
+        groups = (width > 1) + (not cluster.colocate) * (1 + config.draft.train_draft)
+        yield on_device("CUDA context", _ENGINE_CONTEXT + _NCCL_BUFFERS * groups)
     yield on_host("process", _PROCESS_BYTES[config.device][config.engine.rollout_engine])

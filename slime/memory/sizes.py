@@ -4,11 +4,14 @@ from dataclasses import dataclass
 
 from slime.config import Config, ModelShape
 from slime.config.layout import ModelSlice
+from slime.core.units import MIB
 
 WEIGHT_ALIGNMENT = 64  # elements; Megatron aligns each parameter so
 _BUCKET_ALIGNMENT = 128  # and each trainer's share of the dense weights, a tied table and the experts
 OPTIMIZER_PIECE = 1 << 24  # elements that are stepped at once
 OPTIMIZER_SLOTS = 3
+DRAFT_LESSONS = 4  # micro-batches of a round whose features are kept for the draft
+DRAFT_STAGING_BYTES = 64 * MIB
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "int16": 2}
 # For each token of a round: Python lists, arrays and transport buffers; the batch and its packed rows.
 HOST_BYTES_PER_TOKEN = 100
@@ -54,6 +57,11 @@ def trainer_size(config: Config, shape: ModelShape, held: ModelSlice) -> Trainer
     stage = config.cluster.trainer_count // config.parallel.pipeline_model_parallel_size
     share = dense * tensors // stage + experts * expert_cuts // stage + 3 * _BUCKET_ALIGNMENT
     return TrainerSize(dense, experts, share)
+
+
+def draft_share(parameter_count: int, trainers: int) -> int:
+    """The elements of a draft that each trainer steps."""
+    return -(-parameter_count // trainers)
 
 
 def recomputation(config: Config, placement: Placement) -> tuple[str, int] | None:

@@ -80,6 +80,10 @@ class Workload:
         return whole // self.config.cluster.rollout_num_gpus_per_engine
 
     @property
+    def trained_draft(self) -> DraftShape | None:
+        return self.draft if self.config.draft.train_draft else None
+
+    @property
     def kv_token_bytes(self) -> int:
         width = self.shape.num_layers * self.shape.kv_width + (self.draft.kv_width if self.draft else 0)
         return (
@@ -100,4 +104,6 @@ class Workload:
 
     @property
     def staging_bytes(self) -> int:
-        return min(self.config.cluster.update_weight_buffer_size, self.shape.parameter_count * self.item_bytes)
+        limit, draft = self.config.cluster.update_weight_buffer_size, self.trained_draft
+        for_draft = min(limit, sizes.DRAFT_STAGING_BYTES, draft.parameter_count * self.item_bytes) if draft else 0
+        return min(limit, self.shape.parameter_count * self.item_bytes) + for_draft

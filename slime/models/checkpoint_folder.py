@@ -19,6 +19,7 @@ class Manifest:
     optimizer_steps: int | None = None  # None if the optimizer was not saved
     trainers: int | None = None  # how many saved their generators
     vocab_size: int | None = None  # without padding
+    draft_steps: int | None = None  # set if the optimizer of a draft was saved
     format_version: int = FORMAT_VERSION
 
 

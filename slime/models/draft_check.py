@@ -16,6 +16,7 @@ from slime.config.draft_shape import (
 from slime.config.shape import ModelShape, read_hf_config
 from slime.core.errors import UsageError
 
+_VARIANTS = ("bias", "fc_norm", "use_aux_norm", "norm_before_fc", "norm_output")
 _OTHER_DRAFT = "Use a draft that was trained for this model."
 _DOWNLOAD_AGAIN = "Download the draft again."
 
@@ -40,6 +41,17 @@ def check_draft(folder: Path, target: ModelShape) -> DraftShape:
             )
     _check_token_map(folder, offsets, shape.draft_vocab_size, target.vocab_size)
     return shape
+
+
+def check_plain(folder: Path, user: str, mend: str) -> None:
+    """Our own module is the published one. SGLang has later variants too."""
+    config = read_hf_config(folder)
+    variants = [key for key in _VARIANTS if config.get(key) or (config.get("eagle_config") or {}).get(key)]
+    if variants or config["num_hidden_layers"] != 1:
+        raise UsageError(
+            f"The draft in {folder} has {', '.join(variants) or 'several layers'}, which {user} does not support. "
+            + mend
+        )
 
 
 def draft_files(folder: Path) -> list[Path]:

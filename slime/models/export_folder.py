@@ -80,7 +80,11 @@ def _move_into(draft: Path, final: Path) -> None:
     for path in final / "config.json", *_weight_files(final):
         path.unlink(missing_ok=True)
     for path in sorted(draft.iterdir(), key=lambda path: path.name == "config.json"):
-        path.replace(final / path.name)
+        if path.is_dir():
+            shutil.copytree(path, final / path.name, copy_function=os.replace, dirs_exist_ok=True)
+            path.rmdir()
+        else:
+            path.replace(final / path.name)
     sync_folder(final)
     draft.rmdir()
 

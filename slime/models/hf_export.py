@@ -1,6 +1,7 @@
 """Turns a torch_dist checkpoint into a Hugging Face folder, a few rows at a time."""
 
 import functools
+import shutil
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,8 @@ import torch
 from slime.config.shape import ModelShape, read_hf_config
 from slime.core.errors import UsageError
 from slime.models.checkpoint_io import boxes_of, row_pieces
-from slime.models.durable_files import make_folder, write_durably
+from slime.models.draft_folder import DRAFT_FOLDER
+from slime.models.durable_files import durable_file, make_folder, write_durably
 from slime.models.export_folder import MARKER, discard_draft, draft_folder, publish_export
 from slime.models.safetensors_writer import (
     DTYPES,
@@ -62,6 +64,11 @@ class HuggingFaceExport:
         for path in self._origin.iterdir():
             if path.suffix in _COPIED and path.is_file() and not path.name.endswith(".index.json"):
                 write_durably(self._draft / path.name, path.read_bytes())
+        if (eagle3 := self._index.folder / DRAFT_FOLDER).is_dir():
+            make_folder(self._draft / DRAFT_FOLDER)
+            for path in eagle3.iterdir():
+                with path.open("rb") as source, durable_file(self._draft / DRAFT_FOLDER / path.name) as copy:
+                    shutil.copyfileobj(source, copy)
         config = read_hf_config(self._origin) | {"vocab_size": self._shape.vocab_size}
         names = config.keys() & {"dtype", "torch_dtype"} or {"torch_dtype"}  # transformers 5 has renamed it
         write_json(self._draft / "config.json", config | dict.fromkeys(names, self.dtype))

@@ -1,6 +1,6 @@
-"""The parts of a Llama-like decoder, for generation only, with Hugging Face's names. Weights start out unset.
+"""The parts of a Llama-like decoder, for the embedded engine and drafts, with Hugging Face's names.
 
-Activations are packed, one row for each token. Whoever owns the KV cache supplies the attention itself.
+Weights start out unset. Activations are packed, one row for each token. The caller supplies the attention itself.
 """
 
 import math
@@ -89,10 +89,14 @@ class Attention(nn.Module):
 
     def forward(self, inputs: Tensor, rotation: Tensor, attend: Attend) -> Tensor:
         """`rotation` holds each token's row of the `rotary_cache`."""
-        heads = (len(inputs), -1, self._head_width)
-        queries = _rotate(self.q_norm(self.q_proj(inputs).reshape(heads)), rotation)
-        keys = _rotate(self.k_norm(self.k_proj(inputs).reshape(heads)), rotation)
-        return self.o_proj(attend(self._layer, queries, keys, self.v_proj(inputs).reshape(heads)).flatten(1))
+        queries = _rotate(self.q_norm(self._heads(self.q_proj(inputs))), rotation)
+        return self.o_proj(attend(self._layer, queries, *self.keys_and_values(inputs, rotation)).flatten(1))
+
+    def keys_and_values(self, inputs: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor]:
+        return _rotate(self.k_norm(self._heads(self.k_proj(inputs))), rotation), self._heads(self.v_proj(inputs))
+
+    def _heads(self, rows: Tensor) -> Tensor:
+        return rows.unflatten(1, (-1, self._head_width))
 
 
 def rotary_cache(shape: ModelShape, length: int, dtype: torch.dtype) -> Tensor:

@@ -11,9 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from slime.config.draft_shape import draft_weight_shapes
 from slime.config.families import families
 from slime.core.errors import UsageError
 from slime.models.byte_tokenizer import special_token_ids, write_tokenizer
+from slime.models.draft_folder import write_draft
 from slime.models.presets import PRESETS
 from slime.models.safetensors_writer import (
     StreamedTensor,
@@ -79,19 +81,19 @@ def _model_shapes(config: dict[str, Any]) -> Shapes:
     hidden, vocabulary = config["hidden_size"], config["vocab_size"]
     shapes: Shapes = {"model.embed_tokens.weight": (vocabulary, hidden)}
     for layer in range(config["num_hidden_layers"]):
-        shapes |= _prefixed(f"model.layers.{layer}.", _layer_shapes(config, attention_input=hidden))
+        shapes |= _prefixed(f"model.layers.{layer}.", _layer_shapes(config))
     shapes["model.norm.weight"] = (hidden,)
     if not config["tie_word_embeddings"]:
         shapes["lm_head.weight"] = (vocabulary, hidden)
     return shapes
 
 
-def _layer_shapes(config: dict[str, Any], attention_input: int) -> Shapes:
+def _layer_shapes(config: dict[str, Any]) -> Shapes:
     family, hidden, head = families()[config["model_type"]], config["hidden_size"], _head_dim(config)
     query, key_value = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
     shapes: Shapes = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
     for name, width in ("q", query), ("k", key_value), ("v", key_value):
-        shapes[f"self_attn.{name}_proj.weight"] = (width, attention_input)
+        shapes[f"self_attn.{name}_proj.weight"] = (width, hidden)
         if family.add_qkv_bias:
             shapes[f"self_attn.{name}_proj.bias"] = (width,)
     shapes["self_attn.o_proj.weight"] = (hidden, query)
@@ -119,7 +121,7 @@ def _prefixed(prefix: str, shapes: Shapes) -> Shapes:
 
 def _write_draft(folder: Path, target: dict[str, Any], seed: int) -> None:
     """One Llama layer over the target's features. It has no embedding, and a head for only some of the tokens."""
-    hidden, vocabulary = target["hidden_size"], target["vocab_size"]
+    vocabulary = target["vocab_size"]
     size = min(_DRAFT_VOCAB_SIZE, vocabulary // 2)
     config = {key: value for key, value in target.items() if key in PRESETS["tiny"] or key.endswith("_token_id")} | {
         "architectures": ["LlamaForCausalLMEagle3"],
@@ -129,14 +131,8 @@ def _write_draft(folder: Path, target: dict[str, Any], seed: int) -> None:
         "tie_word_embeddings": False,
         "draft_vocab_size": size,
     }
-    layer = _layer_shapes(config, attention_input=2 * hidden) | {"hidden_norm.weight": (hidden,)}
-    shapes: Shapes = {"fc.weight": (hidden, 3 * hidden), "norm.weight": (hidden,), "lm_head.weight": (size, hidden)}
-    weights = _random_tensors(shapes | _prefixed("midlayer.", layer), target["initializer_range"], seed)
-    kept = np.sort(np.random.default_rng(seed).choice(vocabulary, size, replace=False))
-    # Draft id i is the target's id i + d2t[i]. The widest type goes first, so that every tensor is aligned.
-    tensors = {"d2t": _whole(kept - np.arange(size)), **weights, "t2d": _whole(np.isin(np.arange(vocabulary), kept))}
-    write_safetensors(folder / "model.safetensors", tensors)
-    write_json(folder / "config.json", config)
+    weights = _random_tensors(draft_weight_shapes(config), target["initializer_range"], seed)
+    write_draft(folder, config, weights, np.sort(np.random.default_rng(seed).choice(vocabulary, size, replace=False)))
 
 
 def _random_tensors(shapes: Shapes, std: float, seed: int) -> Tensors:
@@ -152,10 +148,6 @@ def _random_chunks(name: str, count: int, std: float, seed: int) -> Iterator[np.
     generator = np.random.default_rng((seed, *name.encode()))
     for left in range(count, 0, -_CHUNK_VALUES):
         yield table.take(generator.integers(len(table), size=min(left, _CHUNK_VALUES), dtype=np.uint16))
-
-
-def _whole(array: np.ndarray) -> StreamedTensor:
-    return StreamedTensor(array.dtype.name, array.shape, lambda: [array])
 
 
 @cache

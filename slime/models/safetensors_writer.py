@@ -38,6 +38,10 @@ class StreamedTensor:
 Tensors = dict[str, StreamedTensor]
 
 
+def whole_array(array: np.ndarray) -> StreamedTensor:
+    return StreamedTensor(array.dtype.name, array.shape, lambda: [array])
+
+
 def split_into_shards(tensors: Tensors) -> dict[str, Tensors]:
     """By file name, the largest first. Even a tiny model gets several, so that tests read it as they would any."""
     limit = min(_SHARD_BYTES, _nbytes(tensors) * 2 // 3)

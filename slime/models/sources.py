@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from slime.config import Config, ModelShape
-from slime.config.draft_shape import DraftShape
+from slime.config.draft_shape import DraftShape, new_draft_config
 from slime.config.layout import check_layout
 from slime.config.shape import checked_shape, shape_from_hf
 from slime.core.errors import UsageError
@@ -15,7 +15,8 @@ from slime.models.checkpoint_folder import (
     read_manifest,
     torch_dist_folder,
 )
-from slime.models.draft_check import check_draft
+from slime.models.draft_folder import common_tokens, write_blank_draft
+from slime.models.draft_source import find_draft
 from slime.models.durable_files import check_writable
 from slime.models.export_folder import check_destination, export_path, refuse_foreign, rounds_in_the_way
 from slime.models.hf_weights import HuggingFaceWeights
@@ -34,6 +35,7 @@ class ModelSources:
     optimizer_steps: int | None = None  # set if the optimizer's state is to be loaded from `policy`
     draft_folder: Path | None = None
     draft: DraftShape | None = None
+    draft_is_blank: bool = False
     teacher: Path | None = None
     critic: "ModelSources | None" = None
     policy_shape: ModelShape | None = None  # of a critic's `policy`, if that is a language model
@@ -69,8 +71,7 @@ def find_sources(config: Config) -> ModelSources:
             _check_exports(config, flags.save_hf, first_round, save, [hf_folder, policy, reference or policy])
     if config.engine.rollout_engine == "embedded" or config.device == "cpu":
         HuggingFaceWeights(hf_folder, shape)  # these engines boot from it
-    draft_name = config.engine.sglang_speculative_draft_model_path
-    draft_folder = _draft_folder(draft_name) if draft_name else None
+    draft_folder, draft = find_draft(config, shape, policy if first_round else None)
     teacher = config.algorithm.opd_teacher_load
     sources = ModelSources(
         shape=shape,
@@ -81,7 +82,7 @@ def find_sources(config: Config) -> ModelSources:
         resumed_round=iteration if isinstance(iteration, int) else None,
         optimizer_steps=_optimizer_steps(policy, config) if first_round and not flags.no_load_optim else None,
         draft_folder=draft_folder,
-        draft=check_draft(draft_folder, shape) if draft_folder else None,
+        draft=draft,
         teacher=_checked(model_folder(teacher, "--opd-teacher-load"), shape) if teacher else None,
     )
     return replace(sources, critic=_critic(config, sources)) if config.algorithm.has_critic else sources
@@ -134,8 +135,15 @@ def _checked(path: Path, shape: ModelShape) -> Path:
     return path
 
 
-def _draft_folder(name: str) -> Path:
-    return model_folder(name, "--sglang-speculative-draft-model-path", ("*.json", "*.safetensors", "pytorch_model.bin"))
+def with_draft_folder(sources: ModelSources, config: Config, folder: Path) -> ModelSources:
+    """Writes there the draft that the run makes from nothing, if it does."""
+    if sources.draft_folder or not sources.draft:
+        return sources
+    size = config.draft.draft_vocab_size
+    write_blank_draft(
+        folder, new_draft_config(sources.shape, size), common_tokens(sources.hf_folder, size) if size else None
+    )
+    return replace(sources, draft_folder=folder, draft_is_blank=True)
 
 
 def _optimizer_steps(folder: Path, config: Config) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 
 import ray
 
+from slime.backends.door.outside import Role
 from slime.backends.engine_client import CACHES, WEIGHTS
 from slime.config import Config
 from slime.config.layout import data_rank
@@ -31,6 +32,7 @@ _ENGINES_AT_REST = (
     "prefetch",
     "evaluate",
     "resume_weights",
+    "sync_draft",
     "sync",
     "resume_cache",
 )  # and with weights
@@ -123,9 +125,9 @@ class Job(contextlib.AbstractContextManager["Job"]):
     def resume_engine_weights(self) -> None:
         self.engines.call("resume", WEIGHTS)
 
-    def sync(self, version: int) -> str | None:
+    def sync(self, version: int, role: Role = "target") -> str | None:
         """Returns the checksum of the weights that the engines now hold."""
-        return self._sync.send(version)
+        return self._sync.send(version, role)
 
     def sleep_trainers(self) -> None:
         self.trainers.call("sleep")

@@ -25,7 +25,7 @@ _METRIC_NAMES = {
     "save": "save_model",
     "sync": "update_weights",
 }
-_HANDOVER = ("release", "wake", "resume_weights", "sync", "sleep", "resume_cache", "guard")
+_HANDOVER = ("release", "wake", "resume_weights", "sync_draft", "sync", "sleep", "resume_cache", "guard")
 
 
 class GuardStop(RunError):

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from slime.backends.door.outside import Role
 from slime.backends.engine_client import EngineClient
 from slime.backends.engine_spec import EngineAddress
 from slime.config import Config
@@ -23,7 +24,8 @@ class WeightSync:
 
     def connect(self, engines: list[EngineAddress]) -> None:
         """`engines` are all of them, by rank. Call it once the trainers are built, and again after a replacement."""
-        self._engines, self._has_group, cluster = engines, False, self._cluster
+        self._engines, cluster = engines, self._cluster
+        self._with_group: set[Role] = set()
         if not engines:
             return
         doors: list[tuple[EngineAddress | None, int]] = [(None, 0)] * cluster.trainer_count
@@ -33,42 +35,46 @@ class WeightSync:
                     doors[place.node * cluster.actor_num_gpus_per_node + slot] = engine, rank
         self._trainers.call_each("connect_engine", list(doors))
 
-    def send(self, version: int) -> str | None:
+    def send(self, version: int, role: Role) -> str | None:
         """The trainers must be awake, and the engines idle with their weights resumed. Returns a checksum of those.
 
         After a RunError that an engine caused, the trainers can go on, and every engine needs a new sync.
         """
         if not self._engines:
             return None
-        if self._wants_check:
+        if checks := self._wants_check and role == "target":
             expected, _ = self._step(engine_side.scramble, self._trainers.call("first_weights")[0])
-        checksum = settled(self._trainers.call("sync", version))[0] if self._cluster.colocate else self._cast(version)
-        if self._wants_check:
+        if self._cluster.colocate:
+            checksum = settled(self._trainers.call("sync", version, role))[0]
+        else:
+            checksum = self._cast(version, role)
+        if checks:
             self._step(engine_side.check_restored, expected)
             self._wants_check = False
         return checksum
 
-    def _cast(self, version: int) -> str:
-        had_group, self._has_group = self._has_group, False  # any failure may have broken it
+    def _cast(self, version: int, role: Role) -> str:
+        with_group, self._with_group = self._with_group, set()  # any failure may have broken them
         self._step(engine_side.get_ready)
-        if not had_group:
-            self._form_group()
-        arrived, sent = self._step(engine_side.receive, trainers=("broadcast",))
+        if role not in with_group:
+            self._form_group(role)
+        arrived, sent = self._step(engine_side.receive, role, trainers=("broadcast", role))
         checksum = prove(version, sent, arrived)
-        self._step(EngineClient.name_version, version)
-        self._has_group = True
+        if role == "target":
+            self._step(EngineClient.name_version, version)
+        self._with_group = with_group | {role}
         return checksum
 
-    def _form_group(self) -> None:
+    def _form_group(self, role: Role) -> None:
         host, (name, first) = self._nodes.host(0), next(iter(self._trainers.actors.items()))
-        [(port, manifest, size)] = self._trainers.wait({name: first.offer_broadcast.remote(host)})
-        self._step(engine_side.prepare, manifest)
+        [(port, manifest, size)] = self._trainers.wait({name: first.offer_broadcast.remote(host, role)})
+        self._step(engine_side.prepare, manifest, role)
         first_ranks = {}
         for engine in self._engines:
             first_ranks[engine.name], size = size, size + engine.tp_size
         seconds = min(_BUCKET_SECONDS, 30 * self._cluster.distributed_timeout_minutes)
         meeting = {"host": host, "port": port, "size": size, "seconds": seconds}
-        self._step(engine_side.join, meeting, first_ranks, trainers=("join_broadcast", meeting))
+        self._step(engine_side.join, meeting, first_ranks, role, trainers=("join_broadcast", meeting, role))
 
     def _step(
         self, work: Callable[..., Any], *arguments: Any, trainers: tuple[Any, ...] = ()

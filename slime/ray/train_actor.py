@@ -5,12 +5,13 @@ import time
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+from slime.backends.door.outside import Role
 from slime.backends.engine_client import EngineClient
 from slime.backends.engine_spec import EngineAddress
 from slime.config import Config
 from slime.core.errors import RunError
 from slime.memory.readings import SelfReport
-from slime.memory.sizes import Placement
+from slime.memory.sizes import DRAFT_STAGING_BYTES, Placement
 from slime.models.sources import ModelSources
 from slime.ray.placement_group import Workplace
 from slime.transport import Ticket
@@ -34,7 +35,8 @@ class TrainRayActor:
         self._config, self._sources, self._rank = config, sources, rank
         self._device = torch.device("cpu" if config.device == "cpu" else "cuda:0")
         self._timeout = timedelta(minutes=config.cluster.distributed_timeout_minutes)
-        self._source: WeightSource | None = None
+        self._weights: dict[Role, WeightSource] = {}
+        self._meeting_points: dict[Role, object] = {}
         self._is_built = False
 
     def open_store(self, host: str) -> int:
@@ -73,31 +75,35 @@ class TrainRayActor:
         # A hung engine must be given up before the other trainers give this one up.
         self.engine = EngineClient(engine, self._timeout.total_seconds() / 2) if engine else None
         self._engine_rank = rank
-        if self._source is None:
-            self._source = WeightSource(self.trainer.weight_shares(), self._config.cluster.update_weight_buffer_size)
-            self._sender, self._broadcaster = WeightSender(self._source), Broadcaster(self._source)
+        if not self._weights:
+            limit = self._config.cluster.update_weight_buffer_size
+            self._weights["target"] = WeightSource(self.trainer.weight_shares(), limit)
+            if self.trainer.draft:
+                self._weights["draft"] = WeightSource(self.trainer.draft_shares(), min(limit, DRAFT_STAGING_BYTES))
+            self._senders = {role: WeightSender(source, role) for role, source in self._weights.items()}
+            self._broadcasters = {role: Broadcaster(source) for role, source in self._weights.items()}
 
     def first_weights(self) -> str | None:
         """The Hugging Face folder whose weights the policy should have started with, unless --load gave it others."""
         sources = self._sources
         return str(sources.hf_folder) if sources.policy in (sources.hf_folder, sources.reference) else None
 
-    def sync(self, version: int) -> str | RunError:
+    def sync(self, version: int, role: Role) -> str | RunError:
         """To colocated engines. Returns the checksum of the weights."""
-        return attempt(self._sender.send, self.engine, version, self._engine_rank)
+        return attempt(self._senders[role].send, self.engine, version, self._engine_rank)
 
-    def offer_broadcast(self, host: str) -> tuple[int, dict[str, Any], int]:
+    def offer_broadcast(self, host: str, role: Role) -> tuple[int, dict[str, Any], int]:
         """For the first trainer. Returns the port of a new meeting point, and `Broadcaster.offer`."""
         from slime.backends.megatron_utils.process_group import open_store
 
-        self._meeting_point = open_store(host, 1, self._timeout)
-        return self._meeting_point.port, *self._broadcaster.offer()
+        store = self._meeting_points[role] = open_store(host, 1, self._timeout)
+        return store.port, *self._broadcasters[role].offer()
 
-    def join_broadcast(self, meeting: dict[str, Any]) -> RunError | None:
-        return attempt(self._broadcaster.join, meeting)
+    def join_broadcast(self, meeting: dict[str, Any], role: Role) -> RunError | None:
+        return attempt(self._broadcasters[role].join, meeting)
 
-    def broadcast(self) -> Sent | RunError:
-        return attempt(self._broadcaster.send)
+    def broadcast(self, role: Role) -> Sent | RunError:
+        return attempt(self._broadcasters[role].send)
 
     def train(self, rollout_id: int, ticket: Ticket) -> tuple[list[dict[str, float]], float]:
         """Returns the records of metrics, and the seconds that the batch took to arrive."""
@@ -137,7 +143,7 @@ class TrainRayActor:
 
         allocated, on_card = settled_allocator_bytes(), self._device.type == "cuda"
         movable = self.trainer.movable_bytes if self._is_built else 0
-        staged = self._source.card_bytes if self._source else 0
+        staged = sum(source.card_bytes for source in self._weights.values())
         return SelfReport(
             pid=os.getpid(),
             allocated=allocated,

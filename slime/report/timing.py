@@ -18,6 +18,7 @@ _HANDOVER = {
     "release": "perf/release_time",
     "wake": "perf/wake_up_time",
     "resume weights": "perf/resume_weights_time",
+    "sync the draft": "perf/sync_draft_time",
     "sync": "perf/update_weights_time",
     "sleep": "perf/sleep_time",
     "resume cache": "perf/resume_cache_time",

@@ -3,18 +3,19 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from slime.backends.door.outside import Role
 from slime.backends.engine_client import EngineClient
 from slime.core.errors import RunError
 from slime.weight_sync.proof import Arrived
 
 
-def prepare(engine: EngineClient, manifest: dict[str, Any]) -> None:
-    engine.ask_ranks("prepare", **manifest)
+def prepare(engine: EngineClient, manifest: dict[str, Any], role: Role = "target") -> None:
+    engine.ask_ranks("prepare", role=role, **manifest)
 
 
-def join(engine: EngineClient, meeting: dict[str, Any], first_ranks: Mapping[str, int]) -> None:
+def join(engine: EngineClient, meeting: dict[str, Any], first_ranks: Mapping[str, int], role: Role = "target") -> None:
     first = first_ranks[engine.address.name]
-    engine.ask_ranks("join", [{"rank": first + rank} for rank in range(engine.address.tp_size)], **meeting)
+    engine.ask_ranks("join", [{"rank": first + rank} for rank in range(engine.address.tp_size)], role, **meeting)
 
 
 def get_ready(engine: EngineClient) -> None:
@@ -23,8 +24,8 @@ def get_ready(engine: EngineClient) -> None:
     engine.ask_ranks("prepared_for")
 
 
-def receive(engine: EngineClient) -> list[Arrived]:
-    return engine.ask_ranks("receive")
+def receive(engine: EngineClient, role: Role = "target") -> list[Arrived]:
+    return engine.ask_ranks("receive", role=role)
 
 
 def scramble(engine: EngineClient, folder: str | None) -> list[dict[str, int]]:

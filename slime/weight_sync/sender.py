@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from slime.backends.door.outside import Conversation
+from slime.backends.door.outside import Conversation, Role
 from slime.backends.engine_client import EngineClient
 from slime.core.errors import RunError
 from slime.weight_sync.outcomes import attempt, settled
@@ -18,8 +18,8 @@ T = TypeVar("T")
 
 
 class WeightSender:
-    def __init__(self, source: WeightSource) -> None:
-        self._source = source
+    def __init__(self, source: WeightSource, role: Role = "target") -> None:
+        self._source, self._role = source, role
 
     @torch.no_grad()
     def send(self, engine: EngineClient | None, version: int, rank: int = 0) -> str:
@@ -41,12 +41,12 @@ class WeightSender:
             def knock() -> None:
                 nonlocal target
                 if leader and door:
-                    target = door.admit(stack.enter_context(leader.knock(door, role="target")), "target")
+                    target = door.admit(stack.enter_context(leader.knock(door, role=self._role)), self._role)
 
             def prepare() -> None:
                 nonlocal target
                 staging = self._source.staging  # if there is no room for it, all learn that here
-                target = target or (door.admit(role="target") if door else None)
+                target = target or (door.admit(role=self._role) if door else None)
                 if target and target.ask("prepared_for") != self._source.id:
                     manifest = self._source.manifest([0] * len(self._source.buckets))
                     target.ask("prepare", staging=staging.handle, **manifest)
@@ -60,7 +60,7 @@ class WeightSender:
             if name:
                 engines.setdefault(name, []).append(arrived)
         checksum = prove(version, [sent for _, sent, _ in reports], engines)
-        if leader:
+        if leader and self._role == "target":
             leader.name_version(version)
         return checksum
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from slime.config.draft_shape import draft_weight_name
 from slime.core.errors import RunError
 
 
@@ -37,15 +38,19 @@ class Home:
 
 
 def find_homes(
-    model: torch.nn.Module, shapes: Mapping[str, list[int]], dtype: torch.dtype
+    model: torch.nn.Module, shapes: Mapping[str, list[int]], dtype: torch.dtype, is_draft: bool = False
 ) -> Mapping[str, Sequence[Home]]:
-    """Raises unless `shapes` are exactly the model's tensors."""
+    """Raises unless `shapes` are exactly the model's tensors. What a draft borrows from its target is not its own."""
     homes: dict[str, list[Home]] = {}
     for name, weight in model.named_parameters():
         path, _, kind = name.rpartition(".")
         for home in _homes_in(model.get_submodule(path), path, kind, weight.data):
-            homes.setdefault(home.name, []).append(home)
-    if has_untied_copy(model):
+            homes.setdefault(draft_weight_name(home.name) if is_draft else home.name, []).append(home)
+    if is_draft:
+        del homes["embed_tokens.weight"]
+        if model.load_lm_head_from_target:
+            homes.pop("lm_head.weight", None)  # a tied one is not listed twice
+    elif has_untied_copy(model):
         homes["model.embed_tokens.weight"] += homes.pop("lm_head.weight")
     for name, shape in shapes.items():
         if name not in homes:

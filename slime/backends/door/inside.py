@@ -17,7 +17,8 @@ from slime.core.errors import RunError
 from slime.memory.fingerprint import ordered_fingerprints
 from slime.memory.process import settled_allocator_bytes
 
-_receiver = WeightReceiver()  # outlives a visit, so that the staging area is opened once
+# They outlive a visit, so that each staging area is opened once.
+_receivers = {"target": WeightReceiver(), "draft": WeightReceiver(is_draft=True)}
 
 
 @torch.no_grad()
@@ -30,12 +31,13 @@ def visit(
 ) -> None:
     """Serves one caller. Never raises: in SGLang that would kill the server. `loose_tensors` are audited too."""
     commands: dict[str, Callable[..., Any]] = {"allocator_bytes": settled_allocator_bytes}
-    if role == "draft":  # no command writes to a draft
+    syncing = _sync_commands(model, _receivers[role])
+    if role == "draft":
         commands["audit"] = lambda borrowed: _audit(model, set(borrowed), loose_tensors or {})
     else:
         commands["addresses"] = lambda: [weight.data_ptr() for weight in model.parameters()]
-        syncing = _sync_commands(model)
-        commands |= dict.fromkeys(syncing, _refuse_sync) if released else syncing
+        syncing |= {"scramble": partial(scramble, model), "unrestored": partial(unrestored, model)}
+    commands |= dict.fromkeys(syncing, _refuse_sync) if released else syncing
     wire = Wire(connection := socket.socket(socket.AF_UNIX))
     try:
         connection.connect(f"{os.environ[DOOR_VARIABLE]}{rank}")
@@ -48,20 +50,18 @@ def visit(
         wire.close()
 
 
-def _sync_commands(model: torch.nn.Module) -> dict[str, Callable[..., Any]]:
+def _sync_commands(model: torch.nn.Module, receiver: WeightReceiver) -> dict[str, Callable[..., Any]]:
     def receive() -> Any:
-        _receiver.receive()
-        return _receiver.fingerprints(model)
+        receiver.receive()
+        return receiver.fingerprints(model)
 
     return {
-        "prepared_for": lambda: _receiver.sender_id,
-        "prepare": partial(_receiver.prepare, model),
-        "copy_bucket": _receiver.copy_bucket,
-        "fingerprints": partial(_receiver.fingerprints, model),
-        "join": _receiver.join,
+        "prepared_for": lambda: receiver.sender_id,
+        "prepare": partial(receiver.prepare, model),
+        "copy_bucket": receiver.copy_bucket,
+        "fingerprints": partial(receiver.fingerprints, model),
+        "join": receiver.join,
         "receive": receive,
-        "scramble": partial(scramble, model),
-        "unrestored": partial(unrestored, model),
     }
 
 

@@ -13,7 +13,8 @@ from slime.memory.staging import Staging, create_staging, open_staging, staged_v
 
 
 class WeightReceiver:
-    def __init__(self) -> None:
+    def __init__(self, is_draft: bool = False) -> None:
+        self._is_draft = is_draft
         self.sender_id: str | None = None  # whose buckets these are
         self._staging: Staging | None = None
         self._group: BroadcastGroup | None = None
@@ -33,7 +34,7 @@ class WeightReceiver:
         Without the handle of a sender's `staging`, buckets come by broadcast into an area of the engine's own.
         """
         element_type = getattr(torch, dtype)
-        homes = find_homes(model, shapes, element_type)
+        homes = find_homes(model, shapes, element_type, self._is_draft)
         self.sender_id, area, nbytes = None, self._staging, max(nbytes for _, nbytes, _ in buckets)
         if staging and (area is None or area.handle != staging):
             area = open_staging(staging)

@@ -21,7 +21,7 @@ class Speculator:
     def read_prompt(self, tokens: Sequence[int], features: Tensor, table: Tensor) -> None:
         if len(tokens) > 1:
             step = PromptPass(self.cache, [table[1:]])
-            self.draft(torch.tensor(tokens[1:]), self.draft.fc(features[:-1]), step.positions, step.attend)
+            self.draft.follow(torch.tensor(tokens[1:]), self.draft.fc(features[:-1]), step.positions, step.attend)
 
     def follow(self, tokens: Tensor, features: Tensor, tables: Sequence[Tensor], starts: Sequence[int]) -> Tensor:
         """The states after the target's `tokens`, [sequences, width], the first of which are at `starts`."""
@@ -37,4 +37,4 @@ class Speculator:
 
     def _advance(self, tokens: Tensor, states: Tensor, tables: Sequence[Tensor], starts: Sequence[int]) -> Tensor:
         step = DecodePass(self.cache, [table[1:] for table in tables], [start - 1 for start in starts], tokens.shape[1])
-        return self.draft(tokens.flatten(), states, step.positions, step.attend)
+        return self.draft.follow(tokens.flatten(), states, step.positions, step.attend)

@@ -12,12 +12,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from slime.backends.megatron_utils.draft_learner import DraftLearner
 from slime.backends.megatron_utils.optimizer import PiecewiseAdamW
 from slime.config import Config
 from slime.core.errors import RunError
 from slime.models import checkpoint_folder
 from slime.models.checkpoint_folder import Manifest, iteration_folder
 from slime.models.checkpoint_io import boxes_of, finish_checkpoint, write_files
+from slime.models.draft_folder import DRAFT_FOLDER
 from slime.models.durable_files import write_durably
 from slime.models.export_folder import discard_draft, export_path
 from slime.models.hf_export import HuggingFaceExport
@@ -26,7 +28,6 @@ from slime.models.sources import ModelSources
 from slime.models.torch_dist import Box, Record, io_threads
 from slime.models.torch_dist_index import TorchDistIndex
 from slime.models.torch_dist_reader import read_boxes
-from slime.models.weight_map import Weight
 
 _BACKGROUND_FILES = 2  # each holds a box in memory, and the guard must not take them for a leak
 _PATIENCE = timedelta(hours=2)  # for the slowest writer; a dead one closes its sockets at once
@@ -39,8 +40,8 @@ class _Failure(Exception):
 class Checkpoints:
     """A save reads the live state and takes no copy of it, so the next optimizer step must wait for `finish`."""
 
-    def __init__(self, config: Config, sources: ModelSources, adam: PiecewiseAdamW) -> None:
-        self._config, self._sources, self._adam = config, sources, adam
+    def __init__(self, config: Config, sources: ModelSources, adam: PiecewiseAdamW, draft: DraftLearner | None) -> None:
+        self._config, self._sources, self._adam, self._draft = config, sources, adam, draft
         self._rank, self._on_card = dist.get_rank(), config.device != "cpu"
         self._generator_file = f"rng_state_{self._rank}.json"
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
@@ -53,9 +54,10 @@ class Checkpoints:
         """What a checkpoint holds beside the weights."""
         sources = self._sources
         if sources.optimizer_steps is not None:
-            boxes = [box for share in self._shares() for box in self._optimizer_boxes(*share, padded=False)]
-            read_boxes(TorchDistIndex(sources.policy), boxes)
-            self._adam.steps = sources.optimizer_steps
+            self._restore(self._adam, sources.optimizer_steps)
+            saved = checkpoint_folder.read_manifest(sources.policy)
+            if self._draft and saved and saved.draft_steps is not None:
+                self._restore(self._draft.optimizer.adam, saved.draft_steps)
         if sources.first_round:
             seed_generators(self._config.training.seed, sources.first_round)
             manifest = checkpoint_folder.read_manifest(sources.policy)
@@ -72,12 +74,16 @@ class Checkpoints:
         steps = None if self._config.checkpoint.no_save_optim else self._adam.steps
         pieces = (piece for piece in self._adam.pieces if not piece.weight.is_copy)
         boxes = [box for piece in pieces for box in boxes_of(piece.weight, steady(piece.values), piece.start)]
+        draft_steps = None
         if steps is not None:
-            boxes += [box for share in self._shares() if not share[0].is_copy for box in self._optimizer_boxes(*share)]
+            boxes += _state_boxes(self._adam, to_write=True)
+            if self._draft:
+                boxes += _state_boxes(self._draft.optimizer.adam, to_write=True)
+                draft_steps = self._draft.optimizer.adam.steps
         boxes.sort(key=lambda box: -box.tensor.nbytes)
         count = io_threads() if wait else _BACKGROUND_FILES
         files = [boxes[index::count] for index in range(count)]
-        manifest = Manifest(self._config.training.dtype, steps, dist.get_world_size())
+        manifest = Manifest(self._config.training.dtype, steps, dist.get_world_size(), draft_steps=draft_steps)
         self._pending = self._writer.submit(self._write, rollout_id, files, manifest, generator_states(self._on_card))
         if wait:
             self.finish()
@@ -86,6 +92,10 @@ class Checkpoints:
         pending, self._pending = self._pending, None
         if pending:
             pending.result()
+
+    def _restore(self, adam: PiecewiseAdamW, steps: int) -> None:
+        read_boxes(TorchDistIndex(self._sources.policy), _state_boxes(adam, to_write=False))
+        adam.steps = steps
 
     def _take_over(self) -> None:
         """Later rounds than the one resumed from will be written anew, so the tracker must not go on naming one."""
@@ -102,6 +112,8 @@ class Checkpoints:
 
         def write_own() -> list[Record]:
             write_durably(unfinished / self._generator_file, generators)
+            if self._draft and self._rank == 0:
+                self._draft.model.save(unfinished / DRAFT_FOLDER)
             return write_files(root, iteration, self._rank, files)
 
         with self._failing_as(f"Cannot save round {iteration} in {root}", "Earlier checkpoints are whole.", clean_up):
@@ -149,12 +161,11 @@ class Checkpoints:
             raise _Failure(failure)
         return [result for result, _ in outcomes]
 
-    def _optimizer_boxes(self, weight: Weight, start: int, span: slice, padded: bool = True) -> Iterator[Box]:
-        for kind, flat in self._adam.adam_state.of(span).items():
-            yield from boxes_of(weight, flat, start, f"optimizer.state.{kind}.", padded)
 
-    def _shares(self) -> Iterator[tuple[Weight, int, slice]]:
-        """Of each weight, the first element that this trainer steps, and the span of them all in the flat state."""
-        for weight, group in itertools.groupby(self._adam.pieces, key=lambda piece: piece.weight):
-            pieces = list(group)
-            yield weight, pieces[0].start, slice(pieces[0].span.start, pieces[-1].span.stop)
+def _state_boxes(adam: PiecewiseAdamW, to_write: bool) -> Iterator[Box]:
+    """A copy of a weight is only read, and padding is only written."""
+    for weight, group in itertools.groupby(adam.pieces, key=lambda piece: piece.weight):
+        pieces = list(group)
+        state = adam.adam_state.of(slice(pieces[0].span.start, pieces[-1].span.stop))
+        for kind, flat in () if to_write and weight.is_copy else state.items():
+            yield from boxes_of(weight, flat, pieces[0].start, f"optimizer.state.{kind}.", padded=to_write)

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from slime.backends.megatron_utils.adam_state import AdamState
 from slime.backends.megatron_utils.checkpoint import Checkpoints
 from slime.backends.megatron_utils.data_parallel import DataParallelPolicy
+from slime.backends.megatron_utils.draft_learner import DraftLearner
 from slime.backends.megatron_utils.model import PolicyModel
 from slime.backends.megatron_utils.optimizer import PolicyOptimizer, make_schedule
 from slime.backends.megatron_utils.passes import Objective, accumulate_gradients
@@ -36,7 +37,8 @@ class Learner:
             nbytes = self._share * getattr(torch, config.training.dtype).itemsize
             self._bed = private_buffer(nbytes, pin=device.type == "cuda")
 
-    def build(self, rounds: int) -> None:
+    def build(self, rounds: int, draft: DraftLearner | None = None) -> None:
+        """A `draft` is saved and restored along with this model."""
         config, steps_per_round = self._config, self._config.training.num_steps_per_rollout
         self.model = PolicyModel(config, self._sources.shape, self.held, self._placement, self._device)
         self.policy = DataParallelPolicy(self.model)
@@ -46,7 +48,7 @@ class Learner:
         self._weights = SleepingWeights(self.policy, self._bed) if self._placement.weights_sleep_on_host else None
         self.schedule = make_schedule(self.optimizer, config.optimizer, max(1, rounds) * steps_per_round)
         self.schedule.step(self._sources.first_round * steps_per_round)
-        self.checkpoints = Checkpoints(config, self._sources, self.optimizer.adam)
+        self.checkpoints = Checkpoints(config, self._sources, self.optimizer.adam, draft)
 
     def load(self, reference: ReferenceWeights | None) -> None:
         """Weights that the `reference` has read already are not read again."""

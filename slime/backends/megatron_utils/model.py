@@ -61,7 +61,7 @@ class PolicyModel(GPTModel):
             weight: self.get_parameter(weight.name) for weight in model_weights(shape, held)
         }
         self._frequencies, self._tensor = rotary_frequencies(shape).to(device), held.tensor
-        rows = held.tensor.of(padded)
+        rows, self._tokens = held.tensor.of(padded), shape.vocab_size
         self._softmax = Softmax(
             range(shape.vocab_size)[rows.start : rows.stop],
             parallel_state.get_tensor_model_parallel_group(),
@@ -99,10 +99,28 @@ class PolicyModel(GPTModel):
         context = parallel_state.get_context_parallel_group()
         return [tensor_parallel.reduce_from_tensor_model_parallel_region(whole, context) for whole in wholes]
 
-    def _outputs(self, hidden: torch.Tensor, targets: torch.Tensor, as_logits: bool) -> Sequence[torch.Tensor]:
-        head: Any = (
+    @torch.no_grad()
+    def embeddings(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Of all tokens, on each trainer that shares the table."""
+        embedded = self._embed(tokens)
+        return (
+            tensor_parallel.gather_from_sequence_parallel_region(embedded)
+            if self.config.sequence_parallel
+            else embedded
+        )
+
+    @torch.no_grad()
+    def whole_head(self) -> torch.Tensor:
+        """Without padding, on each trainer that shares it."""
+        return tensor_parallel.gather_from_sequence_parallel_region(self._head().data)[: self._tokens]
+
+    def _head(self) -> Any:
+        return (
             self.shared_embedding_or_output_weight() if self.output_layer.weight is None else self.output_layer.weight
         )
+
+    def _outputs(self, hidden: torch.Tensor, targets: torch.Tensor, as_logits: bool) -> Sequence[torch.Tensor]:
+        head = self._head()
         if self._is_critic:
             return [hidden.float() @ head[0].float()]
         count = len(self._softmax.ids)

@@ -33,6 +33,11 @@ class Piece:
     span: slice  # in the flat state
 
 
+def piece_ranges(elements: range, on_card: bool) -> Iterator[tuple[int, int]]:
+    size = OPTIMIZER_PIECE if on_card else _CPU_PIECE
+    return ((start, min(start + size, elements.stop)) for start in elements[::size])
+
+
 class PiecewiseAdamW(torch.optim.AdamW):
     """A bfloat16 weight and its remainder add up, bit for bit, to the float32 master that Megatron would keep."""
 
@@ -130,9 +135,7 @@ class PolicyOptimizer(DistributedOptimizer):
             if parameter not in self.model_param_gbuf_map:
                 continue  # other trainers have all of it
             mine, group = self._get_model_param_range_map(parameter)["param"], int(parameter.dim() == 1)
-            size = OPTIMIZER_PIECE if parameter.is_cuda else _CPU_PIECE
-            for start in range(mine.start, mine.end, size):
-                end = min(start + size, mine.end)
+            for start, end in piece_ranges(range(mine.start, mine.end), parameter.is_cuda):
                 values, grad = (tensor.view(-1)[start:end] for tensor in (parameter.data, parameter.main_grad))
                 yield Piece(weight, start, values, grad, group, slice(used, used + end - start))
                 used += end - start

@@ -24,8 +24,13 @@ class Step:
     kept_weight: float  # of those that are in the rows
 
 
-def plan_steps(data: Batch, config: Config, shape: ModelShape, whole_samples: bool = False) -> list[Step]:
-    """All trainers call this. With `whole_samples`, each token of each sample counts as one of a response."""
+def plan_steps(
+    data: Batch, config: Config, shape: ModelShape, whole_samples: bool = False, least_tokens: int = 0
+) -> list[Step]:
+    """All trainers call this. With `whole_samples`, each token of each sample counts as one of a response.
+
+    Samples without a gradient stay as far as the round would otherwise have fewer than `least_tokens` of responses.
+    """
     parallel, per_token = config.parallel, config.algorithm.calculate_per_token_loss
     packed = functools.partial(
         pack,
@@ -43,7 +48,12 @@ def plan_steps(data: Batch, config: Config, shape: ModelShape, whole_samples: bo
         planned = list(itertools.islice(schedule, count))
         samples = [sample for micro_batch in planned for sample in micro_batch if has_work[sample]]
         # One sample stays in any case, so that each step measures the gap between trainer and engine.
-        needed = {sample for sample in samples if has_gradient[sample]} or samples[:1]
+        needed = {sample for sample in samples if has_gradient[sample]} or set(samples[:1])
+        lacking = least_tokens / len(divisors) - sum(responses.lengths[sample] for sample in needed)
+        for sample in samples:
+            if lacking > 0 and sample not in needed:
+                needed.add(sample)
+                lacking -= responses.lengths[sample]
         kept = ([sample for sample in micro_batch if sample in needed] for micro_batch in planned)
         rows = [packed(sequences, micro_batch) for micro_batch in kept if micro_batch]
         # Trainers that exchange tokens for their experts must run as many passes, and each step ends in a collective.

@@ -10,6 +10,7 @@ from megatron.core import parallel_state
 from slime.algorithms.advantages import add_advantages
 from slime.algorithms.objectives import Objectives
 from slime.backends.megatron_utils.compat import claim_cublas_workspaces
+from slime.backends.megatron_utils.draft_learner import DraftLearner
 from slime.backends.megatron_utils.learner import Learner
 from slime.backends.megatron_utils.loss import with_packed_columns
 from slime.backends.megatron_utils.passes import Objective, first_outputs
@@ -53,6 +54,7 @@ class Trainer:
         self.actor = Learner(config, sources, placement, device)
         self.critic = sources.critic and Learner(config.for_critic(), sources.critic, placement, device)
         self._learners = [learner for learner in (self.critic, self.actor) if learner]
+        self.draft = DraftLearner(config, sources, placement, device) if config.draft.train_draft else None
         weights, dtype = model_weights(self._shape, self.actor.held), getattr(torch, config.training.dtype)
         # By the prefix of their log-probs.
         self.frozen = {
@@ -66,13 +68,17 @@ class Trainer:
     def build(self, rounds: int) -> None:
         if self._device.type == "cuda":
             claim_cublas_workspaces(self._device)
+        if self.draft:
+            self.draft.build()
         for learner in self._learners:
-            learner.build(rounds)
+            learner.build(rounds, self.draft if learner is self.actor else None)
         for model in () if self._placement.reference_on_host else self.frozen.values():
             model.load_on(self._device)
         if self.critic:
             self.critic.load(None)
         self.actor.load(self.frozen.get("ref_"))
+        if self.draft and self._sources.draft_is_blank:
+            self.draft.initialize(self.actor.model)
         if self._sources.first_round >= (self._config.algorithm.ref_update_interval or float("inf")):
             self._update_reference()
 
@@ -96,13 +102,14 @@ class Trainer:
         """The trainer must be awake. Returns the metrics of each step, and last those of the round."""
         config, algorithm = self._config, self._config.algorithm
         log, data = RoundLog(config, self._sources, rollout_id), open_shard(batch, config, self._shape)
-        steps = plan_steps(data, config, self._shape)
+        draft_tokens = config.draft.learns_in(rollout_id) * config.draft.draft_steps * config.draft.draft_batch_tokens
+        steps = plan_steps(data, config, self._shape, least_tokens=draft_tokens)
         if algorithm.compute_advantages_and_returns:
             self._add_advantages(data, steps, log)
         if path := self._plugins.rollout_data_postprocess_path:
             load_function(path)(self._args, rollout_id, data)
             data["step_token_counts"] = count_step_tokens(data, config)
-            steps = plan_steps(data, config, self._shape)
+            steps = plan_steps(data, config, self._shape, least_tokens=draft_tokens)
         log.add_shard(data, steps)
         if self.critic:
             with log.timed("critic_train"):
@@ -130,6 +137,11 @@ class Trainer:
             if not weight.is_copy:
                 shares[weight.is_expert].views.update(weight.hf_views(parameter.data))
         return shares
+
+    def draft_shares(self) -> list[WeightShare]:
+        """Each trainer has the whole draft, and is alone in its pipeline."""
+        assert self.draft
+        return [WeightShare(self.draft.optimizer.views, parallel_state.get_pipeline_model_parallel_group())]
 
     def _add_advantages(self, data: Batch, steps: list[Step], log: RoundLog) -> None:
         """These passes come before the gradients, whose room on the card a frozen model may need."""
@@ -173,9 +185,15 @@ class Trainer:
             # In the first step, the old policy is the one that is being trained.
             if steps[1:] and "log_probs" not in data and not algorithm.use_rollout_logprobs:
                 later = data | {"log_probs": self._log_probs("", steps[1:], data, log)}
-        with log.timed("actor_train", steps, passes=3):
+        draft = self.draft if self._config.draft.learns_in(rollout_id) else None
+        watching = draft.watching(self.actor.model, steps) if draft else contextlib.nullcontext([])
+        with log.timed("actor_train", steps, passes=3), watching as lessons:
             inputs = [(step, later if index else data) for index, step in enumerate(steps)]
-            return self.actor.train(rollout_id, inputs, objective, self._args, algorithm.loss_type == "custom_loss")
+            results = self.actor.train(rollout_id, inputs, objective, self._args, algorithm.loss_type == "custom_loss")
+        if draft:
+            with log.timed("draft_train"):
+                results[-1] |= draft.train(rollout_id, self.actor.model, lessons)
+        return results
 
     def _update_reference(self) -> None:
         if reference := self.frozen.get("ref_"):

@@ -13,6 +13,7 @@ from slime.config.sections.cluster import (
     ParallelConfig,
     RouterConfig,
 )
+from slime.config.sections.draft import DraftConfig
 from slime.config.sections.model import CheckpointConfig, ModelConfig
 from slime.config.sections.rollout import DataConfig, EvalConfig, RewardConfig, RolloutConfig, RolloutPluginConfig
 from slime.config.sections.run import LoggingConfig, RunConfig
@@ -35,6 +36,7 @@ class Config(Section):
     optimizer: OptimizerConfig
     training: TrainingConfig
     engine: EngineConfig
+    draft: DraftConfig
     router: RouterConfig
     faults: FaultConfig
     memory: MemoryConfig

@@ -1,0 +1,21 @@
+"""Options for an Eagle3 draft that learns along with the policy."""
+
+from slime.config.section import Section, option
+
+
+class DraftConfig(Section):
+    """Training the draft"""
+
+    train_draft: bool = option(False, "Train the Eagle3 draft on each round's samples. Makes one if none is named.")
+    draft_lr: float | None = option(
+        None, "Its learning rate. Default: 1 over the hidden size, and a fifth of that for a draft that is named.", gt=0
+    )
+    draft_train_interval: int = option(1, "It learns in every round whose number this divides.", ge=1)
+    draft_steps: int = option(8, "Its optimizer steps in such a round.", ge=1)
+    draft_batch_tokens: int = option(1024, "Most tokens of such a step, for each data rank.", ge=1)
+    draft_vocab_size: int | None = option(
+        None, "A new draft gets a head for this many tokens. Default: it uses the policy's head.", ge=2
+    )
+
+    def learns_in(self, rollout_id: int) -> bool:
+        return self.train_draft and rollout_id % self.draft_train_interval == 0
