@@ -1,9 +1,22 @@
-"""What benchmarks read from a run folder."""
+"""What several benchmarks need: a clock, and the metrics of a run."""
 
 import json
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+
+
+def seconds(work: Callable[[], object]) -> float:
+    import torch
+
+    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
+    wait()
+    began = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - began
 
 
 def series(folder: Path, name: str) -> list[float]:

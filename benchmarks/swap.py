@@ -7,29 +7,18 @@ The job first runs its rounds. The handover is then repeated without generating,
 
 import shutil
 import sys
-import time
 from collections.abc import Callable
 from statistics import median
 from typing import Any
 
 from benchmarks.card_sampler import sampled_card_mib
+from benchmarks.runs import seconds
 from slime.commands.train import started
 from slime.config import parse_config
 from slime.core.units import GIB
 from slime.loop import Loop
 
 REPEATS = 5
-
-
-def seconds(work: Callable[[], object]) -> float:
-    import torch
-
-    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
-    wait()
-    began = time.perf_counter()
-    work()
-    wait()
-    return time.perf_counter() - began
 
 
 def show(name: str, times: list[float]) -> None:

@@ -9,6 +9,34 @@ from transformers import LlamaConfig
 from transformers.models.llama import modeling_llama as llama
 
 from slime.models.random_checkpoint import make_random_checkpoint
+from tests.runs import environment
+
+# A draft's attention and one warm-up need compiled kernels. Without those two, all but generation runs on a CPU.
+NO_KERNELS = """
+import pathlib
+from slime.backends.sglang_utils import compat
+
+def without_kernels(last_workaround=compat.allow_experts_on_cpu):
+    last_workaround()
+    from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+    from sglang.srt.speculative.draft_utils import DraftBackendFactory
+    MHATokenToKVPool._init_kv_copy_and_warmup = DraftBackendFactory._create_backend = lambda *_, **__: None
+    from sglang.srt.models.qwen3 import Qwen3ForCausalLM
+    from sglang.srt.models.qwen3_moe import Qwen3MoeForCausalLM
+    for family in Qwen3ForCausalLM, Qwen3MoeForCausalLM:
+        def tap(self, *arguments, choose=family.set_eagle3_layers_to_capture):
+            choose(self, *arguments)
+            pathlib.Path(__file__).with_name("taps").write_text(str(self.model.layers_to_capture))
+        family.set_eagle3_layers_to_capture = tap
+
+compat.allow_experts_on_cpu = without_kernels
+"""
+
+
+def sglang_without_kernels(folder):
+    """The environment in which SGLang loads a draft on a CPU. It writes the layers that it taps to folder/taps."""
+    (folder / "sitecustomize.py").write_text(NO_KERNELS)
+    return {"PYTHONPATH": environment(PYTHONPATH=str(folder))["PYTHONPATH"]}
 
 
 def make_echo_pair(model, draft):

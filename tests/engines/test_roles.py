@@ -12,29 +12,14 @@ from slime.backends.door.wire import Wire
 from slime.backends.engine_client import CACHES, DOOR_LOADERS, WEIGHTS
 from slime.backends.engine_spec import EngineSpec, Speculation
 from slime.weight_sync import engine_side
+from tests.engines.drafts import sglang_without_kernels
 from tests.engines.harness import needs_sglang, perturbed, started, weights_of
-from tests.runs import environment
-
-# A draft's attention and one warm-up need compiled kernels. Without those two, all but generation runs on a CPU.
-NO_KERNELS = """
-from slime.backends.sglang_utils import compat
-
-def without_kernels(last_workaround=compat.allow_experts_on_cpu):
-    last_workaround()
-    from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
-    from sglang.srt.speculative.draft_utils import DraftBackendFactory
-    MHATokenToKVPool._init_kv_copy_and_warmup = DraftBackendFactory._create_backend = lambda *_, **__: None
-
-compat.allow_experts_on_cpu = without_kernels
-"""
 
 
 @pytest.fixture(scope="module")
 def start(tiny_model, tiny_draft, tmp_path_factory):
     folder = tmp_path_factory.mktemp("speculating")
-    (folder / "sitecustomize.py").write_text(NO_KERNELS)
-    variables = {"PYTHONPATH": environment(PYTHONPATH=str(folder))["PYTHONPATH"]}
-    speculation = Speculation(tiny_draft)
+    variables, speculation = sglang_without_kernels(folder), Speculation(tiny_draft)
     return lambda ranks: started(
         EngineSpec("sglang", tiny_model, speculation=speculation, tp_size=ranks), folder, variables
     )

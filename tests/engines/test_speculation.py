@@ -10,7 +10,6 @@ import torch
 from slime.backends.engine_client import CACHES, WEIGHTS
 from slime.backends.engine_spec import EngineSpec, Speculation
 from slime.config.draft_shape import draft_shape_from_hf
-from slime.core.errors import RunError
 from tests.engines.drafts import PlainDraft, make_echo_pair
 from tests.engines.harness import (
     PROMPT,
@@ -144,12 +143,6 @@ def test_the_draft_survives_release_and_sync(trained, tiny_model, tiny_draft, re
         changed = {name for name, value in trained.checksums().items() if value != checksums[name]}
         assert changed == (set() if model is reference else {*weights_of(model), "draft.embed_tokens.weight"})
     assert accept_length([trained.generate()]) == acceptance
-
-
-def test_no_command_writes_to_the_draft(trained):
-    with pytest.raises(RunError, match="copy_bucket"):
-        trained.client.ask_ranks("copy_bucket", role="draft", index=0)
-    assert trained.generate()["output_ids"]
 
 
 def test_the_audit_shows_damage_and_acceptance_collapses(echo):

@@ -30,8 +30,10 @@ def test_float32_matches_transformers(placement, tiny_model):
     train_both(trainer, PlainTrainer(tiny_model, config), range(3), device=CARD)
 
 
-def test_flash_attention_over_shared_prompts_gives_the_gradient(tiny_model):
-    trainer, config = make_trainer(tiny_model, "--no-offload-train --clip-grad 0 --max-tokens-per-gpu 999", device=CARD)
+@pytest.mark.parametrize("kernels", ["", "--fused-kernels"])
+def test_flash_attention_over_shared_prompts_gives_the_gradient(kernels, tiny_model):
+    flags = f"--no-offload-train --clip-grad 0 --max-tokens-per-gpu 999 {kernels}"
+    trainer, config = make_trainer(tiny_model, flags, device=CARD)
     plain, samples = PlainTrainer(tiny_model, config), make_samples(0)
     trainer.train(0, shard_of(samples, config, CARD))
     plain.train(samples)

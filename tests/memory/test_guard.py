@@ -181,3 +181,15 @@ def test_a_collapse_of_acceptance_is_told_once():
     alarms = [watch.check_acceptance(length) for length in (2.6, 2.4, 2.0, 2.5, 1.1, 1.0)]
     assert [len(alarm) for alarm in alarms] == [0, 0, 0, 0, 1, 0]
     assert "collapsed from 2.45 to 1.10" in alarms[4][0].message
+
+
+@pytest.mark.parametrize(
+    ("phase", "changed", "is_fault"),
+    [("sync_draft", "fc.weight", False), ("sync_draft", "hot_token_id", True), ("sync", "fc.weight", True)],
+)
+def test_a_draft_that_learns_may_change_only_its_weights_and_only_in_its_own_sync(phase, changed, is_fault):
+    watch, loaded = DraftWatch(learns=True), {"fc.weight": 1, "hot_token_id": 1}
+    for name, fingerprints in ("start", loaded), (phase, loaded | {changed: 2}):
+        verdicts = watch.check(Reading(0, name, {}, {}, {"engine-0": DraftAudit(fingerprints, ["embed_tokens"], MIB)}))
+    assert bool(verdicts) == is_fault
+    assert not watch.check_acceptance(1.0)

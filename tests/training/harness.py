@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import itertools
+import tempfile
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -17,7 +19,7 @@ from slime.core.sample import Sample
 from slime.data.schedule import split_round
 from slime.data.train_data import build_train_data, tensorize
 from slime.memory.sizes import Placement
-from slime.models.sources import find_sources
+from slime.models.sources import find_sources, with_draft_folder
 
 GROUPS, GROUP_SIZE = 3, 4
 # Adam divides by the gradient's size, so with a tiny epsilon it would magnify rounding errors.
@@ -35,7 +37,8 @@ def make_trainer(folder, flags="", placement=None, device="cpu", rounds=3):
     words = f"{FLAGS} --hf-checkpoint {folder} --actor-num-gpus-per-node {dist.get_world_size()} {flags}".split()
     config = parse_config(words, gpu_count=int(device != "cpu"))
     sources, placement = find_sources(config), placement or Placement()
-    trainer = Trainer(config, sources, placement, torch.device(device))
+    with tempfile.TemporaryDirectory() as blank:
+        trainer = Trainer(config, with_draft_folder(sources, config, Path(blank)), placement, torch.device(device))
     trainer.build(rounds)
     return trainer, config
 

@@ -33,18 +33,18 @@ def colocated(source, engines, seconds=60):
     return lambda version: WeightSender(source).send(engine, version, rank)
 
 
-def separate(source, engines, seconds=60):
+def separate(source, engines, seconds=60, role="target"):
     broadcaster, store = Broadcaster(source), open_store("127.0.0.1", 1, timedelta(seconds=60))
     (manifest, size), first_ranks = exchange(broadcaster.offer())[0], {}
     for engine in engines:
         first_ranks[engine.name], size = size, size + engine.tp_size
     meeting = {"host": "127.0.0.1", "port": exchange(store.port)[0], "size": size, "seconds": seconds}
-    on_engines(engines, engine_side.prepare, manifest)
-    on_engines(engines, engine_side.join, meeting, first_ranks, meanwhile=lambda: broadcaster.join(meeting))
+    on_engines(engines, engine_side.prepare, manifest, role)
+    on_engines(engines, engine_side.join, meeting, first_ranks, role, meanwhile=lambda: broadcaster.join(meeting))
 
     def send(version):
         on_engines(engines, engine_side.get_ready)
-        arrived, sent = on_engines(engines, engine_side.receive, meanwhile=broadcaster.send)
+        arrived, sent = on_engines(engines, engine_side.receive, role, meanwhile=broadcaster.send)
         checksum = prove(version, sent, arrived)
         on_engines(engines, EngineClient.name_version, version)
         return checksum

@@ -7,7 +7,7 @@ from slime.backends.megatron_utils.packing import Sequences, pack
 from slime.config.families import families
 from slime.memory.sizes import Placement
 from slime.models.random_checkpoint import make_random_checkpoint
-from tests.training.harness import PlainTrainer, gradients_of, make_samples, make_trainer, train_both
+from tests.training.harness import PlainTrainer, gradients_of, make_samples, make_trainer, shard_of, train_both
 
 KL = "--use-kl-loss --kl-loss-type k3 --kl-loss-coef 0.3"
 RECOMPUTE = "--recompute-granularity full --recompute-method"
@@ -62,6 +62,7 @@ def test_log_probs_gradients_and_weights_match(family, tied, tmp_path):
         "",
         "--entropy-coef 0.05 --log-probs-chunk-size 7",
         "--calculate-per-token-loss --max-tokens-per-gpu 1",
+        pytest.param("--fused-kernels --entropy-coef 0.05", marks=pytest.mark.slow),
         f"{RECOMPUTE} uniform --recompute-num-layers 1 {KL}",
         f"{RECOMPUTE} block --recompute-num-layers 3 --max-tokens-per-gpu 1000",
     ],
@@ -85,3 +86,12 @@ def test_state_on_the_host_gives_the_plain_result(tiny_model):
     assert trainer.actor.model.config.recompute_num_layers == 3
     trainer.sleep()
     assert trainer.movable_bytes == 0
+
+
+@pytest.mark.slow
+def test_fused_kernels_are_not_compiled_again_for_other_lengths(tiny_model):
+    trainer, config = make_trainer(tiny_model, "--fused-kernels")
+    trainer.train(0, shard_of(make_samples(0), config))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        train = [trainer.train(seed, shard_of(make_samples(seed), config))[0] for seed in (1, 2, 3)]
+    assert all(step["train/grad_norm"] > 0 for step in train)

@@ -1,0 +1,57 @@
+"""Times generation through the library, beside one batched request straight to the same SGLang.
+
+usage: python -m benchmarks.generation FLAGS      those of a `slime train` with one SGLang engine, and --run-dir
+
+The job runs its rounds, of which the first only warms up. The prompts of the last then go straight to the engine.
+"""
+
+import sys
+from pathlib import Path
+from statistics import median
+
+from benchmarks.runs import seconds, series
+from slime.backends.engine_client import EngineClient
+from slime.commands.train import started
+from slime.config import Config, parse_config
+from slime.rollout.dumps import load_dump
+
+REPEATS = 3
+
+
+def direct_rate(engine: EngineClient, config: Config, prompts: list[list[int]]) -> float:
+    """With log-probs, since training needs them."""
+    rollout, replies = config.rollout, []
+    sampling = {"max_new_tokens": rollout.rollout_max_response_len, "temperature": rollout.rollout_temperature}
+    engine.flush_cache()
+    body = {"input_ids": prompts, "sampling_params": sampling, "return_logprob": True}
+    taken = seconds(lambda: replies.extend(engine.post("generate", **body)))
+    return sum(reply["meta_info"]["completion_tokens"] for reply in replies) / taken
+
+
+def main() -> None:
+    config = parse_config(sys.argv[1:])
+    if not config.run.run_dir or config.engine.rollout_engine != "sglang" or (config.rollout.num_rollout or 0) < 2:
+        sys.exit("error: this benchmark needs --run-dir, SGLang, and --num-rollout 2 or more.")
+    folder = Path(config.run.run_dir)
+    config = config.updated(save_debug_rollout_data=f"{folder}/dump-{{rollout_id}}.pt")
+    with started(config) as loop:
+        assert loop is not None
+        loop.run()
+        samples = load_dump(folder / f"dump-{config.rollout.num_rollout - 1}.pt")
+        prompts = [sample.tokens[: -sample.response_length] for sample in samples]
+        engine = EngineClient(loop.job.engines.addresses()[0])
+        direct = median(direct_rate(engine, config, prompts) for _ in range(REPEATS))
+    lengths, generating, training, rounds = (
+        series(folder, name)[1:]
+        for name in ("rollout/response_len/mean", "perf/rollout_time", "perf/train_time", "perf/step_time")
+    )
+    ours = len(samples) * sum(lengths) / sum(generating)
+    print(f"| through the library, with rewards and a dump | {ours:.0f} tokens/s | {ours / direct:.1%} |")
+    print(f"| one batched request | {direct:.0f} tokens/s | |")
+    print(
+        f"| neither generation nor training | | {1 - (sum(generating) + sum(training)) / sum(rounds):.1%} of a round |"
+    )
+
+
+if __name__ == "__main__":
+    main()
