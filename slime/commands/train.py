@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -51,6 +53,7 @@ def main(argv: list[str], is_async: bool = False) -> int:
 @contextlib.contextmanager
 def started(config: Config) -> Iterator["Loop | None"]:
     """Checks all that can be checked, and only then starts the actors. Yields None if no round is left."""
+    sys.path.insert(0, os.getcwd())  # the actors look for plugins there, and an installed command would not
     sources = _checked_sources(config)
     # The prompts are measured later, by an actor. A job that does not fit with the shortest cannot fit at all.
     workload = Workload(config, sources.shape, sources.draft, prompt_tokens=1)
