@@ -2,9 +2,10 @@
 
 usage: python -m benchmarks.generation FLAGS      those of a `slime train` with one SGLang engine, and --run-dir
 
-The job runs its rounds, of which the first only warms up. The prompts of the last then go straight to the engine.
+The job runs its rounds, of which the first only warms up. As many prompts, as long, then go straight to the engine.
 """
 
+import random
 import sys
 from pathlib import Path
 from statistics import median
@@ -13,7 +14,6 @@ from benchmarks.runs import seconds, series
 from slime.backends.engine_client import EngineClient
 from slime.commands.train import started
 from slime.config import Config, parse_config
-from slime.rollout.dumps import load_dump
 
 REPEATS = 3
 
@@ -33,20 +33,20 @@ def main() -> None:
     if not config.run.run_dir or config.engine.rollout_engine != "sglang" or (config.rollout.num_rollout or 0) < 2:
         sys.exit("error: this benchmark needs --run-dir, SGLang, and --num-rollout 2 or more.")
     folder = Path(config.run.run_dir)
-    config = config.updated(save_debug_rollout_data=f"{folder}/dump-{{rollout_id}}.pt")
     with started(config) as loop:
         assert loop is not None
         loop.run()
-        samples = load_dump(folder / f"dump-{config.rollout.num_rollout - 1}.pt")
-        prompts = [sample.tokens[: -sample.response_length] for sample in samples]
+        length = round(series(folder, "rollout/total_lengths")[-1] - series(folder, "rollout/response_len/mean")[-1])
+        distinct = [random.choices(range(256), k=length) for _ in range(config.rollout.rollout_batch_size)]
+        prompts = [prompt for prompt in distinct for _ in range(config.rollout.n_samples_per_prompt)]
         engine = EngineClient(loop.job.engines.addresses()[0])
         direct = median(direct_rate(engine, config, prompts) for _ in range(REPEATS))
     lengths, generating, training, rounds = (
         series(folder, name)[1:]
         for name in ("rollout/response_len/mean", "perf/rollout_time", "perf/train_time", "perf/step_time")
     )
-    ours = len(samples) * sum(lengths) / sum(generating)
-    print(f"| through the library, with rewards and a dump | {ours:.0f} tokens/s | {ours / direct:.1%} |")
+    ours = len(prompts) * sum(lengths) / sum(generating)
+    print(f"| through the library, with rewards | {ours:.0f} tokens/s | {ours / direct:.1%} |")
     print(f"| one batched request | {direct:.0f} tokens/s | |")
     print(
         f"| neither generation nor training | | {1 - (sum(generating) + sum(training)) / sum(rounds):.1%} of a round |"

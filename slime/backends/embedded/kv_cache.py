@@ -1,4 +1,7 @@
-"""Keys and values in a fixed pool of slots, one slot for each token, and attention over them."""
+"""Keys and values in a fixed pool of slots, one slot for each token, and attention over them.
+
+Attention is in float32, in which a CPU does it several times faster than in bfloat16.
+"""
 
 from collections.abc import Sequence
 
@@ -39,12 +42,12 @@ class PromptPass:
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         self._cache.entries[layer][self.slots] = torch.stack([keys, values], 1)
-        split = [tensor.transpose(0, 1)[None].split(self._lengths, 2) for tensor in (queries, keys, values)]
+        split = [tensor.float().transpose(0, 1)[None].split(self._lengths, 2) for tensor in (queries, keys, values)]
         read = [
             scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
             for q, k, v in zip(*split, strict=True)
         ]
-        return torch.cat(read, 2)[0].transpose(0, 1)
+        return torch.cat(read, 2)[0].transpose(0, 1).to(queries.dtype)
 
 
 class DecodePass:
@@ -63,7 +66,9 @@ class DecodePass:
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         entries, rows = self._cache.entries[layer], (len(self._context), -1)
         entries[self.slots] = torch.stack([keys, values], 1)
-        keys, values = entries.index_select(0, self._context.flatten()).unflatten(0, rows).permute(2, 0, 3, 1, 4)
-        queries = queries.unflatten(0, rows).transpose(1, 2)
+        keys, values = (
+            entries.index_select(0, self._context.flatten()).float().unflatten(0, rows).permute(2, 0, 3, 1, 4)
+        )
+        queries = queries.float().unflatten(0, rows).transpose(1, 2)
         read = scaled_dot_product_attention(queries, keys, values, self._visible, enable_gqa=True)
-        return read.transpose(1, 2).flatten(0, 1)
+        return read.transpose(1, 2).flatten(0, 1).to(entries.dtype)
