@@ -7,7 +7,7 @@ from pathlib import Path
 from slime.config.shape import shape_from_hf
 from slime.core.errors import UsageError
 from slime.models.checkpoint_folder import torch_dist_folder
-from slime.models.export_folder import check_destination, discard_draft
+from slime.models.export_folder import check_destination, discard_unfinished_export
 from slime.models.hub import model_folder
 from slime.models.torch_dist_index import TorchDistIndex
 
@@ -41,7 +41,7 @@ def main(argv: list[str]) -> int:
     except OSError as error:
         raise UsageError(f"Cannot write {output}: {error}. Make room, or name another folder.") from None
     finally:
-        discard_draft(output)
+        discard_unfinished_export(output)
     print(f"Wrote {folder} to {output}, in {export.dtype}.")
     return 0
 

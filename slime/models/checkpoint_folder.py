@@ -110,7 +110,7 @@ def publish(root: Path, iteration: int | str, manifest: Manifest) -> None:
 
 
 def set_latest_iteration(root: Path, iteration: int | str) -> None:
-    draft = root / f"{_TRACKER}.new"
-    write_durably(draft, str(iteration).encode())
-    draft.replace(root / _TRACKER)
+    unfinished = root / f"{_TRACKER}.new"
+    write_durably(unfinished, str(iteration).encode())
+    unfinished.replace(root / _TRACKER)
     sync_folder(root)

@@ -42,23 +42,23 @@ def make_folder(folder: Path) -> None:
     sync_folder(folder.parent)
 
 
-def replace_folder(draft: Path, final: Path) -> None:
+def replace_folder(unfinished: Path, final: Path) -> None:
     """`final` is never half of either. Where two folders cannot be swapped, as on NFS, it is absent for a moment."""
-    sync_folder(draft)
+    sync_folder(unfinished)
     if not final.exists():
-        draft.rename(final)
-    elif not _swap(draft, final):
-        final.rename(_aside(draft))
-        draft.rename(final)
+        unfinished.rename(final)
+    elif not _swap(unfinished, final):
+        final.rename(_aside(unfinished))
+        unfinished.rename(final)
     sync_folder(final.parent)
-    discard(draft)
+    discard(unfinished)
 
 
-def discard(draft: Path, final: Path | None = None) -> None:
+def discard(unfinished: Path, final: Path | None = None) -> None:
     """Removes what a `replace_folder` that was cut short has left. If `final` was stepping aside, it comes back."""
-    if final and not final.exists() and _aside(draft).exists():
-        _aside(draft).rename(final)
-    for folder in draft, _aside(draft):
+    if final and not final.exists() and _aside(unfinished).exists():
+        _aside(unfinished).rename(final)
+    for folder in unfinished, _aside(unfinished):
         shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -68,8 +68,8 @@ def check_writable(folder: Path, flag: str) -> None:
         raise UsageError(f"{flag} {folder}: {existing} is not a folder that you can write to. Name another.")
 
 
-def _aside(draft: Path) -> Path:
-    return draft.with_stem(f"{draft.stem}.old")
+def _aside(unfinished: Path) -> Path:
+    return unfinished.with_stem(f"{unfinished.stem}.old")
 
 
 def _swap(first: Path, second: Path) -> bool:

@@ -28,12 +28,12 @@ def rounds_in_the_way(template: str, paths: Iterable[Path]) -> set[int]:
     return {int(digits) for digits in re.findall(r"\d+", names)}
 
 
-def draft_folder(final: Path) -> Path:
+def unfinished_export(final: Path) -> Path:
     return final.with_name(f".{final.name}.slime-unfinished")
 
 
-def discard_draft(final: Path) -> None:
-    discard(draft_folder(final), final)
+def discard_unfinished_export(final: Path) -> None:
+    discard(unfinished_export(final), final)
 
 
 def check_destination(final: Path, flag: str, in_use: Iterable[Path]) -> None:
@@ -57,36 +57,36 @@ def refuse_foreign(final: Path) -> None:
 
 def publish_export(final: Path, force: bool) -> None:
     """Whatever else was put beside an earlier model stays."""
-    draft = draft_folder(final)
+    unfinished = unfinished_export(final)
     if force and _is_foreign(final):
-        _move_into(draft, final)
+        _move_into(unfinished, final)
         return
     refuse_foreign(final)
     if final.exists():
-        replaced = {path.name for path in (*draft.iterdir(), *_weight_files(final))}
+        replaced = {path.name for path in (*unfinished.iterdir(), *_weight_files(final))}
         shutil.copytree(
             final,
-            draft,
+            unfinished,
             symlinks=True,
             ignore=lambda at, _: replaced if Path(at) == final else (),
             copy_function=_link,
             dirs_exist_ok=True,
         )
-    replace_folder(draft, final)
+    replace_folder(unfinished, final)
 
 
-def _move_into(draft: Path, final: Path) -> None:
+def _move_into(unfinished: Path, final: Path) -> None:
     """The config goes first and comes last, so that a mixture of two models never loads."""
     for path in final / "config.json", *_weight_files(final):
         path.unlink(missing_ok=True)
-    for path in sorted(draft.iterdir(), key=lambda path: path.name == "config.json"):
+    for path in sorted(unfinished.iterdir(), key=lambda path: path.name == "config.json"):
         if path.is_dir():
             shutil.copytree(path, final / path.name, copy_function=os.replace, dirs_exist_ok=True)
             path.rmdir()
         else:
             path.replace(final / path.name)
     sync_folder(final)
-    draft.rmdir()
+    unfinished.rmdir()
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -15,7 +15,7 @@ from slime.core.errors import UsageError
 from slime.models.checkpoint_io import boxes_of, row_pieces
 from slime.models.draft_folder import DRAFT_FOLDER
 from slime.models.durable_files import durable_file, make_folder, write_durably
-from slime.models.export_folder import MARKER, discard_draft, draft_folder, publish_export
+from slime.models.export_folder import MARKER, discard_unfinished_export, publish_export, unfinished_export
 from slime.models.safetensors_writer import (
     DTYPES,
     StreamedTensor,
@@ -36,7 +36,7 @@ class HuggingFaceExport:
 
     def __init__(self, index: TorchDistIndex, shape: ModelShape, origin: Path, final: Path) -> None:
         self._index, self._shape, self._origin, self._final = index, shape, origin, final
-        self._draft, weights = draft_folder(final), model_weights(shape)
+        self._unfinished, weights = unfinished_export(final), model_weights(shape)
         self.dtype = index.tensor(weights[0].key).dtype
         if self.dtype not in DTYPES:
             raise UsageError(f"{index.folder} holds {self.dtype}. Name a checkpoint in bfloat16, float16 or float32.")
@@ -52,28 +52,28 @@ class HuggingFaceExport:
         )
 
     def begin(self) -> None:
-        discard_draft(self._final)
-        make_folder(self._draft)
+        discard_unfinished_export(self._final)
+        make_folder(self._unfinished)
 
     def write(self, threads: int, writer: int = 0, writers: int = 1) -> None:
         names = list(self._shards)[writer::writers]
         with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(lambda name: write_safetensors(self._draft / name, self._shards[name]), names))
+            list(pool.map(lambda name: write_safetensors(self._unfinished / name, self._shards[name]), names))
 
     def finish(self, force: bool = False) -> None:
         for path in self._origin.iterdir():
             if path.suffix in _COPIED and path.is_file() and not path.name.endswith(".index.json"):
-                write_durably(self._draft / path.name, path.read_bytes())
+                write_durably(self._unfinished / path.name, path.read_bytes())
         if (eagle3 := self._index.folder / DRAFT_FOLDER).is_dir():
-            make_folder(self._draft / DRAFT_FOLDER)
+            make_folder(self._unfinished / DRAFT_FOLDER)
             for path in eagle3.iterdir():
-                with path.open("rb") as source, durable_file(self._draft / DRAFT_FOLDER / path.name) as copy:
+                with path.open("rb") as source, durable_file(self._unfinished / DRAFT_FOLDER / path.name) as copy:
                     shutil.copyfileobj(source, copy)
         config = read_hf_config(self._origin) | {"vocab_size": self._shape.vocab_size}
         names = config.keys() & {"dtype", "torch_dtype"} or {"torch_dtype"}  # transformers 5 has renamed it
-        write_json(self._draft / "config.json", config | dict.fromkeys(names, self.dtype))
-        write_json(self._draft / MARKER, {"checkpoint": self._index.folder.name})
-        write_shard_index(self._draft, self._shards)
+        write_json(self._unfinished / "config.json", config | dict.fromkeys(names, self.dtype))
+        write_json(self._unfinished / MARKER, {"checkpoint": self._index.folder.name})
+        write_shard_index(self._unfinished, self._shards)
         publish_export(self._final, force)
 
     def _chunks(self, pieces: list[tuple[Weight, Part]]) -> Iterator[np.ndarray]:

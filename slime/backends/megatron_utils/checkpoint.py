@@ -21,7 +21,7 @@ from slime.models.checkpoint_folder import Manifest, iteration_folder
 from slime.models.checkpoint_io import boxes_of, finish_checkpoint, write_files
 from slime.models.draft_folder import DRAFT_FOLDER
 from slime.models.durable_files import write_durably
-from slime.models.export_folder import discard_draft, export_path
+from slime.models.export_folder import discard_unfinished_export, export_path
 from slime.models.hf_export import HuggingFaceExport
 from slime.models.random_states import generator_states, restore_generators, seed_generators
 from slime.models.sources import ModelSources
@@ -104,7 +104,7 @@ class Checkpoints:
             if checkpoint_folder.latest_iteration(self._root) not in (None, last):
                 checkpoint_folder.set_latest_iteration(self._root, last)
             if template := self._config.checkpoint.save_hf:
-                discard_draft(export_path(template, last))
+                discard_unfinished_export(export_path(template, last))
 
     def _write(self, iteration: int, files: list[list[Box]], manifest: Manifest, generators: bytes) -> None:
         root, unfinished = self._root, checkpoint_folder.unfinished_folder(self._root, iteration)
@@ -131,7 +131,7 @@ class Checkpoints:
             return HuggingFaceExport(TorchDistIndex(folder), self._sources.shape, self._sources.hf_folder, final)
 
         state = f"{folder} is whole, and `slime convert-torch-dist-to-hf` can export it."
-        with self._failing_as(f"Cannot export to {final}", state, lambda: discard_draft(final)):
+        with self._failing_as(f"Cannot export to {final}", state, lambda: discard_unfinished_export(final)):
             self._on_first(lambda: export().begin())
             self._together(lambda: export().write(threads, self._rank, self._group.size()))
             self._on_first(lambda: export().finish())
