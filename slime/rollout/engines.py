@@ -40,11 +40,12 @@ class Engine:
             if is_aborted := reason["type"] == "abort":  # maybe before it began; a later reply has all the experts
                 meta_info = {"output_token_logprobs": []} | meta_info | {"routed_experts": None}
             rows = meta_info["output_token_logprobs"]
-            if not all(row[0] is not None and math.isfinite(row[0]) for row in rows):
+            log_probs = [row[0] for row in rows]
+            if None in log_probs or not all(map(math.isfinite, log_probs)):
                 raise RunError(f"{self.name} gave log-probs that are not finite. If training diverged, lower --lr.")
             sample.append_response_tokens(
                 tokens=[row[1] for row in rows],
-                log_probs=[row[0] for row in rows],
+                log_probs=log_probs,
                 meta_info=meta_info,
                 text=reply["text"],
                 update_terminal_info=bool(rows) or not is_aborted,
