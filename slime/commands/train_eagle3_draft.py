@@ -34,7 +34,7 @@ def main(argv: list[str]) -> int:
     shape, start = shape_from_hf(model), args.draft and named_draft_folder(args.draft, "--draft")
     if start:
         check_draft(start, shape)
-        check_plain(start, "training", "Name a plain Eagle3 draft.")
+        check_plain(start, shape, "training", "Name a plain Eagle3 draft.")
     config = None if start else new_draft_config(shape, args.draft_vocab_size)
     length = min(args.max_length, shape.max_position_embeddings)
     passages = _passages(args, model, shape, length)

@@ -16,6 +16,7 @@ class DraftShape:
     parameter_count: int  # its own: without the embedding, or a head, that it borrows from the target
     kv_width: int  # of its keys, over all its layers
     draft_vocab_size: int
+    borrowed_tables: int  # the embedding and, if it uses the target's, the head
 
 
 def draft_shape_from_hf(folder: Path) -> DraftShape:
@@ -31,6 +32,7 @@ def draft_shape(config: dict[str, Any]) -> DraftShape:
         parameter_count=sum(map(math.prod, shapes.values())),
         kv_width=sum(shape[0] for name, shape in shapes.items() if name.endswith("k_proj.weight")),
         draft_vocab_size=config.get("draft_vocab_size") or config["vocab_size"],
+        borrowed_tables=1 + ("lm_head.weight" not in shapes and not config.get("tie_word_embeddings")),
     )
 
 

@@ -2,7 +2,7 @@
 
 from slime.config.draft_shape import DraftShape
 from slime.config.layout import ModelSlice, splits_sequences
-from slime.memory.sizes import DRAFT_LESSONS, Placement, recomputation
+from slime.memory.sizes import DRAFT_LESSONS, Placement, lesson_tokens, recomputation
 from slime.memory.workload import Workload
 
 _PREFILL_TOKENS = 8192  # SGLang's chunk on cards of this class
@@ -45,14 +45,18 @@ def trainer_activation_bytes(workload: Workload, placement: Placement, held: Mod
 
 def lesson_bytes(workload: Workload) -> int:
     """Three tapped layers, the last one and the embedding, of the micro-batches that a draft learns from."""
-    config = workload.config
+    return _kept_tokens(workload) * 5 * workload.shape.hidden_size * workload.item_bytes
+
+
+def _kept_tokens(workload: Workload) -> int:
+    config, row = workload.config, workload.micro_batch_tokens
     shard = config.rollout.samples_per_round * workload.sample_tokens // config.data_parallel_size
-    tokens = min(DRAFT_LESSONS * workload.micro_batch_tokens, max(shard, workload.micro_batch_tokens))
-    return tokens * 5 * workload.shape.hidden_size * workload.item_bytes
+    return min(lesson_tokens(config, row), max(shard, row))
 
 
 def draft_step_bytes(workload: Workload, draft: DraftShape) -> float:
-    config, shape, tokens = workload.config, workload.shape, workload.micro_batch_tokens
+    config, shape = workload.config, workload.shape
+    tokens = max(workload.micro_batch_tokens, _kept_tokens(workload) / min(DRAFT_LESSONS, config.draft.draft_steps))
     tensors, depth = config.parallel.tensor_model_parallel_size, config.engine.sglang_speculative_num_steps
     anchors = min(config.draft.draft_batch_tokens, tokens) / tensors
     keys = tokens + depth * anchors

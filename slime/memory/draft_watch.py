@@ -32,6 +32,11 @@ class DraftWatch:
             self._known[engine] = audit
         return verdicts
 
+    def forget(self, engine: str) -> None:
+        """Its replacement starts from the first draft. A frozen one must be the same as ever."""
+        if self._learns:
+            self._known.pop(engine, None)
+
     def check_acceptance(self, accept_length: float) -> list[Verdict]:
         """Speculation is lossless, so a bad draft costs only time, and the run goes on."""
         gain, usual = accept_length - 1, median(self._gains) if self._gains else None

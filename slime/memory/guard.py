@@ -37,6 +37,7 @@ class Guard:
         """A replacement has not grown by what it differs from the engine before it, and has yet to warm up."""
         for engine in engines:
             self._resumed.pop(engine, None)
+            self._drafts.forget(engine)
             for place in CARD, HOST:
                 self._growth.pop((engine, place), None)
         self._freed.clear()

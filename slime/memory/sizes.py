@@ -10,7 +10,7 @@ WEIGHT_ALIGNMENT = 64  # elements; Megatron aligns each parameter so
 _BUCKET_ALIGNMENT = 128  # and each trainer's share of the dense weights, a tied table and the experts
 OPTIMIZER_PIECE = 1 << 24  # elements that are stepped at once
 OPTIMIZER_SLOTS = 3
-DRAFT_LESSONS = 4  # micro-batches of a round whose features are kept for the draft
+DRAFT_LESSONS = 4  # the parts of a round that a draft's steps take in turn
 DRAFT_STAGING_BYTES = 64 * MIB
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "int16": 2}
 # For each token of a round: Python lists, arrays and transport buffers; the batch and its packed rows.
@@ -62,6 +62,11 @@ def trainer_size(config: Config, shape: ModelShape, held: ModelSlice) -> Trainer
 def draft_share(parameter_count: int, trainers: int) -> int:
     """The elements of a draft that each trainer steps."""
     return -(-parameter_count // trainers)
+
+
+def lesson_tokens(config: Config, longest_row: int = 0) -> int:
+    """The most tokens of a round, prompts included, whose features a trainer keeps for the draft."""
+    return max(DRAFT_LESSONS * longest_row, 2 * config.draft.round_tokens)
 
 
 def recomputation(config: Config, placement: Placement) -> tuple[str, int] | None:

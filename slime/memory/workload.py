@@ -74,9 +74,9 @@ class Workload:
 
     @property
     def draft_bytes(self) -> int:
-        """SGLang gives a draft an embedding before it shares the target's, and that room is never returned."""
-        embedding = self.shape.vocab_size * self.shape.hidden_size * self.on_gpu
-        whole = (self.draft.parameter_count + embedding) * self.item_bytes if self.draft else 0
+        """SGLang gives a draft tables of its own before it shares the target's, and that room is never returned."""
+        table, draft = self.shape.vocab_size * self.shape.hidden_size * self.on_gpu, self.draft
+        whole = (draft.parameter_count + draft.borrowed_tables * table) * self.item_bytes if draft else 0
         return whole // self.config.cluster.rollout_num_gpus_per_engine
 
     @property

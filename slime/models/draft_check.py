@@ -43,10 +43,12 @@ def check_draft(folder: Path, target: ModelShape) -> DraftShape:
     return shape
 
 
-def check_plain(folder: Path, user: str, mend: str) -> None:
+def check_plain(folder: Path, target: ModelShape, user: str, mend: str) -> None:
     """Our own module is the published one. SGLang has later variants too."""
     config = read_hf_config(folder)
     variants = [key for key in _VARIANTS if config.get(key) or (config.get("eagle_config") or {}).get(key)]
+    if config.get("tie_word_embeddings") and target.untie_embeddings_and_output_weights:
+        variants.append("the embedding as its head")
     if variants or config["num_hidden_layers"] != 1:
         raise UsageError(
             f"The draft in {folder} has {', '.join(variants) or 'several layers'}, which {user} does not support. "

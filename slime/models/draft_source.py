@@ -27,7 +27,7 @@ def find_draft(config: Config, target: ModelShape, resumed: Path | None) -> tupl
         return None, draft_shape(new_draft_config(target, options.draft_vocab_size)) if options.train_draft else None
     shape = check_draft(folder, target)
     if options.train_draft:
-        check_plain(folder, "--train-draft", "Leave that flag out, or use a plain Eagle3 draft.")
+        check_plain(folder, target, "--train-draft", "Leave that flag out, or use a plain Eagle3 draft.")
     if options.draft_vocab_size not in (None, shape.draft_vocab_size):
         raise UsageError(
             f"The draft in {folder} knows {shape.draft_vocab_size} tokens, and --draft-vocab-size cannot change that. "

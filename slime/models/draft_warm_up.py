@@ -12,6 +12,8 @@ from slime.core.errors import RunError
 from slime.models.eagle3 import Eagle3Draft
 from slime.models.eagle3_training import ADAM_BETAS, LARGEST_GRADIENT_NORM, Lesson, add_gradients, learning_rates
 
+_TOKENS_PER_LABEL = 4
+
 
 class Passage(NamedTuple):
     tokens: list[int]
@@ -37,10 +39,7 @@ class WarmUp:
         adam = torch.optim.AdamW([{"params": others}, {"params": [draft.fc.weight]}], 0, ADAM_BETAS, weight_decay=0)
         head = draft.rows_of(self._target.lm_head.weight)
         for step in range(count):
-            batch = [next(waiting)]
-            while sum(sum(passage.is_label) for passage in batch) < batch_tokens and len(batch) < len(passages):
-                batch.append(next(waiting))
-            lesson = self._lesson(batch)
+            lesson = self._lesson(_batch(waiting, batch_tokens, len(passages)))
             anchors = lesson.anchors[
                 self._random.sample(range(len(lesson.anchors)), len(lesson.anchors))[:batch_tokens]
             ]
@@ -74,3 +73,12 @@ class WarmUp:
         features = torch.cat([output.hidden_states[layer][0] for layer in self._draft.taps], 1)
         starts = torch.arange(len(tokens), device=self._device) - positions
         return Lesson(tokens, positions, starts, starts, is_label, features, output.last_hidden_state[0])
+
+
+def _batch(waiting: Iterator[Passage], labels: int, most: int) -> list[Passage]:
+    """Long prompts with short responses would make a row of any length, so that has a bound too."""
+    batch, room = list[Passage](), _TOKENS_PER_LABEL * labels
+    while labels > 0 and room > 0 and len(batch) < most:
+        batch.append(passage := next(waiting))
+        labels, room = labels - sum(passage.is_label), room - len(passage.tokens)
+    return batch

@@ -4,6 +4,7 @@ It is one Llama layer. It reads a token's embedding beside a state, and its outp
 and the next state. For a token that the target has produced, the state is made from the target's own features.
 """
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -17,6 +18,7 @@ from slime.models.draft_folder import write_draft
 from slime.models.inference_layers import Attend, Attention, Matrix, Mlp, Norm, rotary_cache
 from slime.models.safetensors_writer import StreamedTensor
 
+_SAVED_AT_ONCE = 1 << 22  # elements; the guard would take a whole matrix on the host for a leak
 _NEARLY_ZERO = 0.01  # of a usual first weight, where the size of the input is not known
 
 
@@ -48,8 +50,11 @@ class Eagle3Draft(nn.Module):
     def __init__(self, folder: Path, target: ModelShape, dtype: torch.dtype, length: int) -> None:
         super().__init__()
         size, self._config = check_draft(folder, target).draft_vocab_size, read_hf_config(folder)
-        check_plain(folder, "the embedded engine", "Use --rollout-engine sglang on a GPU, or a plain Eagle3 draft.")
-        self.shape, self.taps = shape_from_hf(folder), tapped_layers(self._config, target.num_layers)
+        check_plain(
+            folder, target, "the embedded engine", "Use --rollout-engine sglang on a GPU, or a plain Eagle3 draft."
+        )
+        self.shape = replace(shape_from_hf(folder), qk_layernorm=False, add_qkv_bias=False)  # whatever its model_type
+        self.taps = tapped_layers(self._config, target.num_layers)
         own, hidden = draft_weight_shapes(self._config), target.hidden_size
         self.load_lm_head_from_target = "lm_head.weight" not in own  # SGLang's name, which the door reads
         self.fc = Matrix(hidden, len(self.taps) * hidden)
@@ -116,7 +121,10 @@ class Eagle3Draft(nn.Module):
 
 def _streamed(tensor: Tensor) -> StreamedTensor:
     dtype = str(tensor.dtype).removeprefix("torch.")
-    return StreamedTensor(dtype, tuple(tensor.shape), lambda: [tensor.cpu().view(torch.uint8).numpy()])
+    pieces = tensor.flatten().split(_SAVED_AT_ONCE)
+    return StreamedTensor(
+        dtype, tuple(tensor.shape), lambda: (piece.cpu().view(torch.uint8).numpy() for piece in pieces)
+    )
 
 
 def _read_tensors(folder: Path) -> dict[str, Tensor]:

@@ -6,17 +6,21 @@ its own states. It sees the true entries up to the anchor, and its own after it.
 """
 
 import functools
-from collections.abc import Iterator
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, replace
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from slime.models.eagle3 import Eagle3Draft
 
 _DEPTH_DISCOUNT = 0.8  # a later guess counts only if the earlier ones were right
 _WARM_UP_STEPS = 8
+# Not cuDNN, which makes and keeps a plan for each new shape.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 ADAM_BETAS, LARGEST_GRADIENT_NORM = (0.9, 0.95), 1.0
 
 
@@ -31,6 +35,15 @@ class Lesson:
     is_label: Tensor  # whether the target's distribution there is to be learnt
     features: Tensor  # the inputs of the tapped layers, side by side
     hidden: Tensor  # what the target's head reads
+
+    @staticmethod
+    def joined(lessons: Sequence["Lesson"]) -> "Lesson":
+        firsts = itertools.accumulate((len(lesson.tokens) for lesson in lessons), initial=0)
+        moved = [
+            replace(lesson, run_starts=lesson.run_starts + first, prompt_starts=lesson.prompt_starts + first)
+            for lesson, first in zip(lessons, firsts, strict=False)
+        ]
+        return Lesson(*(torch.cat([getattr(lesson, field.name) for lesson in moved]) for field in fields(Lesson)))
 
     @functools.cached_property
     def anchors(self) -> Tensor:
@@ -76,7 +89,9 @@ def unrolled(
         # On a card, the only kernel that takes a mask and saves memory cannot share heads.
         shared = (tensor.repeat_interleave(queries.shape[1] // tensor.shape[1], 1) for tensor in (keys, values))
         by_head = (tensor.transpose(0, 1)[None] for tensor in (queries, *shared))
-        return scaled_dot_product_attention(next(by_head), next(by_head), next(by_head), visible)[0].transpose(0, 1)
+        with sdpa_kernel(_KERNELS):
+            read = scaled_dot_product_attention(next(by_head), next(by_head), next(by_head), visible)
+        return read[0].transpose(0, 1)
 
     states = states[anchors]
     for ahead in range(depth):

@@ -26,6 +26,15 @@ def test_a_new_draft_learns_and_the_tool_warms_one_up_on_the_dumps(train, job, t
 
 
 @pytest.mark.slow
+def test_a_replaced_engine_gets_the_draft_as_it_has_become(train, job, tmp_path):
+    fault = "--custom-megatron-before-train-step-hook-path tests.e2e.faults.kill_the_sleeping_engine_in_round_2"
+    run = train(tmp_path, f"{job} {COLD} --num-rollout 4 --use-fault-tolerance {fault}")
+    assert run.series("faults/engine_restarts") == [0, 0, 1, 1]
+    assert run.series("rollout/spec_accept_length")[3] > 1.3
+    assert not run.verdicts()
+
+
+@pytest.mark.slow
 def test_a_warmed_draft_reaches_separate_engines_and_resumes(train, job, tiny_model, tmp_path):
     flags = f"--hf-checkpoint {tiny_model} --save {tmp_path}/draft --text {ROOT}/README.md --steps 5 --max-length 200"
     assert run_script("tools/train_eagle3_draft.py", flags).returncode == 0

@@ -165,3 +165,13 @@ def test_a_layout_that_the_model_does_not_allow(layout, cause, plan):
 def test_a_conversation_of_sft_is_planned_at_its_own_length(plan):
     sft = "--debug-train-only --rollout-function-path slime.rollout.sft_rollout.generate_rollout"
     assert plan(f"{SHORT} {sft} --max-gpu-memory-gib 79")["sample_tokens"] == 256
+
+
+def test_a_draft_that_learns_is_counted(plan):
+    phases = plan(f"{LONG} --train-draft")["phases"]
+    owners = {phase["name"]: phase["owners"]["card"] | phase["owners"]["host"] for phase in phases}
+    weights, table = 4096 * (3 * 4096 + 2 * 6144 + 4096 + 3 * 12288), 151936 * 4096
+    assert owners["train"]["trainer: draft"] == pytest.approx(2 * weights / GIB, abs=0.01)
+    assert owners["train"]["trainer: draft's optimizer"] == pytest.approx(10 * weights / GIB, abs=0.01)
+    assert owners["train"]["trainer: draft's lessons"] == pytest.approx(4 * 9596 * 5 * 4096 * 2 / GIB, abs=0.01)
+    assert owners["generate"]["engine: draft"] == pytest.approx(2 * (weights + 2 * table) / GIB, abs=0.01)

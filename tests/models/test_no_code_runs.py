@@ -24,7 +24,6 @@ from slime.core.errors import UsageError
 from slime.data.cursor import PromptCursor
 from slime.models.draft_check import check_draft
 from slime.models.eagle3 import Eagle3Draft
-from slime.models.inference_layers import Matrix
 from slime.models.torch_dist import Box, write_boxes, write_index
 from slime.models.torch_dist_index import TorchDistIndex
 from slime.models.torch_dist_reader import read_boxes
@@ -88,7 +87,7 @@ def test_a_draft(trap, tiny_model, tiny_draft, tmp_path):
     with pytest.raises(UsageError, match=r"Cannot read .*pytorch_model\.bin"):
         check_draft(tmp_path, shape)
     with pytest.raises((UsageError, pickle.UnpicklingError)):
-        Eagle3Draft(tmp_path, shape, Matrix(500, 64), Matrix(500, 64), 16)
+        Eagle3Draft(tmp_path, shape, torch.float32, 16)
 
 
 @pytest.mark.slow

@@ -132,9 +132,17 @@ def test_samples_without_an_advantage_stay_for_the_draft(tiny_model):
     assert not any(gradient.any() for gradient in gradients_of(trainer).values())
     shape = shape_from_hf(tiny_model)
     data = open_shard(shard_of(samples, config), config, shape)
-    for least in 20, 50:
-        [step] = plan_steps(data, config, shape, least_tokens=least)
-        assert least <= sum(row.response_tokens for row in step.rows) < least + 13
+    [step] = plan_steps(data, config.updated(draft_steps=1, draft_batch_tokens=20), shape, for_draft=True)
+    assert 20 <= sum(row.response_tokens for row in step.rows) < 20 + 13
+
+
+def test_small_micro_batches_teach_as_much_as_one_large_one(tiny_model):
+    results = []
+    for tokens in 1, 1000:
+        trainer, config = make_trainer(tiny_model, f"--train-draft --draft-steps 1 --max-tokens-per-gpu {tokens}")
+        trainer.train(0, shard_of(make_samples(0), config))
+        results.append(state_of(trainer)["exp_avg"])
+    assert (results[0] - results[1]).norm() < 1e-3 * results[1].norm()
 
 
 @pytest.mark.parametrize("flags", ["", "--bf16 --optimizer-cpu-offload --draft-vocab-size 300"])

@@ -1,6 +1,7 @@
 """The Eagle3 draft in a trainer. It takes its steps after the policy's, when the gradients have left the card."""
 
 import contextlib
+import random
 from collections.abc import Sequence
 
 import torch
@@ -11,10 +12,11 @@ from slime.backends.megatron_utils.adam_state import AdamState
 from slime.backends.megatron_utils.draft_lessons import kept_lessons
 from slime.backends.megatron_utils.draft_optimizer import DraftOptimizer
 from slime.backends.megatron_utils.model import PolicyModel
+from slime.backends.megatron_utils.packing import PackedRow
 from slime.backends.megatron_utils.process_group import sum_over_trainers
 from slime.backends.megatron_utils.steps import Step
 from slime.config import Config
-from slime.memory.sizes import DRAFT_LESSONS, Placement, draft_share, optimizer_dtypes
+from slime.memory.sizes import DRAFT_LESSONS, Placement, draft_share, lesson_tokens, optimizer_dtypes
 from slime.models.eagle3 import Eagle3Draft
 from slime.models.eagle3_training import Lesson, add_gradients, default_learning_rate, learning_rates
 from slime.models.sources import ModelSources
@@ -40,15 +42,25 @@ class DraftLearner:
     def initialize(self, policy: PolicyModel) -> None:
         self.model.initialize(policy.decoder.final_layernorm.weight, policy.whole_head(), self._config.training.seed)
 
-    def watching(self, policy: PolicyModel, steps: Sequence[Step]) -> contextlib.AbstractContextManager[list[Lesson]]:
-        """Around the policy's training. Picks micro-batches from all through the round."""
-        rows = [row for step in steps for row in step.rows if row.samples]
-        count = min(len(rows), DRAFT_LESSONS, self._config.draft.draft_steps)
-        return kept_lessons(policy, self.model.taps, [rows[index * len(rows) // count] for index in range(count)])
+    def watching(
+        self, rollout_id: int, policy: PolicyModel, steps: Sequence[Step]
+    ) -> contextlib.AbstractContextManager[list[Lesson]]:
+        """Around the policy's training. Draws a few micro-batches, or as many small ones as the draft can use."""
+        rows, kept = [row for step in steps for row in step.rows if row.samples], list[PackedRow]()
+        random.Random(self._config.training.seed + rollout_id).shuffle(rows)
+        room = lesson_tokens(self._config, max((len(row.tokens) for row in rows), default=0))
+        lacking = self._config.draft.round_tokens
+        for row in rows:
+            if len(row.tokens) <= room and (lacking > 0 or len(kept) < DRAFT_LESSONS):
+                kept.append(row)
+                room, lacking = room - len(row.tokens), lacking - len(row.trained)
+        return kept_lessons(policy, self.model.taps, kept)
 
     def train(self, rollout_id: int, policy: PolicyModel, lessons: list[Lesson]) -> dict[str, float]:
         """With the policy's embedding and head as they are now, since those are what an engine will lend the draft."""
-        config, lessons = self._config, [lesson for lesson in lessons if len(lesson.anchors)]
+        config, parts = self._config, min(len(lessons), DRAFT_LESSONS, self._config.draft.draft_steps)
+        joined = (Lesson.joined(lessons[index::parts]) for index in range(parts))
+        lessons[:] = [lesson for lesson in joined if len(lesson.anchors)]  # which frees the micro-batches
         sizes = [float(lesson.feature_size) for lesson in lessons]
         total_size, count = sum_over_trainers(torch.tensor([sum(sizes), len(sizes)]))
         if not count:

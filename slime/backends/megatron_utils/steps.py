@@ -14,6 +14,7 @@ from slime.backends.megatron_utils.process_group import most_of_trainers, sum_ov
 from slime.config import Config, ModelShape
 from slime.config.layout import Cut, splits_sequences
 from slime.core.batch import Batch
+from slime.memory.sizes import lesson_tokens
 
 
 @dataclass(frozen=True)
@@ -25,11 +26,11 @@ class Step:
 
 
 def plan_steps(
-    data: Batch, config: Config, shape: ModelShape, whole_samples: bool = False, least_tokens: int = 0
+    data: Batch, config: Config, shape: ModelShape, whole_samples: bool = False, for_draft: bool = False
 ) -> list[Step]:
     """All trainers call this. With `whole_samples`, each token of each sample counts as one of a response.
 
-    Samples without a gradient stay as far as the round would otherwise have fewer than `least_tokens` of responses.
+    With `for_draft`, samples without a gradient stay as far as the draft can use them.
     """
     parallel, per_token = config.parallel, config.algorithm.calculate_per_token_loss
     packed = functools.partial(
@@ -49,11 +50,8 @@ def plan_steps(
         samples = [sample for micro_batch in planned for sample in micro_batch if has_work[sample]]
         # One sample stays in any case, so that each step measures the gap between trainer and engine.
         needed = {sample for sample in samples if has_gradient[sample]} or set(samples[:1])
-        lacking = least_tokens / len(divisors) - sum(responses.lengths[sample] for sample in needed)
-        for sample in samples:
-            if lacking > 0 and sample not in needed:
-                needed.add(sample)
-                lacking -= responses.lengths[sample]
+        if for_draft:
+            needed = _topped_up(needed, samples, data, config, len(divisors))
         kept = ([sample for sample in micro_batch if sample in needed] for micro_batch in planned)
         rows = [packed(sequences, micro_batch) for micro_batch in kept if micro_batch]
         # Trainers that exchange tokens for their experts must run as many passes, and each step ends in a collective.
@@ -70,6 +68,15 @@ def count_step_tokens(data: Batch, config: Config) -> list[int]:
     steps = (list(itertools.chain(*itertools.islice(schedule, count))) for count in data["num_microbatches"])
     totals = sum_over_trainers(torch.stack([counts[samples].sum() for samples in steps]))
     return [round(total / config.parallel.trainers_per_shard) for total in totals]
+
+
+def _topped_up(needed: set[int], samples: list[int], data: Batch, config: Config, steps: int) -> set[int]:
+    kept, lacking, room = set(), config.draft.round_tokens / steps, lesson_tokens(config) / steps
+    for sample in sorted(samples, key=lambda sample: sample not in needed):
+        if sample in needed or (lacking > 0 and room > 0):
+            kept.add(sample)
+            lacking, room = lacking - len(data["loss_masks"][sample]), room - len(data["tokens"][sample])
+    return kept
 
 
 def _sequences(data: Batch, config: Config, whole_samples: bool) -> Sequences:

@@ -102,14 +102,14 @@ class Trainer:
         """The trainer must be awake. Returns the metrics of each step, and last those of the round."""
         config, algorithm = self._config, self._config.algorithm
         log, data = RoundLog(config, self._sources, rollout_id), open_shard(batch, config, self._shape)
-        draft_tokens = config.draft.learns_in(rollout_id) * config.draft.draft_steps * config.draft.draft_batch_tokens
-        steps = plan_steps(data, config, self._shape, least_tokens=draft_tokens)
+        for_draft = config.draft.learns_in(rollout_id)
+        steps = plan_steps(data, config, self._shape, for_draft=for_draft)
         if algorithm.compute_advantages_and_returns:
             self._add_advantages(data, steps, log)
         if path := self._plugins.rollout_data_postprocess_path:
             load_function(path)(self._args, rollout_id, data)
             data["step_token_counts"] = count_step_tokens(data, config)
-            steps = plan_steps(data, config, self._shape, least_tokens=draft_tokens)
+            steps = plan_steps(data, config, self._shape, for_draft=for_draft)
         log.add_shard(data, steps)
         if self.critic:
             with log.timed("critic_train"):
@@ -186,7 +186,7 @@ class Trainer:
             if steps[1:] and "log_probs" not in data and not algorithm.use_rollout_logprobs:
                 later = data | {"log_probs": self._log_probs("", steps[1:], data, log)}
         draft = self.draft if self._config.draft.learns_in(rollout_id) else None
-        watching = draft.watching(self.actor.model, steps) if draft else contextlib.nullcontext([])
+        watching = draft.watching(rollout_id, self.actor.model, steps) if draft else contextlib.nullcontext([])
         with log.timed("actor_train", steps, passes=3), watching as lessons:
             inputs = [(step, later if index else data) for index, step in enumerate(steps)]
             results = self.actor.train(rollout_id, inputs, objective, self._args, algorithm.loss_type == "custom_loss")

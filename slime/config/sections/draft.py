@@ -17,5 +17,10 @@ class DraftConfig(Section):
         None, "A new draft gets a head for this many tokens. Default: it uses the policy's head.", ge=2
     )
 
+    @property
+    def round_tokens(self) -> int:
+        """Of responses, the most that it learns from in a round, on each data rank."""
+        return self.draft_steps * self.draft_batch_tokens
+
     def learns_in(self, rollout_id: int) -> bool:
         return self.train_draft and rollout_id % self.draft_train_interval == 0

@@ -110,7 +110,7 @@ class TrainingConfig(Section):
     log_probs_chunk_size: int = option(-1, "Tokens whose logits exist at once; -1 means 1,024.", ge=-1)
     fp32: bool = option(DERIVED, "Train and generate in float32. Default: only without a GPU.")
     bf16: bool = option(DERIVED, "Train and generate in bfloat16, with float32 gradients and master weights.")
-    fused_kernels: bool = option(False, "Compile SwiGLU, the rotation and the softmax. Needs a C compiler.")
+    fused_kernels: bool = option(False, "Compile SwiGLU, the rotation and the softmax. Needs a C++ compiler.")
     seed: int = option(1234, "Seed of trainers and engines.", ge=0)
 
     @property
