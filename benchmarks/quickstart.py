@@ -1,6 +1,6 @@
 """Rounds of the quickstart's task on the CPU, beside TRL's GRPOTrainer.
 
-usage: python -m benchmarks.quickstart TRL_PYTHON [--rounds N] [--seeds S...] [--precisions bf16 fp32]
+usage: python -m benchmarks.quickstart TRL_PYTHON [--rounds N] [--seeds S...] [--runs slime:fp32 trl:bf16 ...]
 
 TRL_PYTHON is the interpreter of an environment with `pip install trl`.
 """
@@ -14,6 +14,7 @@ from statistics import mean
 
 from benchmarks.runs import ROOT, series
 
+RUNS = ["slime:fp32", "slime:bf16", "trl:bf16", "trl:fp32"]
 Series = tuple[list[float], list[float]]  # each round's seconds and reward
 
 
@@ -42,16 +43,15 @@ def main() -> None:
     parser.add_argument("trl_python")
     parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1])
-    parser.add_argument("--precisions", nargs="+", choices=["bf16", "fp32"], default=["bf16", "fp32"])
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=RUNS)
     options = parser.parse_args()
     print("| Trainer | Precision | Seed | Round, s | Rounds 1 to 5, s | Reward: first 5 | Last 5 | All |")
     print("|---" * 8 + "|")
-    for precision in options.precisions:
-        for seed in options.seeds:
+    for seed in options.seeds:
+        for trainer, precision in (run.split(":") for run in options.runs):
             with tempfile.TemporaryDirectory() as name:
                 run = precision, options.rounds, seed, Path(name)
-                show("slime", precision, seed, *ours(*run))
-                show("TRL", precision, seed, *trl(options.trl_python, *run))
+                show(trainer, precision, seed, *(ours(*run) if trainer == "slime" else trl(options.trl_python, *run)))
 
 
 if __name__ == "__main__":

@@ -21,9 +21,13 @@ from slime.config.section import flag_name
 from slime.core.errors import RunError
 
 _LOG_TAIL_LINES = 25
-_EMBEDDED_ENVIRONMENT = {
+# For the embedded engine, and for trainers.
+COMPUTE_ENVIRONMENT = {
     "MALLOC_ARENA_MAX": "1",  # glibc trims only its main heap fully, and memory has to be flat from round to round
     "GOMP_SPINCOUNT": "10000",  # on shared cores, a thread that spins for long holds up the one that it waits for
+    # On a CPU, each new length of a bfloat16 product would stay in these caches.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "32",
+    "LRU_CACHE_CAPACITY": "32",
 }
 
 
@@ -48,7 +52,7 @@ class EngineProcess:
             # Its ranks share a node, and torch's TCP store would listen on every interface.
             defaults["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{self._folder}/store"
         else:
-            module, options, defaults = "embedded", spec.common_options(), _EMBEDDED_ENVIRONMENT
+            module, options, defaults = "embedded", spec.common_options(), COMPUTE_ENVIRONMENT
         options |= {"host": [host], "port": [str(port)]}
         words = [word for option, values in options.items() for word in (flag_name(option), *values)]
         read_end, self._lifeline = os.pipe()

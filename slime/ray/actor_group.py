@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from slime.backends.engine_process import COMPUTE_ENVIRONMENT
 from slime.config import Config
 from slime.memory.plan import Plan
 from slime.models.sources import ModelSources
@@ -12,13 +13,6 @@ from slime.ray.node_actor import NodeActor, NodeInfo
 from slime.ray.placement_group import Nodes, sees_only
 from slime.ray.train_actor import TrainRayActor
 from slime.transport import actor_options
-
-_TRAINER_ENVIRONMENT = {
-    "GOMP_SPINCOUNT": "10000",  # on shared cores, a thread that spins for long holds up the one that it waits for
-    # On a CPU, each new length of a bfloat16 product would stay in these caches.
-    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "32",
-    "LRU_CACHE_CAPACITY": "32",
-}
 
 
 class ActorGroup:
@@ -75,7 +69,7 @@ class TrainerGroup(ActorGroup):
         actors, options = {}, actor_options(cluster.rollout_data_transport)
         for rank in range(0 if config.rollout.debug_rollout_only else cluster.trainer_count):
             (node, slot), name = divmod(rank, self._per_node), f"trainer-{rank}"
-            gpu, env = hosts.gpu(node, slot), _TRAINER_ENVIRONMENT | hosts.environment(node, name, self._per_node)
+            gpu, env = hosts.gpu(node, slot), COMPUTE_ENVIRONMENT | hosts.environment(node, name, self._per_node)
             self.places[name] = node, gpu
             if gpu is None:  # large tensors in huge pages: faults on fresh ones take a sixth of a step
                 env["THP_MEM_ALLOC_ENABLE"] = "1"
