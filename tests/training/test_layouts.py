@@ -74,6 +74,7 @@ def second_round(model, flags):
     return untimed(trainer.train(1, shard_of(make_samples(1), config))), weights_of(trainer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["TP2xPP2", "TP2xEP2xETP2"])
 def test_a_layout_resumes_from_one_process(layout, presets, dump, tmp_path):
     preset, count, flags = LAYOUTS[layout]
@@ -82,6 +83,7 @@ def test_a_layout_resumes_from_one_process(layout, presets, dump, tmp_path):
     torch.testing.assert_close(found, second_round(presets[preset], f"--load {tmp_path}"), atol=1e-5, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_padding_that_fills_a_trainers_whole_share_reaches_no_softmax(dump, tmp_path):
     sizes = {"vocab_size": 520, "num_key_value_heads": 4, "num_hidden_layers": 1}  # padded to 1,024
     make_random_checkpoint("tiny", tmp_path / "model", model_type="qwen2", tie_word_embeddings=False, **sizes)
@@ -98,6 +100,7 @@ def train_on(model, flags, samples):
     return weights_of(trainer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["DP2", "EP2", "DP2xCP2", "DP2xPP2"])
 def test_a_trainer_with_nothing_to_compute_keeps_pace(layout, presets):
     preset, count, flags = LAYOUTS[layout]
@@ -110,6 +113,7 @@ def test_a_trainer_with_nothing_to_compute_keeps_pace(layout, presets):
     torch.testing.assert_close(found, plain.weights(), atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_replayed_routing_is_followed_in_a_layout(presets):
     model, samples = presets["tiny-moe"], make_samples(0)
     generator = torch.Generator().manual_seed(0)
