@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import TypeAdapter
 
-from slime.config.sections import _without_secrets
+from slime.config.sections import without_secrets
 from slime.core.errors import RunError, UsageError
 from slime.observability.plain_text import without_middle
 from slime.observability.run_files import read_json
@@ -30,7 +30,7 @@ class Status:
         if isinstance(error, KeyboardInterrupt):
             return replace(self, state="interrupted")
         message = str(error) if isinstance(error, RunError | UsageError) else f"{type(error).__name__}: {error}"
-        return replace(self, state="failed", error=without_middle(_without_secrets(message), _ERROR_CHARACTERS))
+        return replace(self, state="failed", error=without_middle(without_secrets(message), _ERROR_CHARACTERS))
 
     def renewed(self) -> "Status":
         return replace(self, updated=time.time())

@@ -72,7 +72,7 @@ class Config(Section):
 
     def shown(self) -> dict[str, Any]:
         """The same values for a file or a screen, without keys and tokens."""
-        return _without_secrets(vars(self.flat()))
+        return without_secrets(vars(self.flat()))
 
     def for_critic(self) -> "Config":
         flags = self.checkpoint
@@ -105,13 +105,13 @@ def parse_word(word: str) -> int | float | str:
     return word
 
 
-def _without_secrets(value: Any) -> Any:
+def without_secrets(value: Any) -> Any:
     if isinstance(value, dict):
         return {
-            str(key): "***" if item and _is_secret(str(key)) else _without_secrets(item) for key, item in value.items()
+            str(key): "***" if item and _is_secret(str(key)) else without_secrets(item) for key, item in value.items()
         }
     if isinstance(value, list | tuple):
-        return list(map(_without_secrets, value))
+        return list(map(without_secrets, value))
     return value if isinstance(value, int | float | None) else _SECRET_IN_URL.sub("***", str(value))
 
 
