@@ -66,6 +66,7 @@ def stock_model(folder, per_layer=False, padded_vocabulary=512):
         num_moe_experts=shape.num_experts or None,
         moe_ffn_hidden_size=shape.moe_ffn_hidden_size or None,
         moe_layer_freq=[1] * shape.num_layers if per_layer else 1,
+        moe_token_dispatcher_type="allgather",  # 0.21's default needs a card
         normalization="RMSNorm",
         gated_linear_unit=True,
         add_bias_linear=False,

@@ -1,4 +1,4 @@
-"""Workarounds for megatron-core 0.16 and torch 2.11 to 2.13. Each is applied by a call."""
+"""Workarounds for megatron-core 0.16.1 and 0.21.0 and torch 2.11 to 2.13, unless one says less. A call applies each."""
 
 import contextlib
 import functools
@@ -63,6 +63,13 @@ def accumulate_gradients_with(add_product: Callable[[torch.Tensor, torch.Tensor,
     )
 
 
+def make_no_masters(optimizer_config: Any) -> None:
+    """Without float32 copies of the weights. Asked for in the constructor, that would need Transformer Engine."""
+    name = "use_precision_aware_optimizer_no_fp8_or_ds_fp8"
+    is_derived = isinstance(getattr(type(optimizer_config), name, None), property)  # in 0.21
+    setattr(optimizer_config, "use_precision_aware_optimizer" if is_derived else name, True)
+
+
 def claim_cublas_workspaces(device: torch.device) -> None:
     """Torch keeps one for each thread for ever. Made in mid-step, it would pin whatever large block was free."""
     matrix = torch.ones(64, 64, dtype=torch.bfloat16, device=device, requires_grad=True)
@@ -88,7 +95,12 @@ def flash_attention(
 
 
 class _TorchOnCpu:
-    cuda = SimpleNamespace(current_device=lambda: "cpu", synchronize=lambda: None)
+    cuda = SimpleNamespace(
+        current_device=lambda: "cpu",
+        synchronize=lambda: None,
+        is_current_stream_capturing=lambda: False,  # 0.21 asks between pipeline stages
+        current_stream=lambda: None,  # 0.21 takes it before it reduces gradients, for CUDA graphs that do not exist
+    )
 
     def __getattr__(self, name: str) -> Any:
         attribute = getattr(torch, name)

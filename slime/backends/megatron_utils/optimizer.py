@@ -10,7 +10,7 @@ from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from slime.backends.megatron_utils.adam_state import AdamState, State
-from slime.backends.megatron_utils.compat import typed_as_cuda
+from slime.backends.megatron_utils.compat import make_no_masters, typed_as_cuda
 from slime.backends.megatron_utils.data_parallel import DataParallelPolicy
 from slime.backends.megatron_utils.process_group import sum_over_trainers
 from slime.config import sections
@@ -102,7 +102,7 @@ class PolicyOptimizer(DistributedOptimizer):
             params_dtype=policy.config.params_dtype,
             use_distributed_optimizer=True,
         )
-        config.use_precision_aware_optimizer_no_fp8_or_ds_fp8 = True  # means: make no float32 masters
+        make_no_masters(config)
         with typed_as_cuda(parameters):
             super().__init__(
                 adam,
