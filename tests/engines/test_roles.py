@@ -3,6 +3,8 @@
 import base64
 import pickle
 import socket
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -31,10 +33,16 @@ def speculating(start):
         yield server
 
 
-def offer_to_both_models(server, load_format, tensors=()):
+def pickled_norm(values):
+    """By another process: megatron-core 0.21 puts a loader of its own in pickled tensors, and SGLang refuses that."""
+    code = f"import pickle, torch; pickle.dump([('model.norm.weight', torch.tensor({values}))], open(1, 'wb'))"
+    return subprocess.check_output([sys.executable, "-c", code])
+
+
+def offer_to_both_models(server, load_format, pickled=None):
     """The stock route with its defaults."""
     server.call("begin_weight_update", admin=True)
-    payload = base64.b64encode(pickle.dumps(list(tensors))).decode()
+    payload = base64.b64encode(pickled or pickle.dumps([])).decode()
     server.client.post("update_weights_from_tensor", serialized_named_tensors=[payload], load_format=load_format)
     server.call("end_weight_update", admin=True)
 
@@ -55,7 +63,7 @@ def test_a_sync_leaves_sglangs_draft_alone_and_the_stock_route_does_not(speculat
     assert {name for name in changed if name.startswith("draft.")} == {"draft.model.embed_tokens.weight"}
     assert "model.norm.weight" in changed
 
-    offer_to_both_models(speculating, None, [("model.norm.weight", weights["model.norm.weight"])])
+    offer_to_both_models(speculating, None, pickled_norm(weights["model.norm.weight"].tolist()))
     assert client.audit_draft()["fingerprints"]["model.norm.weight"] != before["fingerprints"]["model.norm.weight"]
 
 

@@ -38,17 +38,20 @@ def cut_on_cpu_as_on_gpu() -> None:
 def allow_experts_on_cpu() -> None:
     """SGLang would pick the experts with a GPU kernel, and keep their record in pinned memory."""
     from sglang.srt.layers.moe import topk
-    from sglang.srt.state_capturer.base import BaseHostCache
+    from sglang.srt.state_capturer import base
 
     def choose(hidden_states: Any, gating_output: Any, topk: int, renormalize: bool, **_: Any) -> Any:
         weights, experts = gating_output.float().softmax(-1).topk(topk)
         return weights / weights.sum(-1, keepdim=True) if renormalize else weights, experts.int()
 
-    def unpinned(*size: Any, pin_memory: bool = False, **options: Any) -> torch.Tensor:
+    def unpinned(*size: Any, pin_memory: bool = False, allocator: Any = None, **options: Any) -> torch.Tensor:
         return zeros(*size, **options)
 
     zeros, topk.fused_topk = torch.zeros, choose
-    BaseHostCache.__init__ = mock.patch("torch.zeros", unpinned)(BaseHostCache.__init__)
+    if hasattr(base, "ALLOC_MEMORY_FUNCS"):  # 1.0.1
+        base.ALLOC_MEMORY_FUNCS = {"cpu": unpinned}
+    else:
+        base.BaseHostCache.__init__ = mock.patch("torch.zeros", unpinned)(base.BaseHostCache.__init__)
 
 
 def match_nccl_settings() -> None:
