@@ -20,5 +20,6 @@ def _origin() -> str:
     except metadata.PackageNotFoundError:
         record = {}
     if repository := record.get("vcs_info"):
-        return f"{repository['vcs']}+{record['url']}@{repository['commit_id']}"
+        url = record["url"].replace("file:///", "file://localhost/")  # after a name, pip 23 wants a host
+        return f"{repository['vcs']}+{url}@{repository['commit_id']}"
     return record.get("url", "URL_OF_THE_WHEEL_OR_REPOSITORY")
