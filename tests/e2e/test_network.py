@@ -15,6 +15,15 @@ LOOPBACK = {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
 # A socket that listens without a `bind`, and so on every interface, has no address in the trace.
 LISTENING = re.compile(r"listen\(\d+<TCP(?:v6)?:\[\[?(.*?)(?:\]?:\d+)?\]>")
 CONTACTED = re.compile(r'(?:connect|sendto|sendmsg|sendmmsg)\(.*?(?:inet_addr\(|AF_INET6, )"([\w.:]+)"')
+# The resolver's UDP sockets send nothing as they connect, so what they send counts. The 40 bytes are torch's store
+# asking for the name of 127.0.0.1.
+RESOLVER_CONNECTS = re.compile(r"connect\(\d+<UDP.*htons\((?:0|53)\).*")
+OTHER_QUERIES = re.compile(r'->\[?([\w.:]+?)\]?:53\]>, (?!""\.\.\., 40,)')
+
+
+def addresses(trace):
+    contacted = CONTACTED.findall(RESOLVER_CONNECTS.sub("", trace)) + OTHER_QUERIES.findall(trace)
+    return set(LISTENING.findall(trace)), set(contacted)
 
 
 def traced(words, folder):
@@ -23,13 +32,17 @@ def traced(words, folder):
     variables = environment(RAY_ADDRESS="local", OMP_NUM_THREADS="1")
     done = subprocess.run([*strace.split(), *words], env=variables, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    trace = (folder / "trace").read_text()
-    return set(LISTENING.findall(trace)), set(CONTACTED.findall(trace))
+    return addresses((folder / "trace").read_text())
 
 
 def test_the_trace_shows_a_childs_other_address(tmp_path):
     code = "import socket as s; server = s.create_server(('127.0.0.2', 0)); s.create_connection(server.getsockname())"
     assert traced(["sh", "-c", '"$@"; true', "sh", sys.executable, "-c", code], tmp_path) == ({"127.0.0.2"},) * 2
+
+
+@pytest.mark.parametrize(("size", "contacted"), [(40, set()), (42, {"127.0.0.53"})])
+def test_another_query_to_the_resolver_counts(size, contacted):
+    assert addresses(f'sendto(5<UDP:[127.0.0.1:4231->127.0.0.53:53]>, ""..., {size}, 0, NULL, 0)')[1] == contacted
 
 
 @pytest.mark.slow
