@@ -36,14 +36,15 @@ def edited(tiny_draft, tmp_path):
 @pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
 def test_a_good_draft(edited, tiny_draft, target, file):
     own = sum(each.numel() for each in load_file(tiny_draft / "model.safetensors").values() if each.is_floating_point())
-    assert check_draft(edited(file=file), target) == DraftShape(own, kv_width=64, draft_vocab_size=250)
+    assert check_draft(edited(file=file), target) == DraftShape(own, 64, draft_vocab_size=250, borrowed_tables=1)
 
 
 def test_a_draft_that_borrows_the_head(edited, target):
     folder = edited({"lm_head.weight": None, "d2t": None}, draft_vocab_size=None)
     assert check_draft(folder, target).draft_vocab_size == 500
     head = Matrix(500, 64)
-    draft = Eagle3Draft(folder, target, Matrix(500, 64), head, 16)
+    draft = Eagle3Draft(folder, target, torch.float32, 16)
+    draft.borrow(Matrix(500, 64), head)
     assert draft.lm_head is head
     assert draft.hot_token_id.tolist() == list(range(500))
 
@@ -101,7 +102,18 @@ def test_missing_and_damaged_files(tiny_model, tiny_draft, target, tmp_path):
 
 def test_the_embedded_engine_refuses_a_variant(edited, target):
     with pytest.raises(UsageError, match="fc_norm"):
-        Eagle3Draft(edited(fc_norm=True), target, Matrix(500, 64), Matrix(500, 64), 16)
+        Eagle3Draft(edited(fc_norm=True), target, torch.float32, 16)
+
+
+def test_a_tied_head_is_refused_where_the_targets_is_not(edited, target):
+    folder = edited({"lm_head.weight": None, "d2t": None}, draft_vocab_size=None, tie_word_embeddings=True)
+    with pytest.raises(UsageError, match="the embedding as its head"):
+        Eagle3Draft(folder, replace(target, untie_embeddings_and_output_weights=True), torch.float32, 16)
+
+
+def test_a_draft_has_the_same_layer_whatever_its_model_type(edited, target):
+    draft = Eagle3Draft(edited(model_type="qwen3"), target, torch.float32, 16)
+    assert dict(draft.named_parameters()).keys() == draft.weights.keys()
 
 
 def test_the_check_does_not_import_torch(tiny_model, tiny_draft):
