@@ -28,9 +28,9 @@ def kept_lessons(model: PolicyModel, taps: Sequence[int], rows: Sequence[PackedR
         row = keywords["packed_seq_params"].row
         passing = row if id(row) in wanted else None
 
-    def tap(_layer: Any, _arguments: Any, keywords: dict[str, Any]) -> None:
-        if passing:
-            tapped.append(keywords["hidden_states"].detach())
+    def tap(_layer: Any, arguments: Any, keywords: dict[str, Any]) -> None:
+        if passing:  # by position in megatron-core 0.21
+            tapped.append((arguments[0] if arguments else keywords["hidden_states"]).detach())
 
     def end(_decoder: Any, _arguments: Any, hidden: torch.Tensor) -> None:
         nonlocal passing
