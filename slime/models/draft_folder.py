@@ -11,7 +11,7 @@ from slime.config.draft_shape import draft_weight_shapes
 from slime.config.shape import read_hf_config
 from slime.core.errors import UsageError
 from slime.models.durable_files import make_folder, sync_folder
-from slime.models.safetensors_writer import StreamedTensor, Tensors, whole_array, write_json, write_safetensors
+from slime.models.safetensors_writer import StreamedTensor, Tensors, whole_array, write_config, write_safetensors
 
 DRAFT_FOLDER = "draft"  # in a checkpoint, and in an export
 
@@ -24,8 +24,7 @@ def write_draft(folder: Path, config: dict[str, Any], weights: Tensors, token_id
         tensors = {"d2t": whole_array(offsets), **tensors, "t2d": whole_array(known)}
     make_folder(folder)
     write_safetensors(folder / "model.safetensors", tensors)
-    dtype_names = config.keys() & {"dtype", "torch_dtype"} or {"torch_dtype"}
-    write_json(folder / "config.json", config | dict.fromkeys(dtype_names, weights["fc.weight"].dtype))
+    write_config(folder, config, weights["fc.weight"].dtype)
     sync_folder(folder)
 
 

@@ -10,7 +10,14 @@ from transformers import AutoModelForCausalLM
 
 from slime.core.errors import RunError
 from slime.models.eagle3 import Eagle3Draft
-from slime.models.eagle3_training import ADAM_BETAS, LARGEST_GRADIENT_NORM, Lesson, add_gradients, learning_rates
+from slime.models.eagle3_training import (
+    ADAM_BETAS,
+    LARGEST_GRADIENT_NORM,
+    Lesson,
+    add_gradients,
+    learning_rates,
+    parameter_groups,
+)
 
 _TOKENS_PER_LABEL = 4
 
@@ -35,8 +42,7 @@ class WarmUp:
     ) -> Iterator[tuple[float, float]]:
         """Yields the loss and the share of right first guesses, before each step."""
         draft, waiting = self._draft, self._shuffled(passages)
-        others = [weight for weight in draft.parameters() if weight is not draft.fc.weight]
-        adam = torch.optim.AdamW([{"params": others}, {"params": [draft.fc.weight]}], 0, ADAM_BETAS, weight_decay=0)
+        adam = torch.optim.AdamW(parameter_groups(draft), 0, ADAM_BETAS, weight_decay=0)
         head = draft.rows_of(self._target.lm_head.weight)
         for step in range(count):
             lesson = self._lesson(_batch(waiting, batch_tokens, len(passages)))

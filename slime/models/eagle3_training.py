@@ -59,6 +59,12 @@ def default_learning_rate(hidden_size: int, is_new: bool) -> float:
     return (1 if is_new else 0.2) / hidden_size
 
 
+def parameter_groups(draft: Eagle3Draft) -> list[dict[str, list[Tensor]]]:
+    """In the order of `learning_rates`."""
+    others: list[Tensor] = [weight for weight in draft.weights.values() if weight is not draft.fc.weight]
+    return [{"params": others}, {"params": [draft.fc.weight]}]
+
+
 def learning_rates(peak: float, steps_taken: int, feature_size: float) -> tuple[float, float]:
     """Of all other weights, and of `fc`, whose inputs no norm has brought to size."""
     rate = peak * min(1, (steps_taken + 1) / _WARM_UP_STEPS)

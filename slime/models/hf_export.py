@@ -20,6 +20,7 @@ from slime.models.safetensors_writer import (
     DTYPES,
     StreamedTensor,
     split_into_shards,
+    write_config,
     write_json,
     write_safetensors,
     write_shard_index,
@@ -70,8 +71,7 @@ class HuggingFaceExport:
                 with path.open("rb") as source, durable_file(self._unfinished / DRAFT_FOLDER / path.name) as copy:
                     shutil.copyfileobj(source, copy)
         config = read_hf_config(self._origin) | {"vocab_size": self._shape.vocab_size}
-        names = config.keys() & {"dtype", "torch_dtype"} or {"torch_dtype"}  # transformers 5 has renamed it
-        write_json(self._unfinished / "config.json", config | dict.fromkeys(names, self.dtype))
+        write_config(self._unfinished, config, self.dtype)
         write_json(self._unfinished / MARKER, {"checkpoint": self._index.folder.name})
         write_shard_index(self._unfinished, self._shards)
         publish_export(self._final, force)

@@ -75,6 +75,11 @@ def write_shard_index(folder: Path, shards: Mapping[str, Tensors]) -> None:
     write_json(folder / INDEX, {"metadata": {"total_size": sum(map(_nbytes, shards.values()))}, "weight_map": files})
 
 
+def write_config(folder: Path, config: dict[str, Any], dtype: str) -> None:
+    names = config.keys() & {"dtype", "torch_dtype"} or {"torch_dtype"}  # transformers 5 has renamed it
+    write_json(folder / "config.json", config | dict.fromkeys(names, dtype))
+
+
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     write_durably(path, (json.dumps(content, indent=2, sort_keys=True) + "\n").encode())
 

@@ -53,14 +53,14 @@ class Checkpoints:
     def restore(self) -> None:
         """What a checkpoint holds beside the weights."""
         sources = self._sources
+        is_resumed = sources.first_round or sources.optimizer_steps is not None
+        manifest = checkpoint_folder.read_manifest(sources.policy) if is_resumed else None
         if sources.optimizer_steps is not None:
             self._restore(self._adam, sources.optimizer_steps)
-            saved = checkpoint_folder.read_manifest(sources.policy)
-            if self._draft and saved and saved.draft_steps is not None:
-                self._restore(self._draft.optimizer.adam, saved.draft_steps)
+            if self._draft and manifest and manifest.draft_steps is not None:
+                self._restore(self._draft.optimizer.adam, manifest.draft_steps)
         if sources.first_round:
             seed_generators(self._config.training.seed, sources.first_round)
-            manifest = checkpoint_folder.read_manifest(sources.policy)
             if manifest and manifest.trainers == dist.get_world_size():
                 restore_generators(sources.policy / self._generator_file, self._on_card)
         if self._config.checkpoint.save:

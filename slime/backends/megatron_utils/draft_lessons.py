@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 
 from slime.backends.megatron_utils.model import PolicyModel
 from slime.backends.megatron_utils.packing import PackedRow
@@ -20,8 +19,7 @@ def kept_lessons(model: PolicyModel, taps: Sequence[int], rows: Sequence[PackedR
     passing: PackedRow | None = None
 
     def whole(hidden: torch.Tensor) -> torch.Tensor:
-        hidden = hidden.detach()
-        return (gather_from_sequence_parallel_region(hidden) if model.config.sequence_parallel else hidden).squeeze(1)
+        return model.of_all_tokens(hidden.detach()).squeeze(1)
 
     def begin(_decoder: Any, _arguments: Any, keywords: dict[str, Any]) -> None:
         nonlocal passing

@@ -12,7 +12,7 @@ from slime.backends.megatron_utils.residence import Droppable
 from slime.core.errors import RunError
 from slime.memory.sizes import draft_share
 from slime.models.eagle3 import Eagle3Draft
-from slime.models.eagle3_training import ADAM_BETAS, LARGEST_GRADIENT_NORM
+from slime.models.eagle3_training import ADAM_BETAS, LARGEST_GRADIENT_NORM, parameter_groups
 from slime.models.weight_map import Block, Part, Weight
 
 
@@ -36,8 +36,7 @@ class DraftOptimizer:
             self.views[part] = parameter.data
             self._spans[Weight(name, shape, f"draft.{name}", shape, (Block(shape, origin, (part,)),))] = span
         self._grads = [self._grad[span].view(weight.shape) for weight, span in self._spans.items()]
-        others = [parameter for parameter in self._parameters if parameter is not draft.fc.weight]
-        self.adam = PiecewiseAdamW([{"params": others}, {"params": [draft.fc.weight]}], 0, ADAM_BETAS, weight_decay=0)
+        self.adam = PiecewiseAdamW(parameter_groups(draft), 0, ADAM_BETAS, weight_decay=0)
         self.adam.pieces, self.adam.adam_state = list(self._pieces()), state
         self.gradients.leave()
 

@@ -102,12 +102,11 @@ class PolicyModel(GPTModel):
     @torch.no_grad()
     def embeddings(self, tokens: torch.Tensor) -> torch.Tensor:
         """Of all tokens, on each trainer that shares the table."""
-        embedded = self._embed(tokens)
-        return (
-            tensor_parallel.gather_from_sequence_parallel_region(embedded)
-            if self.config.sequence_parallel
-            else embedded
-        )
+        return self.of_all_tokens(self._embed(tokens))
+
+    def of_all_tokens(self, own: torch.Tensor) -> torch.Tensor:
+        """Under sequence parallelism, a trainer has only some of them."""
+        return tensor_parallel.gather_from_sequence_parallel_region(own) if self.config.sequence_parallel else own
 
     @torch.no_grad()
     def whole_head(self) -> torch.Tensor:
