@@ -1,87 +1,76 @@
-"""The steps of a pass that are bound by memory traffic, as they are or compiled to one kernel each."""
+"""The steps of a pass that are bound by memory traffic, in plain torch. `fused_kernels` has them for a card."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import rms_norm, silu
 
 _WEIGHT_ROWS_AT_ONCE = 16384
 
 
-class Kernels:
-    """A compiled kernel serves any number of tokens, so it is compiled once."""
+class Rotation(NamedTuple):
+    """Both are [tokens, 1, width]."""
 
-    def __init__(self, fused: bool = False) -> None:
-        wrap = _compiled if fused else lambda function, _: function
-        self._fused = fused
-        self.swiglu, self.rotate = wrap(_swiglu, 1), wrap(_rotate, 3)
-        self.softmax, self.softmax_gradient = wrap(_softmax, 2), wrap(_softmax_gradient, 6)
+    cos: Tensor
+    signed_sin: Tensor
+
+    def apply(self, heads: Tensor) -> Tensor:
+        return torch.addcmul(heads * self.cos, heads.roll(heads.shape[-1] // 2, -1), self.signed_sin)
+
+
+class SoftmaxRows(NamedTuple):
+    """What the backward pass knows of each token. All are [tokens, 1]."""
+
+    columns: Tensor
+    log_totals: Tensor
+    entropy: Tensor
+    by_log_prob: Tensor
+    by_target: Tensor  # the same, but 0 if another process has the target's logit
+    by_entropy: Tensor | None
+
+
+class Kernels:
+    def swiglu(self, both: Tensor) -> Tensor:
+        gate, up = both.chunk(2, -1)
+        return silu(gate) * up
+
+    def heads(
+        self, mixed: Tensor, query_norm: Tensor | None, key_norm: Tensor | None, epsilon: float, rotation: Rotation
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries and keys, normed and rotated, and values. `mixed` is [tokens, groups, queries + 2, width]."""
+        query, key, value = (part.flatten(1, 2) for part in mixed.split([mixed.shape[2] - 2, 1, 1], 2))
+        if query_norm is not None:
+            width = mixed.shape[-1:]
+            query, key = rms_norm(query, width, query_norm, epsilon), rms_norm(key, width, key_norm, epsilon)
+        return rotation.apply(query), rotation.apply(key), value
+
+    def softmax(self, hidden: Tensor, columns: Tensor, weight: Tensor, temperature: float) -> tuple[Tensor, ...]:
+        """For each token: the log-prob in its column, the entropy, and the log of the sum that divided the row."""
+        logits = _logits(hidden, weight, temperature)
+        table = logits.log_softmax(1)
+        log_totals = logits[:, 0] - table[:, 0]
+        del logits
+        return table.gather(1, columns).squeeze(1), -table.exp().mul_(table).sum(1), log_totals
+
+    def softmax_gradient(self, hidden: Tensor, rows: SoftmaxRows, weight: Tensor, temperature: float) -> Tensor:
+        """That of the logits, in the weight's dtype."""
+        table = _logits(hidden, weight, temperature).sub_(rows.log_totals)
+        if rows.by_entropy is None:
+            table.exp_().mul_(-rows.by_log_prob)
+        else:  # the entropy changes with a logit by -p (log p + H)
+            probabilities = table.exp()
+            table.add_(rows.entropy).mul_(-rows.by_entropy).sub_(rows.by_log_prob).mul_(probabilities)
+            del probabilities
+        return table.scatter_(1, rows.columns, table.gather(1, rows.columns) + rows.by_target).to(weight.dtype)
 
     def accumulate_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
-        """`total` is float32. Only a card can add a product of bfloat16 to it without storing that first."""
+        """`total` is float32."""
         if left.dtype == total.dtype:
             total.addmm_(left, right)
-        elif self._fused and total.is_cuda:
-            torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
-        else:
-            for rows, own in zip(total.split(_WEIGHT_ROWS_AT_ONCE), left.split(_WEIGHT_ROWS_AT_ONCE), strict=True):
-                rows.add_(own @ right)
-
-
-def _compiled(function: Callable[..., Any], by_token: int) -> Callable[..., Any]:
-    """The first `by_token` arguments have a row for each token."""
-    # Torch would keep a compiling process for each core ever after.
-    compiled = torch.compile(function, fullgraph=False, dynamic=False, options={"compile_threads": 1})
-
-    def call(*arguments: Any) -> Any:
-        if len(arguments[0]) < 2:  # torch would compile anew for these sizes
-            return function(*arguments)
-        for tensor in arguments[:by_token]:
-            if tensor is not None:
-                torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return compiled(*arguments)
-
-    return call
-
-
-def _swiglu(both: Tensor) -> Tensor:
-    gate, up = both.chunk(2, -1)
-    return torch.nn.functional.silu(gate) * up
-
-
-def _rotate(heads: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
-    return torch.addcmul(heads * cos, heads.roll(heads.shape[-1] // 2, -1), signed_sin)
-
-
-def _softmax(hidden: Tensor, columns: Tensor, weight: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
-    """For each token: the log-prob in its column, the entropy, and the log of the sum that the row was divided by."""
-    logits = _logits(hidden, weight, temperature)
-    table = logits.log_softmax(1)
-    log_totals = logits[:, 0] - table[:, 0]
-    del logits
-    return table.gather(1, columns).squeeze(1), -table.exp().mul_(table).sum(1), log_totals
-
-
-def _softmax_gradient(
-    hidden: Tensor,
-    columns: Tensor,
-    log_totals: Tensor,
-    entropy: Tensor,
-    by_log_prob: Tensor,
-    by_entropy: Tensor | None,
-    weight: Tensor,
-    temperature: float,
-) -> tuple[Tensor, Tensor]:
-    """That of the logits, but for a log-prob's own logit. Also its entries in `columns`, before they are rounded."""
-    table = _logits(hidden, weight, temperature).sub_(log_totals)
-    if by_entropy is None:
-        table.exp_().mul_(-by_log_prob)
-    else:  # the entropy changes with a logit by -p (log p + H)
-        probabilities = table.exp()
-        table.add_(entropy).mul_(-by_entropy).sub_(by_log_prob).mul_(probabilities)
-        del probabilities
-    return table.to(weight.dtype), table.gather(1, columns)
+            return
+        for rows, own in zip(total.split(_WEIGHT_ROWS_AT_ONCE), left.split(_WEIGHT_ROWS_AT_ONCE), strict=True):
+            rows.add_(own @ right)
 
 
 def _logits(hidden: Tensor, weight: Tensor, temperature: float) -> Tensor:

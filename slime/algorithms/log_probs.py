@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from slime.algorithms.kernels import Kernels
+from slime.algorithms.kernels import Kernels, SoftmaxRows
 
 _LOG_OF_NOTHING = -1e30  # finite, so that zero times it is zero
 
@@ -70,11 +70,10 @@ class _ChunkedLogProbs(torch.autograd.Function):
         if by_log_prob is None:
             by_log_prob = torch.zeros_like(entropy)[:, None]
         hidden_grad, by_target = torch.zeros_like(hidden), by_log_prob * is_own[:, None]
-        by_token = hidden, columns, log_totals[:, None], entropy.detach()[:, None], by_log_prob, by_entropy
+        by_token = columns, log_totals[:, None], entropy.detach()[:, None], by_log_prob, by_target, by_entropy
         for rows in ctx.chunks:
-            chunk = (None if tensor is None else tensor[rows] for tensor in by_token)
-            table, in_columns = kernels.softmax_gradient(*chunk, weight, temperature)
-            table.scatter_(1, columns[rows], (in_columns + by_target[rows]).to(table.dtype))
+            chunk = SoftmaxRows._make(None if tensor is None else tensor[rows] for tensor in by_token)
+            table = kernels.softmax_gradient(hidden[rows], chunk, weight, temperature)
             hidden_grad[rows] = table @ weight
             kernels.accumulate_product(ctx.weight_grad, table.T, hidden[rows])
             del table

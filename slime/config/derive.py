@@ -194,6 +194,7 @@ def _other_values(config: Config) -> dict[str, Any]:
         or (rollout.dump_details and f"{rollout.dump_details}/rollout_data/{{rollout_id}}.pt"),
         "fp32": fp32,
         "bf16": not fp32,
+        "fused_kernels": config.training.fused_kernels and config.device == "cuda",
         "ref_load": config.checkpoint.ref_load or config.checkpoint.hf_checkpoint,
         "rollout_max_prompt_len": data.rollout_max_prompt_len or (context - 1 if context else None),
         "eps_clip_high": algorithm.eps_clip if algorithm.eps_clip_high is None else algorithm.eps_clip_high,

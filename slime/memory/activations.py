@@ -18,16 +18,18 @@ def trainer_activation_bytes(workload: Workload, placement: Placement, held: Mod
     hidden = shape.hidden_size / (tensors if splits_sequences(workload.config.parallel, shape) else 1)
     # Context parallelism gathers all keys and values, and a trainer's two pieces each take those before them.
     context = workload.config.parallel.context_parallel_size
-    attention = (4 * shape.query_width + (5 + 4 * (context - 1)) * shape.kv_width) / tensors
+    unfused = int(not training.fused_kernels)  # plain torch keeps what lies between its steps
+    attention = ((3 + unfused) * shape.query_width + (unfused + 4 * context) * shape.kv_width) / tensors
     ffn, routed, matrix = shape.active_ffn_size / tensors, 0.0, 2 * shape.hidden_size * shape.ffn_hidden_size / tensors
     if shape.num_experts:
         skew = _ROUTING_SKEW if held.experts.count > 1 else 1
         ffn, routed = ffn * skew, (1 + skew) * hidden * shape.moe_router_topk * held.expert_tensor.count
         matrix = 2 * shape.hidden_size * shape.moe_ffn_hidden_size * len(held.experts.of(shape.num_experts))
         matrix /= held.expert_tensor.count
-    layer = tokens * workload.item_bytes * (4 * hidden + attention + 4 * ffn + routed)
+    layer = tokens * workload.item_bytes * (4 * hidden + attention + (3 + unfused) * ffn + routed)
     responses = tokens * workload.trained_share * (held.layers.stop == shape.num_layers)
-    logits = 8 * min(training.logit_chunk_tokens, responses) * shape.vocab_size / tensors
+    logit_bytes = 8 if unfused else workload.item_bytes
+    logits = logit_bytes * min(training.logit_chunk_tokens, responses) * shape.vocab_size / tensors
     if not in_flight:
         return _FRAGMENTATION * (layer + logits)
     if workload.config.algorithm.loss_type == "custom_loss" and held.layers.stop == shape.num_layers:

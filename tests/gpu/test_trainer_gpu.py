@@ -1,6 +1,9 @@
+from unittest import mock
+
 import pytest
 import torch
 
+from slime.backends.megatron_utils import compat, model
 from slime.backends.megatron_utils.residence import Droppable
 from slime.core.units import MIB
 from slime.memory.sizes import Placement
@@ -30,12 +33,28 @@ def test_float32_matches_transformers(placement, tiny_model):
     train_both(trainer, PlainTrainer(tiny_model, config), range(3), device=CARD)
 
 
-@pytest.mark.parametrize("kernels", ["", "--fused-kernels"])
+@pytest.mark.parametrize("kernels", ["", "--no-fused-kernels"])
 def test_flash_attention_over_shared_prompts_gives_the_gradient(kernels, tiny_model):
     flags = f"--no-offload-train --clip-grad 0 --max-tokens-per-gpu 999 {kernels}"
     trainer, config = make_trainer(tiny_model, flags, device=CARD)
     plain, samples = PlainTrainer(tiny_model, config), make_samples(0)
     trainer.train(0, shard_of(samples, config, CARD))
+    plain.train(samples)
+    for name, gradient in gradients_of(trainer).items():
+        assert (gradient - plain.gradients[name]).norm() < 0.1 * plain.gradients[name].norm(), name
+
+
+def test_long_samples_take_cudnn_and_give_the_gradient(tiny_model, monkeypatch):
+    flags = "--no-offload-train --clip-grad 0 --max-tokens-per-gpu 9999 --rollout-batch-size 1 --n-samples-per-prompt 2"
+    trainer, config = make_trainer(tiny_model, flags, device=CARD)
+    plain, samples = PlainTrainer(tiny_model, config), make_samples(0)[-2:]
+    prompt = torch.randint(500, (1100,), generator=torch.Generator().manual_seed(0)).tolist()
+    for sample in samples:
+        sample.tokens = prompt + sample.tokens
+    monkeypatch.setattr(model, "are_faster", lambda *_: True)  # a model this narrow would never gain
+    with mock.patch.object(compat, "dense_attention", wraps=compat.dense_attention) as dense:
+        trainer.train(0, shard_of(samples, config, CARD))
+    assert dense.called
     plain.train(samples)
     for name, gradient in gradients_of(trainer).items():
         assert (gradient - plain.gradients[name]).norm() < 0.1 * plain.gradients[name].norm(), name

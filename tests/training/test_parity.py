@@ -3,11 +3,13 @@
 import pytest
 import torch
 
+from slime.backends.megatron_utils.block_attention import cut_into_blocks
+from slime.backends.megatron_utils.model import PolicyModel
 from slime.backends.megatron_utils.packing import Sequences, pack
 from slime.config.families import families
 from slime.memory.sizes import Placement
 from slime.models.random_checkpoint import make_random_checkpoint
-from tests.training.harness import PlainTrainer, gradients_of, make_samples, make_trainer, shard_of, train_both
+from tests.training.harness import PlainTrainer, gradients_of, make_samples, make_trainer, train_both
 
 KL = "--use-kl-loss --kl-loss-type k3 --kl-loss-coef 0.3"
 RECOMPUTE = "--recompute-granularity full --recompute-method"
@@ -62,7 +64,6 @@ def test_log_probs_gradients_and_weights_match(family, tied, tmp_path):
         "",
         "--entropy-coef 0.05 --log-probs-chunk-size 7",
         "--calculate-per-token-loss --max-tokens-per-gpu 1",
-        pytest.param("--fused-kernels --entropy-coef 0.05", marks=pytest.mark.slow),
         f"{RECOMPUTE} uniform --recompute-num-layers 1 {KL}",
         f"{RECOMPUTE} block --recompute-num-layers 3 --max-tokens-per-gpu 1000",
     ],
@@ -71,6 +72,12 @@ def test_options_give_the_plain_result(flags, tiny_model):
     trainer, config = make_trainer(tiny_model, flags)
     steps = train_both(trainer, PlainTrainer(tiny_model, config), range(2))
     assert steps[0]["train/grad_norm"] > config.optimizer.clip_grad
+
+
+def test_rows_in_blocks_give_the_plain_result(tiny_model, monkeypatch):
+    monkeypatch.setattr(PolicyModel, "_blocks", lambda _, row: cut_into_blocks(row.query_lengths, row.key_lengths))
+    trainer, config = make_trainer(tiny_model, KL)
+    train_both(trainer, PlainTrainer(tiny_model, config), range(1))
 
 
 def test_later_steps_of_a_round_are_clipped_against_the_old_policy(tiny_model):
@@ -86,12 +93,3 @@ def test_state_on_the_host_gives_the_plain_result(tiny_model):
     assert trainer.actor.model.config.recompute_num_layers == 3
     trainer.sleep()
     assert trainer.movable_bytes == 0
-
-
-@pytest.mark.slow
-def test_fused_kernels_are_not_compiled_again_for_other_lengths(tiny_model):
-    trainer, config = make_trainer(tiny_model, "--fused-kernels")
-    trainer.train(0, shard_of(make_samples(0), config))
-    with torch.compiler.set_stance("fail_on_recompile"):
-        train = [trainer.train(seed, shard_of(make_samples(seed), config))[0] for seed in (1, 2, 3)]
-    assert all(step["train/grad_norm"] > 0 for step in train)

@@ -15,8 +15,9 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 
 from slime.algorithms.kernels import Kernels
 from slime.algorithms.log_probs import Softmax, token_log_probs
-from slime.backends.megatron_utils.attention import PackedAttention, RowLayout, rotary_frequencies
-from slime.backends.megatron_utils.compat import accumulate_gradients_with
+from slime.backends.megatron_utils.attention import PackedAttention, RowLayout, rotary_frequencies, self_attention
+from slime.backends.megatron_utils.block_attention import Block, are_faster, cut_into_blocks
+from slime.backends.megatron_utils.compat import accumulate_gradients_with, has_fast_dense_attention
 from slime.backends.megatron_utils.experts import MixtureOfExperts
 from slime.backends.megatron_utils.packing import PackedRow
 from slime.backends.megatron_utils.provider import provided_decoder
@@ -36,7 +37,7 @@ class PolicyModel(GPTModel):
     def __init__(
         self, config: Config, shape: ModelShape, held: ModelSlice, placement: Placement, device: torch.device
     ) -> None:
-        padded, kernels = shape.padded_vocab_size(held.tensor.count), Kernels(config.training.fused_kernels)
+        padded, kernels = shape.padded_vocab_size(held.tensor.count), _kernels(config)
         accumulate_gradients_with(kernels.accumulate_product)
         super().__init__(
             _transformer_config(config, shape, placement),
@@ -45,11 +46,15 @@ class PolicyModel(GPTModel):
             max_sequence_length=shape.max_position_embeddings,
             pre_process=held.layers.start == 0,
             post_process=held.layers.stop == shape.num_layers,
-            position_embedding_type="none",  # `PackedAttention` rotates
+            position_embedding_type="none",  # a `RowLayout` has the rotation
             share_embeddings_and_output_weights=not shape.untie_embeddings_and_output_weights,
         )
-        for mlp in () if shape.num_experts else (layer.mlp for layer in self.decoder.layers):
-            mlp.forward = functools.partial(_gated_mlp, mlp, kernels)
+        for layer in self.decoder.layers:
+            layer.self_attention.forward = functools.partial(self_attention, layer.self_attention, kernels)
+            if not shape.num_experts:
+                layer.mlp.forward = functools.partial(_gated_mlp, layer.mlp, kernels)
+        may_cut = config.training.fused_kernels and config.training.bf16 and config.parallel.context_parallel_size == 1
+        self._cuts_rows = may_cut and has_fast_dense_attention(device, shape.kv_channels)
         self._is_critic = shape.has_value_head
         if self._is_critic and self.post_process:
             self.output_layer = torch.nn.Linear(shape.hidden_size, 1, bias=False)
@@ -84,7 +89,7 @@ class PolicyModel(GPTModel):
 
         Those are log-probs and entropy, or a critic's values, or logits. They are 0 for a token that is not trained.
         """
-        layout = RowLayout(row, self._frequencies, self.config.params_dtype, self._softmax.kernels)
+        layout = RowLayout(row, self._frequencies, self.config.params_dtype, self._blocks(row))
         embedded = self._embed(row.tokens)[:, None] if self.pre_process else None
         hidden = self.decoder(embedded, attention_mask=None, packed_seq_params=layout)
         if not self.post_process:
@@ -112,6 +117,12 @@ class PolicyModel(GPTModel):
     def whole_head(self) -> torch.Tensor:
         """Without padding, on each trainer that shares it."""
         return tensor_parallel.gather_from_sequence_parallel_region(self._head().data)[: self._tokens]
+
+    def _blocks(self, row: PackedRow) -> list[Block]:
+        """None where the packed kernel is to take the whole row."""
+        lengths, heads = (row.query_lengths, row.key_lengths), self.config.num_attention_heads // self._tensor.count
+        blocks = cut_into_blocks(*lengths) if self._cuts_rows else []
+        return blocks if are_faster(blocks, *lengths, heads) else []
 
     def _head(self) -> Any:
         return (
@@ -170,6 +181,14 @@ class _RmsNorm(torch.nn.RMSNorm):
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> None:
         super().__init__(hidden_size, eps)
         vars(self.weight)["sequence_parallel"] = config.sequence_parallel
+
+
+def _kernels(config: Config) -> Kernels:
+    if not config.training.fused_kernels:
+        return Kernels()
+    from slime.algorithms.fused_kernels import FusedKernels  # Triton comes only with a CUDA build of torch
+
+    return FusedKernels()
 
 
 def _gated_mlp(mlp: MLP, kernels: Kernels, hidden: torch.Tensor, **_: Any) -> tuple[torch.Tensor, None]:

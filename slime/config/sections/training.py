@@ -107,10 +107,16 @@ class TrainingConfig(Section):
     )
     recompute_num_layers: int = option(1, "See --recompute-method.", ge=1)
     use_rollout_routing_replay: bool = option(False, "Send each token to the experts that the engine chose for it.")
-    log_probs_chunk_size: int = option(-1, "Tokens whose logits exist at once; -1 means 1,024.", ge=-1)
+    log_probs_chunk_size: int = option(
+        -1, "Tokens whose logits exist at once; -1 means 4,096, or 1,024 without fused kernels.", ge=-1
+    )
     fp32: bool = option(DERIVED, "Train and generate in float32. Default: only without a GPU.")
     bf16: bool = option(DERIVED, "Train and generate in bfloat16, with float32 gradients and master weights.")
-    fused_kernels: bool = option(False, "Compile SwiGLU, the rotation and the softmax. Needs a C++ compiler.")
+    fused_kernels: bool = option(
+        True,
+        "Train with plain torch on a GPU too, without Triton kernels and cuDNN attention.",
+        flag="--no-fused-kernels",
+    )
     seed: int = option(1234, "Seed of trainers and engines.", ge=0)
 
     @property
@@ -119,7 +125,7 @@ class TrainingConfig(Section):
 
     @property
     def logit_chunk_tokens(self) -> int:
-        return self.log_probs_chunk_size if self.log_probs_chunk_size > 0 else 1024
+        return self.log_probs_chunk_size if self.log_probs_chunk_size > 0 else 4096 if self.fused_kernels else 1024
 
 
 class TrainerPluginConfig(Section):

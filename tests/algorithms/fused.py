@@ -1,0 +1,48 @@
+"""Sets the fused kernels beside the plain ones in float32. As a program, it does so on the CPU."""
+
+import torch
+
+from slime.algorithms.fused_kernels import FusedKernels
+from slime.algorithms.kernels import Kernels, Rotation, SoftmaxRows
+
+
+def results_of(kernels, tokens, dtype, device):
+    """No width is a power of two, and two are wider than a block."""
+    generator, found = torch.Generator().manual_seed(0), {}
+
+    def random(*size, dtype=dtype):
+        return torch.randn(size, generator=generator).bfloat16().to(device, dtype)
+
+    def record(name, function, *inputs):
+        outputs = function(*(tensor.requires_grad_() for tensor in inputs))
+        gradients = torch.autograd.grad(outputs, inputs, [random(*output.shape) for output in outputs])
+        found[name] = [*outputs, *gradients]
+
+    record("swiglu", lambda both: [kernels.swiglu(both)], random(tokens, 1, 2 * 1100))
+    cos, sin = random(2, tokens, 1, 24)
+    rotation, mixed = Rotation(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)), random(tokens, 2, 5, 48)
+    record("normed heads", lambda *inputs: kernels.heads(*inputs, 0.1, rotation), mixed, *random(2, 48))
+    record("heads", lambda mixed: kernels.heads(mixed, None, None, 0.1, rotation), mixed)
+
+    hidden, weight = random(tokens, 8).round(), random(9000, 8).round()  # so that no dtype rounds a logit
+    columns = torch.randint(len(weight), (tokens, 1), generator=generator).to(device)
+    found["softmax"] = _, entropy, log_totals = kernels.softmax(hidden, columns, weight, 0.7)
+    by_log_prob, by_target, by_entropy = random(3, tokens, 1, dtype=torch.float32)
+    for name, last in ("softmax gradient", None), ("softmax gradient with entropy", by_entropy):
+        rows = SoftmaxRows(columns, log_totals[:, None], entropy[:, None], by_log_prob, by_target, last)
+        found[name] = [kernels.softmax_gradient(hidden, rows, weight, 0.7)]
+    found["product"] = [random(24, 40, dtype=torch.float32)]
+    kernels.accumulate_product(*found["product"], random(tokens, 24).T, random(tokens, 40))
+    return found
+
+
+def compare(tokens, dtype, device):
+    found = results_of(FusedKernels(), tokens, dtype, device)
+    tolerance = 1e-5 if dtype == torch.float32 else 1e-2
+    for name, expected in results_of(Kernels(), tokens, torch.float32, device).items():
+        for index, (ours, plain) in enumerate(zip(found[name], expected, strict=True)):
+            assert (ours - plain).norm() < tolerance * plain.norm(), (name, index)
+
+
+if __name__ == "__main__":
+    compare(7, torch.float32, "cpu")

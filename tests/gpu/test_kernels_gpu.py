@@ -1,0 +1,28 @@
+import pytest
+import torch
+
+from slime.backends.megatron_utils.block_attention import BlockAttention, cut_into_blocks
+from tests.training.attending import ROWS, errors_of
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_fused_kernels_give_the_plain_result_and_compile_once(dtype, monkeypatch):
+    import triton
+
+    from tests.algorithms.fused import compare
+
+    compiled = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **found: compiled.append(found["repr"]))
+    compare(7, dtype, "cuda")
+    assert compiled
+    compiled.clear()
+    for tokens in 1, 16, 1000:
+        compare(tokens, dtype, "cuda")
+    assert not compiled
+
+
+@pytest.mark.parametrize("lengths", ROWS.values(), ids=ROWS)
+def test_cudnn_in_blocks_gives_the_plain_result(lengths):
+    blocks = cut_into_blocks(*lengths)
+    errors = errors_of(lambda *inputs: BlockAttention.apply(*inputs, blocks), lengths, torch.bfloat16, "cuda", 128)
+    assert errors.max() < 0.01

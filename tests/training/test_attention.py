@@ -1,0 +1,44 @@
+import random
+import weakref
+
+import pytest
+import torch
+
+from slime.backends.megatron_utils.attention import gathered
+from slime.backends.megatron_utils.block_attention import BlockAttention, are_faster, cut_into_blocks
+from tests.training.attending import ROWS, errors_of
+
+
+def group(prompt, responses):
+    return [prompt, *responses], [prompt, *(prompt + response for response in responses)]
+
+
+@pytest.mark.parametrize("lengths", ROWS.values(), ids=ROWS)
+def test_blocks_give_the_plain_result(lengths):
+    blocks = cut_into_blocks(*lengths)
+    assert errors_of(lambda *inputs: BlockAttention.apply(*inputs, blocks), lengths).max() < 1e-5
+
+
+def test_any_lengths_need_few_shapes():
+    draw = random.Random(0).randint
+    rows = (group(draw(1, 5500), [draw(1, 4096) for _ in range(8)]) for _ in range(2000))
+    blocks = [block for lengths in rows for block in cut_into_blocks(*lengths)]
+    assert len({(block.length, 0 if block.is_causal else len(block.shared)) for block in blocks}) < 40
+
+
+@pytest.mark.parametrize(
+    ("lengths", "expected"),
+    [(([4095], [4095]), True), (group(5499, [4096] * 8), True), (group(100, [300] * 30), False)],
+)
+def test_only_long_segments_are_cut_into_blocks(lengths, expected):
+    assert are_faster(cut_into_blocks(*lengths), *lengths, heads=32) == expected
+
+
+def test_gathered_keys_are_not_kept_for_the_backward_pass():
+    keys, rows = torch.randn(3, 2, requires_grad=True), torch.tensor([0, 1, 0, 2])
+    with gathered(rows, keys) as [copy]:
+        total, watch = (copy * copy.sin()).sum(), weakref.ref(copy.untyped_storage())
+    del copy
+    assert watch() is None
+    expected = (keys[rows] * keys[rows].sin()).sum()
+    torch.testing.assert_close(torch.autograd.grad(total, keys), torch.autograd.grad(expected, keys))
