@@ -3,7 +3,7 @@
 import json
 
 from slime.config import Config, ModelShape, parse_config
-from slime.config.draft_shape import DraftShape, draft_shape, draft_shape_from_hf, new_draft_config
+from slime.config.draft_shape import DraftShape, draft_shape_from_hf
 from slime.config.flags import parse_flags
 from slime.config.hardware import gpu_sizes
 from slime.config.help import help_text, wants_help
@@ -12,6 +12,7 @@ from slime.memory.limits import find_limits
 from slime.memory.plan import make_plan
 from slime.memory.plan_text import plan_json, plan_table, plan_verdict
 from slime.memory.workload import Workload
+from slime.models.draft_source import new_draft_shape
 from slime.models.hub import model_folder
 
 _USUAL_PROMPT_TOKENS = 512
@@ -50,4 +51,4 @@ def _shape(config: Config) -> ModelShape:
 def _draft(config: Config, target: ModelShape) -> DraftShape | None:
     if name := config.engine.sglang_speculative_draft_model_path:
         return draft_shape_from_hf(model_folder(name, "--sglang-speculative-draft-model-path", _ONLY_CONFIG))
-    return draft_shape(new_draft_config(target, config.draft.draft_vocab_size)) if config.draft.train_draft else None
+    return new_draft_shape(config, target)

@@ -16,6 +16,11 @@ def named_draft_folder(name: str, flag: str) -> Path:
     return model_folder(name, flag, _FILES)
 
 
+def new_draft_shape(config: Config, target: ModelShape) -> DraftShape | None:
+    """Of the draft that a run makes if none is named."""
+    return draft_shape(new_draft_config(target, config.draft.draft_vocab_size)) if config.draft.train_draft else None
+
+
 def find_draft(config: Config, target: ModelShape, resumed: Path | None) -> tuple[Path | None, DraftShape | None]:
     """`resumed` is the checkpoint that the run goes on from. A draft that is yet to be made has no folder."""
     options, name = config.draft, config.engine.sglang_speculative_draft_model_path
@@ -24,7 +29,7 @@ def find_draft(config: Config, target: ModelShape, resumed: Path | None) -> tupl
     elif name:
         folder = named_draft_folder(name, "--sglang-speculative-draft-model-path")
     else:
-        return None, draft_shape(new_draft_config(target, options.draft_vocab_size)) if options.train_draft else None
+        return None, new_draft_shape(config, target)
     shape = check_draft(folder, target)
     if options.train_draft:
         check_plain(folder, target, "--train-draft", "Leave that flag out, or use a plain Eagle3 draft.")
