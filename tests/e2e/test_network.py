@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import socket
 import subprocess
 import sys
 
@@ -15,34 +16,52 @@ LOOPBACK = {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
 # A socket that listens without a `bind`, and so on every interface, has no address in the trace.
 LISTENING = re.compile(r"listen\(\d+<TCP(?:v6)?:\[\[?(.*?)(?:\]?:\d+)?\]>")
 CONTACTED = re.compile(r'(?:connect|sendto|sendmsg|sendmmsg)\(.*?(?:inet_addr\(|AF_INET6, )"([\w.:]+)"')
-# The resolver's UDP sockets send nothing as they connect, so what they send counts. The 40 bytes are torch's store
-# asking for the name of 127.0.0.1.
+# The resolver's UDP sockets send nothing as they connect, so what they send counts.
 RESOLVER_CONNECTS = re.compile(r"connect\(\d+<UDP.*htons\((?:0|53)\).*")
-OTHER_QUERIES = re.compile(r'->\[?([\w.:]+?)\]?:53\]>, (?!""\.\.\., 40,)')
+# All but one question: torch's store asks for the name of 127.0.0.1. It follows a header of 12 bytes.
+NAME_OF_LOOPBACK = b"\x011\x010\x010\x03127\x07in-addr\x04arpa\0\0\x0c\0\x01"
+EXEMPT = r'"(?:\\x..){12}' + "".join(rf"\\x{byte:02x}" for byte in NAME_OF_LOOPBACK) + '", 40,'
+OTHER_QUERIES = re.compile(rf"->\[?([\w.:]+?)\]?:53\]>, (?!{EXEMPT})")
 
 
 def addresses(trace):
+    """(listened on, contacted)."""
     contacted = CONTACTED.findall(RESOLVER_CONNECTS.sub("", trace)) + OTHER_QUERIES.findall(trace)
     return set(LISTENING.findall(trace)), set(contacted)
 
 
 def traced(words, folder):
-    """(listened on, contacted)."""
-    strace = f"strace -f -yy -s 0 --seccomp-bpf -e trace=listen,connect,sendto,sendmsg,sendmmsg -o {folder}/trace"
+    strace = f"strace -f -yy -x -s 40 --seccomp-bpf -e trace=listen,connect,sendto,sendmsg,sendmmsg -o {folder}/trace"
     variables = environment(RAY_ADDRESS="local", OMP_NUM_THREADS="1")
     done = subprocess.run([*strace.split(), *words], env=variables, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    return addresses((folder / "trace").read_text())
+    return (folder / "trace").read_text()
 
 
 def test_the_trace_shows_a_childs_other_address(tmp_path):
     code = "import socket as s; server = s.create_server(('127.0.0.2', 0)); s.create_connection(server.getsockname())"
-    assert traced(["sh", "-c", '"$@"; true', "sh", sys.executable, "-c", code], tmp_path) == ({"127.0.0.2"},) * 2
+    trace = traced(["sh", "-c", '"$@"; true', "sh", sys.executable, "-c", code], tmp_path)
+    assert addresses(trace) == ({"127.0.0.2"},) * 2
 
 
-@pytest.mark.parametrize(("size", "contacted"), [(40, set()), (42, {"127.0.0.53"})])
-def test_another_query_to_the_resolver_counts(size, contacted):
-    assert addresses(f'sendto(5<UDP:[127.0.0.1:4231->127.0.0.53:53]>, ""..., {size}, 0, NULL, 0)')[1] == contacted
+@pytest.mark.parametrize(
+    ("question", "contacted"),
+    [
+        (NAME_OF_LOOPBACK, set()),
+        (NAME_OF_LOOPBACK.replace(b"127", b"192"), {"127.0.0.2"}),
+        (NAME_OF_LOOPBACK + b"more", {"127.0.0.2"}),
+    ],
+    ids=["the name of 127.0.0.1", "another of its size", "a longer one"],
+)
+def test_another_query_to_the_resolver_counts(question, contacted, tmp_path):
+    """A socket of the test stands in for the resolver, and gets its port in the trace."""
+    with socket.socket(type=socket.SOCK_DGRAM) as resolver:
+        resolver.bind(("127.0.0.2", 0))
+        address = resolver.getsockname()
+        query = b"id\1\0\0\1" + bytes(6) + question
+        code = f"import socket as s; own = s.socket(type=s.SOCK_DGRAM); own.connect({address}); own.send({query!r})"
+        trace = traced([sys.executable, "-c", code], tmp_path)
+    assert addresses(re.sub(rf"(?<=[:(]){address[1]}\b", "53", trace))[1] == contacted
 
 
 @pytest.mark.slow
@@ -56,6 +75,6 @@ def test_another_query_to_the_resolver_counts(size, contacted):
 )
 def test_a_run_on_one_node_stays_on_loopback(flags, job, tmp_path):
     flags = f"{job.replace('--colocate', '')} {flags} --num-rollout 1 --run-dir {tmp_path}/run --save {tmp_path}/save"
-    listened, contacted = traced(command("train.py", flags), tmp_path)
+    listened, contacted = addresses(traced(command("train.py", flags), tmp_path))
     assert set() < listened <= LOOPBACK
     assert set() < contacted <= LOOPBACK
