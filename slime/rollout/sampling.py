@@ -22,7 +22,7 @@ def sampling_params(args: Namespace, context_length: int) -> dict[str, Any]:
 def seed_params(args: Namespace, index: int | None, evaluation: bool) -> dict[str, int]:
     """31 bits. A hash, so that runs with neighbouring seeds share no random numbers."""
     # Without its deterministic mode, SGLang ignores a seed or dies of it.
-    is_seeded = args.rollout_engine == "embedded" or hasattr(args, "sglang_enable_deterministic_inference")
+    is_seeded = args.rollout_engine == "embedded" or getattr(args, "sglang_enable_deterministic_inference", False)
     if index is None or not is_seeded:
         return {}
     digest = hashlib.blake2b(f"{args.seed} {index}{' eval' * evaluation}".encode(), digest_size=4).digest()

@@ -8,6 +8,7 @@ import pytest
 from aiohttp import web
 
 from slime.core.errors import RunError
+from slime.rollout.sampling import seed_params
 from slime.utils.http_utils import get, post
 
 
@@ -50,6 +51,12 @@ def test_each_sample_has_a_seed_of_its_own_which_follows_the_runs(start, serve):
     assert len(first) == 6
     assert first == seeds("--seed 1 --rollout-engine sglang --sglang-enable-deterministic-inference")
     assert not first & seeds("--seed 2")
+
+
+def test_sglang_gets_no_seed_if_a_file_turns_its_deterministic_mode_off(configure, tmp_path):
+    (tmp_path / "own.yaml").write_text("sglang_enable_deterministic_inference: false")
+    args = configure(f"--rollout-engine sglang --custom-config-path {tmp_path}/own.yaml").flat()
+    assert seed_params(args, 0, evaluation=False) == {}
 
 
 @pytest.mark.parametrize("limit", [2, 150])
