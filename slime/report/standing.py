@@ -70,7 +70,7 @@ def _warnings(run: RunRecord) -> list[str]:
             since = f"{wording.counted(len(bad), 'round')}, first in " * (len(bad) > 1)
             warnings.append(f"{key} was not finite in {since}round {bad[0]:,}.")
     if _GRADER_ERRORS in series and (errors := sum(series[_GRADER_ERRORS].values)) > 0:
-        warnings.append(f"The grader failed on {wording.counted(round(errors), 'sample')}, which got reward 0.")
+        warnings.append(f"The grader failed on {wording.counted(round(errors), 'sample')}, which counted as wrong.")
     if _RESTARTS in series and (restarts := series[_RESTARTS].values[-1]) > 0:
         warnings.append(f"{wording.counted(round(restarts), 'engine')} had to be replaced.")
     return warnings + run.flaws

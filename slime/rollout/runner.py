@@ -166,7 +166,7 @@ class RolloutRunner:
         if not (failures := take_grader_failures()):
             return 0, []
         share = f"{len(failures)} of {max(count, len(failures))}"
-        return len(failures), [f"The grader failed on {share} samples, which get reward 0. The first: {failures[0]}"]
+        return len(failures), [f"The grader failed on {share} samples, which count as wrong. The first: {failures[0]}"]
 
 
 def _numbers(values: dict[str, Any], warnings: list[str]) -> dict[str, float]:
