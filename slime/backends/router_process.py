@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from slime.backends.engine_process import reserve_port as reserve_port
+from slime.backends.engine_process import reserve_port
 from slime.config.section import flag_name
 from slime.core.errors import RunError, UsageError
 

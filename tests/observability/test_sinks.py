@@ -1,11 +1,13 @@
 import json
 import os
+import re
 import struct
 import subprocess
 import sys
 
 import pytest
 
+from slime.config import parse_config
 from slime.config.sections import LoggingConfig
 from slime.core.errors import UsageError
 from slime.observability.sinks import MetricSinks, check_sinks
@@ -114,6 +116,16 @@ def test_a_wandb_host_that_is_no_address_is_refused(tmp_path):
     logging = LoggingConfig(use_wandb=True, wandb_mode="offline", wandb_host="no address")
     with pytest.raises(UsageError, match=r"(?s)W&B did not start.*no address"):
         MetricSinks(logging, {}, tmp_path)
+
+
+@pytest.mark.parametrize(("flag", "name"), [("", "first_[0-9a-f]{8}"), ("--disable-wandb-random-suffix", "first")])
+def test_the_group_names_the_wandb_run(flag, name, tmp_path, monkeypatch):
+    started = {}
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setattr("wandb.init", lambda **options: started.update(options))
+    flags = f"--rollout-batch-size 1 --use-wandb --wandb-mode offline --wandb-group first {flag}"
+    MetricSinks(parse_config(flags.split(), gpu_count=0).logging, {}, tmp_path)
+    assert re.fullmatch(name, started["name"])
 
 
 def test_a_missing_package_is_named(monkeypatch):
