@@ -2,24 +2,43 @@
 
 from collections.abc import Iterator
 
-from slime.config.flags import ParsedFlags
+from slime.config.flags import FLAGS, ParsedFlags
 from slime.config.section import flag_name
 from slime.config.sections import Config, EvalConfig, FaultConfig, LoggingConfig, RouterConfig
+
+_OF_EVALUATION = (*EvalConfig.model_fields, "eval_function_path", "custom_eval_rollout_log_function_path")
 
 
 def notices_of(config: Config, parsed: ParsedFlags) -> list[str]:
     algorithm, rollout, notices = config.algorithm, config.rollout, []
     given = {*parsed.values, *(f"sglang_{name}" for name in config.sglang_options)}
     given |= {f"router_{name}" for name in config.router_options}
-    if idle := [*parsed.hints, *(flag_name(name) for name in dict.fromkeys(_unread(config)) if name in given)]:
+    if idle := [*parsed.hints, *(_spelling(name) for name in dict.fromkeys(_unread(config)) if name in given)]:
         notices.append(f"These flags have no effect in this run: {', '.join(idle)}.")
+    notices += _evaluation_notices(config, given)
     if left_over := rollout.samples_per_round % config.training.global_batch_size:
         notices.append(f"The last {left_over} responses of each round fill no step, and are not trained on.")
-    if rollout.n_samples_per_prompt == 1 and algorithm.subtracts_group_mean and not algorithm.use_opd:
+    is_taught = algorithm.use_opd or algorithm.loss_type == "sft_loss"
+    if rollout.n_samples_per_prompt == 1 and algorithm.subtracts_group_mean and not is_taught:
         notices.append("With --n-samples-per-prompt 1 every advantage is zero. Sample more responses per prompt.")
     if rollout.rollout_top_p < 1 or rollout.rollout_top_k > 0:
         notices.append("Log-probs are those of the whole vocabulary, though top-p or top-k narrows the sampling.")
     return notices
+
+
+def _spelling(name: str) -> str:
+    """A switch that turns a field off is not named after it."""
+    return next((spelling for spelling, flag in FLAGS.items() if flag.field_name == name), flag_name(name))
+
+
+def _evaluation_notices(config: Config, given: set[str]) -> list[str]:
+    flags = config.eval
+    if not flags.eval_interval:
+        idle = ", ".join(flag_name(name) for name in _OF_EVALUATION if name in given)
+        return [f"{idle}: no effect without --eval-interval."] if idle else []
+    if config.rollout.debug_train_only:
+        return ["Nothing is evaluated, since this run starts no engines."]
+    return ["--eval-config replaces --eval-prompt-data."] if flags.eval_config and flags.eval_prompt_data else []
 
 
 def _unread(config: Config) -> Iterator[str]:
@@ -37,7 +56,6 @@ def _unread(config: Config) -> Iterator[str]:
             cluster.engine_count < 2 and not config.router.sglang_router_ip,
             [*RouterConfig.model_fields, *(f"router_{name}" for name in config.router_options)],
         ),
-        (not config.eval.eval_interval or config.rollout.debug_train_only, EvalConfig.model_fields),
         (not config.logging.use_wandb, [name for name in LoggingConfig.model_fields if name.startswith("wandb")]),
         (not config.logging.use_tensorboard, ["tb_project_name", "tb_experiment_name"]),
         (config.rollout.debug_rollout_only, ["save", "load", "ref_load", "offload_rollout"]),

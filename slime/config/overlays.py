@@ -44,9 +44,12 @@ def read_yaml(path: str, flag: str) -> dict[str, Any]:
 def _set(parsed: ParsedFlags, name: str, value: Any) -> None:
     """A key that names a flag is held to the flag's rules. All others are for plugins."""
     flag = flag_name(name)
+    is_passed_on = name.startswith(("sglang_", "router_")) and value is not None and value is not False  # 0 is a value
     if name in SECTION_OF:
         parsed.values[name] = value
-    elif flag in support.FIXED or (value and (flag in FEATURE_OF or name.startswith(("sglang_", "router_")))):
+    elif name == "use_critic":
+        raise UsageError("use_critic follows from --advantage-estimator ppo. Take it out of --custom-config-path.")
+    elif flag in support.FIXED or (value and flag in FEATURE_OF) or is_passed_on:
         claim(flag, [] if value is True else list(map(str, value if isinstance(value, list) else [value])), parsed)
     else:
         parsed.inert[name] = value

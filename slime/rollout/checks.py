@@ -1,7 +1,6 @@
 """Finds mistakes in prompts, rewards and plugins before any actor starts. Imports neither torch nor transformers."""
 
 import contextlib
-import os
 import time
 from argparse import Namespace
 from collections.abc import Iterator
@@ -11,6 +10,8 @@ from slime.config import Config
 from slime.config.sections import DataConfig, RewardConfig, RolloutPluginConfig
 from slime.core.errors import UsageError
 from slime.data.prompt_rows import PromptRow, read_prompt_rows
+from slime.models.checkpoint_folder import latest_iteration
+from slime.models.durable_files import check_writable
 from slime.rollout.arguments import section_of
 from slime.rollout.eval_sets import TEACHER_REWARD, EvalSet, eval_sets
 from slime.rollout.hooks import CALLS, EVAL_FLAG, GENERATE_FLAG, REWARD_FLAG, ROLLOUT_FLAG, SOURCE_FLAG, Hook
@@ -33,9 +34,9 @@ _READING_SECONDS = 2
 def check_rollout(config: Config) -> None:
     args = config.flat()
     if args.save_debug_rollout_data:
-        _check_writable(dump_path(args.save_debug_rollout_data, 0), "--save-debug-rollout-data")
+        check_writable(dump_path(args.save_debug_rollout_data, 0).parent, "--save-debug-rollout-data")
     if args.dump_details:
-        _check_writable(Path(args.dump_details).expanduser() / "tokenizer", "--dump-details")
+        check_writable(Path(args.dump_details).expanduser(), "--dump-details")
     if args.reward_clip and args.custom_convert_samples_to_train_data_path:
         raise UsageError("--custom-convert-samples-to-train-data-path gives the rewards. Leave --reward-clip out.")
     if args.load_debug_rollout_data:
@@ -125,7 +126,7 @@ def _check_training(args: Namespace) -> None:
         raise UsageError(
             "SFT renders each conversation itself, once. Drop --apply-chat-template and --n-samples-per-prompt."
         )
-    if source == _UNBUFFERED and (args.partial_rollout or args.buffer_filter_path or function == FULLY_ASYNC):
+    if source == _UNBUFFERED and (args.partial_rollout or args.buffer_filter_path):
         raise UsageError(f"{SOURCE_FLAG} {source} has no buffer for a partial rollout. Leave that flag out.")
     if args.n_samples_per_prompt == 1 and (args.dynamic_sampling_filter_path or "").endswith("_reward_nonzero_std"):
         raise UsageError("check_reward_nonzero_std drops every group of one response. Raise --n-samples-per-prompt.")
@@ -190,15 +191,5 @@ def _first_round(config: Config) -> int:
         return config.run.start_rollout_id
     if config.checkpoint.ckpt_step is not None:
         return config.checkpoint.ckpt_step + 1
-    if not config.checkpoint.load:
-        return 0
-    try:
-        return int((Path(config.checkpoint.load) / "latest_checkpointed_iteration.txt").read_text()) + 1
-    except (OSError, ValueError):  # nothing saved yet, or the word "release"
-        return 0
-
-
-def _check_writable(path: Path, flag: str) -> None:
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise UsageError(f"{flag} cannot write in {folder}. Name another folder.")
+    saved = latest_iteration(Path(config.checkpoint.load).expanduser()) if config.checkpoint.load else None
+    return saved + 1 if isinstance(saved, int) else 0

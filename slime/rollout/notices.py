@@ -2,7 +2,6 @@
 
 from slime.config import Config
 from slime.config.section import flag_name
-from slime.config.sections import EvalConfig
 from slime.rollout.checks import FULLY_ASYNC, GENERATING, SFT
 from slime.rollout.eval_sets import TEACHER_REWARD
 from slime.rollout.hooks import REWARD_FLAG, ROLLOUT_FLAG
@@ -33,7 +32,7 @@ def prompt_notices(config: Config, count: int, longest: int, context_length: int
 
 
 def flag_notices(config: Config) -> list[str]:
-    args, notices = config.flat(), _evaluation_notices(config)
+    args, notices = config.flat(), []
     function = args.rollout_function_path
     over_samples = args.over_sampling_batch_size > args.rollout_batch_size
     if args.rm_type and args.custom_rm_path and args.custom_rm_path != TEACHER_REWARD:
@@ -53,16 +52,3 @@ def flag_notices(config: Config) -> list[str]:
     elif args.buffer_filter_path and not args.partial_rollout:
         notices.append("--buffer-filter-path finds the buffer empty without --partial-rollout.")
     return notices
-
-
-def _evaluation_notices(config: Config) -> list[str]:
-    flags, defaults = config.eval, EvalConfig(eval_reward_key=config.reward.reward_key)
-    if flags.eval_interval and config.rollout.debug_train_only:
-        return ["Nothing is evaluated, since --debug-train-only starts no engines."]
-    if flags.eval_interval:
-        return ["--eval-config replaces --eval-prompt-data."] if flags.eval_config and flags.eval_prompt_data else []
-    given = [name for name in EvalConfig.model_fields if getattr(flags, name) != getattr(defaults, name)]
-    plugins = config.rollout_plugins
-    given += ["eval_function_path"] * (plugins.eval_function_path != plugins.rollout_function_path)
-    given += ["custom_eval_rollout_log_function_path"] * bool(plugins.custom_eval_rollout_log_function_path)
-    return [f"{', '.join(map(flag_name, given))}: no effect without --eval-interval."] if given else []

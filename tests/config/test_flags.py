@@ -77,6 +77,25 @@ def test_a_hint_gets_one_notice():
     assert "--attention-backend, --loss-mask-type, --rollout-health-check-timeout" in notice
 
 
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--disable-wandb-random-suffix", "in this run: --disable-wandb-random-suffix."),
+        ("--eval-top-p 0.5 --eval-function-path a.b", "--eval-top-p, --eval-function-path: no effect without"),
+        ("--eval-interval 1 --eval-config a --debug-train-only", "Nothing is evaluated"),
+        ("--eval-interval 1 --eval-config a --eval-prompt-data b", "--eval-config replaces"),
+        ("--n-samples-per-prompt 1", "every advantage is zero"),
+    ],
+)
+def test_notices(flags, expected):
+    [notice] = parse(f"--colocate {flags}").notices
+    assert expected in notice
+
+
+def test_sft_is_not_told_to_sample_more_responses():
+    assert not parse("--debug-train-only --loss-type sft_loss --n-samples-per-prompt 1").notices
+
+
 def test_the_driver_never_imports_torch():
     code = "import sys, slime.commands.train, slime.commands.plan, slime.loop; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
@@ -124,6 +143,17 @@ def test_a_yaml_file_is_held_to_the_rules_of_flags(tmp_path):
         path.write_text(line)
         with pytest.raises(UsageError, match=r"not built|not supported"):
             parse(f"--colocate --custom-config-path {path}")
+
+
+def test_a_zero_in_a_yaml_file_reaches_sglang(tmp_path):
+    (tmp_path / "own.yaml").write_text("sglang_cpu_offload_gb: 0\nsglang_enable_metrics: false\nmtp_num_layers: 0")
+    assert parse(f"--colocate --custom-config-path {tmp_path}/own.yaml").sglang_options == {"cpu_offload_gb": ["0"]}
+
+
+def test_a_yaml_file_cannot_ask_for_a_critic_by_the_attribute(tmp_path):
+    (tmp_path / "own.yaml").write_text("use_critic: true")
+    with pytest.raises(UsageError, match="--advantage-estimator ppo"):
+        parse(f"--colocate --custom-config-path {tmp_path}/own.yaml")
 
 
 def test_a_run_without_trainers_reserves_nothing_for_them():

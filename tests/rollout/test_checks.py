@@ -22,7 +22,7 @@ GOOD = {"input": "a", "label": 1}
         (f"{MATH} --reward-key score", GOOD, "Leave --reward-key out"),
         (f"{MATH} --prompt-data absent.jsonl", GOOD, "does not exist"),
         (f"{MATH} --input-key question", GOOD, "columns are: 'input', 'label'"),
-        (f"{MATH} --save-debug-rollout-data {__file__}/a/{{rollout_id}}", GOOD, "cannot write in"),
+        (f"{MATH} --save-debug-rollout-data {__file__}/a/{{rollout_id}}", GOOD, "not a folder that you can write to"),
         (MATH, GOOD | {"label": None}, "line 2.*label None"),
         (MATH, GOOD | {"label": float("nan")}, "line 2.*not a finite number"),
         (MATH, GOOD | {"label": {"truth": 1}}, "line 2.*column.field"),
@@ -74,6 +74,13 @@ def test_a_replay_needs_only_the_dumps_of_the_rounds_that_are_left(configure, tm
     check_rollout(configure(f"{flags} --num-rollout 4", reward=""))
     with pytest.raises(UsageError, match=r"no dump for round 4.*Use --num-rollout 4"):
         check_rollout(configure(f"{flags} --num-rollout 9", reward=""))
+
+
+def test_a_replay_finds_its_first_round_in_the_home_folder(configure, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "2.pt").touch()
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("1\n")
+    check_rollout(configure("--load-debug-rollout-data ~/{rollout_id}.pt --load ~ --num-rollout 3", reward=""))
 
 
 def test_checks_and_plugin_imports_load_nothing_heavy():
