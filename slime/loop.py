@@ -63,13 +63,13 @@ class Loop:
         rollout = self._collect(rollout_id, "generate")
         if prefetches:
             job.begin_rollout(rollout_id + 1)
-        self._hand_over_to_trainers(release=not prefetches)
+        self._hand_over_to_trainers(release=not prefetches, for_training=True)
         with self._phase("train"):
             supervisor.log_training(*job.train(rollout_id, rollout))
             self._saves.unsaved_round, self._version = rollout_id, rollout_id + 2
         if prefetches and syncs:  # weights change only in idle engines
             self._collect(rollout_id + 1, "prefetch")
-            self._hand_over_to_trainers(release=True)
+            self._hand_over_to_trainers(release=True, for_training=False)
         if saves:
             with self._phase("save"):
                 supervisor.warn(self._saves.save(rollout_id))
@@ -93,10 +93,10 @@ class Loop:
 
         return self._recovery.attempt(hand_over)
 
-    def _hand_over_to_trainers(self, release: bool) -> None:
+    def _hand_over_to_trainers(self, release: bool, for_training: bool) -> None:
         if release:
             self._recovery.attempt(lambda: self._step("release", self.job.release_engines))
-        self._step("wake", self.job.wake_trainers)
+        self._step("wake", lambda: self.job.wake_trainers(for_training))
 
     def _collect(self, rollout_id: int, phase: str) -> Rollout:
         def collect() -> Rollout:

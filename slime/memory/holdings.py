@@ -96,7 +96,8 @@ def _stage(workload: Workload, placement: Placement, stage: int) -> Iterator[Hol
         yield (on_host if placement.optimizer_on_host else on_device)("draft's optimizer", state_bytes)
         yield on_device("draft's lessons", lesson_bytes(workload), ("train",))
         room_of_gradients = 4 * size.length * sizes.drops_gradients(config)  # the draft's steps come after the policy's
-        passing = max(passing, draft_step_bytes(workload, draft) - room_of_gradients)
+        visiting = state_bytes * placement.optimizer_on_host
+        passing = max(passing, draft_step_bytes(workload, draft) + visiting - room_of_gradients)
     yield on_device("activations", passing + step_bytes, ("train",))
     yield on_device("activations", activations(in_flight=0), ("reference",))
     if cluster.rollout_num_gpus:

@@ -101,8 +101,9 @@ class Job(contextlib.AbstractContextManager["Job"]):
     def release_engines(self) -> None:
         self.engines.call("release")
 
-    def wake_trainers(self) -> None:
-        self.trainers.call("wake")
+    def wake_trainers(self, for_training: bool = False) -> None:
+        """`for_training`, their weights may be missing until `train` has run."""
+        self.trainers.call("wake", for_training)
 
     def train(self, rollout_id: int, batch: Rollout) -> tuple[list[dict[str, float]], float]:
         """Returns the records of metrics, and the longest that a trainer took to receive its shard."""

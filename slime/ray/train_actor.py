@@ -120,8 +120,8 @@ class TrainRayActor:
                 f"--recompute-granularity full, or end what else uses the card.\n{error}"
             ) from None
 
-    def wake(self) -> None:
-        self.trainer.wake()
+    def wake(self, for_training: bool) -> None:
+        self.trainer.wake(for_training)
         if self._device.type == "cuda":
             import torch
 

@@ -5,6 +5,7 @@ import torch
 
 from slime.backends.megatron_utils import compat, model
 from slime.backends.megatron_utils.residence import Droppable
+from slime.backends.megatron_utils.uplink import Uplink
 from slime.core.units import MIB
 from slime.memory.sizes import Placement
 from tests.training.harness import (
@@ -28,7 +29,15 @@ def process_group():
 
 
 @pytest.mark.parametrize("placement", [Placement(), Placement(True, True, True)], ids=["card", "host"])
-def test_float32_matches_transformers(placement, tiny_model):
+def test_float32_matches_transformers(placement, tiny_model, monkeypatch):
+    send = Uplink.send
+
+    def send_slowly(uplink, copies):
+        with uplink.stream:
+            torch.cuda._sleep(50_000_000)  # a pass that did not wait would overtake it
+        return send(uplink, copies)
+
+    monkeypatch.setattr(Uplink, "send", send_slowly)
     trainer, config = make_trainer(tiny_model, f"{FLAGS} --fp32", placement, CARD)
     train_both(trainer, PlainTrainer(tiny_model, config), range(3), device=CARD)
 

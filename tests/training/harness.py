@@ -206,7 +206,7 @@ def train_both(trainer, plain, rounds, tolerance=1e-5, device="cpu"):
         samples = make_samples(rollout_id)
         for sample in samples:
             sample.rollout_log_probs = plain.log_probs(sample)[0].tolist()
-        trainer.wake()
+        trainer.wake(for_training=True)
         *steps, _ = trainer.train(rollout_id, shard_of(samples, plain.config, device))
         trainer.sleep()
         for metrics, expected in zip(steps, plain.train(samples), strict=True):

@@ -1,5 +1,6 @@
 """Adam's state for one trainer, on the card or on the host, and the way it reaches the card for a step."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -37,6 +38,22 @@ class AdamState:
     def on_device(self, spans: Sequence[slice]) -> Iterator[State]:
         """Yields each span's state, to be changed in place before the next is asked for."""
         return self._streamed(spans) if self.on_host else map(self.of, spans)
+
+    @contextlib.contextmanager
+    def visiting(self) -> Iterator[None]:
+        """All of it is on the card meanwhile, which spares several steps in a row the way there and back."""
+        if not self.on_host:
+            yield
+            return
+        home = self.flat
+        self.flat = {kind: tensor.to(self._device, non_blocking=True, copy=True) for kind, tensor in home.items()}
+        self.on_host = False
+        try:
+            yield
+        finally:
+            _copy(home, self.flat)
+            self._accelerator.synchronize()
+            self.flat, self.on_host = home, True
 
     def _streamed(self, spans: Sequence[slice]) -> Iterator[State]:
         """While one slot is stepped, the next fills and the last empties, so the link is busy in both directions."""

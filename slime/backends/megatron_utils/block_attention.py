@@ -18,7 +18,7 @@ from slime.core.units import round_up
 _SMALLEST_STEP, _STEPS_PER_OCTAVE = 256, 8
 _PROMPT_STEP, _PROMPT_WINDOWS = 1024, (16384, 4096, 1024)
 # Fitted on an H100: the packed kernel's time over the dense one's, and the cost of a call in heads x queries x keys.
-_SPEED_UP, _CALL_COST = 1.6, 40e6
+_SPEED_UP, _CALL_COST = 1.4, 40e6
 _LOG_OF_TOO_MUCH = 1e9  # as the log of a query's sum, it leaves that query no weight on any key
 
 

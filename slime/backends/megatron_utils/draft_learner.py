@@ -69,17 +69,18 @@ class DraftLearner:
         batches = self._batches(rollout_id, policy, lessons)
         totals = torch.zeros(3)
         self.optimizer.gradients.enter()
-        for batch in batches:
-            sums = torch.zeros(3)
-            if batch:
-                lesson, embeddings, anchors = batch
-                sums = add_gradients(
-                    self.model, lesson, embeddings, head, anchors, depth, config.rollout.rollout_temperature
-                )
-            totals += (sums := torch.tensor(sum_over_trainers(sums)))
-            if chains := float(sums[2]):
-                rates = learning_rates(self._peak_rate, self.optimizer.adam.steps, total_size / count)
-                self.optimizer.step(rates, chains)
+        with self.optimizer.adam.adam_state.visiting():
+            for batch in batches:
+                sums = torch.zeros(3)
+                if batch:
+                    lesson, embeddings, anchors = batch
+                    sums = add_gradients(
+                        self.model, lesson, embeddings, head, anchors, depth, config.rollout.rollout_temperature
+                    )
+                totals += (sums := torch.tensor(sum_over_trainers(sums)))
+                if chains := float(sums[2]):
+                    rates = learning_rates(self._peak_rate, self.optimizer.adam.steps, total_size / count)
+                    self.optimizer.step(rates, chains)
         self.optimizer.gradients.leave()
         return {"draft_loss": float(totals[0] / totals[2]), "draft_accuracy": float(totals[1] / totals[2])}
 

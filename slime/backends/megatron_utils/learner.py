@@ -15,6 +15,7 @@ from slime.backends.megatron_utils.passes import Objective, accumulate_gradients
 from slime.backends.megatron_utils.reference import ReferenceWeights
 from slime.backends.megatron_utils.residence import Droppable, SleepingWeights
 from slime.backends.megatron_utils.steps import Step
+from slime.backends.megatron_utils.uplink import Uplink
 from slime.config import Config
 from slime.config.layout import model_slice
 from slime.core.batch import Batch
@@ -37,7 +38,7 @@ class Learner:
             nbytes = self._share * getattr(torch, config.training.dtype).itemsize
             self._bed = private_buffer(nbytes, pin=device.type == "cuda")
 
-    def build(self, rounds: int, draft: DraftLearner | None = None) -> None:
+    def build(self, rounds: int, uplink: Uplink, draft: DraftLearner | None = None) -> None:
         """A `draft` is saved and restored along with this model."""
         config, steps_per_round = self._config, self._config.training.num_steps_per_rollout
         self.model = PolicyModel(config, self._sources.shape, self.held, self._placement, self._device)
@@ -45,7 +46,8 @@ class Learner:
         self.optimizer = PolicyOptimizer(self.policy, config.optimizer, self._host_state or self._adam_state())
         self.gradients = Droppable([flat.grad_data for flat in self.policy.flats])
         self._shed_gradients()
-        self._weights = SleepingWeights(self.policy, self._bed) if self._placement.weights_sleep_on_host else None
+        sleeps = self._placement.weights_sleep_on_host
+        self._weights = SleepingWeights(self.policy, self._bed, uplink) if sleeps else None
         self.schedule = make_schedule(self.optimizer, config.optimizer, max(1, rounds) * steps_per_round)
         self.schedule.step(self._sources.first_round * steps_per_round)
         self.checkpoints = Checkpoints(config, self._sources, self.optimizer.adam, draft)
@@ -68,9 +70,17 @@ class Learner:
         """What is on the device now, and is not in every phase."""
         return self.gradients.resident_bytes + (self._weights.resident_bytes if self._weights else 0)
 
-    def wake(self) -> None:
+    def take_room(self) -> None:
         if self._weights:
             self._weights.enter()
+
+    def begin_waking(self) -> None:
+        if self._weights:
+            self._weights.begin_filling()
+
+    def wake(self) -> None:
+        if self._weights:
+            self._weights.fill()
 
     def sleep(self) -> None:
         if self._weights:

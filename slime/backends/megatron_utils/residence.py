@@ -1,10 +1,12 @@
 """Takes a trainer's flat buffers off the card and puts them back. All views of them stay valid."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from slime.backends.megatron_utils.data_parallel import DataParallelPolicy
+from slime.backends.megatron_utils.uplink import Uplink
 from slime.core.units import MIB, round_up
 from slime.memory.process import settled_allocator_bytes
 
@@ -35,11 +37,16 @@ class Droppable:
 
 
 class SleepingWeights(Droppable):
-    """Each trainer keeps on the host only the share that it steps, and gets the rest back from its peers."""
+    """Each trainer keeps on the host only the share that it steps, and gets the rest back from its peers.
 
-    def __init__(self, policy: DataParallelPolicy, host_bytes: torch.Tensor) -> None:
+    `enter` only takes their room. They are there after `fill`, which all trainers call together.
+    """
+
+    def __init__(self, policy: DataParallelPolicy, host_bytes: torch.Tensor, uplink: Uplink) -> None:
         super().__init__([flat.param_data for flat in policy.flats])
-        self._policy = policy
+        self._policy, self._uplink = policy, uplink
+        self._is_filled = True
+        self._arrival: Any = None
         shares = [
             bucket.param_data.chunk(flat.data_parallel_world_size)[flat.data_parallel_group.rank()]
             for flat in policy.flats
@@ -49,7 +56,7 @@ class SleepingWeights(Droppable):
         self._backups = list(zip(shares, host_bytes.view(shares[0].dtype)[: sum(lengths)].split(lengths), strict=True))
 
     def back_up(self) -> None:
-        if self.resident_bytes:
+        if self._is_filled:
             for share, backup in self._backups:
                 backup.copy_(share)
 
@@ -63,11 +70,19 @@ class SleepingWeights(Droppable):
 
     def leave(self) -> None:
         self.back_up()
+        if self._arrival:
+            self._arrival.synchronize()
+        self._is_filled, self._arrival = False, None
         super().leave()
 
-    def enter(self) -> None:
-        if not self.resident_bytes:
-            super().enter()
-            for share, backup in self._backups:
-                share.copy_(backup, non_blocking=True)
+    def begin_filling(self) -> None:
+        self.enter()
+        if not (self._is_filled or self._arrival):
+            self._arrival = self._uplink.send(self._backups)
+
+    def fill(self) -> None:
+        if not self._is_filled:
+            self.begin_filling()
+            self._arrival.wait()
             self._policy.start_param_sync(force_sync=True)
+            self._is_filled = True

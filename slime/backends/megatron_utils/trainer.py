@@ -19,6 +19,7 @@ from slime.backends.megatron_utils.reference import ReferenceWeights
 from slime.backends.megatron_utils.round_log import RoundLog
 from slime.backends.megatron_utils.shard import open_shard
 from slime.backends.megatron_utils.steps import Step, count_step_tokens, plan_steps
+from slime.backends.megatron_utils.uplink import Uplink
 from slime.config import Config
 from slime.core.batch import Batch
 from slime.core.errors import RunError
@@ -68,10 +69,11 @@ class Trainer:
     def build(self, rounds: int) -> None:
         if self._device.type == "cuda":
             claim_cublas_workspaces(self._device)
+        self.uplink = Uplink(self._device)
         if self.draft:
             self.draft.build()
         for learner in self._learners:
-            learner.build(rounds, self.draft if learner is self.actor else None)
+            learner.build(rounds, self.uplink, self.draft if learner is self.actor else None)
         for model in () if self._placement.reference_on_host else self.frozen.values():
             model.load_on(self._device)
         if self.critic:
@@ -90,9 +92,10 @@ class Trainer:
     def borrowed_host_bytes(self) -> int:
         return sum(model.borrowed_bytes for model in self.frozen.values())
 
-    def wake(self) -> None:
+    def wake(self, for_training: bool = False) -> None:
+        """`train` begins with the frozen models' passes, during which the weights can arrive."""
         for learner in self._learners:
-            learner.wake()
+            (learner.take_room if for_training and self.frozen else learner.wake)()
 
     def sleep(self) -> None:
         for learner in self._learners:
@@ -104,6 +107,7 @@ class Trainer:
         log, data = RoundLog(config, self._sources, rollout_id), open_shard(batch, config, self._shape)
         for_draft = config.draft.learns_in(rollout_id)
         steps = plan_steps(data, config, self._shape, for_draft=for_draft)
+        self.add_frozen_log_probs(data, steps, log)
         if algorithm.compute_advantages_and_returns:
             self._add_advantages(data, steps, log)
         if path := self._plugins.rollout_data_postprocess_path:
@@ -121,6 +125,17 @@ class Trainer:
         if algorithm.ref_update_interval and (rollout_id + 1) % algorithm.ref_update_interval == 0:
             self._update_reference()
         return log.records()
+
+    def add_frozen_log_probs(self, data: Batch, steps: list[Step], log: RoundLog) -> None:
+        """These passes come before the gradients, whose room on the card a frozen model may need."""
+        is_watched = bool(self._plugins.custom_megatron_before_log_prob_hook_path)
+        for prefix, model in self.frozen.items() if self._config.algorithm.compute_advantages_and_returns else ():
+            with model.in_place_of(self.actor.model, self.uplink, at_once=is_watched):
+                for learner in self._learners:
+                    learner.begin_waking()
+                data[f"{prefix}log_probs"] = self._log_probs(prefix, steps, data, log)
+            settled_allocator_bytes()  # anything that moved into a frozen model's block would keep all of it
+        self.wake()
 
     def save(self, rollout_id: int, wait: bool = True) -> None:
         """Works awake and asleep. Without `wait`, the actor's files are written while the job goes on."""
@@ -144,10 +159,7 @@ class Trainer:
         return [WeightShare(self.draft.optimizer.views, parallel_state.get_pipeline_model_parallel_group())]
 
     def _add_advantages(self, data: Batch, steps: list[Step], log: RoundLog) -> None:
-        """These passes come before the gradients, whose room on the card a frozen model may need."""
         algorithm, copies = self._config.algorithm, self._config.parallel.trainers_per_shard
-        for prefix in self.frozen:
-            data[f"{prefix}log_probs"] = self._log_probs(prefix, steps, data, log)
         if self.critic:
             data["values"] = first_outputs(self.critic.policy, steps, data)
         if (algorithm.kl_coef or algorithm.use_opd or self._plugins.read_tokens) and not algorithm.use_rollout_logprobs:
@@ -155,15 +167,12 @@ class Trainer:
         add_advantages(data, self._config, self._args, lambda values: sum_over_trainers(values / copies))
 
     def _log_probs(self, prefix: str, steps: list[Step], data: Batch, log: RoundLog) -> list[torch.Tensor]:
-        model = self.frozen.get(prefix)
-        stand_in = model.in_place_of(self.actor.model.weights, self._device) if model else contextlib.nullcontext()
-        with log.timed(f"{prefix}log_probs", steps, passes=1), stand_in:
+        with log.timed(f"{prefix}log_probs", steps, passes=1):
             if path := self._plugins.custom_megatron_before_log_prob_hook_path:
                 load_function(path)(self._args, [self.actor.policy], prefix)
             self.actor.model.replays = prefix != "teacher_"  # a teacher's own routing is a part of what it knows
             log_probs = first_outputs(self.actor.policy, steps, data)
             self.actor.model.replays = True
-        settled_allocator_bytes()  # anything that moved into a frozen model's block would keep all of it
         return log_probs
 
     def _train_critic(self, critic: Learner, rollout_id: int, data: Batch, steps: list[Step]) -> list[dict[str, float]]:
