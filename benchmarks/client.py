@@ -20,6 +20,7 @@ from benchmarks.runs import ROOT
 from slime.backends.engine_spec import EngineAddress
 from slime.config import parse_config
 from slime.data.train_data import tensorize
+from slime.memory.heap import freeze_objects
 from slime.rollout.runner import RolloutRunner
 
 REQUESTS = TOKENS = 1024
@@ -48,6 +49,7 @@ def main() -> None:
     listener = socket.create_server(("127.0.0.1", 0), backlog=REQUESTS)
     runner.connect([EngineAddress("engine", f"http://127.0.0.1:{listener.getsockname()[1]}", "", "", Path())], None)
     (server := multiprocessing.Process(target=serve, args=(listener,), daemon=True)).start()
+    freeze_objects()  # as the rollout manager does
     for rollout_id in range(4):
         began = time.process_time()
         runner.generate(rollout_id, on_sample=tensorize)
@@ -57,7 +59,7 @@ def main() -> None:
     began = time.process_time()
     for _ in range(REQUESTS):
         json.loads(REPLY)
-    for name, seconds in ("the client", median(times[1:])), ("parsing alone", time.process_time() - began):
+    for name, seconds in ("the client", median(times[1:])), ("json.loads alone", time.process_time() - began):
         print(f"| {name} | {seconds:.2f} s | {REQUESTS * TOKENS / seconds:,.0f} tokens/s |")
 
 

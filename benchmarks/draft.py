@@ -1,9 +1,11 @@
 """Sets a draft that learns beside the same one frozen halfway, and beside none. It takes a GPU if there is one.
 
-usage: python -m benchmarks.draft FOLDER [--preset NAME] [--pretrain-seconds S] [--rounds N] [FLAGS of `slime train`]
+usage: python -m benchmarks.draft FOLDER [--preset NAME] [--pretrain-seconds S] [--rounds N] [--only PART]
+                                  [FLAGS of `slime train`]
 
 A small model first learns the source of Python's standard library, so that it is predictable. Three runs then move it
-with a reward, and each ends by timing its engine at a small and a large batch.
+with a reward, and each ends by timing its engine at a small and a large batch. --only does one of these four
+parts, on what earlier ones left in FOLDER.
 """
 
 import argparse
@@ -14,7 +16,7 @@ import sysconfig
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 from benchmarks.runs import seconds, series
@@ -64,7 +66,8 @@ def rate(engine: EngineClient, prompts: list[str], sampling: dict[str, Any]) -> 
         EngineClient(engine.address).post("generate", text=text, sampling_params=sampling)
 
     with ThreadPoolExecutor(len(prompts)) as pool:
-        return len(prompts) * sampling["max_new_tokens"] / seconds(lambda: list(pool.map(generate, prompts)))
+        taken = median(seconds(lambda: list(pool.map(generate, prompts))) for _ in range(3))
+    return len(prompts) * sampling["max_new_tokens"] / taken
 
 
 def run(name: str, folder: Path, flags: list[str]) -> None:
@@ -87,10 +90,12 @@ def main() -> None:
     parser.add_argument("--preset", default="qwen3-0.6B")
     parser.add_argument("--pretrain-seconds", type=float, default=60)
     parser.add_argument("--rounds", type=int, default=24)
+    parser.add_argument("--only", choices=["pretrain", "learning", "frozen", "none"])
     options, extra = parser.parse_known_args()
     folder, half = options.folder.absolute(), options.rounds // 2
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:  # which gives the card back
-        pool.submit(pretrain, folder, options.preset, options.pretrain_seconds).result()
+    if options.only in (None, "pretrain"):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:  # which gives the card back
+            pool.submit(pretrain, folder, options.preset, options.pretrain_seconds).result()
     common = f"""--hf-checkpoint {folder}/model --prompt-data {folder}/prompts.jsonl --colocate --lr 1e-5
         --lr-decay-style constant --custom-rm-path benchmarks.draft.share_of_letters --num-rollout {options.rounds}
         --rollout-batch-size 32 --n-samples-per-prompt 8 --rollout-max-response-len 192 --rollout-temperature 0.6
@@ -103,7 +108,8 @@ def main() -> None:
     }
     print(f"| Draft | Accept length: first | Last 3 | Tokens/s at batch {BATCHES[0]} | At {BATCHES[1]} |")
     for name, flags in runs.items():
-        run(name, folder, [*common.split(), *extra, *flags.split()])
+        if options.only in (None, name):
+            run(name, folder, [*common.split(), *extra, *flags.split()])
 
 
 if __name__ == "__main__":

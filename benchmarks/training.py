@@ -8,9 +8,11 @@ usage: python -m benchmarks.training KIND --hf-checkpoint MODEL [--prompt N] [--
 """
 
 import argparse
+import functools
 import gc
+import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from pathlib import Path
 from statistics import median
@@ -18,6 +20,7 @@ from statistics import median
 import torch
 
 from benchmarks.runs import seconds
+from benchmarks.shards import DEVICE, random_shard
 from slime.algorithms.objectives import Objectives
 from slime.backends.megatron_utils.passes import accumulate_gradients
 from slime.backends.megatron_utils.process_group import join
@@ -26,9 +29,6 @@ from slime.backends.megatron_utils.steps import plan_steps
 from slime.backends.megatron_utils.trainer import Trainer
 from slime.config import parse_config
 from slime.core.batch import Batch
-from slime.core.sample import Sample
-from slime.data.schedule import split_round
-from slime.data.train_data import build_train_data, tensorize
 from slime.memory.limits import find_limits
 from slime.memory.plan import make_plan
 from slime.memory.plan_text import plan_verdict
@@ -36,7 +36,10 @@ from slime.memory.workload import Workload
 from slime.models.sources import find_sources, with_draft_folder
 
 SAMPLES, REPEATS = 8, 3
-DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+SAMPLES_IN_A_PASS = (1, 2)
+UNUSED_OPTIMIZER = (
+    "--optimizer-cpu-offload --use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16"
+)
 
 
 class Rig:
@@ -48,24 +51,14 @@ class Rig:
         self.sources = sources = find_sources(config)
         plan = make_plan(Workload(config, sources.shape, sources.draft, prompt), find_limits(config, True))
         print(plan_verdict(plan), flush=True)
+        if not plan.fits:
+            sys.exit(1)
         with tempfile.TemporaryDirectory() as blank:
             self.trainer = Trainer(config, with_draft_folder(sources, config, Path(blank)), plan.placement, DEVICE)
         self.trainer.build(100)
 
     def batch(self, shares_prompt: bool) -> Batch:
-        rows = torch.randint(self.sources.shape.vocab_size, (SAMPLES, self.prompt + self.response))
-        if shares_prompt:
-            rows[:, : self.prompt] = rows[0, : self.prompt].clone()
-        rewards = [index - 3.5 for index in range(SAMPLES)]
-        samples = [
-            Sample(index=index, group_index=0, tokens=tokens, response_length=self.response, reward=rewards[index])
-            for index, tokens in enumerate(rows.tolist())
-        ]
-        data = build_train_data(samples, list(map(tensorize, samples)), rewards, rewards)
-        [shard] = split_round(data, self.config, self.sources.shape.forward_flops)
-        for name, dtype in ("tokens", torch.int64), ("loss_masks", torch.int32):
-            shard[name] = [torch.tensor(array, dtype=dtype, device=DEVICE) for array in shard[name]]
-        return shard | {"rollout_mask_sums": torch.tensor(shard["rollout_mask_sums"], device=DEVICE)}
+        return random_shard(self.config, self.sources.shape, self.prompt, self.response, shares_prompt)
 
 
 def typical(work: Callable[[], object]) -> float:
@@ -73,35 +66,42 @@ def typical(work: Callable[[], object]) -> float:
     return median(seconds(work) for _ in range(REPEATS))
 
 
-def our_passes(rig: Rig) -> float:
-    config, shape = rig.config, rig.sources.shape
-    data = open_shard(rig.batch(shares_prompt=False), config, shape)
+def our_passes(rig: Rig, together: int) -> float:
+    config, shape = rig.config.updated(max_tokens_per_gpu=together * (rig.prompt + rig.response)), rig.sources.shape
+    data = open_shard(random_shard(config, shape, rig.prompt, rig.response), config, shape)
     data["advantages"] = [torch.ones_like(mask, dtype=torch.float32) for mask in data["loss_masks"]]
     [step], objective = plan_steps(data, config, shape), Objectives(config, config.flat()).policy
+    assert len(step.rows) == SAMPLES // together
     return typical(lambda: accumulate_gradients(rig.trainer.actor.policy, step, data, objective))
 
 
-def passes_of_transformers(folder: Path, dtype: str, length: int) -> float:
+def passes_of_transformers(folder: Path, dtype: str, length: int) -> Iterator[float]:
     """Its gradients have the dtype of the weights, which favours this side."""
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(DEVICE).train()
     for layer in model.model.layers:
-        layer.compile()
-    rows = torch.randint(model.config.vocab_size, (SAMPLES, 1, length), device=DEVICE)
-    return typical(lambda: [model(row, labels=row, use_cache=False).loss.backward() for row in rows])
+        layer.compile(dynamic=False)
+    for together in SAMPLES_IN_A_PASS:
+        rows = torch.randint(model.config.vocab_size, (SAMPLES // together, together, length), device=DEVICE)
+        yield typical(lambda rows=rows: [model(row, labels=row, use_cache=False).loss.backward() for row in rows])
 
 
-def flops(flags: list[str], prompt: int = 1, response: int = 4096) -> None:
-    length = prompt + response - 1  # the last token is only a label
-    rig = Rig([*flags, "--optimizer-cpu-offload"], prompt, response, length + 1)
-    work, ours = 3 * SAMPLES * rig.sources.shape.forward_flops(length) / 1e12, our_passes(rig)
-    print(f"| ours | {ours:.3f} s | {work / ours:.4g} TFLOP/s |", flush=True)
-    model = rig.sources.hf_folder, rig.config.training.dtype
+def flops(flags: list[str], prompt: int = 1, response: int = 4095) -> None:
+    """Our passes leave out a sample's last token, which is only a label, so each side is credited with its own work."""
+    length = prompt + response
+    rig = Rig([*flags, *UNUSED_OPTIMIZER.split()], prompt, response, max(SAMPLES_IN_A_PASS) * length)
+    model, shape = (rig.sources.hf_folder, rig.config.training.dtype), rig.sources.shape
+
+    def show(name: str, times: Iterable[float], tokens: int) -> None:
+        for together, taken in zip(SAMPLES_IN_A_PASS, times, strict=True):
+            rate = 3 * SAMPLES * shape.forward_flops(tokens) / taken / 1e12
+            print(f"| {name} | {together} in a pass | {taken:.3f} s | {rate:.4g} TFLOP/s |", flush=True)
+
+    show("ours", map(functools.partial(our_passes, rig), SAMPLES_IN_A_PASS), length - 1)
     del rig
     gc.collect()
-    theirs = passes_of_transformers(*model, length)
-    print(f"| transformers, compiled | {theirs:.3f} s | {work / theirs:.4g} TFLOP/s |")
+    show("transformers, compiled", passes_of_transformers(*model, length), length)
 
 
 def sharing(flags: list[str], prompt: int = 5500, response: int = 4096) -> None:
