@@ -1,6 +1,8 @@
-"""The C library's heap."""
+"""The heaps of the C library and of Python."""
 
+import atexit
 import ctypes
+import gc
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc only
 
@@ -9,3 +11,10 @@ def trim_heap() -> None:
     """Returns freed pages to the system; otherwise they would look like a leak."""
     if _malloc_trim:
         _malloc_trim(0)
+
+
+def freeze_objects() -> None:
+    """Spares later collections all that exists by now. After large imports, a full one takes half a second."""
+    gc.collect()
+    gc.freeze()
+    atexit.register(gc.unfreeze)  # or extension modules would report their objects as leaked

@@ -15,7 +15,7 @@ from slime.core.errors import RunError
 from slime.core.sample import Sample
 from slime.data.schedule import split_round
 from slime.data.train_data import SampleArrays, build_train_data, tensorize
-from slime.memory.heap import trim_heap
+from slime.memory.heap import freeze_objects, trim_heap
 from slime.memory.readings import SelfReport
 from slime.memory.sizes import context_length
 from slime.models.sources import ModelSources
@@ -71,6 +71,7 @@ class RolloutManager:
         self._sender = BatchSender(config.cluster.rollout_data_transport)
         if sources.first_round:
             self._runner.load(sources.first_round - 1)
+        freeze_objects()
         return Prompts(self._runner.prompt_count, self._runner.longest_prompt, self._runner.longest_eval_sample)
 
     def open_router(self, host: str) -> None:

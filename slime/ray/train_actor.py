@@ -10,6 +10,7 @@ from slime.backends.engine_client import EngineClient
 from slime.backends.engine_spec import EngineAddress
 from slime.config import Config
 from slime.core.errors import RunError
+from slime.memory.heap import freeze_objects
 from slime.memory.readings import SelfReport
 from slime.memory.sizes import DRAFT_STAGING_BYTES, Placement
 from slime.models.sources import ModelSources
@@ -65,6 +66,7 @@ class TrainRayActor:
     def build(self, rounds: int) -> None:
         self.trainer.build(rounds)
         self._is_built = True
+        freeze_objects()
 
     def connect_engine(self, engine: EngineAddress | None, rank: int) -> None:
         """If colocated, `rank` of `engine` shares this trainer's card."""

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import math
 from argparse import Namespace
 from collections.abc import AsyncIterator
@@ -12,6 +11,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
+from pydantic_core import from_json
 
 from slime.backends.engine_spec import EngineAddress
 from slime.backends.router_process import allow_open_files
@@ -66,7 +66,7 @@ class Engine:
             ) from None
         if got.ok:
             with contextlib.suppress(ValueError):
-                return json.loads(text)
+                return from_json(text)  # several times faster than json on so many floats
         raise RunError(f"{self.name} answered /generate with {got.status}: {text[:500]}")
 
 

@@ -16,6 +16,7 @@ from slime.backends.megatron_utils.steps import plan_steps
 from slime.config.draft_shape import draft_weight_name
 from slime.config.shape import shape_from_hf
 from slime.core.errors import UsageError
+from slime.memory.sizes import Placement
 from slime.models.eagle3 import Eagle3Draft
 from slime.models.eagle3_training import add_gradients, unrolled
 from tests.engines.drafts import PlainDraft
@@ -120,6 +121,17 @@ def test_the_policy_trains_as_without_a_draft_and_the_draft_learns(flags, tiny_m
     torch.testing.assert_close(*results, atol=0, rtol=0)
     assert ["train/draft_loss" in record for record in records] == [True, False, True, False, True]
     assert records[4]["train/draft_loss"] < 0.9 * records[0]["train/draft_loss"]
+
+
+def test_a_draft_whose_state_is_on_the_host_learns_the_same(tiny_model):
+    states = []
+    for placement in Placement(), Placement(optimizer_on_host=True):
+        trainer, config = make_trainer(tiny_model, "--train-draft --draft-steps 2", placement)
+        for rollout_id in range(2):
+            trainer.train(rollout_id, shard_of(make_samples(rollout_id), config))
+        states.append(state_of(trainer))
+    assert states[1]["exp_avg"].any()
+    torch.testing.assert_close(*states, atol=0, rtol=0)
 
 
 def test_samples_without_an_advantage_stay_for_the_draft(tiny_model):
