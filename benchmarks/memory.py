@@ -11,7 +11,7 @@ from typing import Any
 
 from slime.core.units import GIB, MIB
 
-FIRST_STEADY_ROUND = 3
+WARM_UP_ROUNDS = 3
 PLACES = {"card": True, "host": False}
 
 
@@ -35,10 +35,7 @@ def compare(folder: Path) -> None:
     plan = json.loads((folder / "plan.json").read_text())
     for place, planned in ("card", plan["gpu_peak_gib"]), ("host", plan["host_peak_gib"]):
         if measured := max(largest(reading, place, "peak") for reading in readings(folder)) / GIB:
-            steady = [
-                [size for index, size in sizes.items() if index >= FIRST_STEADY_ROUND]
-                for sizes in by_phase(folder, place).values()
-            ]
+            steady = [list(sizes.values())[WARM_UP_ROUNDS:] for sizes in by_phase(folder, place).values()]
             drifts = [max(sizes) - min(sizes) for sizes in steady if len(sizes) > 1]
             drift = f"{max(drifts) / MIB:.0f}" if drifts else "-"
             error = planned / measured - 1

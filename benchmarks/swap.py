@@ -1,9 +1,9 @@
-"""Times the handover between trainer and engine, each part beside the usual way. Needs a GPU.
+"""Times the handover between trainer and engine, each part beside the usual way. Needs a GPU, and uses one.
 
 usage: python -m benchmarks.swap FLAGS      with the flags of a colocated `slime train`, --run-dir among them
 
 The job first runs its rounds. The handover is then repeated without generating, with the memory guard on. The
-reference then reads made-up samples of --max-tokens-per-gpu tokens.
+reference then reads four made-up samples of --max-tokens-per-gpu tokens.
 """
 
 import importlib

@@ -13,10 +13,15 @@ from slime.backends.megatron_utils.shard import open_shard
 from slime.backends.megatron_utils.steps import plan_steps
 from slime.core.units import GIB
 
+SAMPLES = 4
+
 
 def traffic_in_training(actor: Any) -> float:
     """The reference's pass, in which all weights arrive, and making and dropping the gradients. Less a bare pass."""
-    trainer, config, shape = actor.trainer, actor._config, actor._sources.shape
+    trainer, shape = actor.trainer, actor._sources.shape
+    config = actor._config.updated(
+        rollout_batch_size=1, n_samples_per_prompt=SAMPLES, global_batch_size=SAMPLES, num_steps_per_rollout=1
+    )
     learner, length = trainer.actor, config.training.max_tokens_per_gpu or config.rollout.rollout_max_response_len
     data = open_shard(random_shard(config, shape, length // 2, length - length // 2), config, shape)
     steps = plan_steps(data, config, shape)

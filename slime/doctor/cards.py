@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 from collections import Counter
+from statistics import median_low
 
 import pynvml
 import torch
@@ -53,12 +54,17 @@ def memory_saver() -> Finding:
     with saver.region(tag="probe", enable_cpu_backup=True):
         block = torch.full((_PAUSED_BYTES,), 7, dtype=torch.uint8, device="cuda")
     torch.cuda.synchronize()
-    before = torch.cuda.mem_get_info()[0]
-    saver.pause("probe")
-    freed = torch.cuda.mem_get_info()[0] - before
-    saver.resume("probe")
+
+    def freed_by_a_pause() -> int:
+        before = torch.cuda.mem_get_info()[0]
+        saver.pause("probe")
+        after = torch.cuda.mem_get_info()[0]
+        saver.resume("probe")
+        return after - before
+
+    freed = median_low(freed_by_a_pause() for _ in range(5))  # other processes may take or free some meanwhile
     text = f"A pause of {format_bytes(_PAUSED_BYTES)} freed {format_bytes(freed)}"
-    if freed < _PAUSED_BYTES / 2:  # other processes may take some meanwhile
+    if freed < _PAUSED_BYTES / 2:
         raise RuntimeError(f"{text}.")
     if not block.min().item() == block.max().item() == 7:
         raise RuntimeError(f"{text}, but the resume did not bring the content back.")

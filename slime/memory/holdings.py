@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from slime.config.layout import engine_places, model_slice, stage_layers
-from slime.core.units import GIB
+from slime.core.units import GIB, MIB
 from slime.memory import sizes
 from slime.memory.activations import draft_step_bytes, engine_activation_bytes, lesson_bytes, trainer_activation_bytes
 from slime.memory.sizes import ITEM_BYTES, Placement
@@ -20,6 +20,7 @@ _AWAKE = ("reference", "train", "sync")
 _TRAINER_CONTEXT = 0.75 * GIB
 _NCCL_BUFFERS = 1.0 * GIB
 _ENGINE_CONTEXT = 1.1 * GIB
+_SPECULATION_BUFFERS = 4 * MIB  # for each request of the largest CUDA graph
 _PROCESS_BYTES = {
     "cuda": {"trainer": 1.25 * GIB, "sglang": 3.5 * GIB, "others": 1.2 * GIB},
     "cpu": {"trainer": 0.4 * GIB, "sglang": 1.5 * GIB, "embedded": 0.3 * GIB, "others": 0.85 * GIB},
@@ -166,5 +167,6 @@ def _engine(workload: Workload, kv_tokens: int) -> Iterator[Holding]:
             yield on_host("draft asleep", workload.draft_bytes)
     if workload.on_gpu:
         groups = (width > 1) + (not cluster.colocate) * (1 + config.draft.train_draft)
-        yield on_device("CUDA context", _ENGINE_CONTEXT + _NCCL_BUFFERS * groups)
+        graphed = min(workload.running_requests, sizes.LARGEST_GRAPH_BATCH) * bool(workload.draft)
+        yield on_device("CUDA context", _ENGINE_CONTEXT + _NCCL_BUFFERS * groups + _SPECULATION_BUFFERS * graphed)
     yield on_host("process", _PROCESS_BYTES[config.device][config.engine.rollout_engine])

@@ -12,6 +12,7 @@ OPTIMIZER_PIECE = 1 << 24  # elements that are stepped at once
 OPTIMIZER_SLOTS = 3
 DRAFT_LESSONS = 4  # the parts of a round that a draft's steps take in turn
 DRAFT_STAGING_BYTES = 64 * MIB
+LARGEST_GRAPH_BATCH = 256  # of an engine's CUDA graphs
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "int16": 2}
 # For each token of a round: Python lists, arrays and transport buffers; the batch and its packed rows.
 HOST_BYTES_PER_TOKEN = 100

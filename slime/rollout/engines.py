@@ -66,7 +66,7 @@ class Engine:
             ) from None
         if got.ok:
             with contextlib.suppress(ValueError):
-                return from_json(text)  # several times faster than json on so many floats
+                return from_json(text, cache_strings=False)  # several times faster than json on so many floats
         raise RunError(f"{self.name} answered /generate with {got.status}: {text[:500]}")
 
 

@@ -12,8 +12,7 @@ from slime.config.flags import FLAGS, suggestion
 from slime.config.section import flag_name
 from slime.core.errors import UsageError
 from slime.core.installation import install_command
-
-_LARGEST_GRAPH_BATCH = 256
+from slime.memory.sizes import LARGEST_GRAPH_BATCH
 
 
 def sglang_options(spec: EngineSpec) -> dict[str, list[str]]:
@@ -26,7 +25,7 @@ def sglang_options(spec: EngineSpec) -> dict[str, list[str]]:
         options["moe_runner_backend"] = "triton"  # the others rearrange the experts' weights
         options["mem_fraction_static"] = "0.97"  # out of the way: max_total_tokens sizes the cache
         if not any(re.fullmatch(r"cuda_graph_(max_)?bs(_decode)?", name) for name in spec.sglang_options):
-            options["cuda_graph_max_bs_decode"] = str(min(spec.max_running_requests, _LARGEST_GRAPH_BATCH))
+            options["cuda_graph_max_bs_decode"] = str(min(spec.max_running_requests, LARGEST_GRAPH_BATCH))
         if spec.releases_memory:
             options |= dict.fromkeys(
                 ["enable_memory_saver", "enable_draft_weights_cpu_backup", "disable_prefill_cuda_graph"], ""
