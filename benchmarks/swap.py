@@ -7,6 +7,7 @@ reference then reads four made-up samples of --max-tokens-per-gpu tokens.
 """
 
 import importlib
+import os
 import shutil
 import sys
 from collections.abc import Callable
@@ -98,6 +99,7 @@ def main() -> None:
     finally:
         print(f"nvidia-smi saw at most {max(samples) * 2**20 / GIB:.2f} GiB in {len(samples)} samples.", flush=True)
     show("usual: a trainer's weights to the host and back", backups_by_memory_saver(weight_bytes))
+    os._exit(0)  # torch_memory_saver 0.0.10 fails when Python frees its pool
 
 
 if __name__ == "__main__":

@@ -50,9 +50,8 @@ class EngineClient:
             time.sleep(0.02)
         self._checked(reply)
 
-    def release(self) -> None:
-        self.flush_cache()
-        self.post("release_memory_occupation", tags=[*WEIGHTS, *CACHES])
+    def release(self, tags: tuple[str, ...] = (*WEIGHTS, *CACHES)) -> None:
+        self.post("release_memory_occupation", tags=list(tags))
 
     def resume(self, tags: tuple[str, ...]) -> None:
         self.post("resume_memory_occupation", tags=list(tags))

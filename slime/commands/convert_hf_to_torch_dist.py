@@ -31,6 +31,8 @@ def main(argv: list[str]) -> int:
     flags = sections["checkpoint"]
     if not (flags.hf_checkpoint and flags.save):
         raise UsageError(f"Give both --hf-checkpoint and --save. Usage: {_USAGE}")
+    if sections["training"].fp32 and sections["training"].bf16:
+        raise UsageError("--fp32 and --bf16 exclude each other. Keep one.")
     root = Path(flags.save).expanduser()
     with claimed({"--save": flags.save}):
         _convert(flags.hf_checkpoint, sections["model"], "float32" if sections["training"].fp32 else "bfloat16", root)

@@ -59,7 +59,10 @@ def main(argv: list[str]) -> int:
             loss, accuracy = map(fmean, zip(*results, strict=True))
             print(f"step {number:>6} | loss {loss:.3f} | first guess right {accuracy:.1%}", flush=True)
             results.clear()
-    draft.save(args.save)
+    try:
+        draft.save(args.save)
+    except OSError as error:
+        raise UsageError(f"Cannot write {args.save}: {error}. Make room, or name another folder.") from None
     print(
         f"Wrote the draft. Use --sglang-speculative-algorithm EAGLE3 --sglang-speculative-draft-model-path {args.save}"
     )

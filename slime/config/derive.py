@@ -12,6 +12,7 @@ from slime.config.overlays import CRITIC_OPTIONS, apply_overlays
 from slime.config.rules import check_rules
 from slime.config.section import Section, flag_name
 from slime.config.sections import SECTION_OF, SECTIONS, Config
+from slime.config.sections.rollout import FULLY_ASYNC
 from slime.core.errors import UsageError
 from slime.core.units import round_up
 
@@ -50,7 +51,6 @@ _NEEDS = {
     "draft_batch_tokens": "train_draft",
     "draft_vocab_size": "train_draft",
 }
-_FULLY_ASYNC = "slime.rollout.fully_async_rollout.generate_rollout_fully_async"
 _EXCLUSIVE = [
     ("fp32", "bf16"),
     ("lr_warmup_iters", "lr_warmup_fraction"),
@@ -76,7 +76,7 @@ def parse_config(argv: Sequence[str], gpu_count: int | None = None, is_async: bo
         critic_values=_critic_values(critic) if critic is not None else {},
         notices=(),
     )
-    if config.rollout_plugins.rollout_function_path == _FULLY_ASYNC:
+    if config.rollout_plugins.rollout_function_path == FULLY_ASYNC:
         config = config.updated(partial_rollout=True)
     if config.draft.train_draft:
         config = config.updated(sglang_speculative_algorithm="EAGLE3")

@@ -53,6 +53,9 @@ def _set(parsed: ParsedFlags, name: str, value: Any) -> None:
         claim(flag, [] if value is True else list(map(str, value if isinstance(value, list) else [value])), parsed)
     else:
         parsed.inert[name] = value
+        for prefix, options in ("sglang_", parsed.sglang_options), ("router_", parsed.router_options):
+            if name.startswith(prefix):  # false or null takes back what the command line said
+                options.pop(name.removeprefix(prefix), None)
 
 
 def _read(parsed: ParsedFlags, option: str) -> dict[str, Any]:

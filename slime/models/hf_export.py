@@ -29,7 +29,8 @@ from slime.models.torch_dist_index import TorchDistIndex
 from slime.models.torch_dist_reader import read_boxes
 from slime.models.weight_map import Part, Weight, model_weights
 
-_COPIED = (".json", ".txt", ".model", ".tiktoken", ".jinja")  # the tokenizer, its template, and generation settings
+# The tokenizer with its template and its code, if it has any, and generation settings.
+_COPIED = (".json", ".txt", ".model", ".tiktoken", ".jinja", ".py")
 
 
 class HuggingFaceExport:

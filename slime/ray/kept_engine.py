@@ -58,9 +58,9 @@ class KeptEngine:
         """An engine that keeps its memory still forgets its prefix cache, which the next weights would outdate."""
         if not self._released:
             self.client.flush_cache()
-        held = [tag for tag in (*WEIGHTS, *CACHES) if tag not in self._released]
+        held = tuple(tag for tag in (*WEIGHTS, *CACHES) if tag not in self._released)
         if held and self.launch.spec.releases_memory:
-            self.client.post("release_memory_occupation", tags=held)
+            self.client.release(held)
             self._released.update(held)
 
     def resume(self, tags: tuple[str, ...]) -> None:

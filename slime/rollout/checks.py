@@ -8,6 +8,7 @@ from pathlib import Path
 
 from slime.config import Config
 from slime.config.sections import DataConfig, RewardConfig, RolloutPluginConfig
+from slime.config.sections.rollout import FULLY_ASYNC
 from slime.core.errors import UsageError
 from slime.data.prompt_rows import PromptRow, read_prompt_rows
 from slime.models.checkpoint_folder import latest_iteration
@@ -20,7 +21,6 @@ from slime.rollout.sft_rollout import check_conversation
 
 _DEFAULTS = RolloutPluginConfig()
 SFT = "slime.rollout.sft_rollout.generate_rollout"
-FULLY_ASYNC = "slime.rollout.fully_async_rollout.generate_rollout_fully_async"
 GENERATING = (_DEFAULTS.rollout_function_path, FULLY_ASYNC)
 _UNBUFFERED = "slime.rollout.data_source.RolloutDataSource"
 _TEACHER_POST_PROCESS = "slime.rollout.on_policy_distillation.post_process_rewards"

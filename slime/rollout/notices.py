@@ -2,7 +2,8 @@
 
 from slime.config import Config
 from slime.config.section import flag_name
-from slime.rollout.checks import FULLY_ASYNC, GENERATING, SFT
+from slime.config.sections.rollout import FULLY_ASYNC
+from slime.rollout.checks import GENERATING, SFT
 from slime.rollout.eval_sets import TEACHER_REWARD
 from slime.rollout.hooks import REWARD_FLAG, ROLLOUT_FLAG
 
@@ -36,7 +37,7 @@ def flag_notices(config: Config) -> list[str]:
     function = args.rollout_function_path
     over_samples = args.over_sampling_batch_size > args.rollout_batch_size
     if args.rm_type and args.custom_rm_path and args.custom_rm_path != TEACHER_REWARD:
-        notices.append(f"{REWARD_FLAG} gives the rewards, not --rm-type {args.rm_type}.")
+        notices.append(f"{REWARD_FLAG} gives the rewards. --rm-type {args.rm_type} counts only if it calls async_rm.")
     if function == FULLY_ASYNC:
         notices.append(
             "generate_rollout_fully_async over-samples with partial rollout: generation pauses when a round is "

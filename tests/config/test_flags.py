@@ -160,3 +160,9 @@ def test_a_run_without_trainers_reserves_nothing_for_them():
     config = parse("--debug-rollout-only --rollout-num-gpus 1 --load saved", gpu_count=1)
     assert (config.cluster.trainer_count, config.checkpoint.load) == (1, None)
     assert engine_places(config.cluster) == [EnginePlace(0, range(1))]
+
+
+def test_a_file_turns_off_a_switch_of_sglang(tmp_path):
+    (tmp_path / "own.yaml").write_text("sglang_disable_radix_cache: false")
+    config = parse(f"--colocate --sglang-disable-radix-cache --custom-config-path {tmp_path}/own.yaml")
+    assert config.sglang_options == {}

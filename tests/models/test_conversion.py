@@ -63,6 +63,18 @@ def test_the_config_follows_the_weights_and_the_tokenizer_comes_along(tiny_model
     assert AutoTokenizer.from_pretrained(output).chat_template
 
 
+def test_a_tokenizers_own_code_comes_along(converted, tiny_model, tmp_path):
+    origin = shutil.copytree(tiny_model, tmp_path / "origin")
+    (origin / "tokenization.py").write_text("raise SystemExit")
+    to_hf(converted, tmp_path / "out", origin)
+    assert (tmp_path / "out/tokenization.py").read_text() == "raise SystemExit"
+
+
+def test_two_dtypes_are_refused(tiny_model, tmp_path):
+    with pytest.raises(UsageError, match="exclude each other"):
+        to_torch_dist(tiny_model, tmp_path, "--fp32", "--bf16")
+
+
 def test_force_replaces_a_model_and_nothing_else(converted, tiny_model, tmp_path):
     output = tmp_path / "out"
     (output / "notes").mkdir(parents=True)

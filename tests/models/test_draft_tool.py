@@ -42,6 +42,14 @@ def test_a_reduced_vocabulary_has_the_texts_tokens_and_a_second_run_goes_on(tiny
         main(f"{flags} --save {tmp_path}/first".split())
 
 
+def test_a_failed_write_is_named(tiny_model, tmp_path, monkeypatch):
+    (tmp_path / "text").write_text("some words")
+    save = Eagle3Draft.save
+    monkeypatch.setattr(Eagle3Draft, "save", lambda draft, _: save(draft, tmp_path / "text" / "draft"))
+    with pytest.raises(UsageError, match="Cannot write"):
+        main(f"--hf-checkpoint {tiny_model} --save {tmp_path}/draft --text {tmp_path}/text --steps 1".split())
+
+
 def test_packed_passages_do_not_see_each_other(tiny_model, tiny_draft):
     warm_up = WarmUp(tiny_model, Eagle3Draft(tiny_draft, shape_from_hf(tiny_model), torch.float32, 8), False, 0)
     first, second = Passage([5, 6, 7], [True] * 3), Passage([9, 300, 11, 12], [True] * 4)

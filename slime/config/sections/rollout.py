@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from slime.config.section import DERIVED, Section, option
 
+FULLY_ASYNC = "slime.rollout.fully_async_rollout.generate_rollout_fully_async"
+
 
 class DataConfig(Section):
     """Prompts"""
