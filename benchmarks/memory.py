@@ -33,9 +33,13 @@ def by_phase(folder: Path, place: str) -> dict[str, dict[int, int]]:
 
 def compare(folder: Path) -> None:
     plan = json.loads((folder / "plan.json").read_text())
+    first_round = min(reading["round"] for reading in readings(folder) if reading["round"] >= 0)
     for place, planned in ("card", plan["gpu_peak_gib"]), ("host", plan["host_peak_gib"]):
         if measured := max(largest(reading, place, "peak") for reading in readings(folder)) / GIB:
-            steady = [list(sizes.values())[WARM_UP_ROUNDS:] for sizes in by_phase(folder, place).values()]
+            steady = [
+                [size for index, size in sizes.items() if index >= first_round + WARM_UP_ROUNDS]
+                for sizes in by_phase(folder, place).values()
+            ]
             drifts = [max(sizes) - min(sizes) for sizes in steady if len(sizes) > 1]
             drift = f"{max(drifts) / MIB:.0f}" if drifts else "-"
             error = planned / measured - 1

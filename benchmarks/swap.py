@@ -53,7 +53,8 @@ def handover(loop: Loop, version: int) -> dict[str, float]:
     with supervisor.phase("train"):
         traffic = in_trainer(loop, part("traffic_in_training"))
     loop.hand_over_to_engines(version)
-    return supervisor.seconds | {"train": traffic}
+    del supervisor.seconds["train"]
+    return supervisor.seconds | {"train, beyond a bare reference pass": traffic}
 
 
 def backups_by_memory_saver(nbytes: int) -> list[float]:

@@ -18,7 +18,8 @@ def trainer_activation_bytes(workload: Workload, placement: Placement, held: Mod
     hidden = shape.hidden_size / (tensors if splits_sequences(workload.config.parallel, shape) else 1)
     # Context parallelism gathers all keys and values, and a trainer's two pieces each take those before them.
     context = workload.config.parallel.context_parallel_size
-    unfused = int(not training.fused_kernels)  # plain torch keeps what lies between its steps
+    # Plain torch, which a provider's layers run on too, keeps what lies between its steps.
+    unfused = int(not training.fused_kernels or bool(workload.config.trainer_plugins.custom_model_provider_path))
     attention = ((3 + unfused) * shape.query_width + (unfused + 4 * context) * shape.kv_width) / tensors
     ffn, routed, matrix = shape.active_ffn_size / tensors, 0.0, 2 * shape.hidden_size * shape.ffn_hidden_size / tensors
     if shape.num_experts:
@@ -28,7 +29,7 @@ def trainer_activation_bytes(workload: Workload, placement: Placement, held: Mod
         matrix /= held.expert_tensor.count
     layer = tokens * workload.item_bytes * (4 * hidden + attention + (3 + unfused) * ffn + routed)
     responses = tokens * workload.trained_share * (held.layers.stop == shape.num_layers)
-    logit_bytes = 8 if unfused else workload.item_bytes
+    logit_bytes = workload.item_bytes if training.fused_kernels else 8
     logits = logit_bytes * min(training.logit_chunk_tokens, responses) * shape.vocab_size / tensors
     if not in_flight:
         return _FRAGMENTATION * (layer + logits)

@@ -42,6 +42,16 @@ def test_the_long_context_example_fits_four_cards_and_140_gib():
     assert result["phases"][0]["owners"]["host"]["trainer: reference"] == pytest.approx(15.26, abs=0.01)
 
 
+def test_layers_that_are_not_fused_are_planned_larger(plan):
+    def activations(flags):
+        phases = plan(f"{LONG} --recompute-granularity full --recompute-method block {flags}")["phases"]
+        return next(phase for phase in phases if phase["name"] == "train")["owners"]["card"]["trainer: activations"]
+
+    plain = activations("--no-fused-kernels")
+    assert activations("") < 0.9 * plain
+    assert activations("--custom-model-provider-path own.provider") == pytest.approx(plain, rel=0.01)
+
+
 def test_state_has_the_size_that_arithmetic_gives(plan):
     phases = plan(f"{SHORT} --max-gpu-memory-gib 300")["phases"]
     owners = next(phase for phase in phases if phase["name"] == "train")["owners"]["card"]

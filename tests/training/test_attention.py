@@ -4,6 +4,7 @@ import weakref
 import pytest
 import torch
 
+from slime.backends.megatron_utils import block_attention
 from slime.backends.megatron_utils.attention import gathered
 from slime.backends.megatron_utils.block_attention import BlockAttention, are_faster, cut_into_blocks
 from tests.training.attending import ROWS, errors_of
@@ -16,6 +17,14 @@ def group(prompt, responses):
 @pytest.mark.parametrize("lengths", ROWS.values(), ids=ROWS)
 def test_blocks_give_the_plain_result(lengths):
     blocks = cut_into_blocks(*lengths)
+    assert errors_of(lambda *inputs: BlockAttention.apply(*inputs, blocks), lengths).max() < 1e-5
+
+
+def test_responses_that_fill_several_windows_all_read_their_prompt(monkeypatch):
+    monkeypatch.setattr(block_attention, "_PROMPT_WINDOWS", (512, 128))
+    lengths = group(1030, [500, 300])
+    blocks = cut_into_blocks(*lengths)
+    assert [block.length for block in blocks if not block.is_causal] == [512, 128, 128, 128]
     assert errors_of(lambda *inputs: BlockAttention.apply(*inputs, blocks), lengths).max() < 1e-5
 
 

@@ -123,10 +123,11 @@ def test_the_policy_trains_as_without_a_draft_and_the_draft_learns(flags, tiny_m
     assert records[4]["train/draft_loss"] < 0.9 * records[0]["train/draft_loss"]
 
 
-def test_a_draft_whose_state_is_on_the_host_learns_the_same(tiny_model):
+def test_a_draft_whose_state_is_on_the_host_learns_the_same(tiny_model, monkeypatch):
     states = []
     for placement in Placement(), Placement(optimizer_on_host=True):
         trainer, config = make_trainer(tiny_model, "--train-draft --draft-steps 2", placement)
+        monkeypatch.setattr(trainer.draft.optimizer.adam.adam_state, "_streamed", None)  # it comes once, not by steps
         for rollout_id in range(2):
             trainer.train(rollout_id, shard_of(make_samples(rollout_id), config))
         states.append(state_of(trainer))

@@ -35,7 +35,7 @@ def replay(model, flags, dump, placement=None):
     assert 0.95 < sum(flat.numel for flat in trainer.actor.policy.flats) / planned.length <= 1
     assert 0.9 < sum(len(piece.values) for piece in trainer.actor.optimizer.adam.pieces) / planned.share <= 1
     trainer.sleep()
-    trainer.wake()
+    trainer.wake(for_training=True)
     steps = untimed(trainer.train(0, shard_of(load_dump(dump), config)))
     trainer.sleep()
     if config.checkpoint.save:

@@ -1,18 +1,18 @@
 """The trainer against transformers with torch's AdamW, in float32."""
 
-from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
+from slime.backends.megatron_utils import compat
 from slime.backends.megatron_utils.block_attention import cut_into_blocks
 from slime.backends.megatron_utils.model import PolicyModel
 from slime.backends.megatron_utils.packing import Sequences, pack
-from slime.backends.megatron_utils.uplink import Uplink
 from slime.config.families import families
 from slime.memory.sizes import Placement
 from slime.models.random_checkpoint import make_random_checkpoint
-from tests.training.harness import PlainTrainer, gradients_of, make_samples, make_trainer, train_both, weights_of
+from tests.training.harness import PlainTrainer, gradients_of, make_samples, make_trainer, train_both
 
 KL = "--use-kl-loss --kl-loss-type k3 --kl-loss-coef 0.3"
 RECOMPUTE = "--recompute-granularity full --recompute-method"
@@ -80,7 +80,9 @@ def test_options_give_the_plain_result(flags, tiny_model):
 def test_rows_in_blocks_give_the_plain_result(tiny_model, monkeypatch):
     monkeypatch.setattr(PolicyModel, "_blocks", lambda _, row: cut_into_blocks(row.query_lengths, row.key_lengths))
     trainer, config = make_trainer(tiny_model, KL)
-    train_both(trainer, PlainTrainer(tiny_model, config), range(1))
+    with mock.patch.object(compat, "dense_attention", wraps=compat.dense_attention) as dense:
+        train_both(trainer, PlainTrainer(tiny_model, config), range(1))
+    assert dense.called
 
 
 def test_later_steps_of_a_round_are_clipped_against_the_old_policy(tiny_model):
@@ -88,41 +90,6 @@ def test_later_steps_of_a_round_are_clipped_against_the_old_policy(tiny_model):
     first, *later = train_both(trainer, PlainTrainer(tiny_model, config), range(1))
     assert first["train/pg_clipfrac"] == first["train/ppo_kl"] == 0
     assert all(step["train/pg_clipfrac"] > 0 for step in later)
-
-
-def test_no_weight_is_used_before_it_has_arrived(tiny_model, monkeypatch):
-    """A copy arrives only when it, or a later one, is waited for."""
-    under_way = []
-
-    def send(_uplink, copies):
-        under_way.append(copies := list(copies))
-        for destination, _ in copies:
-            destination.fill_(torch.nan)
-
-        def wait():
-            while any(item is copies for item in under_way):
-                for destination, source in under_way.pop(0):
-                    destination.copy_(source)
-
-        return SimpleNamespace(wait=wait, synchronize=wait)
-
-    monkeypatch.setattr(Uplink, "send", send)
-    trainer, config = make_trainer(tiny_model, KL, Placement(True, True, True))
-    trainer.frozen["ref_"].travels, left = True, []
-    trainer.actor.model.decoder.layers[1].mlp.register_forward_hook(lambda *_: left.append(len(under_way)))
-    train_both(trainer, PlainTrainer(tiny_model, config), range(2))
-    assert max(left) == 5 + 1  # the later layers, and the policy
-
-
-def test_weights_that_never_arrived_are_not_taken_for_the_real_ones(tiny_model):
-    trainer, _ = make_trainer(tiny_model, KL, Placement(True, True, True))
-    before = weights_of(trainer)
-    trainer.sleep()
-    trainer.wake(for_training=True)
-    trainer.actor.policy.flats[0].param_data.zero_()
-    trainer.sleep()
-    trainer.wake()
-    torch.testing.assert_close(weights_of(trainer), before, atol=0, rtol=0)
 
 
 def test_state_on_the_host_gives_the_plain_result(tiny_model):

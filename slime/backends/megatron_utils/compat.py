@@ -94,10 +94,10 @@ def flash_attention(
     )[0]
 
 
-def has_fast_dense_attention(device: torch.device, head_width: int) -> bool:
-    """Before Hopper, cuDNN is no faster than the packed kernel."""
-    is_new = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
-    return is_new and head_width <= 128 and head_width % 8 == 0
+def has_fast_dense_attention(device: torch.device, key_heads: int, head_width: int) -> bool:
+    """Before Hopper, cuDNN is no faster than the packed kernel. Later cards, and a lone key head, are untested."""
+    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    return is_hopper and key_heads > 1 and head_width <= 128 and head_width % 8 == 0
 
 
 def dense_attention(

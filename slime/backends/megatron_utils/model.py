@@ -54,7 +54,8 @@ class PolicyModel(GPTModel):
             if not shape.num_experts:
                 layer.mlp.forward = functools.partial(_gated_mlp, layer.mlp, kernels)
         may_cut = config.training.fused_kernels and config.training.bf16 and config.parallel.context_parallel_size == 1
-        self._cuts_rows = may_cut and has_fast_dense_attention(device, shape.kv_channels)
+        key_heads = shape.num_query_groups // held.tensor.count
+        self._cuts_rows = may_cut and has_fast_dense_attention(device, key_heads, shape.kv_channels)
         self._is_critic = shape.has_value_head
         if self._is_critic and self.post_process:
             self.output_layer = torch.nn.Linear(shape.hidden_size, 1, bias=False)
