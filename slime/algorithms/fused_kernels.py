@@ -7,7 +7,8 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from slime.algorithms import triton_programs as programs
-from slime.algorithms.kernels import Kernels, Rotation, SoftmaxRows
+from slime.algorithms.kernels import Kernels, SoftmaxRows
+from slime.core.rotation import Rotation
 
 _SWIGLU_BLOCK, _SOFTMAX_BLOCK, _HEADS_AT_ONCE = 1024, 4096, 32
 

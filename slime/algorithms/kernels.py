@@ -2,21 +2,12 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm, silu
 
+from slime.core.rotation import Rotation
+
 _WEIGHT_ROWS_AT_ONCE = 16384
-
-
-class Rotation(NamedTuple):
-    """Both are [tokens, 1, width]."""
-
-    cos: Tensor
-    signed_sin: Tensor
-
-    def apply(self, heads: Tensor) -> Tensor:
-        return torch.addcmul(heads * self.cos, heads.roll(heads.shape[-1] // 2, -1), self.signed_sin)
 
 
 class SoftmaxRows(NamedTuple):

@@ -36,9 +36,6 @@ class EngineClient:
         except requests.RequestException:
             return False
 
-    def get(self, route: str) -> Any:
-        return self._checked(self._send("GET", route)).json()
-
     def post(self, route: str, **body: Any) -> Any:
         reply = self._checked(self._send("POST", route, body))
         return reply.json() if reply.content else None

@@ -1,10 +1,7 @@
 """Starts an engine's server, watches it, and stops it."""
 
-import contextlib
 import os
 import secrets
-import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -15,12 +12,11 @@ from pathlib import Path
 from slime.backends.engine_client import EngineClient
 from slime.backends.engine_spec import EngineAddress, EngineSpec
 from slime.backends.lifeline import ADMIN_KEY_VARIABLE, DOOR_VARIABLE, LIFELINE_VARIABLE
+from slime.backends.server_process import ServerProcess, reserve_port
 from slime.backends.sglang_utils.options import sglang_environment, sglang_options
 from slime.backends.sweeper import Sweeper
-from slime.config.section import flag_name
 from slime.core.errors import RunError
 
-_LOG_TAIL_LINES = 25
 # For the embedded engine, and for trainers.
 COMPUTE_ENVIRONMENT = {
     "MALLOC_ARENA_MAX": "1",  # glibc trims only its main heap fully, and memory has to be flat from round to round
@@ -54,23 +50,21 @@ class EngineProcess:
         else:
             module, options, defaults = "embedded", spec.common_options(), COMPUTE_ENVIRONMENT
         options |= {"host": [host], "port": [str(port)]}
-        words = [word for option, values in options.items() for word in (flag_name(option), *values)]
         read_end, self._lifeline = os.pipe()
         private = {
             LIFELINE_VARIABLE: str(read_end),
             DOOR_VARIABLE: self.address.door,
             ADMIN_KEY_VARIABLE: self.address.admin_key,
         }
-        with log_path.open("ab") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-u", "-m", f"slime.backends.{module}", *words],
-                env=defaults | dict(os.environ) | dict(environment or {}) | private,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                pass_fds=[read_end],
-                start_new_session=True,
-            )
+        self._process = ServerProcess(
+            name,
+            [sys.executable, "-u", "-m", f"slime.backends.{module}"],
+            options,
+            defaults | dict(os.environ) | dict(environment or {}) | private,
+            log_path,
+            stdin=subprocess.DEVNULL,
+            pass_fds=[read_end],
+        )
         os.close(read_end)
         self._sweeper = Sweeper(self._folder, [self.pid])
         self._is_stopped = False
@@ -86,38 +80,23 @@ class EngineProcess:
             if time.monotonic() > deadline:
                 raise RunError(
                     f"{self.address.name} did not start within {timeout:.0f} s. If it is only slow, raise "
-                    f"--distributed-timeout-minutes. {self._log_tail()}"
+                    f"--distributed-timeout-minutes. {self._process.log_tail()}"
                 )
             time.sleep(0.1)
         return self.address
 
     def check_alive(self) -> None:
-        if (code := self._process.poll()) is not None:
-            raise RunError(f"{self.address.name} ended with exit code {code}. {self._log_tail()}")
+        self._process.check_alive()
+
+    def kill(self) -> None:
+        """For any thread. `stop` still has to clean up."""
+        self._process.kill()
 
     def stop(self) -> None:
-        """An engine has no state worth a graceful end."""
         if self._is_stopped:
             return
         self._is_stopped = True
         self._sweeper.sweep()
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.pid, signal.SIGKILL)
         os.close(self._lifeline)
         self._port_holder.close()
-        self._process.wait(timeout=60)
-
-    def _log_tail(self) -> str:
-        lines = self.address.log_path.read_text(errors="replace").splitlines()[-_LOG_TAIL_LINES:]
-        return "\n".join([f"The end of {self.address.log_path}:", *lines])
-
-
-def reserve_port(host: str) -> tuple[int, socket.socket]:
-    """A server takes many seconds to bind. Linux gives a held port to nobody else, yet lets the server listen on it."""
-    holder = socket.socket()
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind((host, 0))
-    port = holder.getsockname()[1]
-    if sys.platform != "linux":
-        holder.close()
-    return port, holder
+        self._process.stop()

@@ -8,7 +8,8 @@ from typing import Any
 import requests
 
 from slime.backends.router_options import router_options, starts_router
-from slime.backends.router_process import RouterProcess, allow_open_files
+from slime.backends.router_process import RouterProcess
+from slime.backends.server_process import allow_open_files
 from slime.config import Config
 from slime.core.errors import RunError
 

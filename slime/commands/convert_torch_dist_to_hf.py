@@ -8,17 +8,15 @@ from slime.config.shape import shape_from_hf
 from slime.core.errors import UsageError
 from slime.models.checkpoint_folder import torch_dist_folder
 from slime.models.export_folder import check_destination, discard_unfinished_export
-from slime.models.hub import model_folder
+from slime.models.hub import BESIDE_WEIGHTS, model_folder
 from slime.models.torch_dist_index import TorchDistIndex
-
-_WITHOUT_WEIGHTS = ("*.json", "*.txt", "*.model", "*.jinja")
 
 
 def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
     if not (folder := torch_dist_folder(args.input_dir.expanduser())):
         raise UsageError(f"--input-dir {args.input_dir} holds no checkpoint. Name a --save folder, or an iter_ in one.")
-    origin = model_folder(args.origin_hf_dir, "--origin-hf-dir", _WITHOUT_WEIGHTS)
+    origin = model_folder(args.origin_hf_dir, "--origin-hf-dir", BESIDE_WEIGHTS)
     shape, output = shape_from_hf(origin), args.output_dir.expanduser().resolve()
     if args.vocab_size is not None:
         if args.vocab_size < 1:

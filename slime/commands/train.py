@@ -127,6 +127,4 @@ def _fitting(plan: Plan) -> Plan:
 
 def _store_bytes(plan: Plan) -> int:
     """Ray would set aside a third of the host. Only the pages that a batch touches are ever resident."""
-    workload = plan.workload
-    tokens = (1 + workload.config.is_async) * workload.config.rollout.samples_per_round * workload.sample_tokens
-    return GIB + (32 + workload.routing_token_bytes) * tokens
+    return GIB + (32 + plan.workload.routing_token_bytes) * plan.workload.held_sample_tokens

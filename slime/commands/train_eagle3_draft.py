@@ -11,12 +11,12 @@ import numpy as np
 
 from slime.config.draft_shape import new_draft_config
 from slime.config.shape import ModelShape, shape_from_hf
+from slime.core.durable_files import check_writable
 from slime.core.errors import UsageError
 from slime.data.tokenizer import load_tokenizer
 from slime.models.draft_check import check_draft, check_plain
 from slime.models.draft_folder import common_tokens, write_blank_draft
 from slime.models.draft_source import named_draft_folder
-from slime.models.durable_files import check_writable
 from slime.models.hub import model_folder
 
 if TYPE_CHECKING:

@@ -21,7 +21,7 @@ class Cadence:
     def evaluates_first(self) -> bool:
         config = self.config
         is_fresh = self.first_round == 0 and not (config.eval.skip_eval_before_train or config.is_async)
-        return self._evaluates and (is_fresh or config.rollout.num_rollout == 0)
+        return self.config.evaluates and (is_fresh or config.rollout.num_rollout == 0)
 
     def saves_after(self, rollout_id: int) -> bool:
         flags = self.config.checkpoint
@@ -29,11 +29,7 @@ class Cadence:
         return bool(flags.save) and is_due and not self.config.rollout.debug_rollout_only
 
     def evaluates_after(self, rollout_id: int) -> bool:
-        return self._evaluates and self._is_due(rollout_id, self.config.eval.eval_interval)
-
-    @property
-    def _evaluates(self) -> bool:
-        return bool(self.config.eval.eval_interval) and not self.config.rollout.debug_train_only
+        return self.config.evaluates and self._is_due(rollout_id, self.config.eval.eval_interval)
 
     @property
     def _epoch_rounds(self) -> int:

@@ -12,7 +12,7 @@ from slime.config.overlays import CRITIC_OPTIONS, apply_overlays
 from slime.config.rules import check_rules
 from slime.config.section import Section, flag_name
 from slime.config.sections import SECTION_OF, SECTIONS, Config
-from slime.config.sections.rollout import FULLY_ASYNC
+from slime.config.sections.rollout import FULLY_ASYNC, fully_async_values
 from slime.core.errors import UsageError
 from slime.core.units import round_up
 
@@ -77,7 +77,8 @@ def parse_config(argv: Sequence[str], gpu_count: int | None = None, is_async: bo
         notices=(),
     )
     if config.rollout_plugins.rollout_function_path == FULLY_ASYNC:
-        config = config.updated(partial_rollout=True)
+        sizes = config.rollout.rollout_batch_size or 0, config.rollout.over_sampling_batch_size
+        config = config.updated(**fully_async_values(*sizes))
     if config.draft.train_draft:
         config = config.updated(sglang_speculative_algorithm="EAGLE3")
     _check_pairs(config, given=set(parsed.values))

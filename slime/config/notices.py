@@ -45,7 +45,7 @@ def _unread(config: Config) -> Iterator[str]:
     algorithm, cluster = config.algorithm, config.cluster
     is_embedded = config.engine.rollout_engine == "embedded"
     for is_idle, names in [
-        (is_embedded, [f"sglang_{name}" for name in config.sglang_options]),
+        (is_embedded, [f"sglang_{name}" for name in config.sglang_options if name != "context_length"]),
         (config.device == "cpu", ["sglang_mem_fraction_static", "max_gpu_memory_gib"]),
         (config.training.use_dynamic_batch_size, ["micro_batch_size"]),
         (True, ["loss_mask_type"]),

@@ -7,7 +7,7 @@ from typing import Any
 from slime.config.sections import DataConfig
 from slime.core.errors import UsageError
 from slime.data.prompt_rows import PromptRow, read_prompt_rows
-from slime.data.tokenizer import load_tokenizer
+from slime.data.tokenizer import encode_prompts, load_tokenizer, render_prompt
 
 _ROWS_PER_BATCH = 512
 
@@ -29,7 +29,6 @@ class PromptSet:
         self._load()
 
     def token_ids(self, rows: list[PromptRow]) -> list[list[int]]:
-        """Adds no special token: a template has already written the BOS that the model wants."""
         texts = [row.prompt if isinstance(row.prompt, str) else self._rendered(row) for row in rows]
         for row, text in zip(rows, texts, strict=True):
             try:
@@ -38,7 +37,7 @@ class PromptSet:
                 raise UsageError(
                     f"{row.place}: the prompt holds {text[error.start]!r}, half of a character. Remove it."
                 ) from None
-        return self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+        return encode_prompts(self._tokenizer, texts)
 
     def _load(self) -> None:
         limit = self._data.rollout_max_prompt_len
@@ -85,11 +84,8 @@ class PromptSet:
 
     def _rendered(self, row: PromptRow) -> str:
         messages = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
-        options = {"tools": row.metadata.get("tools"), "add_generation_prompt": True}
         try:
-            return self._tokenizer.apply_chat_template(
-                messages, **options | self._data.apply_chat_template_kwargs | {"tokenize": False}
-            )
+            return render_prompt(self._tokenizer, messages, row.metadata, self._data.apply_chat_template_kwargs)
         except Exception as error:  # a template is a program, and may raise anything
             raise UsageError(
                 f"{row.place}: the chat template failed with {type(error).__name__}: {error}. "

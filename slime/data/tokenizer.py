@@ -1,4 +1,7 @@
-"""Loads a model's tokenizer or processor. The model's own code runs only with `trust_remote_code=True`."""
+"""Loads a model's tokenizer or processor, and encodes prompts.
+
+The model's own code runs only with `trust_remote_code=True`.
+"""
 
 import os
 from pathlib import Path
@@ -26,6 +29,16 @@ def load_processor(name_or_path: str | Path, **kwargs: Any) -> Any:
 
     processor = _load(AutoProcessor, "processor", name_or_path, kwargs)
     return processor if isinstance(processor, ProcessorMixin) else None
+
+
+def render_prompt(tokenizer: Any, messages: Any, metadata: dict[str, Any], template_options: dict[str, Any]) -> str:
+    options = {"tools": metadata.get("tools"), "add_generation_prompt": True} | template_options
+    return tokenizer.apply_chat_template(messages, **options | {"tokenize": False})
+
+
+def encode_prompts(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+    """Adds no special token: a template has already written the BOS that the model wants."""
+    return tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
 
 
 def _load(auto_class: Any, what: str, name_or_path: str | Path, options: dict[str, Any]) -> Any:

@@ -1,30 +1,23 @@
 """`torch.save` files of plain data, as the cursor and the dumps use them. THUDM/slime's have no version."""
 
-import os
 import pickle
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from slime.core.durable_files import make_folder, replacing
 from slime.core.errors import RunError, UsageError
 
 _VERSION = 1
 
 
 def save_versioned(path: Path, content: dict[str, Any]) -> None:
-    """A reader finds the old file or the new one, never a part."""
-    partial = path.with_name(f".{path.name}.partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial.open("wb") as file:
-                torch.save(content | {"format_version": _VERSION}, file)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        if not path.parent.is_dir():
+            make_folder(path.parent)
+        with replacing(path) as file:
+            torch.save(content | {"format_version": _VERSION}, file)
     except (OSError, RuntimeError) as error:
         raise RunError(f"Cannot write {path}: {error}. Free some space, or name another folder.") from None
 

@@ -38,8 +38,7 @@ class Holding:
 
 
 def holdings(workload: Workload, placement: Placement, kv_tokens: int) -> list[Holding]:
-    tokens = workload.config.rollout.samples_per_round * workload.sample_tokens * (1 + workload.config.is_async)
-    batch_bytes = tokens * workload.host_token_bytes
+    batch_bytes = workload.held_sample_tokens * workload.host_token_bytes
     return [
         *(() if workload.config.rollout.debug_rollout_only else _trainer(workload, placement)),
         *(_engine(workload, kv_tokens) if workload.config.cluster.rollout_num_gpus else ()),

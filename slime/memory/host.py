@@ -7,16 +7,12 @@ import weakref
 
 import torch
 
-from slime.core.errors import RunError
-from slime.core.units import format_bytes
+from slime.core.pages import pin_pages, private_mapping
 
 
 def private_buffer(nbytes: int, pin: bool) -> torch.Tensor:
-    """Zeroed bytes. Torch's own pinned allocator would round the size up to a power of two."""
-    mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    if hasattr(mmap, "MADV_HUGEPAGE") and os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-    return _resident(mapping, pin, fresh=True)
+    """Zeroed bytes."""
+    return _resident(private_mapping(nbytes), pin, fresh=True)
 
 
 class SharedBuffer:
@@ -47,12 +43,7 @@ def _resident(mapping: mmap.mmap, pin: bool, fresh: bool) -> torch.Tensor:
     else:
         tensor[:: mmap.PAGESIZE].max()
     if pin:
-        runtime = torch.cuda.cudart()
-        if status := int(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0)):
-            raise RunError(
-                f"Cannot pin {format_bytes(tensor.nbytes)} of host memory (CUDA error {status}). "
-                "Free host memory, or raise the locked-memory limit (ulimit -l)."
-            )
+        pin_pages(tensor.data_ptr(), tensor.nbytes)
         _pinned.append(tensor)
     return tensor
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from slime.config import Config, ModelShape
 from slime.config.draft_shape import DraftShape
+from slime.config.sections.rollout import SFT
 from slime.memory import sizes
 from slime.memory.sizes import ITEM_BYTES
 
@@ -35,7 +36,7 @@ class Workload:
     @property
     def is_supervised(self) -> bool:
         """A prompt is then a whole conversation."""
-        return self.config.rollout_plugins.rollout_function_path.endswith("sft_rollout.generate_rollout")
+        return self.config.rollout_plugins.rollout_function_path == SFT
 
     @property
     def trained_share(self) -> float:
@@ -49,6 +50,11 @@ class Workload:
             return self.prompt_tokens
         context = sizes.context_length(self.config, self.shape)
         return min(context, self.prompt_tokens + (self.config.rollout.rollout_max_response_len or context))
+
+    @property
+    def held_sample_tokens(self) -> int:
+        """Of the rounds that exist at once."""
+        return (1 + self.config.is_async) * self.config.rollout.samples_per_round * self.sample_tokens
 
     @property
     def micro_batch_tokens(self) -> int:

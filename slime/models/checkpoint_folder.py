@@ -4,8 +4,8 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from slime.core.durable_files import discard, make_folder, replace_folder, replacing, write_durably
 from slime.core.errors import UsageError
-from slime.models.durable_files import discard, make_folder, replace_folder, sync_folder, write_durably
 
 FORMAT_VERSION = 1
 RELEASE = "release"
@@ -110,7 +110,5 @@ def publish(root: Path, iteration: int | str, manifest: Manifest) -> None:
 
 
 def set_latest_iteration(root: Path, iteration: int | str) -> None:
-    unfinished = root / f"{_TRACKER}.new"
-    write_durably(unfinished, str(iteration).encode())
-    unfinished.replace(root / _TRACKER)
-    sync_folder(root)
+    with replacing(root / _TRACKER) as file:
+        file.write(str(iteration).encode())

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from slime.config.shape import ModelShape
+from slime.core.durable_files import write_durably
 from slime.models.checkpoint_folder import (
     RELEASE,
     Manifest,
@@ -20,7 +21,6 @@ from slime.models.checkpoint_folder import (
     torch_dist_folder,
     unfinished_folder,
 )
-from slime.models.durable_files import write_durably
 from slime.models.hf_weights import HuggingFaceWeights
 from slime.models.torch_dist import Box, Record, io_threads, write_boxes, write_index, write_object
 from slime.models.torch_dist_index import TorchDistIndex

@@ -9,8 +9,8 @@ import numpy as np
 
 from slime.config.draft_shape import draft_weight_shapes
 from slime.config.shape import read_hf_config
+from slime.core.durable_files import make_folder, sync_folder
 from slime.core.errors import UsageError
-from slime.models.durable_files import make_folder, sync_folder
 from slime.models.safetensors_writer import StreamedTensor, Tensors, whole_array, write_config, write_safetensors
 
 DRAFT_FOLDER = "draft"  # in a checkpoint, and in an export

@@ -15,7 +15,8 @@ from slime.config.draft_shape import draft_weight_name, draft_weight_shapes, tap
 from slime.config.shape import ModelShape, read_hf_config, shape_from_hf
 from slime.models.draft_check import check_draft, check_plain, draft_files
 from slime.models.draft_folder import write_draft
-from slime.models.inference_layers import Attend, Attention, Matrix, Mlp, Norm, rotary_cache
+from slime.models.inference_layers import Attend, Attention, Matrix, Mlp, Norm
+from slime.models.rotary import rotary_cache
 from slime.models.safetensors_writer import StreamedTensor
 
 _SAVED_AT_ONCE = 1 << 22  # elements; the guard would take a whole matrix on the host for a leak

@@ -7,8 +7,8 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+from slime.core.durable_files import check_writable, discard, replace_folder, sync_folder
 from slime.core.errors import UsageError
-from slime.models.durable_files import check_writable, discard, replace_folder, sync_folder
 
 MARKER = "slime_export.json"
 _WEIGHTS = ("model*.safetensors", "model.safetensors.index.json")

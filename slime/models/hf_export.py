@@ -11,11 +11,12 @@ import numpy as np
 import torch
 
 from slime.config.shape import ModelShape, read_hf_config
+from slime.core.durable_files import durable_file, make_folder, write_durably
 from slime.core.errors import UsageError
 from slime.models.checkpoint_io import boxes_of, row_pieces
 from slime.models.draft_folder import DRAFT_FOLDER
-from slime.models.durable_files import durable_file, make_folder, write_durably
 from slime.models.export_folder import MARKER, discard_unfinished_export, publish_export, unfinished_export
+from slime.models.hub import BESIDE_WEIGHTS
 from slime.models.safetensors_writer import (
     DTYPES,
     StreamedTensor,
@@ -28,9 +29,6 @@ from slime.models.safetensors_writer import (
 from slime.models.torch_dist_index import TorchDistIndex
 from slime.models.torch_dist_reader import read_boxes
 from slime.models.weight_map import Part, Weight, model_weights
-
-# The tokenizer with its template and its code, if it has any, and generation settings.
-_COPIED = (".json", ".txt", ".model", ".tiktoken", ".jinja", ".py")
 
 
 class HuggingFaceExport:
@@ -64,7 +62,7 @@ class HuggingFaceExport:
 
     def finish(self, force: bool = False) -> None:
         for path in self._origin.iterdir():
-            if path.suffix in _COPIED and path.is_file() and not path.name.endswith(".index.json"):
+            if f"*{path.suffix}" in BESIDE_WEIGHTS and path.is_file() and not path.name.endswith(".index.json"):
                 write_durably(self._unfinished / path.name, path.read_bytes())
         if (eagle3 := self._index.folder / DRAFT_FOLDER).is_dir():
             make_folder(self._unfinished / DRAFT_FOLDER)

@@ -20,7 +20,7 @@ class HuggingFaceWeights:
     def __init__(self, folder: Path, shape: ModelShape) -> None:
         self._files: dict[str, Path] = {}
         stored: dict[str, tuple[int, ...]] = {}
-        for path in _weight_files(folder):
+        for path in weight_files(folder):
             try:
                 with safe_open(path, "numpy") as file:
                     for name in file.keys():  # noqa: SIM118 (it is no mapping)
@@ -40,7 +40,8 @@ class HuggingFaceWeights:
                 view.copy_(file.get_slice(part.name)[part.slices].reshape(view.shape))
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
+    """Other files in the folder may be stale."""
     index = folder / "model.safetensors.index.json"
     if index.is_file():
         try:

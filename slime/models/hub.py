@@ -5,7 +5,9 @@ from pathlib import Path
 
 from slime.core.errors import UsageError
 
-_EVERYTHING = ("*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.py")  # only a flag runs the last
+# Settings, and the tokenizer with its template and its code. Only a flag runs that code.
+BESIDE_WEIGHTS = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py")
+_EVERYTHING = (*BESIDE_WEIGHTS, "*.safetensors")
 
 
 def model_folder(name: str, flag: str, patterns: tuple[str, ...] = _EVERYTHING) -> Path:

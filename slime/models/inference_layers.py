@@ -3,7 +3,6 @@
 Weights start out unset. Activations are packed, one row for each token. The caller supplies the attention itself.
 """
 
-import math
 from collections.abc import Callable
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from slime.config.shape import ModelShape
+from slime.core.rotation import Rotation
 
 # (layer, queries, keys, values) -> what the queries read. Each tensor is [tokens, heads, head width].
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
@@ -99,18 +99,5 @@ class Attention(nn.Module):
         return rows.unflatten(1, (-1, self._head_width))
 
 
-def rotary_cache(shape: ModelShape, length: int, dtype: torch.dtype) -> Tensor:
-    """[position, cosine or signed sine, head width]."""
-    frequencies = 1.0 / shape.rotary_base ** (torch.arange(0, shape.kv_channels, 2) / shape.kv_channels)
-    if scaling := shape.rope_scaling:
-        # Waves that turn often within the original context stay, slow ones are stretched, the rest are blended.
-        turns = scaling.original_max_position_embeddings * frequencies / (2 * math.pi)
-        kept = ((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1)
-        frequencies = torch.lerp(frequencies / scaling.factor, frequencies, kept)
-    angles = torch.arange(length)[:, None] * frequencies
-    cosines, sines = angles.cos(), angles.sin()
-    return torch.stack([torch.cat([cosines, cosines], 1), torch.cat([-sines, sines], 1)], 1).to(dtype)
-
-
 def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
-    return torch.addcmul(heads * rotation[:, :1], heads.roll(heads.shape[-1] // 2, -1), rotation[:, 1:])
+    return Rotation(rotation[:, :1], rotation[:, 1:]).apply(heads)

@@ -78,6 +78,7 @@ def _make_empty_folders(folders: list[Path]) -> None:
 
 
 def _model_shapes(config: dict[str, Any]) -> Shapes:
+    """Not from the weight map, which is tested on these files, and which knows only models that can be trained."""
     hidden, vocabulary = config["hidden_size"], config["vocab_size"]
     shapes: Shapes = {"model.embed_tokens.weight": (vocabulary, hidden)}
     for layer in range(config["num_hidden_layers"]):

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from slime.core.durable_files import durable_file, write_durably
 from slime.core.units import MIB, round_up
-from slime.models.durable_files import durable_file, write_durably
 
 INDEX = "model.safetensors.index.json"
 # The name of each dtype in a header, and its size.

@@ -7,6 +7,7 @@ from slime.config import Config, ModelShape
 from slime.config.draft_shape import DraftShape, new_draft_config
 from slime.config.layout import check_layout
 from slime.config.shape import checked_shape, shape_from_hf
+from slime.core.durable_files import check_writable
 from slime.core.errors import UsageError
 from slime.models.checkpoint_folder import (
     chosen_folder,
@@ -17,7 +18,6 @@ from slime.models.checkpoint_folder import (
 )
 from slime.models.draft_folder import common_tokens, write_blank_draft
 from slime.models.draft_source import find_draft
-from slime.models.durable_files import check_writable
 from slime.models.export_folder import check_destination, export_path, refuse_foreign, rounds_in_the_way
 from slime.models.hf_weights import HuggingFaceWeights
 from slime.models.hub import model_folder
@@ -47,12 +47,11 @@ def find_sources(config: Config) -> ModelSources:
     shape = checked_shape(config.model, hf_folder)
     check_layout(config, shape)
     load = Path(flags.load).expanduser().absolute() if flags.load else None
-    iteration: int | str | None = None
-    policy = None
+    iteration, policy = _loaded_iteration(config), None
     if load and flags.ckpt_step is not None:
-        iteration, policy = flags.ckpt_step, _checked(chosen_folder(load, flags.ckpt_step, "--ckpt-step"), shape)
+        policy = _checked(chosen_folder(load, flags.ckpt_step, "--ckpt-step"), shape)
     elif load and _holds_weights(load):
-        iteration, policy = latest_iteration(load), _checked(load, shape)
+        policy = _checked(load, shape)
     elif load and config.rollout.num_rollout == 0:
         raise UsageError(f"--load {load} holds no weights to evaluate. Name a checkpoint, or leave the flag out.")
     reference = None
@@ -63,7 +62,7 @@ def find_sources(config: Config) -> ModelSources:
         reference = _checked(folder, shape)
     policy = policy or reference
     assert policy is not None
-    first_round = iteration + 1 if isinstance(iteration, int) else 0
+    first_round = _round_after(iteration)
     if flags.save:
         save = Path(flags.save).expanduser().absolute()
         _check_save_folder(save, resumed_from=load, iteration=iteration)
@@ -78,7 +77,7 @@ def find_sources(config: Config) -> ModelSources:
         hf_folder=hf_folder,
         policy=policy,
         reference=reference if config.algorithm.has_reference else None,
-        first_round=first_round if config.run.start_rollout_id is None else config.run.start_rollout_id,
+        first_round=first_round_of(config),
         resumed_round=iteration if isinstance(iteration, int) else None,
         optimizer_steps=_optimizer_steps(policy, config) if first_round and not flags.no_load_optim else None,
         draft_folder=draft_folder,
@@ -117,6 +116,23 @@ def _critic(actor_config: Config, actor: ModelSources) -> ModelSources:
             return replace(critic, policy=_checked(load, shape))
         critic = replace(critic, policy=_checked(load, actor.shape))
     return replace(critic, policy_shape=actor.shape)
+
+
+def first_round_of(config: Config) -> int:
+    """Needs no model, so it downloads none."""
+    given = config.run.start_rollout_id
+    return _round_after(_loaded_iteration(config)) if given is None else given
+
+
+def _loaded_iteration(config: Config) -> int | str | None:
+    flags = config.checkpoint
+    if not flags.load:
+        return None
+    return latest_iteration(Path(flags.load).expanduser().absolute()) if flags.ckpt_step is None else flags.ckpt_step
+
+
+def _round_after(iteration: int | str | None) -> int:
+    return iteration + 1 if isinstance(iteration, int) else 0
 
 
 def _holds_weights(folder: Path) -> bool:

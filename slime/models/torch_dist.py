@@ -11,8 +11,8 @@ import torch
 from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
+from slime.core.durable_files import durable_file, write_durably
 from slime.core.units import MIB
-from slime.models.durable_files import durable_file, write_durably
 
 _LARGEST_STORED_BOX = 64 * MIB
 

@@ -1,11 +1,11 @@
 """The files of a run folder that are written whole, and their format version."""
 
 import json
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from slime.core.durable_files import replacing
 from slime.core.errors import UsageError
 
 FORMAT_VERSION = 1
@@ -13,13 +13,8 @@ CONFIG, PLAN, METRICS, MEMORY = "config.json", "plan.json", "metrics.jsonl", "me
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """A reader finds the old file or the new one, never a part."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")  # `slime report` may write beside the run
-    try:
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path, durable=False) as file:  # `slime report` may write beside the run
+        file.write(text.encode())
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

@@ -1,8 +1,5 @@
 """Probes an engine, and kills it if it hangs, so that all who wait for it learn of that at once."""
 
-import contextlib
-import os
-import signal
 import threading
 import time
 
@@ -48,8 +45,7 @@ class EngineWatch:
                     f"{address.name} failed a probe of /{self._route} ({type(error).__name__}), and was killed. See "
                     f"{address.log_path}. If it is only slow, raise --rollout-health-check-timeout from {timeout:g} s."
                 )
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(self._process.pid, signal.SIGKILL)
+                self._process.kill()
 
     def _has_ended(self) -> bool:
         """Then its exit code says more."""

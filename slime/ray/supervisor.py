@@ -11,21 +11,12 @@ from slime.core.units import GIB
 from slime.memory.guard import Guard
 from slime.memory.plan import Plan
 from slime.memory.readings import FORMAT_VERSION, START, Reading, Verdict
+from slime.observability.phase_times import HANDOVER, time_metric
 from slime.observability.run_files import MEMORY
 from slime.observability.run_folder import RunFolder
 from slime.observability.terminal import Terminal
 from slime.ray.job import Job
 from slime.ray.rollout import Evaluation, Rollout
-
-# THUDM/slime's names, where it has the phase.
-_METRIC_NAMES = {
-    "generate": "rollout",
-    "wake": "wake_up",
-    "evaluate": "eval",
-    "save": "save_model",
-    "sync": "update_weights",
-}
-_HANDOVER = ("release", "wake", "resume_weights", "sync_draft", "sync", "sleep", "resume_cache", "guard")
 
 
 class GuardStop(RunError):
@@ -99,14 +90,14 @@ class Supervisor:
 
     def end_round(self, checksum: str | None) -> None:
         seconds = self.seconds | {
-            "handover": sum(self.seconds.get(name, 0) for name in _HANDOVER),
+            "handover": sum(self.seconds.get(name, 0) for name in HANDOVER),
             "step": time.perf_counter() - self._began,
         }
         if self._is_async and self._rollout:  # the loop only waits for what is left of a rollout
             waited = seconds["generate"] + seconds.pop("prefetch", 0)
             seconds |= {"generate": self._rollout.seconds, "rollout_wait": waited}
         seconds["train_wait"] = seconds["step"] - seconds.get("train", 0)
-        record: dict = {f"perf/{_METRIC_NAMES.get(name, name)}_time": value for name, value in seconds.items()}
+        record: dict = {time_metric(name): value for name, value in seconds.items()}
         record["perf/wait_time_ratio"] = seconds["train_wait"] / seconds["step"]
         if self._tolerates_faults:
             record["faults/engine_restarts"] = self._restarts

@@ -2,28 +2,15 @@
 
 from dataclasses import dataclass
 
+from slime.observability.phase_times import HANDOVER, time_metric
 from slime.report import wording
 from slime.report.charts import Chart, Line, stacked_chart
 from slime.report.metric_history import ROUND_SECONDS
 from slime.report.run_record import RunRecord
 
-_GENERATION, _WAIT = "perf/rollout_time", "perf/rollout_wait_time"
-_AFTER_GENERATION = {
-    "train": "perf/train_time",
-    "handover": "perf/handover_time",
-    "evaluate": "perf/eval_time",
-    "save": "perf/save_model_time",
-}
-_HANDOVER = {
-    "release": "perf/release_time",
-    "wake": "perf/wake_up_time",
-    "resume weights": "perf/resume_weights_time",
-    "sync the draft": "perf/sync_draft_time",
-    "sync": "perf/update_weights_time",
-    "sleep": "perf/sleep_time",
-    "resume cache": "perf/resume_cache_time",
-    "guard": "perf/guard_time",
-}
+_GENERATION, _WAIT = time_metric("generate"), time_metric("rollout_wait")
+_AFTER_GENERATION = {name: time_metric(name) for name in ("train", "handover", "evaluate", "save")}
+_HANDOVER = {name.replace("_", " "): time_metric(name) for name in HANDOVER}
 TIME_METRICS = (_GENERATION, _WAIT, *_AFTER_GENERATION.values(), *_HANDOVER.values())
 
 

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from slime.config import Config
 from slime.config.sections import DataConfig, RewardConfig, RolloutPluginConfig
-from slime.config.sections.rollout import FULLY_ASYNC
+from slime.config.sections.rollout import FULLY_ASYNC, SFT
+from slime.core.durable_files import check_writable
 from slime.core.errors import UsageError
 from slime.data.prompt_rows import PromptRow, read_prompt_rows
-from slime.models.checkpoint_folder import latest_iteration
-from slime.models.durable_files import check_writable
+from slime.models.sources import first_round_of
 from slime.rollout.arguments import section_of
 from slime.rollout.eval_sets import TEACHER_REWARD, EvalSet, eval_sets
 from slime.rollout.hooks import CALLS, EVAL_FLAG, GENERATE_FLAG, REWARD_FLAG, ROLLOUT_FLAG, SOURCE_FLAG, Hook
@@ -20,7 +20,6 @@ from slime.rollout.rm_hub import RM_TYPES, check_reward
 from slime.rollout.sft_rollout import check_conversation
 
 _DEFAULTS = RolloutPluginConfig()
-SFT = "slime.rollout.sft_rollout.generate_rollout"
 GENERATING = (_DEFAULTS.rollout_function_path, FULLY_ASYNC)
 _UNBUFFERED = "slime.rollout.data_source.RolloutDataSource"
 _TEACHER_POST_PROCESS = "slime.rollout.on_policy_distillation.post_process_rewards"
@@ -46,12 +45,8 @@ def check_rollout(config: Config) -> None:
     _check_hooks(args, list(CALLS))
     if args.num_rollout != 0:
         _check_training(args)
-    if evaluates(args):
+    if config.evaluates:
         _check_evaluation(args)
-
-
-def evaluates(args: Namespace) -> bool:
-    return bool(args.eval_interval) and not args.debug_train_only
 
 
 def check_row(row: PromptRow, args: Namespace) -> None:
@@ -176,7 +171,7 @@ def _check_reward(args: Namespace) -> None:
 
 
 def _check_dumps(config: Config, template: str) -> None:
-    rounds = range(_first_round(config), config.rollout.num_rollout or 0)
+    rounds = range(first_round_of(config), config.rollout.num_rollout or 0)
     missing = next((index for index in rounds if not dump_path(template, index).is_file()), None)
     if missing is not None:
         mend = "Check the path." if missing == rounds.start else f"Use --num-rollout {missing}."
@@ -184,12 +179,3 @@ def _check_dumps(config: Config, template: str) -> None:
             f"--load-debug-rollout-data has no dump for round {missing}: {dump_path(template, missing)} "
             f"does not exist. {mend}"
         )
-
-
-def _first_round(config: Config) -> int:
-    if config.run.start_rollout_id is not None:
-        return config.run.start_rollout_id
-    if config.checkpoint.ckpt_step is not None:
-        return config.checkpoint.ckpt_step + 1
-    saved = latest_iteration(Path(config.checkpoint.load).expanduser()) if config.checkpoint.load else None
-    return saved + 1 if isinstance(saved, int) else 0

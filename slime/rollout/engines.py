@@ -14,7 +14,7 @@ import aiohttp
 from pydantic_core import from_json
 
 from slime.backends.engine_spec import EngineAddress
-from slime.backends.router_process import allow_open_files
+from slime.backends.server_process import allow_open_files
 from slime.core.errors import RunError
 from slime.core.sample import Sample
 from slime.rollout.http import new_session, routing_headers, routing_key

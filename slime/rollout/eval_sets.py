@@ -113,6 +113,8 @@ def _entry(values: dict[str, Any], place: str) -> _Entry:
         if problem["type"] == "extra_forbidden":
             raise UsageError(f"{place} has the unknown key {key}.{suggestion(key, [*_Entry.model_fields])}") from None
         raise UsageError(f"{place}: {key}: {problem['msg'].lower()}.") from None
+    if "/" in entry.name:
+        raise UsageError(f"{place}: the name {entry.name} has a /, which divides metric names. Use - in its place.")
     if entry.top_k == 0:
         raise UsageError(f"{place}: a top_k of 0 would leave no token. Use -1 to keep all.")
     return entry

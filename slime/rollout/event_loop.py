@@ -21,12 +21,6 @@ class EventLoopThread:
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
-    def close(self, timeout: float) -> None:
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self.thread.join(timeout)
-        if not self.thread.is_alive():  # a plugin may be blocking it
-            self._loop.close()
-
 
 class Waits:
     """The calls of `run` that one rollout function makes. Once cancelled, later ones are cancelled too."""

@@ -2,8 +2,8 @@
 
 from slime.config import Config
 from slime.config.section import flag_name
-from slime.config.sections.rollout import FULLY_ASYNC
-from slime.rollout.checks import GENERATING, SFT
+from slime.config.sections.rollout import FULLY_ASYNC, SFT
+from slime.rollout.checks import GENERATING
 from slime.rollout.eval_sets import TEACHER_REWARD
 from slime.rollout.hooks import REWARD_FLAG, ROLLOUT_FLAG
 

@@ -23,9 +23,8 @@ async def score_trajectory(args: Namespace, result: Sample | list[Sample]) -> No
 
 
 async def score_group(args: Namespace, samples: list[Sample]) -> None:
-    """Under --group-rm, scores a whole group, flat, in one call. With an aborted sample it is not whole yet."""
-    if args.group_rm and not first_aborted(samples):
-        await _fill(args, samples, as_list=True)
+    """For --group-rm: scores a whole group, flat, in one call."""
+    await _fill(args, samples, as_list=True)
 
 
 async def _fill(args: Namespace, samples: list[Sample], as_list: bool) -> None:

@@ -10,7 +10,7 @@ from slime.config.cadence import Cadence
 from slime.core.errors import RunError, UsageError
 from slime.core.sample import Sample
 from slime.rollout.base_types import RolloutFnEvalOutput
-from slime.rollout.checks import check_eval_row, check_row, dump_path, evaluates
+from slime.rollout.checks import check_eval_row, check_row, dump_path
 from slime.rollout.data_source import RolloutDataSource
 from slime.rollout.dumps import load_dump
 from slime.rollout.eval_sets import eval_sets
@@ -55,7 +55,7 @@ class LiveSource:
             self.longest_prompt = prompts.longest
         self.notices += prompt_notices(config, self.prompt_count, self.longest_prompt, state.context_length)
         self.notices += flag_notices(config)
-        if evaluates(self._args):
+        if config.evaluates:
             self._load_eval_sets()
         try:
             run(warm_graders(self._args))  # which has a deadline

@@ -13,7 +13,7 @@ from slime.backends.engine_spec import EngineAddress
 from slime.core.errors import RunError
 from slime.core.sample import Sample
 from slime.data.prompts import PromptSet
-from slime.data.tokenizer import load_processor, load_tokenizer
+from slime.data.tokenizer import encode_prompts, load_processor, load_tokenizer, render_prompt
 from slime.rollout.engines import EnginePool, point_at
 from slime.rollout.event_loop import cancel_tasks
 from slime.rollout.groups import Round
@@ -71,12 +71,10 @@ class GenerateState(metaclass=SingletonMeta):
             point_at(self.args, router or engines[0].url)
 
     def prompt_ids(self, sample: Sample) -> list[int]:
-        """Adds no special token: a template has already written the BOS that the model wants."""
         if isinstance(sample.prompt, str):
             return list(self._encode(sample.prompt))
-        options = {"tools": sample.metadata.get("tools"), "add_generation_prompt": True}
-        options |= sample.apply_chat_template_kwargs | {"tokenize": False}
-        return list(self._encode(self.tokenizer.apply_chat_template(sample.prompt, **options)))
+        text = render_prompt(self.tokenizer, sample.prompt, sample.metadata, sample.apply_chat_template_kwargs)
+        return list(self._encode(text))
 
     @contextlib.contextmanager
     def at_work(self) -> Iterator[None]:
@@ -101,4 +99,4 @@ class GenerateState(metaclass=SingletonMeta):
         await cancel_tasks(set(self._busy.values()))
 
     def _encode_anew(self, text: str) -> list[int]:
-        return self.tokenizer(text, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+        return encode_prompts(self.tokenizer, [text])[0]

@@ -7,7 +7,7 @@ import torch
 
 from slime.core.batch import Batch
 from slime.core.errors import RunError
-from slime.core.units import format_bytes
+from slime.core.pages import pin_pages
 from slime.transport.base import transport_class
 from slime.transport.buffers import capacity_for, host_buffer
 from slime.transport.sender import STAMP_BYTES, Ticket
@@ -72,14 +72,8 @@ class BatchReceiver:
         self._host = np.empty(0, np.uint8)  # the old one goes first
         buffer = host_buffer(nbytes)
         if self._copied is not None:
-            # Torch's pinned allocator would round up to a power of two, and keep each outgrown buffer.
             with torch.cuda.device(self._device):
-                status = int(torch.cuda.cudart().cudaHostRegister(buffer.ctypes.data, len(buffer), 0))
-            if status:
-                raise RunError(
-                    f"Cannot pin {format_bytes(len(buffer))} of host memory for the batch (CUDA error {status}). "
-                    "Free host memory, or raise the locked-memory limit (ulimit -l)."
-                )
+                pin_pages(buffer.ctypes.data, len(buffer))
             self._unpin = weakref.finalize(self, _unpin, buffer, self._copied, self._device)
             self._unpin.atexit = False
         self._transport.register(buffer)

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
+from slime.backends.collectives import from_all_trainers
 from slime.backends.door.broadcast_group import BroadcastGroup
 from slime.weight_sync.proof import Sent
-from slime.weight_sync.source import WeightSource, exchange
+from slime.weight_sync.source import WeightSource
 
 
 class Broadcaster:
@@ -18,7 +19,7 @@ class Broadcaster:
     def __init__(self, source: WeightSource) -> None:
         self._source = source
         self._group: BroadcastGroup | None = None
-        members = exchange(source.members)[0]
+        members = from_all_trainers(source.members)[0]
         self._senders = sorted({rank for ranks in members for rank in ranks})
         self._roots = [self._senders.index(members[bucket.share][bucket.holder]) for bucket in source.buckets]
 

@@ -7,12 +7,13 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from slime.backends.collectives import from_all_trainers
 from slime.backends.door.outside import Conversation, Role
 from slime.backends.engine_client import EngineClient
 from slime.core.errors import RunError
 from slime.weight_sync.outcomes import attempt, settled
 from slime.weight_sync.proof import Arrived, Sent, prove
-from slime.weight_sync.source import WeightSource, exchange
+from slime.weight_sync.source import WeightSource
 
 T = TypeVar("T")
 
@@ -86,4 +87,4 @@ class WeightSender:
 
 
 def _together(step: Callable[[], T]) -> list[T]:
-    return settled(exchange(attempt(step)))
+    return settled(from_all_trainers(attempt(step)))

@@ -4,18 +4,17 @@ import functools
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 
+from slime.backends.collectives import from_all_trainers
 from slime.memory.fingerprint import word_sums
 from slime.memory.staging import Staging, create_staging, staged_views
 from slime.models.weight_map import Part
 from slime.weight_sync.buckets import Piece, cut_into_buckets
 from slime.weight_sync.proof import Sent
-
-T = TypeVar("T")
 
 
 class Share(Protocol):
@@ -37,14 +36,6 @@ class Bucket:
     parts: list[Part]
 
 
-def exchange(own: T) -> list[T]:
-    """What each trainer has, by rank. It goes through the host."""
-    found = [own] * (dist.get_world_size() if dist.is_initialized() else 1)
-    if len(found) > 1:
-        dist.all_gather_object(found, own)
-    return found
-
-
 class WeightSource:
     """All trainers make one together."""
 
@@ -56,7 +47,9 @@ class WeightSource:
         self._own: dict[int, list[Piece]] = {}  # by the bucket's index
         for number, share in enumerate(shares):
             own = cut_into_buckets(share.views, buffer_bytes)
-            lists = exchange([(sum(p.staged_bytes for p in pieces), [p.part for p in pieces]) for pieces in own])
+            lists = from_all_trainers(
+                [(sum(p.staged_bytes for p in pieces), [p.part for p in pieces]) for pieces in own]
+            )
             members = dist.get_process_group_ranks(share.group) if share.group else list(range(len(lists)))
             for holder, rank in enumerate(members):
                 if rank == self.rank:

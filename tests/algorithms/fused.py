@@ -3,7 +3,8 @@
 import torch
 
 from slime.algorithms.fused_kernels import FusedKernels
-from slime.algorithms.kernels import Kernels, Rotation, SoftmaxRows
+from slime.algorithms.kernels import Kernels, SoftmaxRows
+from slime.core.rotation import Rotation
 
 
 def results_of(kernels, tokens, dtype, device):

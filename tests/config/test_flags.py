@@ -70,6 +70,11 @@ def test_refusals(flags, cause):
         parse(flags)
 
 
+def test_the_embedded_engine_obeys_a_context_length():
+    [notice] = parse("--colocate --sglang-context-length 64 --sglang-page-size 2", gpu_count=0).notices
+    assert notice.endswith("in this run: --sglang-page-size.")
+
+
 def test_a_hint_gets_one_notice():
     [notice] = parse(
         "--colocate --attention-backend flash --rollout-health-check-timeout 5 --loss-mask-type qwen3"

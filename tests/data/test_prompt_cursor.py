@@ -1,3 +1,4 @@
+import os
 import random
 
 import pytest
@@ -98,3 +99,12 @@ def test_a_failed_save_is_an_error_and_leaves_nothing(file, tmp_path):
     with pytest.raises(RunError, match="Cannot write"):
         cursor.save(tmp_path, 3, cursor.position, {})
     assert list(file.parent.iterdir()) == [file]
+
+
+def test_a_saved_cursor_outlasts_a_power_cut(tmp_path, monkeypatch):
+    """Its name, and that of its folder, must be on the disk too."""
+    synced, cursor = [], cursor_over(7)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
+    cursor.save(tmp_path, 3, cursor.position, {})
+    [file] = (tmp_path / "rollout").iterdir()
+    assert synced == [path.stat().st_ino for path in (tmp_path, file, file.parent)]

@@ -23,6 +23,15 @@ ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 needs_sglang = pytest.mark.skipif(not importlib.util.find_spec("sglang"), reason="SGLang is not installed")
 
 
+def info_of(address, route="model_info"):
+    with requests.Session() as session:
+        session.trust_env = False
+        headers = {"Authorization": f"Bearer {address.admin_key}"}
+        reply = session.get(f"{address.url}/{route}", headers=headers, timeout=120)
+    assert reply.ok, reply.text
+    return reply.json()
+
+
 class Server:
     def __init__(self, process):
         self.process, self.client = process, EngineClient(process.wait_until_ready(300), timeout=120)

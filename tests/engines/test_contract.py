@@ -11,7 +11,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from slime.backends.engine_access import LARGEST_BODY
-from tests.engines.harness import PROMPT, expected_log_probs, is_greedy, log_prob_gap
+from tests.engines.harness import PROMPT, expected_log_probs, info_of, is_greedy, log_prob_gap
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +27,7 @@ def test_greedy_reply(engine, reference, tokenizer):
     meta = reply["meta_info"]
     assert (meta["prompt_tokens"], meta["completion_tokens"]) == (len(PROMPT), 12)
     assert meta["finish_reason"].items() >= {"type": "length", "length": 12}.items()
-    assert meta["weight_version"] == engine.client.get("model_info")["weight_version"]
+    assert meta["weight_version"] == info_of(engine.client.address)["weight_version"]
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.7])
@@ -206,7 +206,7 @@ def test_a_body_that_may_pass_the_limit_is_refused_before_it_is_sent(engine, hea
 
 def test_the_admin_key_is_not_shown(engine):
     address = engine.process.address
-    assert address.admin_key not in json.dumps(engine.client.get("server_info")) + address.log_path.read_text()
+    assert address.admin_key not in json.dumps(info_of(address, "server_info")) + address.log_path.read_text()
 
 
 def test_every_port_is_on_loopback(engine):
@@ -216,7 +216,7 @@ def test_every_port_is_on_loopback(engine):
 
 
 def test_information_routes(engine, tiny_model):
-    assert engine.client.get("model_info")["model_path"] == str(tiny_model)
-    assert engine.client.get("server_info")["max_total_num_tokens"] == 8192
+    assert info_of(engine.client.address)["model_path"] == str(tiny_model)
+    assert info_of(engine.client.address, "server_info")["max_total_num_tokens"] == 8192
     for route in "health", "health_generate":
         assert engine.client._send("GET", route).status_code == 200

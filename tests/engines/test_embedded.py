@@ -2,6 +2,7 @@
 
 import base64
 import pickle
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +10,7 @@ import psutil
 import pytest
 import requests
 import torch
+from safetensors.torch import save_file
 
 from slime.backends.engine_client import CACHES, WEIGHTS
 from slime.backends.engine_spec import EngineSpec, Speculation
@@ -18,6 +20,7 @@ from slime.core.units import MIB
 from slime.models.presets import PRESETS
 from slime.models.random_checkpoint import make_random_checkpoint
 from slime.models.weight_map import hf_shapes
+from slime.weight_sync import engine_side
 from tests.engines.harness import PROMPT, expected_log_probs, load_model, log_prob_gap, sender_of, started, weights_of
 
 
@@ -175,6 +178,17 @@ def test_qwen2_memory_is_freed_and_flat(tmp_path):
     assert with_weights - released == pytest.approx(weight_bytes, abs=2 * MIB)
     assert whole - with_weights == pytest.approx(cache_bytes, abs=2 * MIB)
     assert all(max(phase) - min(phase) < 16 * MIB for phase in zip(*readings[1:], strict=True))
+
+
+def test_weights_that_the_index_does_not_name_are_not_read(tiny_model, reference, tmp_path):
+    folder, weights = shutil.copytree(tiny_model, tmp_path / "model"), weights_of(reference)
+    for stale in "backup", "previous":  # before and after the shards
+        save_file({"model.norm.weight": weights["model.norm.weight"] * 2}, folder / f"{stale}.safetensors")
+    with started(EngineSpec("embedded", folder), tmp_path) as server:
+        assert log_prob_gap(reference, server.generate(temperature=1)) < 1e-4
+        expected = {server.client.address.name: engine_side.scramble(server.client, str(folder))}
+        server.sync(weights, 1)
+        engine_side.check_restored(server.client, expected)
 
 
 def test_bfloat16(tiny_model, reference, tmp_path):

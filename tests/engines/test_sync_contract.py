@@ -6,7 +6,7 @@ import torch
 from slime.backends.engine_client import CACHES, WEIGHTS, EngineClient
 from slime.core.errors import RunError
 from slime.weight_sync import engine_side
-from tests.engines.harness import log_prob_gap, perturbed, sender_of, weights_of
+from tests.engines.harness import info_of, log_prob_gap, perturbed, sender_of, weights_of
 
 KEY = "model.layers.3.self_attn.k_proj.weight"
 
@@ -77,7 +77,7 @@ def test_two_senders_take_turns(engine, tiny_model):
 )
 def test_a_bad_sync_changes_nothing(engine, tiny_model, reference, change, message):
     weights = weights_of(perturbed(tiny_model, 4)) | change
-    version = engine.client.get("model_info")["weight_version"]
+    version = info_of(engine.client.address)["weight_version"]
     with pytest.raises(RunError, match=message):
         engine.sync({name: weight for name, weight in weights.items() if weight is not None}, 99)
     reply = engine.generate()
@@ -95,7 +95,7 @@ def test_a_sync_that_does_not_arrive_is_noticed(engine, tiny_model):
     sender._source._copies[3].pop()  # the engine copies stale bytes for this piece
     with pytest.raises(RunError, match="Sync 55 did not arrive"):
         sender.send(engine.client, 55)
-    assert engine.client.get("model_info")["weight_version"] != "55"
+    assert info_of(engine.client.address)["weight_version"] != "55"
 
 
 def test_the_equality_check_sees_what_the_proof_cannot(engine, tiny_model, reference):

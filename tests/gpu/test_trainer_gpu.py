@@ -3,7 +3,7 @@ from unittest import mock
 import pytest
 import torch
 
-from slime.backends.megatron_utils import compat, model
+from slime.backends.megatron_utils import attention_kernels, model
 from slime.backends.megatron_utils.residence import Droppable
 from slime.backends.megatron_utils.uplink import Uplink
 from slime.core.units import MIB
@@ -61,7 +61,7 @@ def test_long_samples_take_cudnn_and_give_the_gradient(tiny_model, monkeypatch):
     for sample in samples:
         sample.tokens = prompt + sample.tokens
     monkeypatch.setattr(model, "are_faster", lambda *_: True)  # a model this narrow would never gain
-    with mock.patch.object(compat, "dense_attention", wraps=compat.dense_attention) as dense:
+    with mock.patch.object(attention_kernels, "dense_attention", wraps=attention_kernels.dense_attention) as dense:
         trainer.train(0, shard_of(samples, config, CARD))
     assert dense.called
     plain.train(samples)

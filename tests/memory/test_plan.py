@@ -42,6 +42,16 @@ def test_the_long_context_example_fits_four_cards_and_140_gib():
     assert result["phases"][0]["owners"]["host"]["trainer: reference"] == pytest.approx(15.26, abs=0.01)
 
 
+def test_the_cache_holds_what_the_rollout_function_asks_for(plan):
+    def cache(flags):
+        return plan(f"{SHORT} --max-gpu-memory-gib 79 {flags}")["kv_cache_tokens"]
+
+    fully_async = "--rollout-function-path slime.rollout.fully_async_rollout.generate_rollout_fully_async"
+    assert cache(fully_async) == cache("--over-sampling-batch-size 8") > cache("")
+    assert cache(f"{fully_async} --over-sampling-batch-size 5") == cache("--over-sampling-batch-size 5")
+    assert cache("--rollout-function-path post_sft_rollout.generate_rollout") == cache("")
+
+
 def test_layers_that_are_not_fused_are_planned_larger(plan):
     def activations(flags):
         phases = plan(f"{LONG} --recompute-granularity full --recompute-method block {flags}")["phases"]

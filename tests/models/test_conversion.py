@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 
+import huggingface_hub
 import psutil
 import pytest
 import torch
@@ -63,11 +64,21 @@ def test_the_config_follows_the_weights_and_the_tokenizer_comes_along(tiny_model
     assert AutoTokenizer.from_pretrained(output).chat_template
 
 
-def test_a_tokenizers_own_code_comes_along(converted, tiny_model, tmp_path):
-    origin = shutil.copytree(tiny_model, tmp_path / "origin")
-    (origin / "tokenization.py").write_text("raise SystemExit")
-    to_hf(converted, tmp_path / "out", origin)
-    assert (tmp_path / "out/tokenization.py").read_text() == "raise SystemExit"
+def test_a_tokenizers_own_files_come_along_from_the_hub(converted, tiny_model, tmp_path, monkeypatch):
+    origin, own = shutil.copytree(tiny_model, tmp_path / "origin"), ["tokenization.py", "words.tiktoken"]
+    for name in own:
+        (origin / name).write_text("raise SystemExit")
+
+    def download(name, allow_patterns, ignore_patterns):
+        wanted = huggingface_hub.utils.filter_repo_objects(os.listdir(origin), allow_patterns=allow_patterns)
+        (cache := tmp_path / "cache").mkdir()
+        for file in wanted:
+            shutil.copy(origin / file, cache)
+        return cache
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    output = to_hf(converted, tmp_path / "out", "owner/model")
+    assert [(output / name).read_text() for name in own] == ["raise SystemExit"] * 2
 
 
 def test_two_dtypes_are_refused(tiny_model, tmp_path):

@@ -116,4 +116,6 @@ def serve():
     serve.stop_all = lambda: loop.submit(stop()).result(30)
     yield serve
     serve.stop_all()
-    loop.close(30)
+    loop._loop.call_soon_threadsafe(loop._loop.stop)
+    loop.thread.join(30)
+    loop._loop.close()

@@ -73,6 +73,7 @@ def test_the_flags_of_evaluation_take_the_place_of_trainings(configure, held_out
         ("eval: {datasets: {a: {path: FILE, temprature: 1}}}", "Did you mean temperature"),
         ("eval: {datasets: {a: {path: FILE, top_k: 0}}}", "no token"),
         ("eval: {datasets: [{name: a, path: FILE}, {name: a, path: FILE}]}", "Two evaluation sets"),
+        ("eval: {datasets: {openai/gsm8k: {path: FILE}}}", "openai/gsm8k has a /"),
         ("eval: {datasets: {a: {path: absent.jsonl}}}", "set a: .*does not exist"),
         ("eval: {datasets: {a: {path: FILE, rm_type: maths}}}", "set a: .*maths is unknown"),
         ("eval: {datasets: {a: {path: FILE, label_key: answer}}}", "set a: .*no column 'answer'"),

@@ -5,6 +5,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from slime.backends.collectives import from_all_trainers
 from slime.backends.engine_client import EngineClient
 from slime.backends.megatron_utils.process_group import open_store
 from slime.weight_sync import engine_side
@@ -12,7 +13,6 @@ from slime.weight_sync.broadcaster import Broadcaster
 from slime.weight_sync.outcomes import attempt, settled
 from slime.weight_sync.proof import prove
 from slime.weight_sync.sender import WeightSender
-from slime.weight_sync.source import exchange
 
 
 def on_engines(engines, work, *arguments, meanwhile=lambda: None):
@@ -21,8 +21,8 @@ def on_engines(engines, work, *arguments, meanwhile=lambda: None):
         clients = [EngineClient(engine, 60) for engine in engines if dist.get_rank() == 0]
         futures = [pool.submit(attempt, work, client, *arguments) for client in clients]
         own = attempt(meanwhile)
-    by_engine = exchange([future.result() for future in futures])[0]
-    results = settled([*by_engine, *exchange(own)])
+    by_engine = from_all_trainers([future.result() for future in futures])[0]
+    results = settled([*by_engine, *from_all_trainers(own)])
     return {engine.name: result for engine, result in zip(engines, results, strict=False)}, results[len(engines) :]
 
 
@@ -35,10 +35,10 @@ def colocated(source, engines, seconds=60):
 
 def separate(source, engines, seconds=60, role="target"):
     broadcaster, store = Broadcaster(source), open_store("127.0.0.1", 1, timedelta(seconds=60))
-    (manifest, size), first_ranks = exchange(broadcaster.offer())[0], {}
+    (manifest, size), first_ranks = from_all_trainers(broadcaster.offer())[0], {}
     for engine in engines:
         first_ranks[engine.name], size = size, size + engine.tp_size
-    meeting = {"host": "127.0.0.1", "port": exchange(store.port)[0], "size": size, "seconds": seconds}
+    meeting = {"host": "127.0.0.1", "port": from_all_trainers(store.port)[0], "size": size, "seconds": seconds}
     on_engines(engines, engine_side.prepare, manifest, role)
     on_engines(engines, engine_side.join, meeting, first_ranks, role, meanwhile=lambda: broadcaster.join(meeting))
 

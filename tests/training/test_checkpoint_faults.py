@@ -16,8 +16,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from slime.core import durable_files
 from slime.core.errors import RunError
-from slime.models import durable_files
 from slime.models.checkpoint_folder import latest_iteration
 from slime.models.checkpoint_io import load_weights
 from slime.models.random_checkpoint import make_random_checkpoint
@@ -193,6 +193,6 @@ def test_all_is_on_the_disk_before_the_tracker_names_it(model, tmp_path, monkeyp
     assert synced[-4:] == [
         ("iter_0000000.unfinished", False, None),
         ("saved", True, None),
-        ("latest_checkpointed_iteration.txt.new", True, None),
+        (".latest_checkpointed_iteration.txt.partial", True, None),
         ("saved", True, 0),
     ]

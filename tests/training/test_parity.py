@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from slime.backends.megatron_utils import compat
+from slime.backends.megatron_utils import attention_kernels
 from slime.backends.megatron_utils.block_attention import cut_into_blocks
 from slime.backends.megatron_utils.model import PolicyModel
 from slime.backends.megatron_utils.packing import Sequences, pack
@@ -80,7 +80,7 @@ def test_options_give_the_plain_result(flags, tiny_model):
 def test_rows_in_blocks_give_the_plain_result(tiny_model, monkeypatch):
     monkeypatch.setattr(PolicyModel, "_blocks", lambda _, row: cut_into_blocks(row.query_lengths, row.key_lengths))
     trainer, config = make_trainer(tiny_model, KL)
-    with mock.patch.object(compat, "dense_attention", wraps=compat.dense_attention) as dense:
+    with mock.patch.object(attention_kernels, "dense_attention", wraps=attention_kernels.dense_attention) as dense:
         train_both(trainer, PlainTrainer(tiny_model, config), range(1))
     assert dense.called
 

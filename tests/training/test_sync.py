@@ -14,14 +14,13 @@ import pytest
 import torch.distributed as dist
 from safetensors.torch import save_file
 
-from slime.backends.engine_client import EngineClient
 from slime.backends.engine_process import EngineProcess
 from slime.backends.engine_spec import EngineSpec
 from slime.core.errors import RunError
 from slime.models.random_checkpoint import make_random_checkpoint
 from slime.weight_sync import engine_side
 from slime.weight_sync.source import WeightSource
-from tests.engines.harness import ONE_THREAD, PROMPT, Server, load_model, log_prob_gap
+from tests.engines.harness import ONE_THREAD, PROMPT, Server, info_of, load_model, log_prob_gap
 from tests.training.harness import make_samples, make_trainer, shard_of, weights_of
 from tests.training.ranks import EP2, LAYOUTS, PP2, TP2, UNEVEN, on_trainers
 from tests.training.syncing import colocated, on_engines, separate
@@ -172,7 +171,7 @@ def fail_in_mid_sync(model, survivor, survivor_pid, cases):
         with mock.patch.object(source, "pack", strike), pytest.raises(RunError, match=victim.name):
             send(2)
         assert time.monotonic() - started < 30  # a death is noticed long before the deadline
-        assert EngineClient(survivor).get("model_info")["weight_version"] != "2"
+        assert info_of(survivor)["weight_version"] != "2"
         way(source, [survivor])(3)
     trainer.train(0, shard_of(make_samples(0), config))
     for _ in range(4):

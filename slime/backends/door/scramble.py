@@ -9,6 +9,7 @@ from safetensors import safe_open
 
 from slime.backends.door.homes import has_untied_copy
 from slime.memory.fingerprint import ordered_fingerprints
+from slime.models.hf_weights import weight_files
 
 
 def scramble(model: torch.nn.Module, folder: str | None) -> dict[str, int]:
@@ -53,7 +54,7 @@ def _load(model: Any, folder: Path) -> None:
 
 
 def _stored(folder: Path, with_head: bool) -> Iterator[tuple[str, torch.Tensor]]:
-    for path in sorted(folder.glob("*.safetensors")):
+    for path in weight_files(folder):
         with safe_open(path, "pt") as file:
             for name in file.offset_keys():
                 yield name, file.get_tensor(name)

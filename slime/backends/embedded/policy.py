@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from slime.backends.embedded.region import Region
 from slime.config.shape import ModelShape, shape_from_hf
 from slime.core.errors import UsageError
-from slime.models.inference_layers import Attend, Attention, Experts, Matrix, Mlp, Norm, rotary_cache
+from slime.models.hf_weights import weight_files
+from slime.models.inference_layers import Attend, Attention, Experts, Matrix, Mlp, Norm
+from slime.models.rotary import rotary_cache
 
 
 class _Layer(nn.Module):
@@ -76,7 +78,7 @@ class Policy(nn.Module):
 
     def _load(self, folder: Path) -> None:
         unset = dict(self.named_parameters())
-        for path in sorted(folder.glob("*.safetensors")):
+        for path in weight_files(folder):
             with safe_open(path, "pt") as file:
                 for name in unset.keys() & file.keys():
                     weight, stored = unset.pop(name), file.get_tensor(name)
@@ -87,4 +89,4 @@ class Policy(nn.Module):
                         )
                     weight.copy_(stored)
         if unset:
-            raise UsageError(f"No .safetensors file in {folder} holds {next(iter(unset))}. Download the model again.")
+            raise UsageError(f"The weights in {folder} lack {next(iter(unset))}. Download the model again.")

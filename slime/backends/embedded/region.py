@@ -3,11 +3,11 @@
 import itertools
 import math
 import mmap
-import os
 from collections.abc import Sequence
 
 import torch
 
+from slime.core.pages import private_mapping
 from slime.core.units import round_up
 
 _CACHE_LINE = 64
@@ -18,9 +18,7 @@ class Region:
 
     def __init__(self, shapes: Sequence[Sequence[int]], dtype: torch.dtype) -> None:
         sizes = [round_up(math.prod(shape) * dtype.itemsize, _CACHE_LINE) for shape in shapes]
-        self._mapping = mmap.mmap(-1, sum(sizes), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        if os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
-            self._mapping.madvise(mmap.MADV_HUGEPAGE)
+        self._mapping = private_mapping(sum(sizes))
         self.tensors = [
             torch.frombuffer(self._mapping, dtype=dtype, count=math.prod(shape), offset=offset).view(*shape)
             for shape, offset in zip(shapes, itertools.accumulate(sizes, initial=0), strict=False)

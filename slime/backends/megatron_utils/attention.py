@@ -1,8 +1,7 @@
-"""Rotary positions and attention over a packed row. Megatron has these only through Transformer Engine."""
+"""Attention over a packed row, with rotary positions. Megatron has it only through Transformer Engine."""
 
 import contextlib
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from types import EllipsisType
 from typing import Any
@@ -14,21 +13,11 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer.attention import SelfAttention
 from torch.nn.functional import scaled_dot_product_attention
 
-from slime.algorithms.kernels import Kernels, Rotation
+from slime.algorithms.kernels import Kernels
+from slime.backends.megatron_utils.attention_kernels import flash_attention
 from slime.backends.megatron_utils.block_attention import Block, BlockAttention
-from slime.backends.megatron_utils.compat import flash_attention
 from slime.backends.megatron_utils.packing import PackedRow
-from slime.config import ModelShape
-
-
-def rotary_frequencies(shape: ModelShape) -> torch.Tensor:
-    frequencies = 1.0 / shape.rotary_base ** (torch.arange(0, shape.kv_channels, 2).float() / shape.kv_channels)
-    if (scaling := shape.rope_scaling) is None:
-        return frequencies
-    # Llama 3 slows the waves that turn only a few times within the original context, and blends in between.
-    turns = scaling.original_max_position_embeddings * frequencies / (2 * math.pi)
-    kept = ((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1)
-    return torch.lerp(frequencies / scaling.factor, frequencies, kept)
+from slime.core.rotation import Rotation
 
 
 class RowLayout(PackedSeqParams):
@@ -43,9 +32,7 @@ class RowLayout(PackedSeqParams):
             max_seqlen_kv=max(row.key_lengths),
         )
         self.row, self._blocks = row, blocks
-        angles = row.positions[:, None, None] * frequencies
-        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
-        self.rotation = Rotation(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
+        self.rotation = Rotation.at(row.positions, frequencies, dtype)
 
     def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         """Tensors are [tokens, heads, width]."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from slime.backends.megatron_utils import compat
+from slime.backends.megatron_utils import attention_kernels
 from slime.core.units import round_up
 
 _SMALLEST_STEP, _STEPS_PER_OCTAVE = 256, 8
@@ -81,7 +81,9 @@ class BlockAttention(torch.autograd.Function):
         result, log_totals = torch.empty_like(query), query.new_empty(query.shape[:2], dtype=torch.float32)
         for block in blocks:
             inputs = block.of_queries(query), block.of_keys(key), block.of_keys(value)
-            part, part_totals = (tensor[block.kept] for tensor in compat.dense_attention(*inputs, block.is_causal))
+            part, part_totals = (
+                tensor[block.kept] for tensor in attention_kernels.dense_attention(*inputs, block.is_causal)
+            )
             own, totals = _rows(result, block.queries), _rows(log_totals, block.queries)
             if block.is_causal:
                 own.copy_(part)
@@ -102,7 +104,7 @@ class BlockAttention(torch.autograd.Function):
         by_keys = key.new_zeros(2, *key.shape, dtype=dtype)
         for block in ctx.blocks:
             margins = 0, 0, block.kept.start, block.length - block.kept.stop
-            part, *key_parts = compat.dense_attention_gradients(
+            part, *key_parts = attention_kernels.dense_attention_gradients(
                 block.of_queries(gradient),
                 block.of_queries(query),
                 block.of_keys(key),

@@ -15,12 +15,12 @@ import torch.distributed as dist
 from slime.backends.megatron_utils.draft_learner import DraftLearner
 from slime.backends.megatron_utils.optimizer import PiecewiseAdamW
 from slime.config import Config
+from slime.core.durable_files import write_durably
 from slime.core.errors import RunError
 from slime.models import checkpoint_folder
 from slime.models.checkpoint_folder import Manifest, iteration_folder
 from slime.models.checkpoint_io import boxes_of, finish_checkpoint, write_files
 from slime.models.draft_folder import DRAFT_FOLDER
-from slime.models.durable_files import write_durably
 from slime.models.export_folder import discard_unfinished_export, export_path
 from slime.models.hf_export import HuggingFaceExport
 from slime.models.random_states import generator_states, restore_generators, seed_generators

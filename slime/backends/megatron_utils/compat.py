@@ -76,67 +76,6 @@ def claim_cublas_workspaces(device: torch.device) -> None:
     torch.addmm(matrix[0], matrix, matrix @ matrix).sum().backward()
 
 
-def flash_attention(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    query_edges: torch.Tensor,
-    key_edges: torch.Tensor,
-    longest_query: int,
-    longest_key: int,
-) -> torch.Tensor:
-    """Causal, with a segment's last query at its last key.
-
-    This is the kernel under `torch.nn.attention.varlen`, whose arguments change with each release of torch.
-    """
-    return torch.ops.aten._flash_attention_forward(
-        query, key, value, query_edges, key_edges, longest_query, longest_key, 0.0, True, False
-    )[0]
-
-
-def has_fast_dense_attention(device: torch.device, key_heads: int, head_width: int) -> bool:
-    """Before Hopper, cuDNN is no faster than the packed kernel. Later cards, and a lone key head, are untested."""
-    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
-    return is_hopper and key_heads > 1 and head_width <= 128 and head_width % 8 == 0
-
-
-def dense_attention(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, is_causal: bool
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Of one sequence, as [tokens, heads, width]. Also the log of each softmax's sum, which torch's own API hides."""
-    inputs, aten = map(_by_head, (query, key, value)), torch.ops.aten
-    if query.is_cuda:
-        result, log_totals, *_ = aten._scaled_dot_product_cudnn_attention(*inputs, None, True, 0.0, is_causal)
-    else:
-        result, log_totals = aten._scaled_dot_product_flash_attention_for_cpu(*inputs, 0.0, is_causal)
-    return result[0].transpose(0, 1), log_totals.reshape(-1, len(query)).T
-
-
-def dense_attention_gradients(
-    gradient: torch.Tensor,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    result: torch.Tensor,
-    log_totals: torch.Tensor,
-    is_causal: bool,
-) -> list[torch.Tensor]:
-    """`result` and `log_totals` may be those of attention to more keys, of which these then get their part."""
-    inputs, aten = map(_by_head, (gradient, query, key, value, result)), torch.ops.aten
-    log_totals = log_totals.T.contiguous()[None]
-    if query.is_cuda:
-        no_seed = query.new_empty((), dtype=torch.int64)
-        options = no_seed, no_seed, None, None, None, len(query), len(key), 0.0, is_causal
-        found = aten._scaled_dot_product_cudnn_attention_backward(*inputs, log_totals[..., None], *options)
-    else:
-        found = aten._scaled_dot_product_flash_attention_for_cpu_backward(*inputs, log_totals, 0.0, is_causal)
-    return [tensor[0].transpose(0, 1) for tensor in found]
-
-
-def _by_head(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor[None].transpose(1, 2)
-
-
 class _TorchOnCpu:
     cuda = SimpleNamespace(
         current_device=lambda: "cpu",

@@ -15,15 +15,17 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 
 from slime.algorithms.kernels import Kernels
 from slime.algorithms.log_probs import Softmax, token_log_probs
-from slime.backends.megatron_utils.attention import PackedAttention, RowLayout, rotary_frequencies, self_attention
+from slime.backends.megatron_utils.attention import PackedAttention, RowLayout, self_attention
+from slime.backends.megatron_utils.attention_kernels import has_fast_dense_attention
 from slime.backends.megatron_utils.block_attention import Block, are_faster, cut_into_blocks
-from slime.backends.megatron_utils.compat import accumulate_gradients_with, has_fast_dense_attention
+from slime.backends.megatron_utils.compat import accumulate_gradients_with
 from slime.backends.megatron_utils.experts import MixtureOfExperts
 from slime.backends.megatron_utils.packing import PackedRow
 from slime.backends.megatron_utils.provider import provided_decoder
 from slime.config import Config, ModelShape
 from slime.config.layout import ModelSlice, splits_sequences
 from slime.memory.sizes import Placement, recomputation
+from slime.models.rotary import rotary_frequencies
 from slime.models.weight_map import Weight, model_weights
 
 _PADDING_LOGIT = -1e9  # has no probability, and gives no NaN in an entropy

@@ -10,10 +10,10 @@ from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from slime.algorithms.objectives import ZERO_WITHOUT_ADVANTAGE, Terms
+from slime.backends.collectives import from_all_trainers
 from slime.backends.megatron_utils.compat import drop_gather_buffers
 from slime.backends.megatron_utils.data_parallel import DataParallelPolicy
 from slime.backends.megatron_utils.packing import PackedRow
-from slime.backends.megatron_utils.process_group import from_all_trainers
 from slime.backends.megatron_utils.shard import columns_of
 from slime.backends.megatron_utils.steps import Step
 from slime.core.batch import Batch

@@ -3,7 +3,6 @@
 import functools
 import socket
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -56,9 +55,3 @@ def most_of_trainers(count: int) -> int:
     most = torch.tensor(count)
     dist.all_reduce(most, dist.ReduceOp.MAX)
     return int(most)
-
-
-def from_all_trainers(value: Any) -> list[Any]:
-    values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from slime.backends.collectives import from_all_trainers
 from slime.backends.megatron_utils.model import PolicyModel
-from slime.backends.megatron_utils.process_group import from_all_trainers
 from slime.backends.megatron_utils.uplink import Uplink
 from slime.config import ModelShape
 from slime.core.units import round_up
@@ -43,7 +43,7 @@ class ReferenceWeights:
         self.travels = pin
         for kind in self._kinds:
             key = node, [(weight.name, weight.blocks[0].stored_offset) for weight in kind]
-            first, path = from_all_trainers(key).index(key), None
+            first, path = from_all_trainers(key).index(key), ""
             if first == dist.get_rank():
                 self._owned.append(buffer := SharedBuffer(sum(_lengths(kind)) * self._dtype.itemsize, pin))
                 self._load(_views(kind, buffer.bytes.view(self._dtype)))

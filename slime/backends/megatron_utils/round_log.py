@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_map
 
 from slime.algorithms.objectives import GAP
 from slime.algorithms.responses import Responses
-from slime.backends.megatron_utils.process_group import from_all_trainers, sum_over_trainers
+from slime.backends.collectives import from_all_trainers
+from slime.backends.megatron_utils.process_group import sum_over_trainers
 from slime.backends.megatron_utils.steps import Step
 from slime.config import Config
 from slime.config.layout import data_rank

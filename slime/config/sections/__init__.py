@@ -59,6 +59,10 @@ class Config(Section):
     def data_parallel_size(self) -> int:
         return self.cluster.trainer_count // self.parallel.trainers_per_shard
 
+    @property
+    def evaluates(self) -> bool:
+        return bool(self.eval.eval_interval) and not self.rollout.debug_train_only
+
     def flat(self) -> Namespace:
         """A fresh, mutable `args` for plugins."""
         values: dict[str, Any] = dict(self.inert)

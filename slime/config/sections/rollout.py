@@ -5,6 +5,13 @@ from typing import Any, Literal
 from slime.config.section import DERIVED, Section, option
 
 FULLY_ASYNC = "slime.rollout.fully_async_rollout.generate_rollout_fully_async"
+SFT = "slime.rollout.sft_rollout.generate_rollout"
+
+
+def fully_async_values(batch_size: int, over_sampling: int) -> dict[str, Any]:
+    """The options that the FULLY_ASYNC function runs with."""
+    is_own = over_sampling and over_sampling != batch_size
+    return {"partial_rollout": True, "over_sampling_batch_size": over_sampling if is_own else 2 * batch_size}
 
 
 class DataConfig(Section):

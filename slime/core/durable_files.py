@@ -26,6 +26,20 @@ def write_durably(path: Path, content: bytes) -> None:
         file.write(content)
 
 
+@contextlib.contextmanager
+def replacing(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
+    """A reader finds the old file or the new one, never a part. Unless it is durable, it may have several writers."""
+    partial = path.with_name(f".{path.name}.partial" if durable else f".{path.name}.{os.getpid()}.partial")
+    try:
+        with durable_file(partial) if durable else partial.open("wb") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    if durable:
+        sync_folder(path.parent)
+
+
 def sync_folder(folder: Path) -> None:
     """A file's own fsync does not cover its name."""
     descriptor = os.open(folder, os.O_RDONLY)

@@ -1,0 +1,73 @@
+"""A server's process, with the port and the open files that it needs."""
+
+import contextlib
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from slime.config.section import flag_name
+from slime.core.errors import RunError
+
+_LOG_TAIL_LINES = 25
+
+
+class ServerProcess:
+    """A process group of its own, whose output goes to a log. `streams` are arguments of `Popen`."""
+
+    def __init__(
+        self,
+        name: str,
+        command: list[str],
+        options: Mapping[str, list[str]],
+        environment: Mapping[str, str],
+        log_path: Path,
+        **streams: Any,
+    ) -> None:
+        self._name, self._log_path = name, log_path
+        words = [*command, *(word for option, values in options.items() for word in (flag_name(option), *values))]
+        with log_path.open("ab") as log:
+            self._process = subprocess.Popen(
+                words, env=environment, stdout=log, stderr=subprocess.STDOUT, start_new_session=True, **streams
+            )
+        self.pid = self._process.pid
+
+    def check_alive(self) -> None:
+        if (code := self._process.poll()) is not None:
+            raise RunError(f"{self._name} ended with exit code {code}. {self.log_tail()}")
+
+    def log_tail(self) -> str:
+        lines = self._log_path.read_text(errors="replace").splitlines()[-_LOG_TAIL_LINES:]
+        return "\n".join([f"The end of {self._log_path}:", *lines])
+
+    def kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+
+    def stop(self) -> None:
+        """These servers have no state worth a graceful end."""
+        self.kill()
+        self._process.communicate(timeout=60)
+
+
+def reserve_port(host: str) -> tuple[int, socket.socket]:
+    """A server takes many seconds to bind. Linux gives a held port to nobody else, yet lets the server listen on it."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind((host, 0))
+    port = holder.getsockname()[1]
+    if sys.platform != "linux":
+        holder.close()
+    return port, holder
+
+
+def allow_open_files(count: int) -> None:
+    """For this process and those that it starts. Each request in flight is a socket, and the usual limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
