@@ -13,7 +13,8 @@ from slime.core.errors import RunError, UsageError
 from slime.data.prompt_rows import PromptRow
 from slime.rollout import rm_hub
 from slime.rollout.rm_hub import remote
-from slime.rollout.scoring import score_group, score_trajectory
+from slime.rollout.scoring import score_trajectory
+from slime.rollout.sglang_rollout import GenerateState, generate, generate_and_rm_group
 from slime.utils.types import Sample
 
 CHOICES = {"choices": ["red", "dark green", "-1", "1"]}
@@ -165,12 +166,35 @@ def test_a_plugin_gets_keywords_and_may_build_on_the_built_in_reward(plugins):
 def test_aborted_and_scored_samples_are_left_alone():
     samples = [Sample(response="x", label="x", **extra) for extra in ({"status": Sample.Status.ABORTED}, {"reward": 0})]
     samples.append(Sample(response="x", label="x"))
-    asyncio.run(score_group(flags(rm_type="f1", group_rm=True), samples))
     asyncio.run(score_trajectory(flags(rm_type="f1", group_rm=True), samples[2]))
     assert samples[2].reward is None
     for sample in samples:
         asyncio.run(score_trajectory(flags(rm_type="f1"), sample))
     assert [sample.reward for sample in samples] == [None, 0, 1]
+
+
+def test_group_rm_leaves_a_group_with_an_aborted_sample_alone(start, serve, plugins):
+    scored = []
+
+    async def abort_the_second(args, sample, sampling_params):
+        if sample.index != 1:
+            return await generate(args, sample, sampling_params)
+        sample.status = Sample.Status.ABORTED
+        return sample
+
+    async def rank(args, samples):
+        scored.append([sample.index for sample in samples])
+        return [0, 1, 2]
+
+    def rollout(args, rollout_id, source, evaluation=False):
+        params = GenerateState(args).sampling_params
+        groups = [asyncio.run(generate_and_rm_group(args, group, params)) for group in source.get_samples(3)]
+        return groups[1:]
+
+    plugins.generate, plugins.reward, plugins.rollout = abort_the_second, rank, rollout
+    paths = "--custom-generate-function-path plugins.generate --rollout-function-path plugins.rollout"
+    start([serve()], f"--group-rm {paths}").generate(0, lambda sample: None)
+    assert scored == [[3, 4, 5], [6, 7, 8]]
 
 
 def test_group_rm_scores_each_group_in_one_call(start, serve, plugins):
