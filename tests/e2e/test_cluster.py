@@ -32,6 +32,16 @@ def test_one_of_two_engines_behind_the_router_dies_on_a_node_without_trainers(jo
     assert not run.verdicts()
 
 
+@pytest.mark.slow
+def test_a_job_from_ray_job_submit_finds_its_plugins_and_variables(job, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import os\nasync def reward(args, sample): return float(os.environ['FROM_THE_JOB'])\n"
+    )
+    flags = f"{job} --num-rollout 2 --custom-rm-path mine.reward"
+    run = runs.train(tmp_path, flags, script="tests/e2e/submitted_job.py", PYTHONPATH=str(tmp_path))
+    assert run.series("rollout/raw_reward") == [0.25, 0.25]
+
+
 @pytest.mark.parametrize(
     ("flags", "slots"),
     [
