@@ -8,6 +8,7 @@ from aiohttp import web
 
 from slime.core.errors import RunError
 from slime.core.sample import Sample
+from slime.utils.async_utils import run
 from slime.utils.http_utils import post
 
 
@@ -33,6 +34,8 @@ def test_an_interrupted_round_generates_only_the_groups_that_were_not_whole(star
     def interrupt_after_five(sample):
         finished.append(sample)
         if len(finished) == 5:
+            for _ in range(50):  # a group counts as whole some turns of the loop after its last sample is reported
+                run(asyncio.sleep(0))
             threading.Thread(target=runner.interrupt).start()
 
     runner = start([serve(hold_one_of_the_second_group)])
