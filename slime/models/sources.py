@@ -77,7 +77,7 @@ def find_sources(config: Config) -> ModelSources:
         hf_folder=hf_folder,
         policy=policy,
         reference=reference if config.algorithm.has_reference else None,
-        first_round=first_round_of(config),
+        first_round=_first_round(config, iteration),
         resumed_round=iteration if isinstance(iteration, int) else None,
         optimizer_steps=_optimizer_steps(policy, config) if first_round and not flags.no_load_optim else None,
         draft_folder=draft_folder,
@@ -120,8 +120,12 @@ def _critic(actor_config: Config, actor: ModelSources) -> ModelSources:
 
 def first_round_of(config: Config) -> int:
     """Needs no model, so it downloads none."""
+    return _first_round(config, _loaded_iteration(config))
+
+
+def _first_round(config: Config, iteration: int | str | None) -> int:
     given = config.run.start_rollout_id
-    return _round_after(_loaded_iteration(config)) if given is None else given
+    return _round_after(iteration) if given is None else given
 
 
 def _loaded_iteration(config: Config) -> int | str | None:
