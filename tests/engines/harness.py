@@ -24,10 +24,7 @@ needs_sglang = pytest.mark.skipif(not importlib.util.find_spec("sglang"), reason
 
 
 def info_of(address, route="model_info"):
-    with requests.Session() as session:
-        session.trust_env = False
-        headers = {"Authorization": f"Bearer {address.admin_key}"}
-        reply = session.get(f"{address.url}/{route}", headers=headers, timeout=120)
+    reply = EngineClient(address, timeout=120)._send("GET", route)
     assert reply.ok, reply.text
     return reply.json()
 
