@@ -167,6 +167,7 @@ def saves_without_room(model, root):
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, usual)
         assert sorted(os.listdir(root)) == before
+        dist.barrier()  # else trainer 0 begins the next save while another still looks
     torch.testing.assert_close(state_of(make_trainer(model, flags)[0]), expected, **EXACT)
     trainer.save(1)
     assert latest_iteration(root) == 1
