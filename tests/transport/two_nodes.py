@@ -3,7 +3,8 @@
 import contextlib
 import os
 
-from slime.ray.cluster import loopback_environment, scratch_home, worker_environment
+from slime.ray.cluster import worker_environment
+from tests.clusters import local_cluster
 
 
 def carry_batches(name):
@@ -27,21 +28,13 @@ def carry_batches(name):
 
 
 def main():
-    with loopback_environment() as folder, contextlib.ExitStack() as stack:
-        os.environ["RAY_TMPDIR"] = folder  # else the cluster leaves its address where other jobs look for one
-        os.environ["UCX_TLS"] = "tcp"  # two hosts cannot read each other's memory
+    os.environ["UCX_TLS"] = "tcp"  # two hosts cannot read each other's memory
+    nodes = [{"num_cpus": 0, "resources": {role: 9}} for role in ("producer", "reader")]
+    with local_cluster(*nodes) as cluster, contextlib.ExitStack() as stack:
         import ray
-        from ray.cluster_utils import Cluster
 
-        runtime_env = worker_environment()
-        with scratch_home(folder):
-            cluster = Cluster()
-            stack.callback(cluster.shutdown)
-            node = {"node_ip_address": "127.0.0.1", "num_cpus": 0, "include_dashboard": False}
-            cluster.add_node(resources={"producer": 9}, **node)
-            cluster.add_node(resources={"reader": 9}, **node)
-            stack.callback(ray.shutdown)
-            ray.init(cluster.address, _node_ip_address="127.0.0.1", runtime_env=runtime_env)
+        stack.callback(ray.shutdown)
+        ray.init(cluster.address, _node_ip_address="127.0.0.1", runtime_env=worker_environment())
         for name in "object-store", "nixl":
             carry_batches(name)
 
