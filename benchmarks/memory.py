@@ -72,6 +72,9 @@ def main() -> None:
     parser.add_argument("runs", nargs="+", type=Path)
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
+    for folder in args.runs:
+        if not all((folder / name).is_file() for name in ("plan.json", "memory.jsonl")):
+            parser.error(f"{folder} lacks plan.json or memory.jsonl. Name the --run-dir of a job that has run.")
     print("| Run | Place | Planned peak, GiB | Measured, GiB | Error | Drift from round 3, MiB |")
     print("|---" * 6 + "|")
     for folder in args.runs:
