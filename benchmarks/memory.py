@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from slime.core.units import GIB, MIB
+from slime.observability.run_files import MEMORY, PLAN
 
 WARM_UP_ROUNDS = 3
 PLACES = {"card": True, "host": False}
 
 
 def readings(folder: Path) -> list[dict[str, Any]]:
-    return [record for record in map(json.loads, (folder / "memory.jsonl").open()) if "pools" in record]
+    return [record for record in map(json.loads, (folder / MEMORY).open()) if "pools" in record]
 
 
 def largest(reading: dict[str, Any], place: str, figure: str) -> int:
@@ -32,7 +33,7 @@ def by_phase(folder: Path, place: str) -> dict[str, dict[int, int]]:
 
 
 def compare(folder: Path) -> None:
-    plan = json.loads((folder / "plan.json").read_text())
+    plan = json.loads((folder / PLAN).read_text())
     first_round = min(reading["round"] for reading in readings(folder) if reading["round"] >= 0)
     for place, planned in ("card", plan["gpu_peak_gib"]), ("host", plan["host_peak_gib"]):
         if measured := max(largest(reading, place, "peak") for reading in readings(folder)) / GIB:
@@ -73,8 +74,8 @@ def main() -> None:
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
     for folder in args.runs:
-        if not all((folder / name).is_file() for name in ("plan.json", "memory.jsonl")):
-            parser.error(f"{folder} lacks plan.json or memory.jsonl. Name the --run-dir of a job that has run.")
+        if not all((folder / name).is_file() for name in (PLAN, MEMORY)):
+            parser.error(f"{folder} lacks {PLAN} or {MEMORY}. Name the --run-dir of a job that has run.")
     print("| Run | Place | Planned peak, GiB | Measured, GiB | Error | Drift from round 3, MiB |")
     print("|---" * 6 + "|")
     for folder in args.runs:
