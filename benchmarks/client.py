@@ -17,9 +17,9 @@ from statistics import median
 from aiohttp import web
 
 from benchmarks.runs import ROOT
-from slime.backends.engine_spec import EngineAddress
 from slime.config import parse_config
 from slime.data.train_data import tensorize
+from slime.engines.spec import EngineAddress
 from slime.memory.heap import freeze_objects
 from slime.rollout.runner import RolloutRunner
 

@@ -30,7 +30,7 @@ def main(preset: str = "qwen3-0.6B") -> None:
         there = ["convert-hf-to-torch-dist", "--hf-checkpoint", model, "--save", saved]
         back = ["convert-torch-dist-to-hf", "--input-dir", saved, "--output-dir", export, "--origin-hf-dir", model]
         print(f"{preset:<26}{sum(path.stat().st_size for path in model.glob('*.safetensors')) / MIB:6.0f} MiB")
-        print(f"{'imports alone':<26}{measure('-c', 'import slime.models.hf_export')}")
+        print(f"{'imports alone':<26}{measure('-c', 'import slime.checkpoint.hf_export')}")
         for words in there, back:
             print(f"{words[0]:<26}{measure('-m', 'slime', *words)}")
 

@@ -20,10 +20,10 @@ from statistics import fmean, median
 from typing import Any
 
 from benchmarks.runs import seconds, series
-from slime.backends.engine_client import EngineClient
+from slime.checkpoint.random_checkpoint import make_random_checkpoint
 from slime.commands.train import started
 from slime.config import parse_config
-from slime.models.random_checkpoint import make_random_checkpoint
+from slime.engines.client import EngineClient
 
 BATCHES, PROMPT_TOKENS, WINDOW = (4, 256), 32, 256
 # One token for each byte.

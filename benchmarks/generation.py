@@ -11,9 +11,9 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.runs import seconds, series
-from slime.backends.engine_client import EngineClient
 from slime.commands.train import started
 from slime.config import Config, parse_config
+from slime.engines.client import EngineClient
 
 REPEATS = 3
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from slime.backends.engine_client import EngineClient
+from slime.engines.client import EngineClient
 
 BUCKET_BYTES = 512 << 20
 

@@ -7,11 +7,11 @@ import torch
 from benchmarks.runs import seconds
 from benchmarks.shards import DEVICE, random_shard
 from benchmarks.stock_sync import send_in_fresh_buckets
-from slime.backends.megatron_utils.passes import first_outputs
-from slime.backends.megatron_utils.round_log import RoundLog
-from slime.backends.megatron_utils.shard import open_shard
-from slime.backends.megatron_utils.steps import plan_steps
 from slime.core.units import GIB
+from slime.trainer.passes import first_outputs
+from slime.trainer.round_log import RoundLog
+from slime.trainer.shard import open_shard
+from slime.trainer.steps import plan_steps
 
 SAMPLES = 4
 

@@ -22,18 +22,18 @@ import torch
 from benchmarks.runs import seconds
 from benchmarks.shards import DEVICE, random_shard
 from slime.algorithms.objectives import Objectives
-from slime.backends.megatron_utils.passes import accumulate_gradients
-from slime.backends.megatron_utils.process_group import join
-from slime.backends.megatron_utils.shard import open_shard
-from slime.backends.megatron_utils.steps import plan_steps
-from slime.backends.megatron_utils.trainer import Trainer
+from slime.checkpoint.sources import find_sources, with_draft_folder
 from slime.config import parse_config
 from slime.core.batch import Batch
 from slime.memory.limits import find_limits
 from slime.memory.plan import make_plan
 from slime.memory.plan_text import plan_verdict
 from slime.memory.workload import Workload
-from slime.models.sources import find_sources, with_draft_folder
+from slime.trainer.passes import accumulate_gradients
+from slime.trainer.process_group import join
+from slime.trainer.shard import open_shard
+from slime.trainer.steps import plan_steps
+from slime.trainer.trainer import Trainer
 
 SAMPLES, REPEATS = 8, 3
 SAMPLES_IN_A_PASS = (1, 2)

@@ -26,7 +26,7 @@ def ray_address():
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """A random Qwen3 with a tokenizer. Its Eagle3 draft is `tiny_draft`."""
-    from slime.models.random_checkpoint import make_random_checkpoint
+    from slime.checkpoint.random_checkpoint import make_random_checkpoint
 
     folder = tmp_path_factory.mktemp("models")
     make_random_checkpoint("tiny", folder / "tiny", eagle3_draft=folder / "draft")
@@ -41,7 +41,7 @@ def tiny_draft(tiny_model):
 @pytest.fixture(scope="session")
 def presets(tiny_model):
     """The folders of the tiny models, by preset."""
-    from slime.models.random_checkpoint import make_random_checkpoint
+    from slime.checkpoint.random_checkpoint import make_random_checkpoint
 
     make_random_checkpoint("tiny-moe", tiny_model.with_name("tiny-moe"))
     return {"tiny": tiny_model, "tiny-moe": tiny_model.with_name("tiny-moe")}

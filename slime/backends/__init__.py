@@ -1,1 +1,1 @@
-"""Trainers and engines. Nothing here knows of Ray."""
+"""The import paths of THUDM/slime, and of earlier releases, that plugins use. Re-exports only."""

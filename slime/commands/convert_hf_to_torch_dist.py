@@ -2,6 +2,9 @@
 
 from pathlib import Path
 
+from slime.checkpoint.folder import discard_unfinished, latest_iteration
+from slime.checkpoint.hf_weights import HuggingFaceWeights
+from slime.checkpoint.hub import model_folder
 from slime.config.derive import validate_sections
 from slime.config.flags import parse_flags
 from slime.config.help import wants_help
@@ -10,9 +13,6 @@ from slime.config.sections import ModelConfig
 from slime.config.shape import checked_shape
 from slime.core.errors import UsageError
 from slime.core.folder_claim import claimed
-from slime.models.checkpoint_folder import discard_unfinished, latest_iteration
-from slime.models.hf_weights import HuggingFaceWeights
-from slime.models.hub import model_folder
 
 _USAGE = "slime convert-hf-to-torch-dist --hf-checkpoint IN --save OUT [--fp32] [SHAPE FLAGS]"
 _OPTIONS = {*ModelConfig.model_fields, "hf_checkpoint", "save", "fp32", "bf16"}
@@ -46,7 +46,7 @@ def _convert(name: str, shape_flags: ModelConfig, dtype: str, root: Path) -> Non
     shape = checked_shape(shape_flags, folder)
     source = HuggingFaceWeights(folder, shape)
 
-    from slime.models.checkpoint_io import convert_hf_to_torch_dist
+    from slime.checkpoint.weights import convert_hf_to_torch_dist
 
     try:
         convert_hf_to_torch_dist(source, shape, dtype, root)

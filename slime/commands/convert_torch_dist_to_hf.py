@@ -4,12 +4,12 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
+from slime.checkpoint.export_folder import check_destination, discard_unfinished_export
+from slime.checkpoint.folder import torch_dist_folder
+from slime.checkpoint.hub import BESIDE_WEIGHTS, model_folder
+from slime.checkpoint.torch_dist_index import TorchDistIndex
 from slime.config.shape import shape_from_hf
 from slime.core.errors import UsageError
-from slime.models.checkpoint_folder import torch_dist_folder
-from slime.models.export_folder import check_destination, discard_unfinished_export
-from slime.models.hub import BESIDE_WEIGHTS, model_folder
-from slime.models.torch_dist_index import TorchDistIndex
 
 
 def main(argv: list[str]) -> int:
@@ -28,8 +28,8 @@ def main(argv: list[str]) -> int:
     index = TorchDistIndex(folder)
     index.check(shape)
 
-    from slime.models.hf_export import HuggingFaceExport
-    from slime.models.torch_dist import io_threads
+    from slime.checkpoint.hf_export import HuggingFaceExport
+    from slime.checkpoint.torch_dist import io_threads
 
     export = HuggingFaceExport(index, shape, origin, output)
     try:

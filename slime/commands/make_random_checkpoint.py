@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
+from slime.checkpoint.random_checkpoint import make_random_checkpoint
 from slime.core.errors import UsageError
 from slime.models.presets import PRESETS
-from slime.models.random_checkpoint import make_random_checkpoint
 
 
 def main(argv: list[str]) -> int:

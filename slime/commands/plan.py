@@ -2,6 +2,8 @@
 
 import json
 
+from slime.checkpoint.draft_source import new_draft_shape
+from slime.checkpoint.hub import model_folder
 from slime.config import Config, ModelShape, parse_config
 from slime.config.draft_shape import DraftShape, draft_shape_from_hf
 from slime.config.flags import parse_flags
@@ -12,8 +14,6 @@ from slime.memory.limits import find_limits
 from slime.memory.plan import make_plan
 from slime.memory.plan_text import plan_json, plan_table, plan_verdict
 from slime.memory.workload import Workload
-from slime.models.draft_source import new_draft_shape
-from slime.models.hub import model_folder
 
 _USUAL_PROMPT_TOKENS = 512
 _ONLY_CONFIG = ("config.json",)

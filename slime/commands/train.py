@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from slime.backends.router_options import check_router, check_router_is_installed
-from slime.backends.sglang_utils.options import check_option_names, check_sglang
+from slime.checkpoint.sources import ModelSources, find_sources, with_draft_folder
 from slime.config import Config, parse_config
 from slime.config.cadence import Cadence
 from slime.config.help import help_text, wants_help
@@ -19,11 +18,12 @@ from slime.core.folder_claim import claimed
 from slime.core.plugins import check_importable
 from slime.core.units import GIB
 from slime.core.versions import version_warnings
+from slime.engines.router_options import check_router, check_router_is_installed
+from slime.engines.sglang.options import check_option_names, check_sglang
 from slime.memory.limits import check_allocator_settings, find_limits
 from slime.memory.plan import Plan, make_plan
 from slime.memory.plan_text import plan_json, plan_table, plan_verdict
 from slime.memory.workload import Workload
-from slime.models.sources import ModelSources, find_sources, with_draft_folder
 from slime.observability.run_files import PLAN
 from slime.observability.run_folder import RunFolder
 from slime.observability.sinks import check_sinks

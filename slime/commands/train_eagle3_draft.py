@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from slime.checkpoint.draft_check import check_draft, check_plain
+from slime.checkpoint.draft_folder import common_tokens, write_blank_draft
+from slime.checkpoint.draft_source import named_draft_folder
+from slime.checkpoint.hub import model_folder
 from slime.config.draft_shape import new_draft_config
 from slime.config.shape import ModelShape, shape_from_hf
 from slime.core.durable_files import check_writable
 from slime.core.errors import UsageError
 from slime.data.tokenizer import load_tokenizer
-from slime.models.draft_check import check_draft, check_plain
-from slime.models.draft_folder import common_tokens, write_blank_draft
-from slime.models.draft_source import named_draft_folder
-from slime.models.hub import model_folder
 
 if TYPE_CHECKING:
-    from slime.models.draft_warm_up import Passage
+    from slime.speculative.warm_up import Passage
 
 _LINES = 20  # of progress
 
@@ -41,9 +41,9 @@ def main(argv: list[str]) -> int:
 
     import torch
 
-    from slime.models.draft_warm_up import WarmUp
-    from slime.models.eagle3 import Eagle3Draft
-    from slime.models.eagle3_training import default_learning_rate
+    from slime.speculative.eagle3 import Eagle3Draft
+    from slime.speculative.training import default_learning_rate
+    from slime.speculative.warm_up import WarmUp
 
     with tempfile.TemporaryDirectory() as blank:
         if config:
@@ -93,7 +93,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 
 def _passages(args: argparse.Namespace, model: Path, shape: ModelShape, length: int) -> list["Passage"]:
-    from slime.models.draft_warm_up import Passage
+    from slime.speculative.warm_up import Passage
 
     pieces = (
         Passage(tokens[start : start + length], is_label[start : start + length])

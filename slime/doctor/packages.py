@@ -9,7 +9,7 @@ from slime.core.installation import install_command
 from slime.core.versions import TESTED, installed_version, untested_versions
 from slime.doctor.probe import Finding
 
-_TRAINING_MODULES = ("slime.ray.job", "slime.rollout.runner", "slime.backends.megatron_utils.trainer")
+_TRAINING_MODULES = ("slime.ray.job", "slime.rollout.runner", "slime.trainer.trainer")
 
 
 def versions() -> Finding:
@@ -38,9 +38,9 @@ def trainer() -> Finding:
 def engine() -> Finding:
     """Apart from the trainer, because an engine must not import Megatron."""
     if not gpu_sizes():
-        importlib.import_module("slime.backends.embedded.engine")
+        importlib.import_module("slime.engines.embedded.engine")
         return Finding("ok", "The embedded engine loads.")
-    from slime.backends.sglang_utils.server import apply_workarounds
+    from slime.engines.sglang.server import apply_workarounds
 
     apply_workarounds()
     importlib.import_module("sglang.srt.entrypoints.http_server")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from slime.config.shape import ModelShape
-from slime.core.rotation import Rotation
+from slime.layers.kernels.rope import Rotation
 
 
 def rotary_frequencies(shape: ModelShape) -> Tensor:

@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from slime.backends.engine_process import COMPUTE_ENVIRONMENT
+from slime.checkpoint.sources import ModelSources
 from slime.config import Config
+from slime.engines.process import COMPUTE_ENVIRONMENT
 from slime.memory.plan import Plan
-from slime.models.sources import ModelSources
 from slime.ray.calls import gather
 from slime.ray.node_actor import NodeActor, NodeInfo
 from slime.ray.placement_group import Nodes, sees_only

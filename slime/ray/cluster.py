@@ -14,10 +14,10 @@ from unittest import mock
 
 import psutil
 
-from slime.backends.sweeper import Sweeper
 from slime.config.hardware import gpu_sizes
 from slime.core.errors import UsageError
 from slime.core.units import GIB
+from slime.engines.sweeper import Sweeper
 
 _LOOPBACK = {
     "RAY_USAGE_STATS_ENABLED": "0",

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from slime.backends.engine_spec import EngineAddress, EngineSpec, Speculation
+from slime.checkpoint.sources import ModelSources
 from slime.config import Config
 from slime.config.layout import engine_places
+from slime.engines.spec import EngineAddress, EngineSpec, Speculation
 from slime.memory.plan import Plan
 from slime.memory.readings import engine_parts
-from slime.models.sources import ModelSources
 from slime.ray.actor_group import NodeGroup
 from slime.ray.kept_engine import EngineLaunch
 

@@ -6,8 +6,8 @@ import time
 import psutil
 import requests
 
-from slime.backends.engine_process import EngineProcess
 from slime.config.sections import FaultConfig
+from slime.engines.process import EngineProcess
 
 
 class EngineWatch:

@@ -8,15 +8,14 @@ from typing import Any
 
 import ray
 
-from slime.backends.door.outside import Role
-from slime.backends.engine_client import CACHES, WEIGHTS
+from slime.checkpoint.sources import ModelSources
 from slime.config import Config
 from slime.config.layout import data_rank
+from slime.engines.client import CACHES, WEIGHTS
 from slime.memory.heap import trim_heap
 from slime.memory.monitor import Watched
 from slime.memory.plan import Plan
 from slime.memory.readings import Reading, SelfReport
-from slime.models.sources import ModelSources
 from slime.ray import rollout
 from slime.ray.actor_group import NodeGroup, TrainerGroup
 from slime.ray.engine_group import EngineGroup
@@ -24,6 +23,7 @@ from slime.ray.placement_group import Nodes
 from slime.ray.rollout import Evaluation, Prompts, Rollout
 from slime.ray.rollout_client import RolloutClient
 from slime.ray.sync import WeightSync
+from slime.weight_sync.rpc import Role
 
 _CLOSING_SECONDS = 10
 _ENGINES_AT_REST = (

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from slime.backends.engine_client import CACHES, WEIGHTS, EngineClient
-from slime.backends.engine_process import EngineProcess
-from slime.backends.engine_spec import EngineAddress, EngineSpec
 from slime.config.sections import FaultConfig
 from slime.core.errors import RunError
+from slime.engines.client import CACHES, WEIGHTS, EngineClient
+from slime.engines.process import EngineProcess
+from slime.engines.spec import EngineAddress, EngineSpec
 from slime.memory.monitor import Watched
 from slime.memory.readings import DraftAudit, SelfReport, engine_parts
 from slime.ray.engine_watch import EngineWatch

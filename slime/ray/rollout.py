@@ -7,18 +7,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from slime.backends.engine_spec import EngineAddress
-from slime.backends.router import Router
-from slime.backends.router_options import starts_router
+from slime.checkpoint.sources import ModelSources
 from slime.config import Config
 from slime.core.errors import RunError
 from slime.core.sample import Sample
 from slime.data.schedule import split_round
 from slime.data.train_data import SampleArrays, build_train_data, tensorize
+from slime.engines.router import Router
+from slime.engines.router_options import starts_router
+from slime.engines.spec import EngineAddress
 from slime.memory.heap import freeze_objects, trim_heap
 from slime.memory.readings import SelfReport
 from slime.memory.sizes import context_length
-from slime.models.sources import ModelSources
 from slime.observability.samples import Extremes, pick_extremes
 from slime.ray.placement_group import Workplace
 from slime.transport import BatchSender, Ticket

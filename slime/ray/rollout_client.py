@@ -6,10 +6,10 @@ from typing import Any
 
 import ray
 
+from slime.checkpoint.sources import ModelSources
 from slime.config import Config
 from slime.core.errors import RunError
 from slime.memory.readings import SelfReport
-from slime.models.sources import ModelSources
 from slime.ray.actor_group import ActorGroup
 from slime.ray.placement_group import Nodes, sees_only
 from slime.ray.rollout import NAME, RolloutManager

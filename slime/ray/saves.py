@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from slime.checkpoint.folder import latest_iteration
 from slime.config.sections import CheckpointConfig
 from slime.core.errors import RunError
-from slime.models.checkpoint_folder import latest_iteration
 from slime.ray.job import Job
 
 

@@ -4,15 +4,15 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from slime.backends.door.outside import Role
-from slime.backends.engine_client import EngineClient
-from slime.backends.engine_spec import EngineAddress
 from slime.config import Config
 from slime.config.layout import engine_places
+from slime.engines.client import EngineClient
+from slime.engines.spec import EngineAddress
 from slime.ray.actor_group import NodeGroup, TrainerGroup
 from slime.weight_sync import engine_side
+from slime.weight_sync.checksum import prove
 from slime.weight_sync.outcomes import attempt, settled
-from slime.weight_sync.proof import prove
+from slime.weight_sync.rpc import Role
 
 _BUCKET_SECONDS = 120  # NCCL may notice a dead engine only by this deadline
 

@@ -5,19 +5,19 @@ import time
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from slime.backends.door.outside import Role
-from slime.backends.engine_client import EngineClient
-from slime.backends.engine_spec import EngineAddress
+from slime.checkpoint.sources import ModelSources
 from slime.config import Config
 from slime.core.errors import RunError
+from slime.engines.client import EngineClient
+from slime.engines.spec import EngineAddress
 from slime.memory.heap import freeze_objects
 from slime.memory.readings import SelfReport
 from slime.memory.sizes import DRAFT_STAGING_BYTES, Placement
-from slime.models.sources import ModelSources
 from slime.ray.placement_group import Workplace
 from slime.transport import Ticket
+from slime.weight_sync.checksum import Sent
 from slime.weight_sync.outcomes import attempt
-from slime.weight_sync.proof import Sent
+from slime.weight_sync.rpc import Role
 
 if TYPE_CHECKING:
     from slime.weight_sync.source import WeightSource
@@ -28,8 +28,8 @@ class TrainRayActor:
         workplace.enter(f"trainer-{rank}")
         import torch
 
-        import slime.backends.megatron_utils.trainer  # noqa: F401 (slow, and all ranks can do it at once)
-        from slime.backends.sglang_utils.compat import match_nccl_settings
+        import slime.trainer.trainer  # noqa: F401 (slow, and all ranks can do it at once)
+        from slime.engines.sglang.compat import match_nccl_settings
 
         if config.engine.rollout_engine == "sglang" and not config.cluster.colocate:
             match_nccl_settings()
@@ -41,7 +41,7 @@ class TrainRayActor:
         self._is_built = False
 
     def open_store(self, host: str) -> int:
-        from slime.backends.megatron_utils.process_group import open_store
+        from slime.trainer.process_group import open_store
 
         self._store = open_store(host, self._config.cluster.trainer_count, self._timeout)
         return self._store.port
@@ -50,8 +50,8 @@ class TrainRayActor:
         """Takes host memory only."""
         import torch
 
-        from slime.backends.megatron_utils.process_group import join
-        from slime.backends.megatron_utils.trainer import Trainer
+        from slime.trainer.process_group import join
+        from slime.trainer.trainer import Trainer
         from slime.transport import BatchReceiver
 
         cluster = self._config.cluster
@@ -96,7 +96,7 @@ class TrainRayActor:
 
     def offer_broadcast(self, host: str, role: Role) -> tuple[int, dict[str, Any], int]:
         """For the first trainer. Returns the port of a new meeting point, and `Broadcaster.offer`."""
-        from slime.backends.megatron_utils.process_group import open_store
+        from slime.trainer.process_group import open_store
 
         store = self._meeting_points[role] = open_store(host, 1, self._timeout)
         return store.port, *self._broadcasters[role].offer()

@@ -6,13 +6,13 @@ from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
+from slime.checkpoint.sources import first_round_of
 from slime.config import Config
 from slime.config.sections import DataConfig, RewardConfig, RolloutPluginConfig
 from slime.config.sections.rollout import FULLY_ASYNC, SFT
 from slime.core.durable_files import check_writable
 from slime.core.errors import UsageError
 from slime.data.prompt_rows import PromptRow, read_prompt_rows
-from slime.models.sources import first_round_of
 from slime.rollout.arguments import section_of
 from slime.rollout.eval_sets import TEACHER_REWARD, EvalSet, eval_sets
 from slime.rollout.hooks import CALLS, EVAL_FLAG, GENERATE_FLAG, REWARD_FLAG, ROLLOUT_FLAG, SOURCE_FLAG, Hook

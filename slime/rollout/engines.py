@@ -13,10 +13,10 @@ from urllib.parse import urlsplit
 import aiohttp
 from pydantic_core import from_json
 
-from slime.backends.engine_spec import EngineAddress
-from slime.backends.server_process import allow_open_files
 from slime.core.errors import RunError
 from slime.core.sample import Sample
+from slime.engines.server_process import allow_open_files
+from slime.engines.spec import EngineAddress
 from slime.rollout.http import new_session, routing_headers, routing_key
 
 _CONTROL_SECONDS = 120

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from slime.algorithms.rewards import clip_rewards, normalize_rewards
-from slime.backends.engine_spec import EngineAddress
 from slime.config import Config
 from slime.core.batch import Batch
 from slime.core.errors import RunError
 from slime.core.sample import Sample
+from slime.engines.spec import EngineAddress
 from slime.rollout import metrics
 from slime.rollout.checks import dump_path
 from slime.rollout.dumps import save_dump

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from slime.backends.engine_spec import EngineAddress
 from slime.core.errors import RunError
 from slime.core.sample import Sample
 from slime.data.prompts import PromptSet
 from slime.data.tokenizer import encode_prompts, load_processor, load_tokenizer, render_prompt
+from slime.engines.spec import EngineAddress
 from slime.rollout.engines import EnginePool, point_at
 from slime.rollout.event_loop import cancel_tasks
 from slime.rollout.groups import Round

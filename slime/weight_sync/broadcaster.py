@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from slime.backends.collectives import from_all_trainers
-from slime.backends.door.broadcast_group import BroadcastGroup
-from slime.weight_sync.proof import Sent
+from slime.core.collectives import from_all_trainers
+from slime.weight_sync.broadcast_group import BroadcastGroup
+from slime.weight_sync.checksum import Sent
 from slime.weight_sync.source import WeightSource
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from slime.core.units import round_up
-from slime.memory.staging import ALIGNMENT
 from slime.models.weight_map import Part
+from slime.weight_sync.staging import ALIGNMENT
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from slime.backends.door.outside import Role
-from slime.backends.engine_client import EngineClient
 from slime.core.errors import RunError
-from slime.weight_sync.proof import Arrived
+from slime.engines.client import EngineClient
+from slime.weight_sync.checksum import Arrived
+from slime.weight_sync.rpc import Role
 
 
 def prepare(engine: EngineClient, manifest: dict[str, Any], role: Role = "target") -> None:

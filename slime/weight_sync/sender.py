@@ -7,12 +7,12 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from slime.backends.collectives import from_all_trainers
-from slime.backends.door.outside import Conversation, Role
-from slime.backends.engine_client import EngineClient
+from slime.core.collectives import from_all_trainers
 from slime.core.errors import RunError
+from slime.engines.client import EngineClient
+from slime.weight_sync.checksum import Arrived, Sent, prove
 from slime.weight_sync.outcomes import attempt, settled
-from slime.weight_sync.proof import Arrived, Sent, prove
+from slime.weight_sync.rpc import Conversation, Role
 from slime.weight_sync.source import WeightSource
 
 T = TypeVar("T")

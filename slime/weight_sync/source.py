@@ -9,12 +9,12 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 
-from slime.backends.collectives import from_all_trainers
+from slime.core.collectives import from_all_trainers
 from slime.memory.fingerprint import word_sums
-from slime.memory.staging import Staging, create_staging, staged_views
 from slime.models.weight_map import Part
 from slime.weight_sync.buckets import Piece, cut_into_buckets
-from slime.weight_sync.proof import Sent
+from slime.weight_sync.checksum import Sent
+from slime.weight_sync.staging import Staging, create_staging, staged_views
 
 
 class Share(Protocol):

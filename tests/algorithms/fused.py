@@ -2,9 +2,9 @@
 
 import torch
 
-from slime.algorithms.fused_kernels import FusedKernels
-from slime.algorithms.kernels import Kernels, SoftmaxRows
-from slime.core.rotation import Rotation
+from slime.layers.kernels.fused import FusedKernels
+from slime.layers.kernels.plain import Kernels, SoftmaxRows
+from slime.layers.kernels.rope import Rotation
 
 
 def results_of(kernels, tokens, dtype, device):

@@ -4,8 +4,8 @@ import types
 import pytest
 import requests
 
-from slime.backends.router_process import RouterProcess
 from slime.config.hardware import gpu_sizes
+from slime.engines.router_process import RouterProcess
 from tests import runs
 
 

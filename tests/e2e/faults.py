@@ -88,7 +88,7 @@ def kill_the_sleeping_engine_in_round_2(args, rollout_id, step_id, model, optimi
 
 
 def write_checkpoints_only_when_awaited(args):
-    from slime.backends.megatron_utils.checkpoint import Checkpoints
+    from slime.trainer.checkpoint import Checkpoints
 
     write, finish, awaited = Checkpoints._write, Checkpoints.finish, threading.Semaphore(0)
 

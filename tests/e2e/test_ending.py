@@ -7,12 +7,12 @@ import threading
 
 import pytest
 
-from slime.models.checkpoint_folder import latest_iteration
+from slime.checkpoint.folder import latest_iteration
 from tests.e2e.watched_run import WatchedRun
 from tests.engines.harness import needs_sglang
 from tests.runs import run_script
 
-SERVERS = {"embedded": "slime.backends.embedded", "sglang": "slime.backends.sglang_utils.server"}
+SERVERS = {"embedded": "slime.engines.embedded", "sglang": "slime.engines.sglang.server"}
 # What is done to a run, its exit code, and what it says.
 BLOWS = {
     "ctrl-c": (lambda run, _: os.killpg(run.driver.pid, signal.SIGINT), 130, "Interrupted."),

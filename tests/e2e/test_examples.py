@@ -6,7 +6,7 @@ from statistics import fmean
 
 import pytest
 
-from slime.models.random_checkpoint import make_random_checkpoint
+from slime.checkpoint.random_checkpoint import make_random_checkpoint
 from tests.runs import DUMPS, run_script
 
 GAP = "train/train_rollout_logprob_abs_diff"

@@ -3,8 +3,8 @@ import importlib.util
 import pytest
 import torch
 
-from slime.backends.engine_process import EngineProcess
-from slime.backends.engine_spec import EngineSpec
+from slime.engines.process import EngineProcess
+from slime.engines.spec import EngineSpec
 from tests.engines.harness import ONE_THREAD, Server, load_model
 
 

@@ -8,13 +8,13 @@ from torch import nn
 from transformers import LlamaConfig
 from transformers.models.llama import modeling_llama as llama
 
-from slime.models.random_checkpoint import make_random_checkpoint
+from slime.checkpoint.random_checkpoint import make_random_checkpoint
 from tests.runs import environment
 
 # A draft's attention and one warm-up need compiled kernels. Without those two, all but generation runs on a CPU.
 NO_KERNELS = """
 import pathlib
-from slime.backends.sglang_utils import compat
+from slime.engines.sglang import compat
 
 def without_kernels(last_workaround=compat.allow_experts_on_cpu):
     last_workaround()

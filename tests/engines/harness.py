@@ -11,8 +11,8 @@ import requests
 import torch
 from transformers import AutoModelForCausalLM
 
-from slime.backends.engine_client import EngineClient
-from slime.backends.engine_process import EngineProcess
+from slime.engines.client import EngineClient
+from slime.engines.process import EngineProcess
 from slime.models.weight_map import Part
 from slime.weight_sync.sender import WeightSender
 from slime.weight_sync.source import WeightSource

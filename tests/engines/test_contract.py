@@ -10,7 +10,7 @@ import psutil
 import pytest
 from transformers import AutoTokenizer
 
-from slime.backends.engine_access import LARGEST_BODY
+from slime.engines.access import LARGEST_BODY
 from tests.engines.harness import PROMPT, expected_log_probs, info_of, is_greedy, log_prob_gap
 
 

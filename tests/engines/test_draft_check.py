@@ -8,12 +8,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from slime.checkpoint.draft_check import check_draft
 from slime.config.draft_shape import DraftShape
 from slime.config.shape import shape_from_hf
 from slime.core.errors import UsageError
-from slime.models.draft_check import check_draft
-from slime.models.eagle3 import Eagle3Draft
-from slime.models.inference_layers import Matrix
+from slime.layers.inference import Matrix
+from slime.speculative.eagle3 import Eagle3Draft
 
 
 @pytest.fixture
@@ -121,7 +121,7 @@ def test_the_check_does_not_import_torch(tiny_model, tiny_draft):
 import sys
 from pathlib import Path
 from slime.config.shape import shape_from_hf
-from slime.models.draft_check import check_draft
+from slime.checkpoint.draft_check import check_draft
 check_draft(Path("{tiny_draft}"), shape_from_hf(Path("{tiny_model}")))
 print("torch" in sys.modules)
 """

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from slime.backends.engine_client import CACHES, WEIGHTS
-from slime.backends.engine_spec import EngineSpec, Speculation
+from slime.checkpoint.draft_folder import common_tokens, write_blank_draft
 from slime.config.draft_shape import new_draft_config, tapped_layers
 from slime.config.shape import shape_from_hf
 from slime.core.errors import RunError
-from slime.models.draft_folder import common_tokens, write_blank_draft
-from slime.models.eagle3 import Eagle3Draft
+from slime.engines.client import CACHES, WEIGHTS
+from slime.engines.spec import EngineSpec, Speculation
+from slime.speculative.eagle3 import Eagle3Draft
 from slime.weight_sync.sender import WeightSender
 from tests.engines.drafts import sglang_without_kernels
 from tests.engines.harness import load_model, needs_sglang, source_of, started

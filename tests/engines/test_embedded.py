@@ -12,13 +12,13 @@ import requests
 import torch
 from safetensors.torch import save_file
 
-from slime.backends.engine_client import CACHES, WEIGHTS
-from slime.backends.engine_spec import EngineSpec, Speculation
+from slime.checkpoint.random_checkpoint import make_random_checkpoint
 from slime.config.shape import shape_from_hf
 from slime.core.errors import RunError
 from slime.core.units import MIB
+from slime.engines.client import CACHES, WEIGHTS
+from slime.engines.spec import EngineSpec, Speculation
 from slime.models.presets import PRESETS
-from slime.models.random_checkpoint import make_random_checkpoint
 from slime.models.weight_map import hf_shapes
 from slime.weight_sync import engine_side
 from tests.engines.harness import PROMPT, expected_log_probs, load_model, log_prob_gap, sender_of, started, weights_of

@@ -12,20 +12,20 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 
-from slime.backends.engine_client import EngineClient
-from slime.backends.engine_process import EngineProcess
-from slime.backends.engine_spec import EngineSpec, Speculation
-from slime.backends.sglang_utils.options import check_sglang, sglang_options
 from slime.config.sections import FaultConfig
 from slime.core.errors import RunError, UsageError
+from slime.engines.client import EngineClient
+from slime.engines.process import EngineProcess
+from slime.engines.sglang.options import check_sglang, sglang_options
+from slime.engines.spec import EngineSpec, Speculation
 from slime.ray.engine_watch import EngineWatch
 from tests.engines.harness import needs_sglang, wait_for
 
 OWNER = """
 import sys
 from pathlib import Path
-from slime.backends.engine_process import EngineProcess
-from slime.backends.engine_spec import EngineSpec
+from slime.engines.process import EngineProcess
+from slime.engines.spec import EngineSpec
 process = EngineProcess(EngineSpec(sys.argv[1], Path(sys.argv[2])), Path(sys.argv[3]))
 print(process.pid, process.address.door, flush=True)
 sys.stdin.read()

@@ -5,9 +5,9 @@ import json
 import pytest
 import torch
 
-from slime.backends.door.receiver import WeightReceiver
 from slime.core.errors import RunError
-from slime.weight_sync.proof import prove
+from slime.weight_sync.checksum import prove
+from slime.weight_sync.receiver import WeightReceiver
 from tests.engines.harness import source_of
 
 LARGEST = (1 << 63) - 1

@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from slime.backends.door.outside import Doorstep, NoVisit
-from slime.backends.door.wire import Wire
-from slime.backends.engine_client import CACHES, DOOR_LOADERS, WEIGHTS
-from slime.backends.engine_spec import EngineSpec, Speculation
+from slime.engines.client import CACHES, DOOR_LOADERS, WEIGHTS
+from slime.engines.spec import EngineSpec, Speculation
 from slime.weight_sync import engine_side
+from slime.weight_sync.rpc import Doorstep, NoVisit
+from slime.weight_sync.wire import Wire
 from tests.engines.drafts import sglang_without_kernels
 from tests.engines.harness import needs_sglang, perturbed, started, weights_of
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from slime.backends.engine_client import CACHES, WEIGHTS
-from slime.backends.engine_spec import EngineSpec, Speculation
 from slime.config.draft_shape import draft_shape_from_hf
+from slime.engines.client import CACHES, WEIGHTS
+from slime.engines.spec import EngineSpec, Speculation
 from tests.engines.drafts import PlainDraft, make_echo_pair
 from tests.engines.harness import (
     PROMPT,
@@ -25,7 +25,7 @@ from tests.engines.harness import (
 PROMPTS = [PROMPT, [9], [44, 271], list(range(280, 295))]
 LENGTH = 48
 FAULTS = """
-from slime.backends.embedded.engine import Engine
+from slime.engines.embedded.engine import Engine
 
 def release_kv_cache(engine):
     engine.draft.hot_token_id[[0, 1]] = engine.draft.hot_token_id[[1, 0]]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import psutil
 
-from slime.backends.sweeper import Sweeper
+from slime.engines.sweeper import Sweeper
 from tests.runs import still_alive
 
 # Maps the files of its arguments, and has a child in another session.

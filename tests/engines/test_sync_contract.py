@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from slime.backends.engine_client import CACHES, WEIGHTS, EngineClient
 from slime.core.errors import RunError
+from slime.engines.client import CACHES, WEIGHTS, EngineClient
 from slime.weight_sync import engine_side
 from tests.engines.harness import info_of, log_prob_gap, perturbed, sender_of, weights_of
 

@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
+from slime.checkpoint.random_checkpoint import make_random_checkpoint
 from slime.config.hardware import gpu_sizes
-from slime.models.random_checkpoint import make_random_checkpoint
 from tests.runs import ROOT, run_script
 
 

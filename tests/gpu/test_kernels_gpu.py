@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from slime.backends.megatron_utils.block_attention import BlockAttention, cut_into_blocks
+from slime.layers.kernels.tiled_attention import BlockAttention, cut_into_blocks
 from tests.training.attending import ROWS, errors_of
 
 

@@ -3,11 +3,12 @@ from unittest import mock
 import pytest
 import torch
 
-from slime.backends.megatron_utils import attention_kernels, model
-from slime.backends.megatron_utils.residence import Droppable
-from slime.backends.megatron_utils.uplink import Uplink
 from slime.core.units import MIB
+from slime.layers.kernels import attention as attention_kernels
 from slime.memory.sizes import Placement
+from slime.trainer import model
+from slime.trainer.offload import Droppable
+from slime.trainer.uplink import Uplink
 from tests.training.harness import (
     PlainTrainer,
     gradients_of,

@@ -2,7 +2,7 @@
 
 import os
 
-from slime.models.random_checkpoint import make_random_checkpoint
+from slime.checkpoint.random_checkpoint import make_random_checkpoint
 from tests.runs import TASK, Run, run_script
 
 GAP = "train/train_rollout_logprob_abs_diff"

@@ -11,13 +11,14 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
+from slime.checkpoint import torch_dist_reader
+from slime.checkpoint import weights as checkpoint_io
+from slime.checkpoint.random_checkpoint import make_random_checkpoint
+from slime.checkpoint.torch_dist import Box, write_boxes, write_index
+from slime.checkpoint.torch_dist_index import Chunk, StoredTensor, TorchDistIndex
 from slime.commands import convert_hf_to_torch_dist, convert_torch_dist_to_hf
 from slime.config.families import families
 from slime.core.errors import UsageError
-from slime.models import checkpoint_io, torch_dist_reader
-from slime.models.random_checkpoint import make_random_checkpoint
-from slime.models.torch_dist import Box, write_boxes, write_index
-from slime.models.torch_dist_index import Chunk, StoredTensor, TorchDistIndex
 from tests.engines.harness import load_model
 
 

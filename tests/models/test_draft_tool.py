@@ -7,8 +7,8 @@ from slime.commands.train_eagle3_draft import main
 from slime.config.shape import shape_from_hf
 from slime.core.errors import UsageError
 from slime.data.tokenizer import load_tokenizer
-from slime.models.draft_warm_up import Passage, WarmUp
-from slime.models.eagle3 import Eagle3Draft
+from slime.speculative.eagle3 import Eagle3Draft
+from slime.speculative.warm_up import Passage, WarmUp
 
 
 @pytest.mark.parametrize(

@@ -14,21 +14,21 @@ from dataclasses import replace
 import pytest
 import torch
 
-from slime.backends.engine_spec import EngineSpec, Speculation
-from slime.backends.sglang_utils.options import sglang_environment, sglang_options
+from slime.checkpoint.draft_check import check_draft
+from slime.checkpoint.torch_dist import Box, write_boxes, write_index
+from slime.checkpoint.torch_dist_index import TorchDistIndex
+from slime.checkpoint.torch_dist_reader import read_boxes
 from slime.commands import convert_hf_to_torch_dist, convert_torch_dist_to_hf
 from slime.config import parse_config
 from slime.config.sections import DataConfig
 from slime.config.shape import shape_from_hf
 from slime.core.errors import UsageError
 from slime.data.cursor import PromptCursor
-from slime.models.draft_check import check_draft
-from slime.models.eagle3 import Eagle3Draft
-from slime.models.torch_dist import Box, write_boxes, write_index
-from slime.models.torch_dist_index import TorchDistIndex
-from slime.models.torch_dist_reader import read_boxes
+from slime.engines.sglang.options import sglang_environment, sglang_options
+from slime.engines.spec import EngineSpec, Speculation
 from slime.rollout.dumps import load_dump
 from slime.rollout.runner import RolloutRunner
+from slime.speculative.eagle3 import Eagle3Draft
 from tests.engines.harness import needs_sglang
 from tests.runs import TASK, environment
 
@@ -97,7 +97,7 @@ def test_a_stray_file_that_sglang_would_take_for_part_of_a_draft(trap, tiny_mode
         member = tarfile.TarInfo("storages")
         member.size = len(content := pickle.dumps(trap))
         archive.addfile(member, io.BytesIO(content))
-    code = f"""from slime.backends.sglang_utils.server import apply_workarounds
+    code = f"""from slime.engines.sglang.server import apply_workarounds
 apply_workarounds()
 from sglang.srt.model_loader.weight_utils import pt_weights_iterator
 list(pt_weights_iterator([{str(path)!r}]))"""

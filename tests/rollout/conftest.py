@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from aiohttp import web
 
-from slime.backends.engine_process import EngineProcess
-from slime.backends.engine_spec import EngineAddress, EngineSpec
 from slime.config import parse_config
+from slime.engines.process import EngineProcess
+from slime.engines.spec import EngineAddress, EngineSpec
 from slime.rollout.event_loop import EventLoopThread, cancel_tasks
 from slime.rollout.runner import RolloutRunner
 

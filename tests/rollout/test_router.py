@@ -11,11 +11,11 @@ import psutil
 import pytest
 import requests
 
-from slime.backends.engine_access import LARGEST_BODY
-from slime.backends.router import Router
-from slime.backends.router_options import check_router, check_router_is_installed
 from slime.config import parse_config
 from slime.core.errors import RunError, UsageError
+from slime.engines.access import LARGEST_BODY
+from slime.engines.router import Router
+from slime.engines.router_options import check_router, check_router_is_installed
 from slime.utils.http_utils import post
 
 pytest.importorskip("sglang_router")
@@ -118,7 +118,7 @@ def test_it_refuses_what_is_too_large_for_an_engine(router):
 
 def test_it_listens_on_loopback_and_dies_with_its_owner(tmp_path):
     code = f"""from pathlib import Path
-from slime.backends.router import Router
+from slime.engines.router import Router
 from slime.config import parse_config
 router = Router(parse_config({TWO_ENGINES.split()}, gpu_count=0), "127.0.0.1", Path({str(tmp_path)!r}))
 router.serve([])

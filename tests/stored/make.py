@@ -11,7 +11,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from slime.models.random_checkpoint import make_random_checkpoint
+from slime.checkpoint.random_checkpoint import make_random_checkpoint
 from tests import runs
 
 # Paths are relative, so that the archive opens anywhere.

@@ -11,15 +11,15 @@ import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
-from slime.backends.megatron_utils.process_group import join
-from slime.backends.megatron_utils.trainer import Trainer
+from slime.checkpoint.sources import find_sources, with_draft_folder
 from slime.config import parse_config
 from slime.config.layout import data_rank
 from slime.core.sample import Sample
 from slime.data.schedule import split_round
 from slime.data.train_data import build_train_data, tensorize
 from slime.memory.sizes import Placement
-from slime.models.sources import find_sources, with_draft_folder
+from slime.trainer.process_group import join
+from slime.trainer.trainer import Trainer
 
 GROUPS, GROUP_SIZE = 3, 4
 # Adam divides by the gradient's size, so with a tiny epsilon it would magnify rounding errors.

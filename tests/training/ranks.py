@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from slime.backends.megatron_utils.process_group import join
+from slime.trainer.process_group import join
 
 TP2, PP2, CP2, EP2 = (
     f"--{kind}-parallel-size 2" for kind in ("tensor-model", "pipeline-model", "context", "expert-model")

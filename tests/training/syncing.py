@@ -5,13 +5,13 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from slime.backends.collectives import from_all_trainers
-from slime.backends.engine_client import EngineClient
-from slime.backends.megatron_utils.process_group import open_store
+from slime.core.collectives import from_all_trainers
+from slime.engines.client import EngineClient
+from slime.trainer.process_group import open_store
 from slime.weight_sync import engine_side
 from slime.weight_sync.broadcaster import Broadcaster
+from slime.weight_sync.checksum import prove
 from slime.weight_sync.outcomes import attempt, settled
-from slime.weight_sync.proof import prove
 from slime.weight_sync.sender import WeightSender
 
 

@@ -5,9 +5,9 @@ import copy
 import pytest
 import torch
 
+from slime.checkpoint.random_checkpoint import make_random_checkpoint
 from slime.core.errors import RunError, UsageError
 from slime.memory.sizes import Placement
-from slime.models.random_checkpoint import make_random_checkpoint
 from tests.algorithms import plain
 from tests.training import plugins
 from tests.training.harness import PlainTrainer, make_samples, make_trainer, shard_of, untimed, weights_of

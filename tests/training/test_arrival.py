@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from slime.backends.megatron_utils.uplink import Uplink
 from slime.memory.sizes import Placement
+from slime.trainer.uplink import Uplink
 from tests.training.harness import PlainTrainer, make_trainer, train_both, weights_of
 
 KL = "--use-kl-loss --kl-loss-type k3 --kl-loss-coef 0.3"

@@ -4,9 +4,9 @@ import weakref
 import pytest
 import torch
 
-from slime.backends.megatron_utils import block_attention
-from slime.backends.megatron_utils.attention import gathered
-from slime.backends.megatron_utils.block_attention import BlockAttention, are_faster, cut_into_blocks
+from slime.layers.kernels import tiled_attention as block_attention
+from slime.layers.kernels.tiled_attention import BlockAttention, are_faster, cut_into_blocks
+from slime.layers.megatron.attention import gathered
 from tests.training.attending import ROWS, errors_of
 
 

@@ -16,12 +16,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from slime.checkpoint.folder import latest_iteration
+from slime.checkpoint.random_checkpoint import make_random_checkpoint
+from slime.checkpoint.sources import find_sources
+from slime.checkpoint.weights import load_weights
 from slime.core import durable_files
 from slime.core.errors import RunError
-from slime.models.checkpoint_folder import latest_iteration
-from slime.models.checkpoint_io import load_weights
-from slime.models.random_checkpoint import make_random_checkpoint
-from slime.models.sources import find_sources
 from tests.models.test_conversion import tensors_in
 from tests.training.harness import make_samples, make_trainer, shard_of
 from tests.training.ranks import on_trainers

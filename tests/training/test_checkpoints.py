@@ -14,12 +14,12 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer import TransformerConfig
 
-from slime.backends.megatron_utils import checkpoint
+from slime.checkpoint.folder import latest_iteration
+from slime.checkpoint.random_checkpoint import make_random_checkpoint
 from slime.config.shape import shape_from_hf
 from slime.core.errors import RunError, UsageError
 from slime.memory.sizes import Placement
-from slime.models.checkpoint_folder import latest_iteration
-from slime.models.random_checkpoint import make_random_checkpoint
+from slime.trainer import checkpoint
 from tests.models.test_conversion import tensors_in, to_hf, to_torch_dist
 from tests.training.harness import make_samples, make_trainer, shard_of, weights_of
 from tests.training.ranks import EP2, TP2, on_trainers

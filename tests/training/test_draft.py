@@ -7,18 +7,18 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from slime.backends.embedded.kv_cache import KvCache, PromptPass
-from slime.backends.embedded.policy import Policy
-from slime.backends.embedded.speculator import Speculator
-from slime.backends.megatron_utils.draft_lessons import kept_lessons
-from slime.backends.megatron_utils.shard import open_shard
-from slime.backends.megatron_utils.steps import plan_steps
 from slime.config.draft_shape import draft_weight_name
 from slime.config.shape import shape_from_hf
 from slime.core.errors import UsageError
+from slime.engines.embedded.kv_cache import KvCache, PromptPass
+from slime.engines.embedded.policy import Policy
+from slime.engines.embedded.speculator import Speculator
 from slime.memory.sizes import Placement
-from slime.models.eagle3 import Eagle3Draft
-from slime.models.eagle3_training import add_gradients, unrolled
+from slime.speculative.eagle3 import Eagle3Draft
+from slime.speculative.training import add_gradients, unrolled
+from slime.trainer.draft_batches import kept_lessons
+from slime.trainer.shard import open_shard
+from slime.trainer.steps import plan_steps
 from tests.engines.drafts import PlainDraft
 from tests.engines.harness import load_model
 from tests.training.harness import gradients_of, make_samples, make_trainer, shard_of, untimed, weights_of

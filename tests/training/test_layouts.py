@@ -6,10 +6,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from slime.checkpoint.random_checkpoint import make_random_checkpoint
+from slime.checkpoint.sources import find_sources
 from slime.config.layout import model_slice
 from slime.memory.sizes import Placement, trainer_size
-from slime.models.random_checkpoint import make_random_checkpoint
-from slime.models.sources import find_sources
 from slime.rollout.dumps import load_dump, save_dump
 from tests.training.harness import PlainTrainer, make_samples, make_trainer, shard_of, untimed, weights_of
 from tests.training.ranks import EP2, LAYOUTS, PP2, TP2, UNEVEN, on_trainers

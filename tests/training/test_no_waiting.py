@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from slime.backends.megatron_utils import passes
+from slime.trainer import passes
 from tests.training.harness import make_samples, make_trainer, shard_of
 
 READ_BACK = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzero", "_unique2", "bincount")

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from slime.backends.megatron_utils import optimizer
 from slime.core.errors import RunError
 from slime.memory.sizes import Placement
+from slime.trainer import optimizer
 from tests.training.harness import make_samples, make_trainer, shard_of
 
 

@@ -5,13 +5,13 @@ from unittest import mock
 import pytest
 import torch
 
-from slime.backends.megatron_utils import attention_kernels
-from slime.backends.megatron_utils.block_attention import cut_into_blocks
-from slime.backends.megatron_utils.model import PolicyModel
-from slime.backends.megatron_utils.packing import Sequences, pack
+from slime.checkpoint.random_checkpoint import make_random_checkpoint
 from slime.config.families import families
+from slime.data.packing import Sequences, pack
+from slime.layers.kernels import attention as attention_kernels
+from slime.layers.kernels.tiled_attention import cut_into_blocks
 from slime.memory.sizes import Placement
-from slime.models.random_checkpoint import make_random_checkpoint
+from slime.trainer.model import PolicyModel
 from tests.training.harness import PlainTrainer, gradients_of, make_samples, make_trainer, train_both
 
 KL = "--use-kl-loss --kl-loss-type k3 --kl-loss-coef 0.3"

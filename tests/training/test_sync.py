@@ -14,10 +14,10 @@ import pytest
 import torch.distributed as dist
 from safetensors.torch import save_file
 
-from slime.backends.engine_process import EngineProcess
-from slime.backends.engine_spec import EngineSpec
+from slime.checkpoint.random_checkpoint import make_random_checkpoint
 from slime.core.errors import RunError
-from slime.models.random_checkpoint import make_random_checkpoint
+from slime.engines.process import EngineProcess
+from slime.engines.spec import EngineSpec
 from slime.weight_sync import engine_side
 from slime.weight_sync.source import WeightSource
 from tests.engines.harness import ONE_THREAD, PROMPT, Server, info_of, load_model, log_prob_gap

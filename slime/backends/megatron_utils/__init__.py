@@ -1,1 +1,1 @@
-"""The trainer, on Megatron Core."""
+"""The import paths of the trainer that plugins use. Re-exports only."""

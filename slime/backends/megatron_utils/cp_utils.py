@@ -1,13 +1,3 @@
-"""THUDM/slime's helpers for context parallelism. Plugins always see whole responses here, so there is nothing to do."""
+from slime.trainer.cp_utils import all_gather_with_cp, slice_log_prob_with_cp
 
-from typing import Any, TypeVar
-
-T = TypeVar("T")
-
-
-def all_gather_with_cp(tensor: T, total_length: int, response_length: int, *_: Any, **__: Any) -> T:
-    return tensor
-
-
-def slice_log_prob_with_cp(log_prob: T, total_length: int, response_length: int, *_: Any, **__: Any) -> T:
-    return log_prob
+__all__ = ["all_gather_with_cp", "slice_log_prob_with_cp"]

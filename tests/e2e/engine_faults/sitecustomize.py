@@ -7,7 +7,7 @@ FREES_NOTHING, LOSES_THE_DRAFT, DAMAGES_THE_TOKEN_MAP = 101, 102, 103
 
 
 def plant(fault):
-    from slime.backends.embedded.engine import Engine
+    from slime.engines.embedded.engine import Engine
 
     release, count = Engine.release, itertools.count(-1)
 
@@ -26,5 +26,5 @@ def plant(fault):
     Engine.release = faulty_release
 
 
-if "slime.backends.embedded" in sys.orig_argv:
+if "slime.engines.embedded" in sys.orig_argv:
     plant(int(sys.orig_argv[sys.orig_argv.index("--random-seed") + 1]))

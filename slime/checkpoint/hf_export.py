@@ -1,0 +1,83 @@
+"""Turns a torch_dist checkpoint into a Hugging Face folder, a few rows at a time."""
+
+import functools
+import shutil
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from slime.checkpoint.draft_folder import DRAFT_FOLDER
+from slime.checkpoint.export_folder import MARKER, discard_unfinished_export, publish_export, unfinished_export
+from slime.checkpoint.hub import BESIDE_WEIGHTS
+from slime.checkpoint.safetensors_writer import (
+    DTYPES,
+    StreamedTensor,
+    split_into_shards,
+    write_config,
+    write_json,
+    write_safetensors,
+    write_shard_index,
+)
+from slime.checkpoint.torch_dist_index import TorchDistIndex
+from slime.checkpoint.torch_dist_reader import read_boxes
+from slime.checkpoint.weights import boxes_of, row_pieces
+from slime.config.shape import ModelShape, read_hf_config
+from slime.core.durable_files import durable_file, make_folder, write_durably
+from slime.core.errors import UsageError
+from slime.models.weight_map import Part, Weight, model_weights
+
+
+class HuggingFaceExport:
+    """One writer calls `begin`, then each its `write`, then one `finish`. The dtype is that of the checkpoint."""
+
+    def __init__(self, index: TorchDistIndex, shape: ModelShape, origin: Path, final: Path) -> None:
+        self._index, self._shape, self._origin, self._final = index, shape, origin, final
+        self._unfinished, weights = unfinished_export(final), model_weights(shape)
+        self.dtype = index.tensor(weights[0].key).dtype
+        if self.dtype not in DTYPES:
+            raise UsageError(f"{index.folder} holds {self.dtype}. Name a checkpoint in bfloat16, float16 or float32.")
+        pieces: dict[str, list[tuple[Weight, Part]]] = defaultdict(list)
+        for piece in (piece for weight in weights for piece in row_pieces(index.as_stored(weight))):
+            for part in piece.blocks[0].parts:
+                pieces[part.name] += [(piece, part)] * bool(part.shape[0])  # else it is all padding
+        self._shards = split_into_shards(
+            {
+                name: StreamedTensor(self.dtype, own[0][1].whole_shape, functools.partial(self._chunks, own))
+                for name, own in pieces.items()
+            }
+        )
+
+    def begin(self) -> None:
+        discard_unfinished_export(self._final)
+        make_folder(self._unfinished)
+
+    def write(self, threads: int, writer: int = 0, writers: int = 1) -> None:
+        names = list(self._shards)[writer::writers]
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(lambda name: write_safetensors(self._unfinished / name, self._shards[name]), names))
+
+    def finish(self, force: bool = False) -> None:
+        for path in self._origin.iterdir():
+            if f"*{path.suffix}" in BESIDE_WEIGHTS and path.is_file() and not path.name.endswith(".index.json"):
+                write_durably(self._unfinished / path.name, path.read_bytes())
+        if (eagle3 := self._index.folder / DRAFT_FOLDER).is_dir():
+            make_folder(self._unfinished / DRAFT_FOLDER)
+            for path in eagle3.iterdir():
+                with path.open("rb") as source, durable_file(self._unfinished / DRAFT_FOLDER / path.name) as copy:
+                    shutil.copyfileobj(source, copy)
+        config = read_hf_config(self._origin) | {"vocab_size": self._shape.vocab_size}
+        write_config(self._unfinished, config, self.dtype)
+        write_json(self._unfinished / MARKER, {"checkpoint": self._index.folder.name})
+        write_shard_index(self._unfinished, self._shards)
+        publish_export(self._final, force)
+
+    def _chunks(self, pieces: list[tuple[Weight, Part]]) -> Iterator[np.ndarray]:
+        for piece, part in pieces:
+            room = np.empty(piece.numel * DTYPES[self.dtype][1], np.uint8)  # NumPy's, as in the reader
+            tensor = torch.from_numpy(room).view(getattr(torch, self.dtype)).view(piece.shape)
+            read_boxes(self._index, boxes_of(piece, tensor.view(-1), padded=False), in_threads=False)
+            yield piece.hf_views(tensor)[part].contiguous().view(-1).view(torch.uint8).numpy()

@@ -1,0 +1,158 @@
+"""Hugging Face folders with random weights, for tests and for machines with no network."""
+
+import math
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from pathlib import Path
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+
+from slime.checkpoint.byte_tokenizer import special_token_ids, write_tokenizer
+from slime.checkpoint.draft_folder import write_draft
+from slime.checkpoint.safetensors_writer import (
+    StreamedTensor,
+    Tensors,
+    split_into_shards,
+    write_json,
+    write_safetensors,
+    write_shard_index,
+)
+from slime.config.draft_shape import draft_weight_shapes
+from slime.config.families import families
+from slime.core.errors import UsageError
+from slime.models.presets import PRESETS
+
+_CHUNK_VALUES = 1 << 19
+_DRAFT_VOCAB_SIZE = 32000
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def make_random_checkpoint(
+    preset: str, folder: Path, eagle3_draft: Path | None = None, seed: int = 0, **config_overrides: Any
+) -> None:
+    """Writes a bf16 model with its tokenizer, and an Eagle3 draft for it if asked. Overrides go to `config.json`."""
+    config = _hf_config(preset, config_overrides)
+    if seed < 0:
+        raise UsageError(f"The seed {seed} is negative. Use 0 or more.")
+    _make_empty_folders([folder] if eagle3_draft is None else [folder, eagle3_draft])
+    shards = split_into_shards(_random_tensors(_model_shapes(config), config["initializer_range"], seed))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        jobs = [pool.submit(_write_draft, eagle3_draft, config, seed)] if eagle3_draft else []
+        jobs += [pool.submit(write_safetensors, folder / name, shard) for name, shard in shards.items()]
+        try:
+            write_tokenizer(folder, config["vocab_size"], config["max_position_embeddings"])
+            for job in jobs:
+                job.result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+    write_shard_index(folder, shards)
+    write_json(folder / "generation_config.json", {key: config[key] for key in ("bos_token_id", "eos_token_id")})
+    write_json(folder / "config.json", config)  # last, so that an unfinished folder is no model
+
+
+def _hf_config(preset: str, overrides: dict[str, Any]) -> dict[str, Any]:
+    if preset not in PRESETS:
+        raise UsageError(f"There is no preset '{preset}'. Choose one of {', '.join(PRESETS)}.")
+    config = PRESETS[preset] | overrides
+    if not (family := families().get(config["model_type"])):
+        raise UsageError(f"Cannot make a '{config['model_type']}' model. Choose one of {', '.join(families())}.")
+    return {"architectures": [family.architecture]} | special_token_ids(config["vocab_size"]) | config
+
+
+def _make_empty_folders(folders: list[Path]) -> None:
+    if len({folder.resolve() for folder in folders}) < len(folders):
+        raise UsageError(f"The model and its draft cannot share {folders[0]}. Give each a folder.")
+    try:
+        for folder in folders:
+            if folder.exists() and any(folder.iterdir()):
+                raise UsageError(f"{folder} is not empty. Remove it, or name another folder.")
+        for folder in folders:
+            folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"Cannot use {error.filename} as a folder: {error.strerror}. Name another.") from None
+
+
+def _model_shapes(config: dict[str, Any]) -> Shapes:
+    """Not from the weight map, which is tested on these files, and which knows only models that can be trained."""
+    hidden, vocabulary = config["hidden_size"], config["vocab_size"]
+    shapes: Shapes = {"model.embed_tokens.weight": (vocabulary, hidden)}
+    for layer in range(config["num_hidden_layers"]):
+        shapes |= _prefixed(f"model.layers.{layer}.", _layer_shapes(config))
+    shapes["model.norm.weight"] = (hidden,)
+    if not config["tie_word_embeddings"]:
+        shapes["lm_head.weight"] = (vocabulary, hidden)
+    return shapes
+
+
+def _layer_shapes(config: dict[str, Any]) -> Shapes:
+    family, hidden, head = families()[config["model_type"]], config["hidden_size"], _head_dim(config)
+    query, key_value = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
+    shapes: Shapes = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
+    for name, width in ("q", query), ("k", key_value), ("v", key_value):
+        shapes[f"self_attn.{name}_proj.weight"] = (width, hidden)
+        if family.add_qkv_bias:
+            shapes[f"self_attn.{name}_proj.bias"] = (width,)
+    shapes["self_attn.o_proj.weight"] = (hidden, query)
+    if family.qk_layernorm:
+        shapes |= {"self_attn.q_norm.weight": (head,), "self_attn.k_norm.weight": (head,)}
+    if not family.has_experts:
+        return shapes | _prefixed("mlp.", _mlp_shapes(hidden, config["intermediate_size"]))
+    shapes["mlp.gate.weight"] = (config["num_experts"], hidden)
+    for expert in range(config["num_experts"]):
+        shapes |= _prefixed(f"mlp.experts.{expert}.", _mlp_shapes(hidden, config["moe_intermediate_size"]))
+    return shapes
+
+
+def _mlp_shapes(hidden: int, inner: int) -> Shapes:
+    return {"gate_proj.weight": (inner, hidden), "up_proj.weight": (inner, hidden), "down_proj.weight": (hidden, inner)}
+
+
+def _head_dim(config: dict[str, Any]) -> int:
+    return config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+
+
+def _prefixed(prefix: str, shapes: Shapes) -> Shapes:
+    return {prefix + name: shape for name, shape in shapes.items()}
+
+
+def _write_draft(folder: Path, target: dict[str, Any], seed: int) -> None:
+    """One Llama layer over the target's features. It has no embedding, and a head for only some of the tokens."""
+    vocabulary = target["vocab_size"]
+    size = min(_DRAFT_VOCAB_SIZE, vocabulary // 2)
+    config = {key: value for key, value in target.items() if key in PRESETS["tiny"] or key.endswith("_token_id")} | {
+        "architectures": ["LlamaForCausalLMEagle3"],
+        "model_type": "llama",
+        "num_hidden_layers": 1,
+        "head_dim": _head_dim(target),
+        "tie_word_embeddings": False,
+        "draft_vocab_size": size,
+    }
+    weights = _random_tensors(draft_weight_shapes(config), target["initializer_range"], seed)
+    write_draft(folder, config, weights, np.sort(np.random.default_rng(seed).choice(vocabulary, size, replace=False)))
+
+
+def _random_tensors(shapes: Shapes, std: float, seed: int) -> Tensors:
+    return {
+        name: StreamedTensor("bfloat16", shape, partial(_random_chunks, name, math.prod(shape), std, seed))
+        for name, shape in shapes.items()
+    }
+
+
+def _random_chunks(name: str, count: int, std: float, seed: int) -> Iterator[np.ndarray]:
+    """The bits of bfloat16 values. A look-up of quantiles is several times faster than drawing normals."""
+    table = _bfloat16_quantiles(float(name.endswith("norm.weight")), std)
+    generator = np.random.default_rng((seed, *name.encode()))
+    for left in range(count, 0, -_CHUNK_VALUES):
+        yield table.take(generator.integers(len(table), size=min(left, _CHUNK_VALUES), dtype=np.uint16))
+
+
+@cache
+def _bfloat16_quantiles(mean: float, std: float) -> np.ndarray:
+    normal, count = NormalDist(mean, std), 1 << 16
+    values = np.array([normal.inv_cdf((index + 0.5) / count) for index in range(count)], dtype=np.float32)
+    return ((values.view(np.uint32) + 0x8000) >> 16).astype("<u2")

@@ -1,0 +1,38 @@
+"""The global generators of a process, which plugins may draw from: Python's, NumPy's, torch's and its card's."""
+
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from slime.checkpoint.folder import damaged
+
+
+def seed_generators(seed: int, rollout_id: int) -> None:
+    mixed = random.Random(f"{seed} {rollout_id}").getrandbits(32)
+    random.seed(mixed)
+    np.random.seed(mixed)
+    torch.manual_seed(mixed)
+
+
+def generator_states(with_card: bool) -> bytes:
+    """As JSON."""
+    states = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False), "torch": torch.get_rng_state()}
+    if with_card:
+        states["cuda"] = torch.cuda.get_rng_state()
+    return json.dumps(states, default=lambda array: array.tolist()).encode()
+
+
+def restore_generators(path: Path, with_card: bool) -> None:
+    try:
+        states = json.loads(path.read_bytes())
+        version, words, gaussian = states["python"]
+        random.setstate((version, tuple(words), gaussian))
+        np.random.set_state(states["numpy"])
+        torch.set_rng_state(torch.tensor(states["torch"], dtype=torch.uint8))
+        if with_card and "cuda" in states:
+            torch.cuda.set_rng_state(torch.tensor(states["cuda"], dtype=torch.uint8))
+    except (OSError, ValueError, LookupError, TypeError, RuntimeError) as error:
+        raise damaged(path, repr(error)) from None

@@ -1,0 +1,205 @@
+"""Where a run's weights come from and go to, all checked before anything starts. Needs no torch."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from slime.checkpoint.draft_folder import common_tokens, write_blank_draft
+from slime.checkpoint.draft_source import find_draft
+from slime.checkpoint.export_folder import check_destination, export_path, refuse_foreign, rounds_in_the_way
+from slime.checkpoint.folder import (
+    chosen_folder,
+    iteration_folder,
+    latest_iteration,
+    read_manifest,
+    torch_dist_folder,
+)
+from slime.checkpoint.hf_weights import HuggingFaceWeights
+from slime.checkpoint.hub import model_folder
+from slime.checkpoint.torch_dist_index import TorchDistIndex
+from slime.config import Config, ModelShape
+from slime.config.draft_shape import DraftShape, new_draft_config
+from slime.config.layout import check_layout
+from slime.config.shape import checked_shape, shape_from_hf
+from slime.core.durable_files import check_writable
+from slime.core.errors import UsageError
+
+
+@dataclass(frozen=True)
+class ModelSources:
+    shape: ModelShape
+    hf_folder: Path
+    policy: Path
+    reference: Path | None = None
+    first_round: int = 0
+    resumed_round: int | None = None  # that of `policy`, which --start-rollout-id does not change
+    optimizer_steps: int | None = None  # set if the optimizer's state is to be loaded from `policy`
+    draft_folder: Path | None = None
+    draft: DraftShape | None = None
+    draft_is_blank: bool = False
+    teacher: Path | None = None
+    critic: "ModelSources | None" = None
+    policy_shape: ModelShape | None = None  # of a critic's `policy`, if that is a language model
+
+
+def find_sources(config: Config) -> ModelSources:
+    flags = config.checkpoint
+    hf_folder = model_folder(str(flags.hf_checkpoint), "--hf-checkpoint")
+    shape = checked_shape(config.model, hf_folder)
+    check_layout(config, shape)
+    load = Path(flags.load).expanduser().absolute() if flags.load else None
+    iteration, policy = _loaded_iteration(config), None
+    if load and flags.ckpt_step is not None:
+        policy = _checked(chosen_folder(load, flags.ckpt_step, "--ckpt-step"), shape)
+    elif load and _holds_weights(load):
+        policy = _checked(load, shape)
+    elif load and config.rollout.num_rollout == 0:
+        raise UsageError(f"--load {load} holds no weights to evaluate. Name a checkpoint, or leave the flag out.")
+    reference = None
+    if config.algorithm.has_reference or not policy:
+        folder = hf_folder if flags.ref_load == flags.hf_checkpoint else model_folder(str(flags.ref_load), "--ref-load")
+        if flags.ref_ckpt_step is not None:
+            folder = chosen_folder(folder, flags.ref_ckpt_step, "--ref-ckpt-step")
+        reference = _checked(folder, shape)
+    policy = policy or reference
+    assert policy is not None
+    first_round = _round_after(iteration)
+    if flags.save:
+        save = Path(flags.save).expanduser().absolute()
+        _check_save_folder(save, resumed_from=load, iteration=iteration)
+        if flags.save_hf:
+            _check_exports(config, flags.save_hf, first_round, save, [hf_folder, policy, reference or policy])
+    if config.engine.rollout_engine == "embedded" or config.device == "cpu":
+        HuggingFaceWeights(hf_folder, shape)  # these engines boot from it
+    draft_folder, draft = find_draft(config, shape, policy if first_round else None)
+    teacher = config.algorithm.opd_teacher_load
+    sources = ModelSources(
+        shape=shape,
+        hf_folder=hf_folder,
+        policy=policy,
+        reference=reference if config.algorithm.has_reference else None,
+        first_round=_first_round(config, iteration),
+        resumed_round=iteration if isinstance(iteration, int) else None,
+        optimizer_steps=_optimizer_steps(policy, config) if first_round and not flags.no_load_optim else None,
+        draft_folder=draft_folder,
+        draft=draft,
+        teacher=_checked(model_folder(teacher, "--opd-teacher-load"), shape) if teacher else None,
+    )
+    return replace(sources, critic=_critic(config, sources)) if config.algorithm.has_critic else sources
+
+
+def _critic(actor_config: Config, actor: ModelSources) -> ModelSources:
+    """It resumes with the actor. Otherwise it starts from a `load` of its own, or else from the actor's weights."""
+    config = actor_config.for_critic()
+    flags, actor_flags, shape = config.checkpoint, actor_config.checkpoint, actor.shape.as_critic()
+    critic = ModelSources(shape, actor.hf_folder, actor.policy, first_round=actor.first_round)
+    load, save = (Path(name or "").expanduser().resolve() for name in (flags.load, flags.save))
+    actor_load, actor_save = (Path(name or "").expanduser().resolve() for name in (actor_flags.load, actor_flags.save))
+    goes_on_in_place = actor.resumed_round is not None and bool(flags.save) and actor_load == actor_save
+    if flags.save:
+        check_writable(save, "The critic's save")
+        is_taken = "save" in actor_config.critic_values and latest_iteration(save) is not None and not goes_on_in_place
+        if save == actor_save or is_taken:
+            raise UsageError(f"The critic's save {save} is the actor's, or holds a checkpoint. Name another folder.")
+    if (number := actor.resumed_round) is not None:
+        folders = [iteration_folder(root, number) for root in (*[save] * goes_on_in_place, actor_load / "critic", load)]
+        if not (folder := next(filter(torch_dist_folder, folders), None)):
+            raise UsageError(
+                f"The run resumes after round {number}, and {folders[0].parent} holds no critic of that round. "
+                "To start PPO from those weights with a fresh critic, give them as --ref-load."
+            )
+        steps = None if flags.no_load_optim else _optimizer_steps(folder, config)
+        return replace(critic, policy=_checked(folder, shape), optimizer_steps=steps, resumed_round=number)
+    if "load" in actor_config.critic_values and flags.load != flags.save:
+        stored = torch_dist_folder(load)
+        head = TorchDistIndex(stored).tensors.get("output_layer.weight") if stored else None
+        if head and head.shape[0] == 1:
+            return replace(critic, policy=_checked(load, shape))
+        critic = replace(critic, policy=_checked(load, actor.shape))
+    return replace(critic, policy_shape=actor.shape)
+
+
+def first_round_of(config: Config) -> int:
+    """Needs no model, so it downloads none."""
+    return _first_round(config, _loaded_iteration(config))
+
+
+def _first_round(config: Config, iteration: int | str | None) -> int:
+    given = config.run.start_rollout_id
+    return _round_after(iteration) if given is None else given
+
+
+def _loaded_iteration(config: Config) -> int | str | None:
+    flags = config.checkpoint
+    if not flags.load:
+        return None
+    return latest_iteration(Path(flags.load).expanduser().absolute()) if flags.ckpt_step is None else flags.ckpt_step
+
+
+def _round_after(iteration: int | str | None) -> int:
+    return iteration + 1 if isinstance(iteration, int) else 0
+
+
+def _holds_weights(folder: Path) -> bool:
+    return torch_dist_folder(folder) is not None or ((folder / "config.json").is_file() and any(folder.glob("*model*")))
+
+
+def _checked(path: Path, shape: ModelShape) -> Path:
+    if folder := torch_dist_folder(path):
+        TorchDistIndex(folder).check(shape)
+        return folder
+    HuggingFaceWeights(path, shape)
+    if (path / "config.json").is_file():
+        for name, value in vars(shape_from_hf(path)).items():
+            if name != "max_position_embeddings" and value != (wanted := getattr(shape, name)):
+                raise UsageError(f"{path} has {name} {value}, and --hf-checkpoint {wanted}. Name a model of its shape.")
+    return path
+
+
+def with_draft_folder(sources: ModelSources, config: Config, folder: Path) -> ModelSources:
+    """Writes there the draft that the run makes from nothing, if it does."""
+    if sources.draft_folder or not sources.draft:
+        return sources
+    size = config.draft.draft_vocab_size
+    write_blank_draft(
+        folder, new_draft_config(sources.shape, size), common_tokens(sources.hf_folder, size) if size else None
+    )
+    return replace(sources, draft_folder=folder, draft_is_blank=True)
+
+
+def _optimizer_steps(folder: Path, config: Config) -> int:
+    manifest = read_manifest(folder)
+    if manifest is None or manifest.optimizer_steps is None:
+        cause = "was saved without the optimizer" if manifest else "has another program's optimizer state"
+        raise UsageError(f"{folder} {cause}. Add --no-load-optim to resume with a fresh optimizer.")
+    if manifest.dtype != config.training.dtype:
+        raise UsageError(
+            f"{folder} was trained in {manifest.dtype}, and this run is in {config.training.dtype}. "
+            f"Add {'--fp32' if manifest.dtype == 'float32' else '--bf16'}, or --no-load-optim for a fresh optimizer."
+        )
+    index = TorchDistIndex(folder)
+    index.check_files(list(index.tensors.values()))
+    return manifest.optimizer_steps
+
+
+def _check_save_folder(save: Path, resumed_from: Path | None, iteration: int | str | None) -> None:
+    check_writable(save, "--save")
+    resumes_here = resumed_from is not None and resumed_from.resolve() == save.resolve() and iteration is not None
+    if latest_iteration(save) is None and len(list(save.glob("iter_*/.metadata"))) > 1:  # one may be a cut first save
+        raise UsageError(
+            f"--save {save} holds checkpoints, but no latest_checkpointed_iteration.txt. "
+            "Write the round to resume after in that file, or name another folder."
+        )
+    if latest_iteration(save) is not None and not resumes_here:
+        raise UsageError(
+            f"--save {save} already holds a checkpoint, which this run would replace. "
+            f"Add --load {save} to resume from it, or name another folder."
+        )
+
+
+def _check_exports(config: Config, template: str, first_round: int, save: Path, read: list[Path]) -> None:
+    in_use = [*read, save, save / "rollout", *([Path(config.run.run_dir).expanduser()] if config.run.run_dir else [])]
+    later = (number for number in rounds_in_the_way(template, in_use) if number > first_round)
+    for number in first_round, *sorted(later):
+        final = export_path(template, number)
+        check_destination(final, "--save-hf", [*in_use, iteration_folder(save, number)])
+        refuse_foreign(final)

@@ -1,0 +1,113 @@
+"""The models and their memory. After it is built, only the model thread calls this."""
+
+import hashlib
+from argparse import Namespace
+from collections.abc import Collection, Sequence
+
+import torch
+
+from slime.engines.embedded.batcher import Batcher
+from slime.engines.embedded.generation import Generation
+from slime.engines.embedded.messages import Refusal
+from slime.engines.embedded.policy import Policy
+from slime.engines.embedded.speculator import Speculator
+from slime.engines.embedded.tokenizer import Tokenizer
+from slime.memory.heap import trim_heap
+from slime.speculative.eagle3 import Eagle3Draft
+from slime.weight_sync.worker import visit
+
+
+class Engine:
+    def __init__(self, options: Namespace) -> None:
+        capacity = options.max_total_tokens
+        self.tokenizer = Tokenizer(options.model_path)
+        self.policy = policy = Policy(options.model_path, getattr(torch, options.dtype), capacity)
+        self.draft = speculator = None
+        if folder := options.speculative_draft_model_path:
+            self.draft = Eagle3Draft(folder, policy.shape, policy.lm_head.weight.dtype, capacity)
+            self.draft.borrow(policy.model.embed_tokens, policy.lm_head)
+            speculator = Speculator(self.draft, options.speculative_num_steps, capacity)
+        self.batcher = Batcher(policy, speculator, capacity, options.max_running_requests, options.random_seed)
+        self._caches = [self.batcher.cache, speculator.cache] if speculator else [self.batcher.cache]
+        self.weight_version = "default"
+        self._released: set[str] = set()
+        self._needs_sync = False
+        trim_heap()
+
+    def step(self, generations: Sequence[Generation], admit: bool) -> None:
+        """Moves the unfinished `generations` on. Without `admit`, only those that already run."""
+        for generation in generations:
+            generation.weight_version = self.weight_version
+            if generation.abort_wanted and not generation.done:
+                generation.finish_reason = {"type": "abort", "message": "Aborted"}
+        waiting = [each for each in generations if admit and not each.done and each not in self.batcher.running]
+        if obstacle := self._obstacle():
+            for generation in waiting:
+                generation.refusal = obstacle
+        else:
+            self.batcher.step(waiting)
+
+    def release(self, tags: Collection[str]) -> None:
+        if "weights" in tags:
+            self.release_weights()
+            self._needs_sync = True
+        if "kv_cache" in tags:
+            self.release_kv_cache()
+        self._released.update(tags)
+        trim_heap()
+
+    def resume(self, tags: Collection[str]) -> None:
+        """What was not released stays as it is."""
+        released = self._released.intersection(tags)
+        if "weights" in released:
+            self.resume_weights()
+        if "kv_cache" in released:
+            self.resume_kv_cache()
+        self._released -= released
+
+    def release_weights(self) -> None:
+        """The policy's, with no backup. The draft's own stay: nothing could bring them back."""
+        self.policy.region.release()
+
+    def resume_weights(self) -> None:
+        self.policy.region.resume()
+
+    def release_kv_cache(self) -> None:
+        for cache in self._caches:
+            cache.region.release()
+
+    def resume_kv_cache(self) -> None:
+        for cache in self._caches:
+            cache.region.resume()
+
+    def come_to_door(self, role: str) -> None:
+        if role == "target":
+            visit(self.policy, "target", released="weights" in self._released)
+        elif self.draft:
+            visit(self.draft, "draft")
+
+    def finish_sync(self, weight_version: str) -> None:
+        """The sender names the version only once it has seen the weights arrive."""
+        self._refuse_if_released()
+        self.weight_version, self._needs_sync = weight_version, False
+
+    def checksums(self) -> dict[str, str]:
+        self._refuse_if_released()
+        weights = dict(self.policy.named_parameters())
+        if self.draft:
+            weights.update(self.draft.named_parameters("draft"))
+        return {
+            name: hashlib.sha256(weight.view(torch.uint8).numpy().data).hexdigest()[:16]
+            for name, weight in weights.items()
+        }
+
+    def _refuse_if_released(self) -> None:
+        if "weights" in self._released:
+            raise Refusal("The weights are released. Resume them first.")
+
+    def _obstacle(self) -> str | None:
+        if missing := sorted(self._released - {"cuda_graph"}):
+            return f"The engine has released its {' and '.join(missing)}. Call /resume_memory_occupation first."
+        if self._needs_sync:
+            return "The weights were released, and no sync has replaced them yet."
+        return None

@@ -1,0 +1,74 @@
+"""Keys and values in a fixed pool of slots, one slot for each token, and attention over them.
+
+Attention is in float32, in which a CPU does it several times faster than in bfloat16.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.utils.rnn import pad_sequence
+
+from slime.config.shape import ModelShape
+from slime.engines.embedded.region import Region
+
+
+class KvCache:
+    def __init__(self, shape: ModelShape, capacity: int, dtype: torch.dtype) -> None:
+        self.region = Region([(shape.num_layers, capacity, 2, shape.num_query_groups, shape.kv_channels)], dtype)
+        (self.entries,) = self.region.tensors
+
+
+class SlotPool:
+    def __init__(self, capacity: int) -> None:
+        self._stack, self.free_count = torch.arange(capacity), capacity
+
+    def take(self, count: int) -> Tensor:
+        self.free_count -= count
+        return self._stack[self.free_count : self.free_count + count].clone()
+
+    def give_back(self, slots: Tensor) -> None:
+        self._stack[self.free_count : self.free_count + len(slots)] = slots
+        self.free_count += len(slots)
+
+
+class PromptPass:
+    """A forward pass over whole prompts, packed one after another. Each has a table of its tokens' slots."""
+
+    def __init__(self, cache: KvCache, tables: Sequence[Tensor]) -> None:
+        self._cache, self.slots, self._lengths = cache, torch.cat(list(tables)), [len(table) for table in tables]
+        self.positions = torch.cat([torch.arange(length) for length in self._lengths])
+
+    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        self._cache.entries[layer][self.slots] = torch.stack([keys, values], 1)
+        split = [tensor.float().transpose(0, 1)[None].split(self._lengths, 2) for tensor in (queries, keys, values)]
+        read = [
+            scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+            for q, k, v in zip(*split, strict=True)
+        ]
+        return torch.cat(read, 2)[0].transpose(0, 1).to(queries.dtype)
+
+
+class DecodePass:
+    """A forward pass over `width` more tokens of each sequence, the first of them at its entry of `starts`."""
+
+    def __init__(self, cache: KvCache, tables: Sequence[Tensor], starts: Sequence[int], width: int) -> None:
+        used = [table[: start + width] for table, start in zip(tables, starts, strict=True)]
+        positions = torch.tensor(starts)[:, None] + torch.arange(width)
+        context = torch.arange(max(starts) + width)
+        # A short row is padded with its own last slot: masking another's NaN would still give NaN.
+        self._context = pad_sequence(used, batch_first=True).gather(1, context.minimum(positions[:, -1:]))
+        self._visible = (context <= positions[:, :, None])[:, None]
+        self._cache, self.slots = cache, self._context.gather(1, positions).flatten()
+        self.positions = positions.flatten()
+
+    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        entries, rows = self._cache.entries[layer], (len(self._context), -1)
+        entries[self.slots] = torch.stack([keys, values], 1)
+        keys, values = (
+            entries.index_select(0, self._context.flatten()).float().unflatten(0, rows).permute(2, 0, 3, 1, 4)
+        )
+        queries = queries.float().unflatten(0, rows).transpose(1, 2)
+        read = scaled_dot_product_attention(queries, keys, values, self._visible, enable_gqa=True)
+        return read.transpose(1, 2).flatten(0, 1).to(entries.dtype)

@@ -1,0 +1,95 @@
+"""Shares the one model thread between generation and control calls. All of this runs on the event loop."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from slime.engines.embedded.engine import Engine
+from slime.engines.embedded.generation import Generation
+from slime.memory.heap import trim_heap
+
+# An idle engine starts once no request has come for one such gap, or after that many gaps.
+_GAP_SECONDS, _MOST_GAPS = 0.005, 20
+
+Result = TypeVar("Result")
+
+
+class Scheduler:
+    def __init__(self, engine: Engine, model_thread: ThreadPoolExecutor) -> None:
+        self._engine, self._model_thread = engine, model_thread
+        self._unfinished: dict[Generation, asyncio.Event] = {}
+        self._news = asyncio.Event()
+        self._turn = asyncio.Lock()
+        self._paused = False
+        self._control_calls = 0
+
+    @property
+    def busy(self) -> bool:
+        """Requests that a pause holds back do not count."""
+        return bool(self._engine.batcher.running or (self._unfinished and not self._paused))
+
+    async def generate(self, generation: Generation) -> None:
+        finished = self._unfinished[generation] = asyncio.Event()
+        self._news.set()
+        try:
+            await finished.wait()
+        except asyncio.CancelledError:  # the client has gone
+            self.abort(lambda each: each is generation)
+            raise
+
+    def abort(self, chosen: Callable[[Generation], bool]) -> None:
+        for generation in filter(chosen, self._unfinished):
+            generation.abort_wanted = True
+        self._news.set()
+
+    async def pause(self) -> None:
+        self._paused = True
+        self.abort(lambda _: True)
+        await self.when_idle(lambda: None)
+
+    def unpause(self) -> None:
+        self._paused = False
+        self._news.set()
+
+    async def when_idle(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Lets the running requests end, admits no others, and calls `function` on the model thread."""
+        self._control_calls += 1
+        try:
+            async with self._turn:
+                return await self._on_model_thread(function, *arguments)
+        finally:
+            self._control_calls -= 1
+            self._news.set()
+
+    async def run(self) -> None:
+        while True:
+            await self._news.wait()
+            self._news.clear()
+            if self._unfinished:
+                await self._gather()
+                async with self._turn:
+                    await self._step()
+                    while self._engine.batcher.running or (self._unfinished and self._admits()):
+                        await self._step()
+                    await self._on_model_thread(trim_heap)
+
+    def _admits(self) -> bool:
+        return not self._paused and not self._control_calls
+
+    async def _gather(self) -> None:
+        for _ in range(_MOST_GAPS):
+            count = len(self._unfinished)
+            await asyncio.sleep(_GAP_SECONDS)
+            if len(self._unfinished) == count:
+                return
+
+    async def _step(self) -> None:
+        generations = list(self._unfinished)
+        await self._on_model_thread(self._engine.step, generations, self._admits())
+        for generation in generations:
+            if generation.done:
+                self._unfinished.pop(generation).set()
+
+    async def _on_model_thread(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        return await asyncio.get_running_loop().run_in_executor(self._model_thread, function, *arguments)

@@ -1,0 +1,102 @@
+"""Starts an engine's server, watches it, and stops it."""
+
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from slime.core.errors import RunError
+from slime.engines.client import EngineClient
+from slime.engines.lifeline import ADMIN_KEY_VARIABLE, DOOR_VARIABLE, LIFELINE_VARIABLE
+from slime.engines.server_process import ServerProcess, reserve_port
+from slime.engines.sglang.options import sglang_environment, sglang_options
+from slime.engines.spec import EngineAddress, EngineSpec
+from slime.engines.sweeper import Sweeper
+
+# For the embedded engine, and for trainers.
+COMPUTE_ENVIRONMENT = {
+    "MALLOC_ARENA_MAX": "1",  # glibc trims only its main heap fully, and memory has to be flat from round to round
+    "GOMP_SPINCOUNT": "10000",  # on shared cores, a thread that spins for long holds up the one that it waits for
+    # On a CPU, each new length of a bfloat16 product would stay in these caches.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "32",
+    "LRU_CACHE_CAPACITY": "32",
+}
+
+
+class EngineProcess:
+    """The server is a process group of its own, which dies with this object's process."""
+
+    def __init__(
+        self,
+        spec: EngineSpec,
+        log_path: Path,
+        name: str = "engine-0",
+        host: str = "127.0.0.1",
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
+        self._folder = tempfile.mkdtemp(prefix="slime-", dir="/tmp")  # private, and short enough for a socket
+        port, self._port_holder = reserve_port(host)
+        self.address = EngineAddress(
+            name, f"http://{host}:{port}", f"{self._folder}/door", secrets.token_hex(16), log_path, spec.tp_size
+        )
+        if spec.kind == "sglang":
+            module, options, defaults = "sglang.server", sglang_options(spec), sglang_environment(spec, host)
+            # Its ranks share a node, and torch's TCP store would listen on every interface.
+            defaults["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{self._folder}/store"
+        else:
+            module, options, defaults = "embedded", spec.common_options(), COMPUTE_ENVIRONMENT
+        options |= {"host": [host], "port": [str(port)]}
+        read_end, self._lifeline = os.pipe()
+        private = {
+            LIFELINE_VARIABLE: str(read_end),
+            DOOR_VARIABLE: self.address.door,
+            ADMIN_KEY_VARIABLE: self.address.admin_key,
+        }
+        self._process = ServerProcess(
+            name,
+            [sys.executable, "-u", "-m", f"slime.engines.{module}"],
+            options,
+            defaults | dict(os.environ) | dict(environment or {}) | private,
+            log_path,
+            stdin=subprocess.DEVNULL,
+            pass_fds=[read_end],
+        )
+        os.close(read_end)
+        self._sweeper = Sweeper(self._folder, [self.pid])
+        self._is_stopped = False
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def wait_until_ready(self, timeout: float = 600) -> EngineAddress:
+        client, deadline = EngineClient(self.address), time.monotonic() + timeout
+        while not client.is_up():
+            self.check_alive()
+            if time.monotonic() > deadline:
+                raise RunError(
+                    f"{self.address.name} did not start within {timeout:.0f} s. If it is only slow, raise "
+                    f"--distributed-timeout-minutes. {self._process.log_tail()}"
+                )
+            time.sleep(0.1)
+        return self.address
+
+    def check_alive(self) -> None:
+        self._process.check_alive()
+
+    def kill(self) -> None:
+        """For any thread. `stop` still has to clean up."""
+        self._process.kill()
+
+    def stop(self) -> None:
+        if self._is_stopped:
+            return
+        self._is_stopped = True
+        self._sweeper.sweep()
+        os.close(self._lifeline)
+        self._port_holder.close()
+        self._process.stop()

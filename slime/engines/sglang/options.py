@@ -1,0 +1,88 @@
+"""SGLang's command line and environment. Does not import SGLang, which takes many seconds."""
+
+import importlib.util
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from slime.config.flags import FLAGS, suggestion
+from slime.config.section import flag_name
+from slime.core.errors import UsageError
+from slime.core.installation import install_command
+from slime.engines.client import DOOR_LOADERS
+from slime.engines.spec import EngineSpec
+from slime.memory.sizes import LARGEST_GRAPH_BATCH
+
+
+def sglang_options(spec: EngineSpec) -> dict[str, list[str]]:
+    options = {"custom_weight_loader": " ".join(DOOR_LOADERS.values()), "skip_server_warmup": "", "sleep_on_idle": ""}
+    if spec.device == "cpu":
+        options |= {"device": "cpu", "attention_backend": "torch_native", "grammar_backend": "none"}
+        options["disable_overlap_schedule"] = ""
+    else:
+        options["load_format"] = "dummy"  # a sync precedes the first request, so reading weights would be wasted
+        options["moe_runner_backend"] = "triton"  # the others rearrange the experts' weights
+        options["mem_fraction_static"] = "0.97"  # out of the way: max_total_tokens sizes the cache
+        if not any(re.fullmatch(r"cuda_graph_(max_)?bs(_decode)?", name) for name in spec.sglang_options):
+            options["cuda_graph_max_bs_decode"] = str(min(spec.max_running_requests, LARGEST_GRAPH_BATCH))
+        if spec.releases_memory:
+            options |= dict.fromkeys(
+                ["enable_memory_saver", "enable_draft_weights_cpu_backup", "disable_prefill_cuda_graph"], ""
+            )
+    if spec.tp_size > 1:
+        options["tp_size"] = str(spec.tp_size)
+    if spec.returns_routed_experts:
+        options["enable_return_routed_experts"] = ""
+    if spec.trusts_remote_code:
+        options["trust_remote_code"] = ""
+    if spec.speculation:
+        options |= {
+            "speculative_algorithm": "EAGLE3",
+            "speculative_draft_load_format": "auto",
+            "speculative_eagle_topk": str(spec.speculation.topk),
+            "speculative_num_draft_tokens": str(spec.speculation.num_draft_tokens),
+        }
+    return spec.common_options() | {name: value.split() for name, value in options.items()} | spec.sglang_options
+
+
+def sglang_environment(spec: EngineSpec, host: str) -> dict[str, str]:
+    environment = {"SGLANG_HOST_IP": host, "GLOO_SOCKET_IFNAME": "lo"}
+    if spec.speculation:  # SGLang reads any .bin in the draft's folder, and would run the code of one that is a tar
+        environment["TORCH_FORCE_WEIGHTS_ONLY_LOAD"] = "1"
+    if host.startswith("127."):  # else a broadcast has to reach it from another node
+        environment["NCCL_SOCKET_IFNAME"] = "lo"
+    if spec.device == "cpu":
+        # Without a list of cores, SGLang wants a NUMA node for each rank. It binds threads only with its own kernels.
+        cores = {"SGLANG_CPU_OMP_THREADS_BIND": "|".join(map(str, range(spec.tp_size)))} if spec.tp_size > 1 else {}
+        # Its ranks would use NCCL if they could load it, and a CUDA build of torch brings one.
+        return environment | cores | {"SGLANG_USE_CPU_ENGINE": "1", "SGLANG_NCCL_SO_PATH": os.devnull}
+    environment["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] = "false"  # trainers take their share at their own pace
+    # Speculation compiles a few small functions, and torch would keep a worker for each core ever after.
+    environment["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    if spec.releases_memory:
+        # The draft's backup is pinned once, not on each release.
+        environment |= {"SGLANG_MEMORY_SAVER_CUDA_GRAPH": "true", "TMS_RETAIN_CPU_BACKUP": "1"}
+    return environment
+
+
+def check_sglang(option_names: Iterable[str], needs_memory_saver: bool) -> None:
+    """Raises unless SGLang is installed and has each of these options."""
+    for package in ["sglang"] + ["torch_memory_saver"] * needs_memory_saver:
+        if importlib.util.find_spec(package) is None:
+            raise UsageError(f"{package} is not installed. Run: {install_command('gpu')}")
+    check_option_names(option_names)
+
+
+def check_option_names(option_names: Iterable[str]) -> None:
+    """Reads the names from SGLang's source. Without SGLang there is nothing to check against."""
+    spec = importlib.util.find_spec("sglang")
+    if spec is None or spec.origin is None:
+        return
+    folder = Path(spec.origin).parent / "srt"
+    source = "".join(path.read_text() for path in [folder / "server_args.py", *folder.glob("arg_groups/fields/*.py")])
+    fields = re.findall(r"^    (\w+): ", source, re.MULTILINE)
+    known = {flag_name(f"sglang_{name}") for name in fields + re.findall(r'"--([\w-]+)"', source)}
+    for name in option_names:
+        if (flag := flag_name(f"sglang_{name}")) not in known:
+            raise UsageError(f"Unknown flag {flag}: SGLang has no such option.{suggestion(flag, [*known, *FLAGS])}")

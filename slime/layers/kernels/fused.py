@@ -1,0 +1,103 @@
+"""`Kernels` for a card: each step reads and writes its tensors once, and keeps only its input for the backward pass."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from slime.layers.kernels import triton_programs as programs
+from slime.layers.kernels.plain import Kernels, SoftmaxRows
+from slime.layers.kernels.rope import Rotation
+
+_SWIGLU_BLOCK, _SOFTMAX_BLOCK, _HEADS_AT_ONCE = 1024, 4096, 32
+
+
+class FusedKernels(Kernels):
+    def swiglu(self, both: Tensor) -> Tensor:
+        return _Swiglu.apply(both.contiguous())
+
+    def heads(
+        self, mixed: Tensor, query_norm: Tensor | None, key_norm: Tensor | None, epsilon: float, rotation: Rotation
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        return _Heads.apply(mixed.contiguous(), query_norm, key_norm, epsilon, rotation)
+
+    def softmax(self, hidden: Tensor, columns: Tensor, weight: Tensor, temperature: float) -> tuple[Tensor, ...]:
+        results = hidden.new_empty(len(hidden), 3, dtype=torch.float32)
+        launch = programs.softmax[(len(hidden),)]
+        launch(hidden @ weight.T, columns.contiguous(), results, 1 / temperature, len(weight), _SOFTMAX_BLOCK)
+        return results.unbind(1)
+
+    def softmax_gradient(self, hidden: Tensor, rows: SoftmaxRows, weight: Tensor, temperature: float) -> Tensor:
+        table, by_token = hidden @ weight.T, (None if tensor is None else tensor.contiguous() for tensor in rows)
+        launch = programs.softmax_gradient[len(hidden), cdiv(len(weight), _SOFTMAX_BLOCK)]
+        launch(table, *by_token, 1 / temperature, len(weight), _SOFTMAX_BLOCK)
+        return table
+
+    def accumulate_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
+        if left.dtype == total.dtype:
+            total.addmm_(left, right)
+        else:
+            torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+
+
+class _Swiglu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, both: Tensor) -> Tensor:
+        ctx.save_for_backward(both)
+        return _swiglu(both, None, both.new_empty(*both.shape[:-1], both.shape[-1] // 2))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Tensor:
+        [both], [gradient] = ctx.saved_tensors, grads
+        return _swiglu(both, gradient.contiguous(), torch.empty_like(both))
+
+
+def _swiglu(both: Tensor, gradient: Tensor | None, result: Tensor) -> Tensor:
+    width = both.shape[-1] // 2
+    programs.swiglu[both.shape[:-1].numel(), cdiv(width, _SWIGLU_BLOCK)](both, gradient, result, width, _SWIGLU_BLOCK)
+    return result
+
+
+class _Heads(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, mixed: Tensor, query_norm: Tensor | None, key_norm: Tensor | None, epsilon: float, rotation: Rotation
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        ctx.save_for_backward(mixed, query_norm, key_norm)
+        ctx.epsilon, ctx.rotation = epsilon, rotation
+        tokens, groups, _, width = mixed.shape
+        results = []
+        for slots, norm in zip(_slots(mixed), (query_norm, key_norm), strict=True):
+            results.append(mixed.new_empty(tokens, groups * len(slots), width))
+            _heads(ctx, mixed, slots, norm, None, results[-1])
+        return results[0], results[1], mixed[:, :, -1].clone(memory_format=torch.contiguous_format)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        mixed, *norms = ctx.saved_tensors
+        by_mixed = torch.empty_like(mixed)
+        by_mixed[:, :, -1] = grads[2]
+        parts = zip(_slots(mixed), norms, grads[:2], strict=True)
+        by_norms = [_heads(ctx, mixed, slots, norm, grad.contiguous(), by_mixed) for slots, norm, grad in parts]
+        return by_mixed, *by_norms, None, None
+
+
+def _slots(mixed: Tensor) -> tuple[range, range]:
+    """Those of a group's queries, and that of its key."""
+    slots = range(mixed.shape[2])
+    return slots[:-2], slots[-2:-1]
+
+
+def _heads(
+    ctx: Any, mixed: Tensor, slots: range, norm: Tensor | None, gradient: Tensor | None, result: Tensor
+) -> Tensor | None:
+    """Returns the gradient of the norm's weight, if there is one."""
+    tokens, groups, all_slots, width = mixed.shape
+    count = tokens * groups * len(slots)
+    grid, by_norm = cdiv(count, _HEADS_AT_ONCE), None
+    if norm is not None and gradient is not None:
+        by_norm = mixed.new_empty(grid, width, dtype=torch.float32)
+    sizes = groups, all_slots, slots.start, len(slots), width, _HEADS_AT_ONCE, next_power_of_2(width // 2)
+    programs.heads[(grid,)](mixed, norm, *ctx.rotation, gradient, result, by_norm, count, ctx.epsilon, *sizes)
+    return None if by_norm is None else by_norm.sum(0)

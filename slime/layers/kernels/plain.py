@@ -1,0 +1,69 @@
+"""The steps of a pass that are bound by memory traffic, in plain torch. `fused_kernels` has them for a card."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.nn.functional import rms_norm, silu
+
+from slime.layers.kernels.rope import Rotation
+
+_WEIGHT_ROWS_AT_ONCE = 16384
+
+
+class SoftmaxRows(NamedTuple):
+    """What the backward pass knows of each token. All are [tokens, 1]."""
+
+    columns: Tensor
+    log_totals: Tensor
+    entropy: Tensor
+    by_log_prob: Tensor
+    by_target: Tensor  # the same, but 0 if another process has the target's logit
+    by_entropy: Tensor | None
+
+
+class Kernels:
+    def swiglu(self, both: Tensor) -> Tensor:
+        gate, up = both.chunk(2, -1)
+        return silu(gate) * up
+
+    def heads(
+        self, mixed: Tensor, query_norm: Tensor | None, key_norm: Tensor | None, epsilon: float, rotation: Rotation
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries and keys, normed and rotated, and values. `mixed` is [tokens, groups, queries + 2, width]."""
+        query, key, value = (part.flatten(1, 2) for part in mixed.split([mixed.shape[2] - 2, 1, 1], 2))
+        if query_norm is not None:
+            width = mixed.shape[-1:]
+            query, key = rms_norm(query, width, query_norm, epsilon), rms_norm(key, width, key_norm, epsilon)
+        return rotation.apply(query), rotation.apply(key), value
+
+    def softmax(self, hidden: Tensor, columns: Tensor, weight: Tensor, temperature: float) -> tuple[Tensor, ...]:
+        """For each token: the log-prob in its column, the entropy, and the log of the sum that divided the row."""
+        logits = _logits(hidden, weight, temperature)
+        table = logits.log_softmax(1)
+        log_totals = logits[:, 0] - table[:, 0]
+        del logits
+        return table.gather(1, columns).squeeze(1), -table.exp().mul_(table).sum(1), log_totals
+
+    def softmax_gradient(self, hidden: Tensor, rows: SoftmaxRows, weight: Tensor, temperature: float) -> Tensor:
+        """That of the logits, in the weight's dtype."""
+        table = _logits(hidden, weight, temperature).sub_(rows.log_totals)
+        if rows.by_entropy is None:
+            table.exp_().mul_(-rows.by_log_prob)
+        else:  # the entropy changes with a logit by -p (log p + H)
+            probabilities = table.exp()
+            table.add_(rows.entropy).mul_(-rows.by_entropy).sub_(rows.by_log_prob).mul_(probabilities)
+            del probabilities
+        return table.scatter_(1, rows.columns, table.gather(1, rows.columns) + rows.by_target).to(weight.dtype)
+
+    def accumulate_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
+        """`total` is float32."""
+        if left.dtype == total.dtype:
+            total.addmm_(left, right)
+            return
+        for rows, own in zip(total.split(_WEIGHT_ROWS_AT_ONCE), left.split(_WEIGHT_ROWS_AT_ONCE), strict=True):
+            rows.add_(own @ right)
+
+
+def _logits(hidden: Tensor, weight: Tensor, temperature: float) -> Tensor:
+    logits = (hidden @ weight.T).float()
+    return logits if temperature == 1 else logits.div_(temperature)

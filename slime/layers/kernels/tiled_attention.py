@@ -1,0 +1,146 @@
+"""Attention over a packed row by a dense kernel, which on a Hopper card is much faster than the packed one.
+
+That kernel compiles a plan for each new shape. So a row is cut into blocks, and each is computed in a window of one of
+a few lengths. The queries that fill up a window are those next to it in the row, and their results are dropped.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from slime.core.units import round_up
+from slime.layers.kernels import attention as attention_kernels
+
+_SMALLEST_STEP, _STEPS_PER_OCTAVE = 256, 8
+_PROMPT_STEP, _PROMPT_WINDOWS = 1024, (16384, 4096, 1024)
+# Fitted on an H100: the packed kernel's time over the dense one's, and the cost of a call in heads x queries x keys.
+_SPEED_UP, _CALL_COST = 1.4, 40e6
+_LOG_OF_TOO_MUCH = 1e9  # as the log of a query's sum, it leaves that query no weight on any key
+
+
+@dataclass(frozen=True)
+class Block:
+    """Queries that see all of `shared`. If it is causal, they then see each other."""
+
+    queries: range
+    shared: range
+    is_causal: bool
+    length: int
+
+    @property
+    def kept(self) -> slice:
+        """The place of the queries in the window. If it is causal, that is also the place of their keys."""
+        lead = len(self.shared) * self.is_causal
+        return slice(lead, lead + len(self.queries))
+
+    @property
+    def pairs(self) -> float:
+        return self.length * (self.length / 2 if self.is_causal else len(self.shared))
+
+    def of_queries(self, tensor: Tensor) -> Tensor:
+        return _window(tensor, self.queries.start - self.kept.start, self.length)
+
+    def of_keys(self, tensor: Tensor) -> Tensor:
+        if not self.is_causal:
+            return _rows(tensor, self.shared)
+        own = _window(tensor, self.queries.start, self.length - len(self.shared))
+        return torch.cat([_rows(tensor, self.shared), own]) if self.shared else own
+
+
+def cut_into_blocks(query_lengths: Sequence[int], key_lengths: Sequence[int]) -> list[Block]:
+    """A segment with more keys than queries continues the last one that had not. Causal blocks come first."""
+    causal, readers, start, prompt = [], {}, 0, range(0)
+    for queries, keys in zip(query_lengths, key_lengths, strict=True):
+        own, start = range(start, start + queries), start + queries
+        prompt = own if keys == queries else prompt
+        context = prompt[: keys - queries]
+        # All responses read the first part together. The rest, of any length, goes before each one's own keys.
+        cut = len(context) - len(context) % _step(len(context), _PROMPT_STEP)
+        length = len(context) - cut + queries
+        causal.append(Block(own, context[cut:], True, round_up(length, _step(length, _SMALLEST_STEP))))
+        if cut:
+            readers[context[:cut]] = range(context.stop, own.stop)
+    return causal + [block for shared, rows in readers.items() for block in _prompt_blocks(rows, shared)]
+
+
+def are_faster(blocks: Sequence[Block], query_lengths: Sequence[int], key_lengths: Sequence[int], heads: int) -> bool:
+    """Than the packed kernel, which short segments suit better."""
+    pairs = sum(queries * (keys - queries / 2) for queries, keys in zip(query_lengths, key_lengths, strict=True))
+    return sum(heads * block.pairs + _CALL_COST for block in blocks) < _SPEED_UP * heads * pairs
+
+
+class BlockAttention(torch.autograd.Function):
+    """Tensors are [tokens, heads, width]."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[Block]) -> Tensor:
+        result, log_totals = torch.empty_like(query), query.new_empty(query.shape[:2], dtype=torch.float32)
+        for block in blocks:
+            inputs = block.of_queries(query), block.of_keys(key), block.of_keys(value)
+            part, part_totals = (
+                tensor[block.kept] for tensor in attention_kernels.dense_attention(*inputs, block.is_causal)
+            )
+            own, totals = _rows(result, block.queries), _rows(log_totals, block.queries)
+            if block.is_causal:
+                own.copy_(part)
+                totals.copy_(part_totals)
+            else:
+                odds = (part_totals - totals)[:, :, None]
+                own.mul_(odds.neg().sigmoid_()).addcmul_(part, odds.sigmoid())
+                torch.logaddexp(totals, part_totals, out=totals)
+        ctx.save_for_backward(query, key, value, result, log_totals)
+        ctx.blocks = blocks
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, result, log_totals = ctx.saved_tensors
+        gradient, by_query = grads[0].contiguous(), torch.empty_like(query)
+        dtype = torch.float32 if any(block.shared for block in ctx.blocks) else key.dtype  # for sums of many parts
+        by_keys = key.new_zeros(2, *key.shape, dtype=dtype)
+        for block in ctx.blocks:
+            margins = 0, 0, block.kept.start, block.length - block.kept.stop
+            part, *key_parts = attention_kernels.dense_attention_gradients(
+                block.of_queries(gradient),
+                block.of_queries(query),
+                block.of_keys(key),
+                block.of_keys(value),
+                block.of_queries(result),
+                pad(_rows(log_totals, block.queries), margins, value=_LOG_OF_TOO_MUCH),
+                block.is_causal,
+            )
+            own = _rows(by_query, block.queries)
+            (own.copy_ if block.is_causal else own.add_)(part[block.kept])
+            for total, key_part in zip(by_keys, key_parts, strict=True):
+                _rows(total, block.shared).add_(key_part[: len(block.shared)])
+                if block.is_causal:
+                    _rows(total, block.queries).add_(key_part[block.kept])
+        return by_query, *by_keys.to(key.dtype), None
+
+
+def _prompt_blocks(rows: range, shared: range) -> list[Block]:
+    blocks = []
+    while rows:
+        length = next(size for size in _PROMPT_WINDOWS if size <= round_up(len(rows), _PROMPT_WINDOWS[-1]))
+        blocks.append(Block(rows[:length], shared, False, length))
+        rows = rows[length:]
+    return blocks
+
+
+def _step(length: int, smallest: int) -> int:
+    return max(smallest, (1 << length.bit_length()) // (2 * _STEPS_PER_OCTAVE))
+
+
+def _rows(tensor: Tensor, rows: range) -> Tensor:
+    return tensor[rows.start : rows.stop]
+
+
+def _window(tensor: Tensor, start: int, length: int) -> Tensor:
+    inside = tensor[start : start + length]
+    if missing := length - len(inside):
+        return torch.cat([inside, tensor.new_zeros(missing, *tensor.shape[1:])])
+    return inside

@@ -1,0 +1,1 @@
+"""The Eagle3 draft model and its training."""

@@ -1,0 +1,90 @@
+"""Trains an Eagle3 draft beside a frozen target that transformers runs, on one device."""
+
+import random
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from slime.core.errors import RunError
+from slime.speculative.eagle3 import Eagle3Draft
+from slime.speculative.training import (
+    ADAM_BETAS,
+    LARGEST_GRADIENT_NORM,
+    Lesson,
+    add_gradients,
+    learning_rates,
+    parameter_groups,
+)
+
+_TOKENS_PER_LABEL = 4
+
+
+class Passage(NamedTuple):
+    tokens: list[int]
+    is_label: list[bool]  # for each token, whether what follows it is to be learnt
+
+
+class WarmUp:
+    def __init__(self, model: Path, draft: Eagle3Draft, is_blank: bool, seed: int) -> None:
+        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self._dtype = torch.bfloat16 if self._device.type == "cuda" else torch.float32
+        target = AutoModelForCausalLM.from_pretrained(model, dtype=self._dtype, trust_remote_code=False)
+        self._target = target.requires_grad_(False).to(self._device)
+        self._draft, self._random = draft.requires_grad_().to(self._device), random.Random(seed)
+        if is_blank:
+            draft.initialize(target.model.norm.weight, target.lm_head.weight, seed)
+
+    def steps(
+        self, passages: Sequence[Passage], count: int, batch_tokens: int, peak_rate: float, depth: int
+    ) -> Iterator[tuple[float, float]]:
+        """Yields the loss and the share of right first guesses, before each step."""
+        draft, waiting = self._draft, self._shuffled(passages)
+        adam = torch.optim.AdamW(parameter_groups(draft), 0, ADAM_BETAS, weight_decay=0)
+        head = draft.rows_of(self._target.lm_head.weight)
+        for step in range(count):
+            lesson = self._lesson(_batch(waiting, batch_tokens, len(passages)))
+            anchors = lesson.anchors[
+                self._random.sample(range(len(lesson.anchors)), len(lesson.anchors))[:batch_tokens]
+            ]
+            embeddings = self._target.model.embed_tokens(lesson.tokens)
+            with torch.autocast(self._device.type, self._dtype, enabled=self._dtype != torch.float32):
+                loss, hits, chains = add_gradients(draft, lesson, embeddings, head, anchors, depth, 1.0).tolist()
+            torch._foreach_div_([weight.grad for weight in draft.parameters() if weight.grad is not None], chains)
+            if not torch.nn.utils.clip_grad_norm_(draft.parameters(), LARGEST_GRADIENT_NORM).isfinite():
+                raise RunError(f"The gradient of step {step} is not finite. Lower --lr.")
+            rates = learning_rates(peak_rate, step, float(lesson.feature_size))
+            for group, rate in zip(adam.param_groups, rates, strict=True):
+                group["lr"] = rate
+            adam.step()
+            adam.zero_grad()
+            yield loss / chains, hits / chains
+
+    def _shuffled(self, passages: Sequence[Passage]) -> Iterator[Passage]:
+        while True:
+            yield from self._random.sample(passages, len(passages))
+
+    @torch.no_grad()
+    def _lesson(self, batch: Sequence[Passage]) -> Lesson:
+        """Transformers takes positions that start again as the edges of packed sequences."""
+        tokens, positions, is_label = (
+            torch.tensor([item for own in column for item in own], device=self._device)
+            for column in zip(*((item.tokens, range(len(item.tokens)), item.is_label) for item in batch), strict=True)
+        )
+        output = self._target.model(
+            tokens[None], position_ids=positions[None], output_hidden_states=True, use_cache=False
+        )
+        features = torch.cat([output.hidden_states[layer][0] for layer in self._draft.taps], 1)
+        starts = torch.arange(len(tokens), device=self._device) - positions
+        return Lesson(tokens, positions, starts, starts, is_label, features, output.last_hidden_state[0])
+
+
+def _batch(waiting: Iterator[Passage], labels: int, most: int) -> list[Passage]:
+    """Long prompts with short responses would make a row of any length, so that has a bound too."""
+    batch, room = list[Passage](), _TOKENS_PER_LABEL * labels
+    while labels > 0 and room > 0 and len(batch) < most:
+        batch.append(passage := next(waiting))
+        labels, room = labels - sum(passage.is_label), room - len(passage.tokens)
+    return batch

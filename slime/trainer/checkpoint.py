@@ -1,0 +1,171 @@
+"""Saves and restores what the trainers hold. Each writes and reads only the elements that it steps."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from slime.checkpoint import folder as checkpoint_folder
+from slime.checkpoint.draft_folder import DRAFT_FOLDER
+from slime.checkpoint.export_folder import discard_unfinished_export, export_path
+from slime.checkpoint.folder import Manifest, iteration_folder
+from slime.checkpoint.hf_export import HuggingFaceExport
+from slime.checkpoint.rng_states import generator_states, restore_generators, seed_generators
+from slime.checkpoint.sources import ModelSources
+from slime.checkpoint.torch_dist import Box, Record, io_threads
+from slime.checkpoint.torch_dist_index import TorchDistIndex
+from slime.checkpoint.torch_dist_reader import read_boxes
+from slime.checkpoint.weights import boxes_of, finish_checkpoint, write_files
+from slime.config import Config
+from slime.core.durable_files import write_durably
+from slime.core.errors import RunError
+from slime.trainer.draft_learner import DraftLearner
+from slime.trainer.optimizer import PiecewiseAdamW
+
+_BACKGROUND_FILES = 2  # each holds a box in memory, and the guard must not take them for a leak
+_PATIENCE = timedelta(hours=2)  # for the slowest writer; a dead one closes its sockets at once
+
+
+class _Failure(Exception):
+    """Raised on all trainers at once."""
+
+
+class Checkpoints:
+    """A save reads the live state and takes no copy of it, so the next optimizer step must wait for `finish`."""
+
+    def __init__(self, config: Config, sources: ModelSources, adam: PiecewiseAdamW, draft: DraftLearner | None) -> None:
+        self._config, self._sources, self._adam, self._draft = config, sources, adam, draft
+        self._rank, self._on_card = dist.get_rank(), config.device != "cpu"
+        self._generator_file = f"rng_state_{self._rank}.json"
+        self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._pending: Future[None] | None = None
+        if config.checkpoint.save:  # the writer's collectives must not mix with those of the training
+            self._root = Path(config.checkpoint.save).expanduser()
+            self._group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+
+    def restore(self) -> None:
+        """What a checkpoint holds beside the weights."""
+        sources = self._sources
+        is_resumed = sources.first_round or sources.optimizer_steps is not None
+        manifest = checkpoint_folder.read_manifest(sources.policy) if is_resumed else None
+        if sources.optimizer_steps is not None:
+            self._restore(self._adam, sources.optimizer_steps)
+            if self._draft and manifest and manifest.draft_steps is not None:
+                self._restore(self._draft.optimizer.adam, manifest.draft_steps)
+        if sources.first_round:
+            seed_generators(self._config.training.seed, sources.first_round)
+            if manifest and manifest.trainers == dist.get_world_size():
+                restore_generators(sources.policy / self._generator_file, self._on_card)
+        if self._config.checkpoint.save:
+            with self._failing_as(f"Cannot prepare {self._root}", "", lambda: None):
+                self._together(lambda: None)  # all have loaded, so the checkpoint is good
+                self._on_first(self._take_over)
+
+    def save(self, rollout_id: int, steady: Callable[[torch.Tensor], torch.Tensor], wait: bool) -> None:
+        """`steady` gives, for a view of the weights, the same values in a place where they stay until the next step."""
+        self.finish()
+        steps = None if self._config.checkpoint.no_save_optim else self._adam.steps
+        pieces = (piece for piece in self._adam.pieces if not piece.weight.is_copy)
+        boxes = [box for piece in pieces for box in boxes_of(piece.weight, steady(piece.values), piece.start)]
+        draft_steps = None
+        if steps is not None:
+            boxes += _state_boxes(self._adam, to_write=True)
+            if self._draft:
+                boxes += _state_boxes(self._draft.optimizer.adam, to_write=True)
+                draft_steps = self._draft.optimizer.adam.steps
+        boxes.sort(key=lambda box: -box.tensor.nbytes)
+        count = io_threads() if wait else _BACKGROUND_FILES
+        files = [boxes[index::count] for index in range(count)]
+        manifest = Manifest(self._config.training.dtype, steps, dist.get_world_size(), draft_steps=draft_steps)
+        self._pending = self._writer.submit(self._write, rollout_id, files, manifest, generator_states(self._on_card))
+        if wait:
+            self.finish()
+
+    def finish(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def _restore(self, adam: PiecewiseAdamW, steps: int) -> None:
+        read_boxes(TorchDistIndex(self._sources.policy), _state_boxes(adam, to_write=False))
+        adam.steps = steps
+
+    def _take_over(self) -> None:
+        """Later rounds than the one resumed from will be written anew, so the tracker must not go on naming one."""
+        checkpoint_folder.discard_unfinished(self._root)
+        if (last := self._sources.resumed_round) is not None:
+            if checkpoint_folder.latest_iteration(self._root) not in (None, last):
+                checkpoint_folder.set_latest_iteration(self._root, last)
+            if template := self._config.checkpoint.save_hf:
+                discard_unfinished_export(export_path(template, last))
+
+    def _write(self, iteration: int, files: list[list[Box]], manifest: Manifest, generators: bytes) -> None:
+        root, unfinished = self._root, checkpoint_folder.unfinished_folder(self._root, iteration)
+        clean_up = functools.partial(checkpoint_folder.discard_unfinished, root)
+
+        def write_own() -> list[Record]:
+            write_durably(unfinished / self._generator_file, generators)
+            if self._draft and self._rank == 0:
+                self._draft.model.save(unfinished / DRAFT_FOLDER)
+            return write_files(root, iteration, self._rank, files)
+
+        with self._failing_as(f"Cannot save round {iteration} in {root}", "Earlier checkpoints are whole.", clean_up):
+            self._on_first(lambda: checkpoint_folder.begin_checkpoint(root, iteration))
+            records = list(itertools.chain(*self._together(write_own)))
+            self._on_first(lambda: finish_checkpoint(root, iteration, records, self._sources.shape, manifest))
+        if template := self._config.checkpoint.save_hf:
+            self._export(iteration_folder(root, iteration), export_path(template, iteration), threads=len(files))
+
+    def _export(self, folder: Path, final: Path, threads: int) -> None:
+        """From the files just written, so that no trainer gathers another's weights."""
+
+        @functools.cache  # made within the first step, since that can fail too
+        def export() -> HuggingFaceExport:
+            return HuggingFaceExport(TorchDistIndex(folder), self._sources.shape, self._sources.hf_folder, final)
+
+        state = f"{folder} is whole, and `slime convert-torch-dist-to-hf` can export it."
+        with self._failing_as(f"Cannot export to {final}", state, lambda: discard_unfinished_export(final)):
+            self._on_first(lambda: export().begin())
+            self._together(lambda: export().write(threads, self._rank, self._group.size()))
+            self._on_first(lambda: export().finish())
+
+    @contextlib.contextmanager
+    def _failing_as(self, what: str, state: str, clean_up: Callable[[], None]) -> Iterator[None]:
+        try:
+            yield
+        except _Failure as failure:
+            with contextlib.suppress(_Failure):
+                self._on_first(clean_up)  # what was written may be what fills the disk
+            raise RunError(f"{what}: {failure}\n{state}".strip()) from None
+
+    def _on_first(self, work: Callable[[], None]) -> None:
+        self._together(lambda: None if self._rank else work())
+
+    def _together(self, work: Callable[[], Any]) -> list[Any]:
+        """The results of all trainers. If one fails, in whatever way, all do: the others would wait for it."""
+        try:
+            outcome = work(), ""
+        except Exception as error:
+            mend = ". Make room, and give all nodes the same folder." * isinstance(error, OSError)
+            outcome = None, f"trainer {self._rank}: {type(error).__name__}: {error}{mend}"
+        outcomes: list[Any] = [None] * self._group.size()
+        dist.all_gather_object(outcomes, outcome, group=self._group)
+        if failure := next((error for _, error in outcomes if error), None):
+            raise _Failure(failure)
+        return [result for result, _ in outcomes]
+
+
+def _state_boxes(adam: PiecewiseAdamW, to_write: bool) -> Iterator[Box]:
+    """A copy of a weight is only read, and padding is only written."""
+    for weight, group in itertools.groupby(adam.pieces, key=lambda piece: piece.weight):
+        pieces = list(group)
+        state = adam.adam_state.of(slice(pieces[0].span.start, pieces[-1].span.stop))
+        for kind, flat in () if to_write and weight.is_copy else state.items():
+            yield from boxes_of(weight, flat, pieces[0].start, f"optimizer.state.{kind}.", padded=to_write)

@@ -1,0 +1,116 @@
+"""One trainer's slice of a model that learns: weights, gradients and optimizer, and where each of them lives."""
+
+from argparse import Namespace
+
+import torch
+import torch.distributed as dist
+
+from slime.checkpoint.sources import ModelSources
+from slime.checkpoint.weights import load_weights
+from slime.config import Config
+from slime.config.layout import model_slice
+from slime.core.batch import Batch
+from slime.core.plugins import load_function
+from slime.memory.host import private_buffer
+from slime.memory.sizes import Placement, drops_gradients, optimizer_dtypes, trainer_size
+from slime.trainer.adam_state import AdamState
+from slime.trainer.checkpoint import Checkpoints
+from slime.trainer.data_parallel import DataParallelPolicy
+from slime.trainer.draft_learner import DraftLearner
+from slime.trainer.model import PolicyModel
+from slime.trainer.offload import Droppable, SleepingWeights
+from slime.trainer.optimizer import PolicyOptimizer, make_schedule
+from slime.trainer.passes import Objective, accumulate_gradients
+from slime.trainer.reference import ReferenceWeights
+from slime.trainer.steps import Step
+from slime.trainer.uplink import Uplink
+
+
+class Learner:
+    """Making one takes only host memory. `build` then takes the card."""
+
+    def __init__(self, config: Config, sources: ModelSources, placement: Placement, device: torch.device) -> None:
+        self._config, self._sources, self._placement, self._device = config, sources, placement, device
+        self.held = model_slice(config, sources.shape, dist.get_rank())
+        self._share = trainer_size(config, sources.shape, self.held).share
+        self._host_state = self._adam_state() if placement.optimizer_on_host else None
+        if placement.weights_sleep_on_host:
+            nbytes = self._share * getattr(torch, config.training.dtype).itemsize
+            self._bed = private_buffer(nbytes, pin=device.type == "cuda")
+
+    def build(self, rounds: int, uplink: Uplink, draft: DraftLearner | None = None) -> None:
+        """A `draft` is saved and restored along with this model."""
+        config, steps_per_round = self._config, self._config.training.num_steps_per_rollout
+        self.model = PolicyModel(config, self._sources.shape, self.held, self._placement, self._device)
+        self.policy = DataParallelPolicy(self.model)
+        self.optimizer = PolicyOptimizer(self.policy, config.optimizer, self._host_state or self._adam_state())
+        self.gradients = Droppable([flat.grad_data for flat in self.policy.flats])
+        self._shed_gradients()
+        sleeps = self._placement.weights_sleep_on_host
+        self._weights = SleepingWeights(self.policy, self._bed, uplink) if sleeps else None
+        self.schedule = make_schedule(self.optimizer, config.optimizer, max(1, rounds) * steps_per_round)
+        self.schedule.step(self._sources.first_round * steps_per_round)
+        self.checkpoints = Checkpoints(config, self._sources, self.optimizer.adam, draft)
+
+    def load(self, reference: ReferenceWeights | None) -> None:
+        """Weights that the `reference` has read already are not read again."""
+        tensors = {weight: parameter.data for weight, parameter in self.model.weights.items()}
+        if reference and reference.source == self._sources.policy:
+            for weight, tensor in reference.tensors().items():
+                tensors[weight].copy_(tensor)
+        elif policy_shape := self._sources.policy_shape:  # the value head starts at zero
+            body = {weight: tensor for weight, tensor in tensors.items() if weight.name != "output_layer.weight"}
+            load_weights(self._sources.policy, policy_shape, body)
+        else:
+            load_weights(self._sources.policy, self._sources.shape, tensors)
+        self.checkpoints.restore()
+
+    @property
+    def movable_bytes(self) -> int:
+        """What is on the device now, and is not in every phase."""
+        return self.gradients.resident_bytes + (self._weights.resident_bytes if self._weights else 0)
+
+    def take_room(self) -> None:
+        if self._weights:
+            self._weights.enter()
+
+    def begin_waking(self) -> None:
+        if self._weights:
+            self._weights.begin_filling()
+
+    def wake(self) -> None:
+        if self._weights:
+            self._weights.fill()
+
+    def sleep(self) -> None:
+        if self._weights:
+            self._weights.leave()
+
+    def train(
+        self, rollout_id: int, steps: list[tuple[Step, Batch]], objective: Objective, args: Namespace, as_logits: bool
+    ) -> list[dict[str, float]]:
+        self.gradients.enter()
+        results = []
+        for step_id, (step, data) in enumerate(steps):
+            if path := self._config.trainer_plugins.custom_megatron_before_train_step_hook_path:
+                load_function(path)(args, rollout_id, step_id, [self.policy], self.optimizer, self.schedule)
+            metrics = accumulate_gradients(self.policy, step, data, objective, as_logits)
+            metrics |= {f"lr-pg_{index}": group["lr"] for index, group in enumerate(self.optimizer.param_groups)}
+            self.checkpoints.finish()
+            _, metrics["grad_norm"], _ = self.optimizer.step()
+            self.schedule.step(1)
+            results.append(metrics)
+        self._shed_gradients()
+        return results
+
+    def save(self, rollout_id: int, wait: bool) -> None:
+        if self._weights:
+            self._weights.back_up()
+        self.checkpoints.save(rollout_id, self._weights.backup_of if self._weights else lambda view: view, wait)
+
+    def _shed_gradients(self) -> None:
+        if drops_gradients(self._config):
+            self.gradients.leave()
+
+    def _adam_state(self) -> AdamState:
+        return AdamState(optimizer_dtypes(self._config), self._share, self._device, self._placement.optimizer_on_host)

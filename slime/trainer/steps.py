@@ -1,0 +1,93 @@
+"""Cuts a trainer's shard into optimizer steps of packed rows, and leaves out what cannot matter."""
+
+import functools
+import itertools
+from dataclasses import dataclass, replace
+
+import torch
+from megatron.core import parallel_state
+
+from slime.algorithms.objectives import may_skip_zero_rewards, needs_masked_tokens
+from slime.algorithms.responses import Responses
+from slime.config import Config, ModelShape
+from slime.config.layout import Cut, splits_sequences
+from slime.core.batch import Batch
+from slime.data.packing import PackedRow, Sequences, pack
+from slime.memory.sizes import lesson_tokens
+from slime.trainer.process_group import most_of_trainers, sum_over_trainers
+
+
+@dataclass(frozen=True)
+class Step:
+    rows: list[PackedRow]  # one without samples only keeps pace with other trainers
+    divisor: int  # of the loss, summed over all shards
+    total_weight: float  # of this shard's samples in that sum
+    kept_weight: float  # of those that are in the rows
+
+
+def plan_steps(
+    data: Batch, config: Config, shape: ModelShape, whole_samples: bool = False, for_draft: bool = False
+) -> list[Step]:
+    """All trainers call this. With `whole_samples`, each token of each sample counts as one of a response.
+
+    With `for_draft`, samples without a gradient stay as far as the draft can use them.
+    """
+    parallel, per_token = config.parallel, config.algorithm.calculate_per_token_loss
+    packed = functools.partial(
+        pack,
+        context=Cut(parallel_state.get_context_parallel_rank(), parallel.context_parallel_size),
+        multiple=parallel.tensor_model_parallel_size if splits_sequences(parallel, shape) else 1,
+    )
+    sequences, responses = _sequences(data, config, whole_samples), Responses(data["loss_masks"])
+    sums = responses.sums(responses.mask)
+    weights = (sums if per_token else sums / data["rollout_mask_sums"].clamp(min=1)).tolist()
+    has_work = responses.lengths if needs_masked_tokens(config) else weights
+    has_gradient = data["rewards"] if may_skip_zero_rewards(config) else has_work
+    schedule, steps = iter(data["micro_batch_indices"]), []
+    divisors = data["step_token_counts" if per_token else "global_batch_sizes"]
+    for count, divisor in zip(data["num_microbatches"], divisors, strict=True):
+        planned = list(itertools.islice(schedule, count))
+        samples = [sample for micro_batch in planned for sample in micro_batch if has_work[sample]]
+        # One sample stays in any case, so that each step measures the gap between trainer and engine.
+        needed = {sample for sample in samples if has_gradient[sample]} or set(samples[:1])
+        if for_draft:
+            needed = _topped_up(needed, samples, data, config, len(divisors))
+        kept = ([sample for sample in micro_batch if sample in needed] for micro_batch in planned)
+        rows = [packed(sequences, micro_batch) for micro_batch in kept if micro_batch]
+        # Trainers that exchange tokens for their experts must run as many passes, and each step ends in a collective.
+        if missing := max(1, most_of_trainers(len(rows)) if shape.num_experts else len(rows)) - len(rows):
+            rows += [replace(packed(_filler(shape, sums.device), [0]), samples=[])] * missing
+        steps.append(Step(rows, divisor, *(sum(weights[sample] for sample in some) for some in (samples, needed))))
+    return steps
+
+
+def count_step_tokens(data: Batch, config: Config) -> list[int]:
+    """The column `step_token_counts`, for masks that have changed. All trainers call this."""
+    responses, schedule = Responses(data["loss_masks"]), iter(data["micro_batch_indices"])
+    counts = responses.sums(responses.mask).clamp(min=1).double().cpu()
+    steps = (list(itertools.chain(*itertools.islice(schedule, count))) for count in data["num_microbatches"])
+    totals = sum_over_trainers(torch.stack([counts[samples].sum() for samples in steps]))
+    return [round(total / config.parallel.trainers_per_shard) for total in totals]
+
+
+def _topped_up(needed: set[int], samples: list[int], data: Batch, config: Config, steps: int) -> set[int]:
+    kept, lacking, room = set(), config.draft.round_tokens / steps, lesson_tokens(config) / steps
+    for sample in sorted(samples, key=lambda sample: sample not in needed):
+        if sample in needed or (lacking > 0 and room > 0):
+            kept.add(sample)
+            lacking, room = lacking - len(data["loss_masks"][sample]), room - len(data["tokens"][sample])
+    return kept
+
+
+def _sequences(data: Batch, config: Config, whole_samples: bool) -> Sequences:
+    tokens, masks, experts = data["tokens"], data["loss_masks"], data.get("rollout_routed_experts")
+    if whole_samples:  # a row lacks each sample's last token, so each gets one more
+        longer = [[torch.cat([item, item[-1:]]) for item in column] for column in (tokens, experts or [])]
+        return Sequences(longer[0], list(map(torch.ones_like, tokens)), range(len(tokens)), longer[1] or None)
+    masks = list(map(torch.ones_like, masks)) if needs_masked_tokens(config) else masks
+    return Sequences(tokens, masks, data.get("group_indices") or range(len(masks)), experts)
+
+
+def _filler(shape: ModelShape, device: torch.device) -> Sequences:
+    zeros = functools.partial(torch.zeros, dtype=torch.int64, device=device)
+    return Sequences([zeros(2)], [zeros(1)], [0], [zeros(1, shape.num_layers, shape.moe_router_topk)])

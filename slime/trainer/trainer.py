@@ -1,0 +1,209 @@
+"""One rank: the models that it has a slice of, and a round of training."""
+
+import contextlib
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+
+from slime.algorithms.advantages import add_advantages
+from slime.algorithms.objectives import Objectives
+from slime.checkpoint.rng_states import seed_generators
+from slime.checkpoint.sources import ModelSources
+from slime.config import Config
+from slime.core.batch import Batch
+from slime.core.errors import RunError
+from slime.core.plugins import load_function
+from slime.memory.process import settled_allocator_bytes
+from slime.memory.sizes import Placement
+from slime.models.weight_map import Part, model_weights
+from slime.trainer.compat import claim_cublas_workspaces
+from slime.trainer.draft_learner import DraftLearner
+from slime.trainer.learner import Learner
+from slime.trainer.loss import with_packed_columns
+from slime.trainer.passes import Objective, first_outputs
+from slime.trainer.process_group import form_groups, sum_over_trainers
+from slime.trainer.reference import ReferenceWeights
+from slime.trainer.round_log import RoundLog
+from slime.trainer.shard import open_shard
+from slime.trainer.steps import Step, count_step_tokens, plan_steps
+from slime.trainer.uplink import Uplink
+
+
+@dataclass(frozen=True)
+class WeightShare:
+    """Live views of a trainer's weights. Those of all trainers in `group` hold each element once."""
+
+    views: dict[Part, torch.Tensor]
+    group: dist.ProcessGroup
+
+
+class Trainer:
+    """Making one takes only host memory, so it can overlap the engines' start. `build` then takes the card.
+
+    All trainers call each method together.
+    """
+
+    def __init__(self, config: Config, sources: ModelSources, placement: Placement, device: torch.device) -> None:
+        self._config, self._sources, self._placement, self._device = config, sources, placement, device
+        self._shape, self._args, self._plugins = sources.shape, config.flat(), config.trainer_plugins
+        form_groups(config.parallel, config.cluster.distributed_timeout_minutes)
+        seed_generators(config.training.seed, 0)
+        if path := self._plugins.custom_megatron_init_path:
+            load_function(path)(self._args)
+        self.actor = Learner(config, sources, placement, device)
+        self.critic = sources.critic and Learner(config.for_critic(), sources.critic, placement, device)
+        self._learners = [learner for learner in (self.critic, self.actor) if learner]
+        self.draft = DraftLearner(config, sources, placement, device) if config.draft.train_draft else None
+        weights, dtype = model_weights(self._shape, self.actor.held), getattr(torch, config.training.dtype)
+        # By the prefix of their log-probs.
+        self.frozen = {
+            prefix: ReferenceWeights(source, self._shape, weights, dtype)
+            for prefix, source in (("ref_", sources.reference), ("teacher_", sources.teacher))
+            if source
+        }
+        for model in self.frozen.values() if placement.reference_on_host else ():
+            model.load_shared(dist.get_rank() // config.cluster.actor_num_gpus_per_node, pin=device.type == "cuda")
+
+    def build(self, rounds: int) -> None:
+        if self._device.type == "cuda":
+            claim_cublas_workspaces(self._device)
+        self.uplink = Uplink(self._device)
+        if self.draft:
+            self.draft.build()
+        for learner in self._learners:
+            learner.build(rounds, self.uplink, self.draft if learner is self.actor else None)
+        for model in () if self._placement.reference_on_host else self.frozen.values():
+            model.load_on(self._device)
+        if self.critic:
+            self.critic.load(None)
+        self.actor.load(self.frozen.get("ref_"))
+        if self.draft and self._sources.draft_is_blank:
+            self.draft.initialize(self.actor.model)
+        if self._sources.first_round >= (self._config.algorithm.ref_update_interval or float("inf")):
+            self._update_reference()
+
+    @property
+    def movable_bytes(self) -> int:
+        return sum(learner.movable_bytes for learner in self._learners)
+
+    @property
+    def borrowed_host_bytes(self) -> int:
+        return sum(model.borrowed_bytes for model in self.frozen.values())
+
+    def wake(self, for_training: bool = False) -> None:
+        """`train` begins with the frozen models' passes, during which the weights can arrive."""
+        for learner in self._learners:
+            (learner.take_room if for_training and self.frozen else learner.wake)()
+
+    def sleep(self) -> None:
+        for learner in self._learners:
+            learner.sleep()
+
+    def train(self, rollout_id: int, batch: Batch) -> list[dict[str, float]]:
+        """The trainer must be awake. Returns the metrics of each step, and last those of the round."""
+        config, algorithm = self._config, self._config.algorithm
+        log, data = RoundLog(config, self._sources, rollout_id), open_shard(batch, config, self._shape)
+        for_draft = config.draft.learns_in(rollout_id)
+        steps = plan_steps(data, config, self._shape, for_draft=for_draft)
+        self.add_frozen_log_probs(data, steps, log)
+        if algorithm.compute_advantages_and_returns:
+            self._add_advantages(data, steps, log)
+        if path := self._plugins.rollout_data_postprocess_path:
+            load_function(path)(self._args, rollout_id, data)
+            data["step_token_counts"] = count_step_tokens(data, config)
+            steps = plan_steps(data, config, self._shape, for_draft=for_draft)
+        log.add_shard(data, steps)
+        if self.critic:
+            with log.timed("critic_train"):
+                log.add_steps(self._train_critic(self.critic, rollout_id, data, steps), prefix="critic-")
+        if self.critic and rollout_id < algorithm.num_critic_only_steps:
+            self.actor.schedule.step(len(steps))
+        else:
+            log.add_steps(self._train_actor(rollout_id, data, steps, log))
+        if algorithm.ref_update_interval and (rollout_id + 1) % algorithm.ref_update_interval == 0:
+            self._update_reference()
+        return log.records()
+
+    def add_frozen_log_probs(self, data: Batch, steps: list[Step], log: RoundLog) -> None:
+        """These passes come before the gradients, whose room on the card a frozen model may need."""
+        is_watched = bool(self._plugins.custom_megatron_before_log_prob_hook_path)
+        for prefix, model in self.frozen.items() if self._config.algorithm.compute_advantages_and_returns else ():
+            with model.in_place_of(self.actor.model, self.uplink, at_once=is_watched):
+                for learner in self._learners:
+                    learner.begin_waking()
+                data[f"{prefix}log_probs"] = self._log_probs(prefix, steps, data, log)
+            settled_allocator_bytes()  # anything that moved into a frozen model's block would keep all of it
+        self.wake()
+
+    def save(self, rollout_id: int, wait: bool = True) -> None:
+        """Works awake and asleep. Without `wait`, the actor's files are written while the job goes on."""
+        if self.critic:  # whole before the actor's puts the round in force
+            self.critic.save(rollout_id, wait=True)
+        self.actor.save(rollout_id, wait)
+
+    def weight_shares(self) -> list[WeightShare]:
+        """The actor's dense weights and, if there are any, its experts."""
+        groups = [parallel_state.get_model_parallel_group()]
+        groups += [parallel_state.get_expert_tensor_model_pipeline_parallel_group()] * bool(self._shape.num_experts)
+        shares = [WeightShare({}, group) for group in groups]
+        for weight, parameter in self.actor.model.weights.items():
+            if not weight.is_copy:
+                shares[weight.is_expert].views.update(weight.hf_views(parameter.data))
+        return shares
+
+    def draft_shares(self) -> list[WeightShare]:
+        """Each trainer has the whole draft, and is alone in its pipeline."""
+        assert self.draft
+        return [WeightShare(self.draft.optimizer.views, parallel_state.get_pipeline_model_parallel_group())]
+
+    def _add_advantages(self, data: Batch, steps: list[Step], log: RoundLog) -> None:
+        algorithm, copies = self._config.algorithm, self._config.parallel.trainers_per_shard
+        if self.critic:
+            data["values"] = first_outputs(self.critic.policy, steps, data)
+        if (algorithm.kl_coef or algorithm.use_opd or self._plugins.read_tokens) and not algorithm.use_rollout_logprobs:
+            data["log_probs"] = self._log_probs("", steps, data, log)
+        add_advantages(data, self._config, self._args, lambda values: sum_over_trainers(values / copies))
+
+    def _log_probs(self, prefix: str, steps: list[Step], data: Batch, log: RoundLog) -> list[torch.Tensor]:
+        with log.timed(f"{prefix}log_probs", steps, passes=1):
+            if path := self._plugins.custom_megatron_before_log_prob_hook_path:
+                load_function(path)(self._args, [self.actor.policy], prefix)
+            self.actor.model.replays = prefix != "teacher_"  # a teacher's own routing is a part of what it knows
+            log_probs = first_outputs(self.actor.policy, steps, data)
+            self.actor.model.replays = True
+        return log_probs
+
+    def _train_critic(self, critic: Learner, rollout_id: int, data: Batch, steps: list[Step]) -> list[dict[str, float]]:
+        objective = Objectives(self._config.for_critic(), self._args).critic
+        return critic.train(rollout_id, [(step, data) for step in steps], objective, self._args, as_logits=False)
+
+    def _train_actor(self, rollout_id: int, data: Batch, steps: list[Step], log: RoundLog) -> list[dict[str, float]]:
+        algorithm, objectives, later = self._config.algorithm, Objectives(self._config, self._args), data
+        objective: Objective = objectives.sft
+        if algorithm.loss_type == "custom_loss":
+            steps = plan_steps(data, self._config, self._shape, whole_samples=True)
+            objective = lambda batch, logits: objectives.custom(with_packed_columns(batch), logits)  # noqa: E731
+        elif algorithm.loss_type == "policy_loss":
+            objective = objectives.policy
+            if "advantages" not in data:
+                raise RunError(
+                    "With --disable-compute-advantages-and-returns, a plugin must add the column advantages."
+                )
+            # In the first step, the old policy is the one that is being trained.
+            if steps[1:] and "log_probs" not in data and not algorithm.use_rollout_logprobs:
+                later = data | {"log_probs": self._log_probs("", steps[1:], data, log)}
+        draft = self.draft if self._config.draft.learns_in(rollout_id) else None
+        watching = draft.watching(rollout_id, self.actor.model, steps) if draft else contextlib.nullcontext([])
+        with log.timed("actor_train", steps, passes=3), watching as lessons:
+            inputs = [(step, later if index else data) for index, step in enumerate(steps)]
+            results = self.actor.train(rollout_id, inputs, objective, self._args, algorithm.loss_type == "custom_loss")
+        if draft:
+            with log.timed("draft_train"):
+                results[-1] |= draft.train(rollout_id, self.actor.model, lessons)
+        return results
+
+    def _update_reference(self) -> None:
+        if reference := self.frozen.get("ref_"):
+            reference.copy_from(self.actor.model.weights)
