@@ -13,30 +13,30 @@ from slime.core.units import GIB, MIB
 from slime.observability.run_files import MEMORY, PLAN
 
 WARM_UP_ROUNDS = 3
-PLACES = {"card": True, "host": False}
+PLACES = {"GPU": True, "host": False}
 
 
-def readings(folder: Path) -> list[dict[str, Any]]:
+def snapshots(folder: Path) -> list[dict[str, Any]]:
     return [record for record in map(json.loads, (folder / MEMORY).open()) if "pools" in record]
 
 
-def largest(reading: dict[str, Any], place: str, figure: str) -> int:
-    return max((pool[figure] for pool in reading["pools"].values() if pool["is_card"] == PLACES[place]), default=0)
+def largest(snapshot: dict[str, Any], place: str, figure: str) -> int:
+    return max((pool[figure] for pool in snapshot["pools"].values() if pool["is_card"] == PLACES[place]), default=0)
 
 
 def by_phase(folder: Path, place: str) -> dict[str, dict[int, int]]:
     used: dict[str, dict[int, int]] = defaultdict(dict)
-    for reading in readings(folder):
-        if reading["round"] >= 0:
-            used[reading["phase"]][reading["round"]] = largest(reading, place, "used")
+    for snapshot in snapshots(folder):
+        if snapshot["round"] >= 0:
+            used[snapshot["phase"]][snapshot["round"]] = largest(snapshot, place, "used")
     return used
 
 
 def compare(folder: Path) -> None:
     plan = json.loads((folder / PLAN).read_text())
-    first_round = min(reading["round"] for reading in readings(folder) if reading["round"] >= 0)
-    for place, planned in ("card", plan["gpu_peak_gib"]), ("host", plan["host_peak_gib"]):
-        if measured := max(largest(reading, place, "peak") for reading in readings(folder)) / GIB:
+    first_round = min(snapshot["round"] for snapshot in snapshots(folder) if snapshot["round"] >= 0)
+    for place, planned in ("GPU", plan["gpu_peak_gib"]), ("host", plan["host_peak_gib"]):
+        if measured := max(largest(snapshot, place, "peak") for snapshot in snapshots(folder)) / GIB:
             steady = [
                 [size for index, size in sizes.items() if index >= first_round + WARM_UP_ROUNDS]
                 for sizes in by_phase(folder, place).values()
@@ -54,14 +54,14 @@ def plot(folder: Path, path: Path) -> None:
     figure = Figure(figsize=(10, 3.6), layout="constrained")
     for axes, place in zip(figure.subplots(1, 2), PLACES, strict=True):
         peaks: dict[int, int] = defaultdict(int)
-        for reading in readings(folder):
-            peaks[reading["round"]] = max(peaks[reading["round"]], largest(reading, place, "peak"))
+        for snapshot in snapshots(folder):
+            peaks[snapshot["round"]] = max(peaks[snapshot["round"]], largest(snapshot, place, "peak"))
         peaks.pop(-1)
         axes.plot(list(peaks), [size / GIB for size in peaks.values()], "k--", label="peak of the round")
         for phase in "generate", "release", "sync", "resume_cache":
             sizes = by_phase(folder, place)[phase]
             axes.plot(list(sizes), [size / GIB for size in sizes.values()], ".-", label=f"after {phase}")
-        axes.set(title=f"{place.capitalize()} memory", xlabel="round", ylabel="GiB")
+        axes.set(title=f"Memory of the {place}", xlabel="round", ylabel="GiB")
         axes.set_ylim(0, 1.1 * max(peaks.values()) / GIB or 1)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.legend(loc="lower right")

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from statistics import median
 from typing import Any
 
-from benchmarks.card_sampler import sampled_card_mib
+from benchmarks.gpu_sampler import sampled_gpu_mib
 from benchmarks.runs import seconds
 from slime.commands.train import started
 from slime.config import parse_config
@@ -94,7 +94,7 @@ def main() -> None:
     if not shutil.which("nvidia-smi"):
         sys.exit("error: this benchmark needs a GPU, and nvidia-smi is missing.")
     try:
-        with sampled_card_mib() as samples, started(config) as loop:
+        with sampled_gpu_mib() as samples, started(config) as loop:
             assert loop is not None
             weight_bytes = measure(loop)
     finally:

@@ -108,7 +108,7 @@ class End:
         return nbytes, checksums(batch, CHECK_EVERY)
 
     def memory(self) -> int:
-        """Private resident bytes and bytes on the card, without the samples themselves."""
+        """Private resident bytes and bytes on the GPU, without the samples themselves."""
         self.batch = {}
         trim_heap()
         usage = psutil.Process().memory_info()
@@ -135,7 +135,7 @@ def wait(references: Any) -> Any:
 class Link:
     def __init__(self, transport: str, device: str) -> None:
         self.transport = transport
-        # The trainer sees the card whether or not Ray has found it.
+        # The trainer sees the GPU whether or not Ray has found it.
         environment = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
         actor = ray.remote(num_cpus=0, runtime_env=environment, **actor_options(transport))(End)
         self.producer, self.trainer = actor.remote(transport, "cpu"), actor.remote(transport, device)
@@ -189,7 +189,7 @@ def run(device: str, cases: list[Case]) -> None:
         for end in link.producer, link.trainer:
             ray.kill(end)
     header = ["Transport", "Batch", "MiB", "Packed, ms", "Per-sample tensors, ms", "Speed-up", "Memory copy, ms"]
-    print_table(header + ["Copy to the card, ms"] * (device == "cuda"), speed)
+    print_table(header + ["Copy to the GPU, ms"] * (device == "cuda"), speed)
     print_table(["Transport", "Samples", "ms", "Memory of both ends, MiB", "µs per sample", "KiB per sample"], growth)
 
 

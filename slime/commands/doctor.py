@@ -1,4 +1,4 @@
-"""Tries what a run needs on this machine, and says how to mend what fails. Exits with 1 if a run would stop."""
+"""Tries what a run needs on this machine, and says how to fix what fails. Exits with 1 if a run would stop."""
 
 import argparse
 import math
@@ -7,7 +7,7 @@ import textwrap
 from slime.config.hardware import gpu_sizes
 from slime.core.errors import UsageError
 from slime.core.installation import install_command
-from slime.doctor.host import LOCKED_MEMORY_MEND, SHARED_MEMORY_MEND
+from slime.doctor.host import LOCKED_MEMORY_FIX, SHARED_MEMORY_FIX
 from slime.doctor.probe import Finding, Probe, run_probe
 
 _REINSTALL = f"In a new environment, run: {install_command('gpu' * bool(gpu_sizes()))}"
@@ -16,12 +16,12 @@ _PROBES = {
     "trainer": Probe("slime.doctor.packages.trainer", "fail", _REINSTALL),
     "engine": Probe("slime.doctor.packages.engine", "fail", _REINSTALL),
     "gpus": Probe(
-        "slime.doctor.cards.gpus",
+        "slime.doctor.gpus.gpus",
         "fail",
-        "The CUDA version that nvidia-smi shows must be at least torch's. Update the driver, or end what fills a card.",
+        "The CUDA version that nvidia-smi shows must be at least torch's. Update the driver, or end what fills a GPU.",
     ),
-    "shared-memory": Probe("slime.doctor.host.shared_memory", "fail", SHARED_MEMORY_MEND),
-    "locked-memory": Probe("slime.doctor.host.locked_memory", "fail", LOCKED_MEMORY_MEND),
+    "shared-memory": Probe("slime.doctor.host.shared_memory", "fail", SHARED_MEMORY_FIX),
+    "locked-memory": Probe("slime.doctor.host.locked_memory", "fail", LOCKED_MEMORY_FIX),
     "ray": Probe(
         "slime.doctor.transports.object_store",
         "fail",
@@ -33,7 +33,7 @@ _PROBES = {
         "Unset UCX_TLS, or try UCX_TLS=tcp. Runs without --rollout-data-transport nixl are not affected.",
     ),
     "memory-saver": Probe(
-        "slime.doctor.cards.memory_saver",
+        "slime.doctor.gpus.memory_saver",
         "fail",
         "--colocate needs torch-memory-saver, the folder of libcudart.so in LD_LIBRARY_PATH, and no "
         f"expandable_segments in PYTORCH_CUDA_ALLOC_CONF. To install it, run: {install_command('gpu')}",
@@ -62,5 +62,5 @@ def main(argv: list[str]) -> int:
 
 def _row(name: str, finding: Finding) -> str:
     head = f"{finding.status:<4}  {name:<{_NAME_WIDTH}}  "
-    body = finding.text + f"\nMend: {finding.mend}" * bool(finding.mend)
+    body = finding.text + f"\nFix: {finding.fix}" * bool(finding.fix)
     return head + textwrap.indent(body, " " * len(head)).lstrip()

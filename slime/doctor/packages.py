@@ -20,8 +20,8 @@ def versions() -> Finding:
     if missing := [
         package for package, version in found.items() if not version and (uses_sglang or package != "sglang")
     ]:
-        mend = f"Run: {install_command('gpu' * uses_sglang)}"
-        return Finding("fail", f"{text}\nNot installed: {', '.join(missing)}.", mend)
+        fix = f"Run: {install_command('gpu' * uses_sglang)}"
+        return Finding("fail", f"{text}\nNot installed: {', '.join(missing)}.", fix)
     if untested := untested_versions(uses_sglang):
         tested = "; ".join(f"{package} {' or '.join(TESTED[package])}" for package in untested)
         return Finding("warn", f"{text}\nNot tested: this {', '.join(untested)}.", f"If a run fails, install {tested}.")

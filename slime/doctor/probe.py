@@ -23,14 +23,14 @@ _OUTPUT_LINES = 5
 class Finding:
     status: Status
     text: str
-    mend: str = ""
+    fix: str = ""
 
 
 @dataclass(frozen=True)
 class Probe:
     function: str  # a dotted path, so that only the probe's process imports what it needs
     if_broken: Status  # when it raises, crashes or hangs
-    mend: str
+    fix: str
 
 
 def run_probe(probe: Probe, deadline: float) -> Finding:
@@ -56,7 +56,7 @@ def run_probe(probe: Probe, deadline: float) -> Finding:
         finally:
             last_lines = log.read_text(errors="replace").strip().splitlines()[-_OUTPUT_LINES:]
             _end(process)
-        return Finding(probe.if_broken, "\n".join([cause, *last_lines]), probe.mend)
+        return Finding(probe.if_broken, "\n".join([cause, *last_lines]), probe.fix)
 
 
 def _end(process: psutil.Popen) -> None:

@@ -4,7 +4,7 @@ from collections import deque
 from statistics import median
 
 from slime.core.units import format_bytes
-from slime.memory.readings import DraftAudit, Reading, Verdict
+from slime.memory.snapshot import DraftAudit, Snapshot, Violation
 
 _CAUSES = {
     "resume_weights": "It did not survive the release: the engine needs --enable-draft-weights-cpu-backup.",
@@ -22,22 +22,22 @@ class DraftWatch:
         self._gains: deque[float] = deque(maxlen=_USUAL_ROUNDS)
         self._alarmed = False
 
-    def check(self, reading: Reading) -> list[Verdict]:
+    def check(self, snapshot: Snapshot) -> list[Violation]:
         """Each change is reported once, in the phase that made it."""
-        verdicts = []
-        for engine, audit in reading.drafts.items():
-            if fault := _fault(self._known.get(engine), audit, is_sent=reading.phase == "sync_draft"):
-                message = f"The draft of {engine} {fault} in {reading.phase}. {_CAUSES.get(reading.phase, '')}"
-                verdicts.append(Verdict("draft", engine, reading.phase, message.strip()))
+        violations = []
+        for engine, audit in snapshot.drafts.items():
+            if fault := _fault(self._known.get(engine), audit, is_sent=snapshot.phase == "sync_draft"):
+                message = f"The draft of {engine} {fault} in {snapshot.phase}. {_CAUSES.get(snapshot.phase, '')}"
+                violations.append(Violation("draft", engine, snapshot.phase, message.strip()))
             self._known[engine] = audit
-        return verdicts
+        return violations
 
     def forget(self, engine: str) -> None:
         """Its replacement starts from the first draft. A frozen one must be the same as ever."""
         if self._learns:
             self._known.pop(engine, None)
 
-    def check_acceptance(self, accept_length: float) -> list[Verdict]:
+    def check_acceptance(self, accept_length: float) -> list[Violation]:
         """Speculation is lossless, so a bad draft costs only time, and the run goes on."""
         gain, usual = accept_length - 1, median(self._gains) if self._gains else None
         if usual is None and gain < _USELESS_GAIN and not self._learns:
@@ -54,7 +54,7 @@ class DraftWatch:
             message = ""
         self._gains.append(gain)
         is_new, self._alarmed = bool(message) and not self._alarmed, bool(message)
-        return [Verdict("acceptance", "engines", "generate", message, fatal=False)] if is_new else []
+        return [Violation("acceptance", "engines", "generate", message, fatal=False)] if is_new else []
 
 
 def _fault(known: DraftAudit | None, audit: DraftAudit, is_sent: bool) -> str | None:

@@ -11,7 +11,7 @@ SMALLEST_RISE = 32 * MIB
 _RISES = 3
 _SPANS = (1, 4, 16, 64)  # in rounds; a slow leak shows only between longer spans
 _LEAST_SUSTAINED = 0.7  # a rise that is smaller than this share of the one before is dying away
-HANDOVER = "release and resume"
+RELEASE_AND_RESUME = "release and resume"
 
 
 @dataclass(frozen=True)
@@ -59,4 +59,4 @@ def _blame(rounds: list[dict[str, int]], per_round: int) -> str:
     phases = dict.fromkeys(phase for changes in rounds for phase in changes)
     typical = {phase: median(changes.get(phase, 0) for changes in rounds) for phase in phases}
     closest = min(typical, key=lambda phase: abs(typical[phase] - per_round))
-    return closest if per_round / 2 <= typical[closest] <= 2 * per_round else HANDOVER
+    return closest if per_round / 2 <= typical[closest] <= 2 * per_round else RELEASE_AND_RESUME

@@ -1,18 +1,18 @@
-"""Judges the readings of a run. It does no I/O, and what follows from a verdict is the caller's business."""
+"""Judges the snapshots of a run. It does no I/O, and what follows from a violation is the caller's business."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from slime.core.units import MIB, format_bytes
 from slime.memory.draft_watch import DraftWatch
-from slime.memory.growth import HANDOVER, GrowthWatch
+from slime.memory.growth import RELEASE_AND_RESUME, GrowthWatch
 from slime.memory.holdings import CARD, HOST
 from slime.memory.plan import Plan
-from slime.memory.readings import START, PoolReading, ProcessReading, Reading, Verdict, pool_name
+from slime.memory.snapshot import START, PoolSnapshot, ProcessSnapshot, Snapshot, Violation, pool_name
 
 _LEAST_FREED = 0.9
 _NOISE = 16 * MIB
-# A single reading may be off by this much. Less than that is left to the comparison of rounds.
+# A single snapshot may be off by this much. Less than that is left to the comparison of rounds.
 _ONE_OFF = 192 * MIB
 
 
@@ -21,14 +21,14 @@ class Guard:
         self._plan, self._engines, self._last_round = plan, engines, last_round
         self._growth: defaultdict[tuple[str, str], GrowthWatch] = defaultdict(GrowthWatch)
         self._drafts = DraftWatch(learns=plan.workload.config.draft.train_draft)
-        self._latest: Reading | None = None
-        self._round: dict[str, Reading] = {}  # the latest boundary of each phase
+        self._latest: Snapshot | None = None
+        self._round: dict[str, Snapshot] = {}  # the latest boundary of each phase
         self._freed: dict[str, int] = {}
         self._resumed: dict[str, dict[str, int]] = defaultdict(dict)
         self._most_tokens = 0
-        self._is_recovering = False  # until the engines serve again, their handovers are not the usual ones
+        self._is_recovering = False  # until the engines serve again, their colocation switches are not the usual ones
 
-    def note_batch(self, tokens: int, accept_length: float | None) -> list[Verdict]:
+    def note_batch(self, tokens: int, accept_length: float | None) -> list[Violation]:
         """Heaps keep some of the room that the largest batch took, and that is no leak."""
         self._most_tokens = max(self._most_tokens, tokens)
         return [] if accept_length is None else self._drafts.check_acceptance(accept_length)
@@ -43,30 +43,31 @@ class Guard:
         self._freed.clear()
         self._is_recovering = True
 
-    def observe(self, reading: Reading) -> list[Verdict]:
-        before, self._latest = self._latest, reading
-        self._round[reading.phase] = reading
-        verdicts = [*self._drafts.check(reading), *self._track(reading)]
+    def observe(self, reading: Snapshot) -> list[Violation]:
+        snapshot = reading  # the argument's name is public
+        before, self._latest = self._latest, snapshot
+        self._round[snapshot.phase] = snapshot
+        violations = [*self._drafts.check(snapshot), *self._track(snapshot)]
         if before and self._plan.workload.engines_release and not self._is_recovering:
-            verdicts += self._check_handover(before, reading)
-        self._is_recovering &= reading.phase != "resume_cache"
-        return verdicts + list(self._check_limits(before, reading))
+            violations += self._check_switch(before, snapshot)
+        self._is_recovering &= snapshot.phase != "resume_cache"
+        return violations + list(self._check_limits(before, snapshot))
 
-    def end_round(self) -> list[Verdict]:
+    def end_round(self) -> list[Violation]:
         assert self._latest is not None
-        verdicts = []
+        violations = []
         for (name, place), watch in self._growth.items():
             if growth := watch.end_round():
-                verdicts.append(self._leak("leak", name, place, growth.phase, growth.per_round, growth.is_slow))
-        return verdicts
+                violations.append(self._leak("leak", name, place, growth.phase, growth.per_round, growth.is_slow))
+        return violations
 
-    def check_room(self, phase: str) -> list[Verdict]:
+    def check_room(self, phase: str) -> list[Violation]:
         """Call before a phase that takes memory back, while refusing it still leaves the job whole."""
         assert self._latest is not None
         by_pool: defaultdict[str, dict[str, int]] = defaultdict(dict)
         for name, nbytes in self._needs(phase).items():
             by_pool[self._latest.processes[name].device][name] = nbytes
-        verdicts = []
+        violations = []
         for name, needs in by_pool.items():
             pool, need = self._latest.pools[name], sum(needs.values())
             if need > (room := min(pool.free, self._limit(pool) - pool.used)):
@@ -76,8 +77,8 @@ class Guard:
                     f"{format_bytes(max(room, 0))} are left. {self._holders(name)} "
                     "End what else uses that memory, or lower --sglang-max-total-tokens."
                 )
-                verdicts.append(Verdict("room", process, phase, message, rounds_left=0))
-        return verdicts
+                violations.append(Violation("room", process, phase, message, rounds_left=0))
+        return violations
 
     def _needs(self, phase: str) -> Mapping[str, int]:
         workload = self._plan.workload
@@ -90,24 +91,24 @@ class Guard:
         )
         return {engine: self._resumed[engine].get(phase, planned) for engine in self._engines}
 
-    def _track(self, reading: Reading) -> Iterator[Verdict]:
-        for name, process in reading.processes.items():
-            if name in reading.busy:
+    def _track(self, snapshot: Snapshot) -> Iterator[Violation]:
+        for name, process in snapshot.processes.items():
+            if name in snapshot.busy:
                 continue
             for place, value in self._unexplained(process).items():
-                change = self._growth[name, place].add(reading.phase, value)
-                is_first = reading.round == START or self._is_recovering  # a first sync sets up buffers and groups
-                if reading.phase in ("sync", "sync_draft") and not is_first and change >= _ONE_OFF:
-                    yield self._leak("sync", name, place, reading.phase, change)
+                change = self._growth[name, place].add(snapshot.phase, value)
+                is_first = snapshot.round == START or self._is_recovering  # a first sync sets up buffers and groups
+                if snapshot.phase in ("sync", "sync_draft") and not is_first and change >= _ONE_OFF:
+                    yield self._leak("sync", name, place, snapshot.phase, change)
 
-    def _unexplained(self, process: ProcessReading) -> dict[str, int]:
+    def _unexplained(self, process: ProcessSnapshot) -> dict[str, int]:
         values = {HOST: process.host - process.movable_host - self._most_tokens * self._plan.workload.host_token_bytes}
         if process.gpu is not None:
-            # A figure that is inferred from the whole card would make another job's growth ours.
+            # A figure that is inferred from the whole GPU would make another job's growth ours.
             values[CARD] = (process.card if process.card_is_exact else process.allocated) - process.movable_card
         return values
 
-    def _check_handover(self, before: Reading, after: Reading) -> Iterator[Verdict]:
+    def _check_switch(self, before: Snapshot, after: Snapshot) -> Iterator[Violation]:
         workload, phase = self._plan.workload, after.phase
         held = workload.engine_weight_bytes + self._plan.kv_tokens * workload.kv_token_bytes
         for engine in self._engines:
@@ -119,40 +120,40 @@ class Guard:
                         f"The release of {engine} freed {format_bytes(max(-change, 0))} of the {format_bytes(held)} "
                         "that its weights and KV cache take. Check its log, and that torch_memory_saver is active."
                     )
-                    yield Verdict("release", engine, phase, message)
+                    yield Violation("release", engine, phase, message)
             elif phase in ("resume_weights", "resume_cache"):
                 self._resumed[engine][phase] = change
             if phase == "resume_cache" and after.round != START and engine in self._freed:
                 excess = sum(self._resumed[engine].values()) - self._freed[engine]
                 if excess >= _ONE_OFF:
-                    yield self._leak("resume", engine, CARD if workload.on_gpu else HOST, HANDOVER, excess)
+                    yield self._leak("resume", engine, CARD if workload.on_gpu else HOST, RELEASE_AND_RESUME, excess)
 
-    def _check_limits(self, before: Reading | None, reading: Reading) -> Iterator[Verdict]:
-        for name, pool in reading.pools.items():
+    def _check_limits(self, before: Snapshot | None, snapshot: Snapshot) -> Iterator[Violation]:
+        for name, pool in snapshot.pools.items():
             if pool.peak > self._limit(pool):
                 earlier = {process: self._usage(before, process, pool) for process in pool.peak_by_process}
                 process = max(earlier, key=lambda process: pool.peak_by_process[process] - earlier[process])
                 message = (
-                    f"During {reading.phase}, {name} reached {format_bytes(pool.peak)}, over the limit of "
+                    f"During {snapshot.phase}, {name} reached {format_bytes(pool.peak)}, over the limit of "
                     f"{format_bytes(self._limit(pool))}. {process} rose most, to "
                     f"{format_bytes(pool.peak_by_process[process])}. Compare that with the plan in plan.json."
                 )
-                yield Verdict("limit", process, reading.phase, message, rounds_left=0)
+                yield Violation("limit", process, snapshot.phase, message, rounds_left=0)
 
-    def _leak(self, check: str, name: str, place: str, phase: str, per_round: int, is_slow: bool = False) -> Verdict:
+    def _leak(self, check: str, name: str, place: str, phase: str, per_round: int, is_slow: bool = False) -> Violation:
         assert self._latest is not None
         process = self._latest.processes[name]
         pool = process.device if place == CARD else pool_name(process.node)
-        now, peak = self._latest.pools[pool], max(reading.pools[pool].peak for reading in self._round.values())
+        now, peak = self._latest.pools[pool], max(snapshot.pools[pool].peak for snapshot in self._round.values())
         rounds_left = max(0, min(self._limit(now), now.used + now.free) - peak) // per_round
         message = (
             f"{name} grows by {format_bytes(per_round)} of {place} memory per round, in {phase}. "
             f"At that rate, {rounds_left} rounds are left."
         )
         outlasts_run = is_slow and self._latest.round + rounds_left >= self._last_round
-        return Verdict(check, name, phase, message, per_round, rounds_left, fatal=not outlasts_run)
+        return Violation(check, name, phase, message, per_round, rounds_left, fatal=not outlasts_run)
 
-    def _limit(self, pool: PoolReading) -> int:
+    def _limit(self, pool: PoolSnapshot) -> int:
         return self._plan.limits.card if pool.is_card else self._plan.limits.host
 
     def _holders(self, pool: str) -> str:
@@ -161,6 +162,6 @@ class Guard:
         return f"This job holds: {', '.join(f'{name} {format_bytes(item.footprint)}' for name, item in here.items())}."
 
     @staticmethod
-    def _usage(reading: Reading | None, name: str, pool: PoolReading) -> int:
-        process = reading.processes.get(name) if reading else None
+    def _usage(snapshot: Snapshot | None, name: str, pool: PoolSnapshot) -> int:
+        process = snapshot.processes.get(name) if snapshot else None
         return 0 if process is None else process.card if pool.is_card else process.host

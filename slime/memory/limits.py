@@ -17,7 +17,7 @@ _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 def find_limits(config: Config, for_this_machine: bool) -> Limits:
     """A plan may be for another machine, and then takes the flags at their word."""
-    card = min(gpu_sizes(), default=0)
+    gpu = min(gpu_sizes(), default=0)
     host = int(_RAY_KILLS_AT * host_size())
     if for_this_machine:
         memory = psutil.virtual_memory()
@@ -27,7 +27,7 @@ def find_limits(config: Config, for_this_machine: bool) -> Limits:
         asked = int(asked_gib * GIB) if asked_gib else there
         return min(asked, there) if for_this_machine else asked
 
-    return Limits(limit(config.memory.max_gpu_memory_gib, card), limit(config.memory.max_host_memory_gib, host))
+    return Limits(limit(config.memory.max_gpu_memory_gib, gpu), limit(config.memory.max_host_memory_gib, host))
 
 
 def check_allocator_settings(config: Config, environment: Mapping[str, str] = os.environ) -> None:

@@ -9,10 +9,10 @@ import psutil
 import pynvml
 
 from slime.config.hardware import gpu_handle
-from slime.memory.readings import PoolReading, ProcessReading, SelfReport, pool_name
+from slime.memory.snapshot import PoolSnapshot, ProcessSnapshot, SelfReport, pool_name
 
 _SAMPLE_SECONDS = 0.02
-_HOST_EVERY = 5  # samples: a host grows far more slowly than a card
+_HOST_EVERY = 5  # samples: a host grows far more slowly than a GPU
 
 
 @dataclass(frozen=True)
@@ -20,16 +20,16 @@ class Watched:
     report: SelfReport
     gpu: str | None = None
     is_engine: bool = False
-    counts_host: bool = True  # not for the further cards of one process tree
+    counts_host: bool = True  # not for the further GPUs of one process tree
 
 
 class NodeMonitor:
-    """Make it before the job touches the cards: what they hold then is taken to be someone else's."""
+    """Make it before the job touches the GPUs: what they hold then is taken to be someone else's."""
 
     def __init__(self, node: str, gpus: list[str]) -> None:
         if gpus:
             pynvml.nvmlInit()
-        self._node, self._cards = node, {gpu: _Card(gpu) for gpu in dict.fromkeys(gpus)}
+        self._node, self._devices = node, {gpu: _Device(gpu) for gpu in dict.fromkeys(gpus)}
         self._watched: Mapping[str, Watched] = {}
         self._pids: dict[str, set[int]] = {}
         self._peaks: dict[str | None, dict[str, int]] = {}
@@ -44,27 +44,27 @@ class NodeMonitor:
         with self._lock:
             self._watched, self._pids = watched, trees
 
-    def read(self) -> tuple[dict[str, ProcessReading], dict[str, PoolReading]]:
+    def read(self) -> tuple[dict[str, ProcessSnapshot], dict[str, PoolSnapshot]]:
         with self._lock:
             host = self._host_usage()
             pools = {pool_name(self._node): self._pool(None, host, psutil.virtual_memory().available)}
-            card_bytes: dict[str, int] = {}
+            gpu_bytes: dict[str, int] = {}
             exact = {}
-            for gpu, card in self._cards.items():
-                usage, exact[gpu] = self._card_usage(gpu)
-                card_bytes |= usage
-                pools[pool_name(self._node, gpu)] = self._pool(gpu, usage, card.memory().free)
-                card.highest = 0
+            for gpu, device in self._devices.items():
+                usage, exact[gpu] = self._gpu_usage(gpu)
+                gpu_bytes |= usage
+                pools[pool_name(self._node, gpu)] = self._pool(gpu, usage, device.memory().free)
+                device.highest = 0
             processes = {
-                name: ProcessReading(
+                name: ProcessSnapshot(
                     node=self._node,
                     host=host[name],
                     gpu=item.gpu,
-                    card=card_bytes.get(name, 0),
+                    card=gpu_bytes.get(name, 0),
                     card_is_exact=item.gpu is not None and exact[item.gpu],
                     allocated=item.report.allocated,
                     movable_host=item.report.movable_host,
-                    movable_card=item.report.movable_card,
+                    movable_card=item.report.movable_gpu,
                 )
                 for name, item in self._watched.items()
             }
@@ -73,10 +73,10 @@ class NodeMonitor:
     def stop(self) -> None:
         self._stopped.set()
 
-    def _pool(self, gpu: str | None, usage: dict[str, int], free: int) -> PoolReading:
+    def _pool(self, gpu: str | None, usage: dict[str, int], free: int) -> PoolSnapshot:
         self._note(gpu, usage)
         peak = self._peaks.pop(gpu)
-        return PoolReading(gpu is not None, sum(usage.values()), free, sum(peak.values()), peak)
+        return PoolSnapshot(gpu is not None, sum(usage.values()), free, sum(peak.values()), peak)
 
     def _note(self, gpu: str | None, usage: dict[str, int]) -> None:
         if sum(usage.values()) >= sum(self._peaks.get(gpu, {}).values()):
@@ -84,15 +84,15 @@ class NodeMonitor:
 
     def _sample(self) -> None:
         count = 0
-        while not self._stopped.wait(_SAMPLE_SECONDS if self._cards else _SAMPLE_SECONDS * _HOST_EVERY):
+        while not self._stopped.wait(_SAMPLE_SECONDS if self._devices else _SAMPLE_SECONDS * _HOST_EVERY):
             count += 1
             with self._lock:
-                if not self._cards or count % _HOST_EVERY == 0:
+                if not self._devices or count % _HOST_EVERY == 0:
                     self._note(None, self._host_usage())
-                for gpu, card in self._cards.items():
-                    if (used := card.memory().used) > card.highest:  # asking by process is slower
-                        card.highest = used
-                        self._note(gpu, self._card_usage(gpu)[0])
+                for gpu, device in self._devices.items():
+                    if (used := device.memory().used) > device.highest:  # asking by process is slower
+                        device.highest = used
+                        self._note(gpu, self._gpu_usage(gpu)[0])
 
     def _host_usage(self) -> dict[str, int]:
         return {
@@ -100,20 +100,20 @@ class NodeMonitor:
             for name, item in self._watched.items()
         }
 
-    def _card_usage(self, gpu: str) -> tuple[dict[str, int], bool]:
+    def _gpu_usage(self, gpu: str) -> tuple[dict[str, int], bool]:
         """By process, and whether the driver said so. If not, engines are charged with all that is unexplained."""
-        card, here = self._cards[gpu], {name: item for name, item in self._watched.items() if item.gpu == gpu}
-        by_pid = card.bytes_by_pid()
+        device, here = self._devices[gpu], {name: item for name, item in self._watched.items() if item.gpu == gpu}
+        by_pid = device.bytes_by_pid()
         usage = {name: sum(by_pid.get(pid, 0) for pid in self._pids[name]) for name in here}
         if any(usage.values()) or not here:
             return usage, True
         usage = {name: item.report.reserved for name, item in here.items()}
-        unexplained = card.memory().used - card.foreign - sum(usage.values())
+        unexplained = device.memory().used - device.foreign - sum(usage.values())
         charged = [name for name, item in here.items() if item.is_engine] or list(here)[:1]
         return usage | {name: max(0, usage[name] + unexplained // len(charged)) for name in charged}, False
 
 
-class _Card:
+class _Device:
     def __init__(self, gpu: str) -> None:
         self._handle = gpu_handle(gpu)
         self.foreign: int = self.memory().used

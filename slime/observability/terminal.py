@@ -18,7 +18,7 @@ _FIGURES = (
     ("value loss", "train/critic-value_loss", ".4f"),
     ("gap", "train/train_rollout_logprob_abs_diff", ".1e"),
 )
-_SECONDS = {"generate": "rollout", "train": "train", "swap": "handover", "save": "save_model"}
+_SECONDS = {"generate": "rollout", "train": "train", "switch": "handover", "save": "save_model"}
 
 
 class Terminal:
@@ -70,7 +70,7 @@ class Terminal:
         ]
         peaks = [
             f"{label} {metrics[key]:.1f} GiB"
-            for label, key in (("card", "memory/gpu_peak_gib"), ("host", "memory/host_peak_gib"))
+            for label, key in (("GPU", "memory/gpu_peak_gib"), ("host", "memory/host_peak_gib"))
             if metrics.get(key)
         ]
         self.say(" | ".join(" ".join(part) for part in ([f"round {rollout_id:>3}"], figures, seconds, peaks) if part))

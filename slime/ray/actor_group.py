@@ -40,7 +40,7 @@ class NodeGroup(ActorGroup):
             f"node-{node}": nodes.start(NodeActor, node, f"node-{node}", gpus, timeout, config.faults, num_gpus=gpus)
             for node, gpus in enumerate(nodes.gpus)
         }
-        super().__init__(actors, nodes.workplace.logs)
+        super().__init__(actors, nodes.context.logs)
         self.infos: list[NodeInfo] = self.call("describe")
         self._is_local = len(actors) == 1 and config.router.sglang_router_ip in (None, "127.0.0.1", "localhost")
         self._networks = self.call_each("network", [(self.host(node),) for node in range(len(actors))])
@@ -56,7 +56,7 @@ class NodeGroup(ActorGroup):
         """For one of `processes` that compute at the same time. Ray would give each one thread."""
         info = self.infos[node]
         threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, info.cores // processes))
-        # NCCL lets two ranks share a card only if it takes them to be on different hosts.
+        # NCCL lets two ranks share a GPU only if it takes them to be on different hosts.
         disguise = {"NCCL_HOSTID": name} if len(set(info.gpus)) < len(info.gpus) else {}
         return self._networks[node] | disguise | {"OMP_NUM_THREADS": threads}
 
@@ -65,7 +65,7 @@ class TrainerGroup(ActorGroup):
     def __init__(self, config: Config, sources: ModelSources, nodes: Nodes, hosts: NodeGroup) -> None:
         cluster = config.cluster
         self._per_node, self._host = cluster.actor_num_gpus_per_node, hosts.host(0)
-        self.places: dict[str, tuple[int, str | None]] = {}  # node and card
+        self.places: dict[str, tuple[int, str | None]] = {}  # node and GPU
         actors, options = {}, actor_options(cluster.rollout_data_transport)
         for rank in range(0 if config.rollout.debug_rollout_only else cluster.trainer_count):
             (node, slot), name = divmod(rank, self._per_node), f"trainer-{rank}"
@@ -75,7 +75,7 @@ class TrainerGroup(ActorGroup):
                 env["THP_MEM_ALLOC_ENABLE"] = "1"
             env |= cluster.train_env_vars | sees_only(gpu)
             actors[name] = nodes.start(TrainRayActor, node, config, sources, rank, env=env, **options)
-        super().__init__(actors, nodes.workplace.logs)
+        super().__init__(actors, nodes.context.logs)
 
     def prepare(self, plan: Plan) -> None:
         if not (names := list(self.actors)):

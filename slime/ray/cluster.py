@@ -84,7 +84,7 @@ def private_cluster(object_store_bytes: int = 2 * GIB) -> Iterator[str]:
                     _temp_dir=f"{folder}/ray",  # Ray lets everybody write in the folder that it gets
                     include_dashboard=False,
                     num_cpus=1,  # Ray starts an idle worker for each; our actors reserve none
-                    num_gpus=len(gpu_sizes()) or None,  # Ray would count a card that is named twice once
+                    num_gpus=len(gpu_sizes()) or None,  # Ray would count a GPU that is named twice once
                     object_store_memory=object_store_bytes,
                     runtime_env=runtime_env,
                 )

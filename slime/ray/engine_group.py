@@ -8,9 +8,9 @@ from slime.config import Config
 from slime.config.layout import engine_places
 from slime.engines.spec import EngineAddress, EngineSpec, Speculation
 from slime.memory.plan import Plan
-from slime.memory.readings import engine_parts
+from slime.memory.snapshot import engine_parts
 from slime.ray.actor_group import NodeGroup
-from slime.ray.kept_engine import EngineLaunch
+from slime.ray.engine_handle import EngineLaunch
 
 
 class EngineGroup:
@@ -20,7 +20,7 @@ class EngineGroup:
         self._nodes = nodes
         by_node = _launches(plan.workload.config, _spec(plan, sources), nodes)
         # The names that the monitor has for each engine, in the order of ranks.
-        self.parts = {item.name: list(engine_parts(item.name, item.cards)) for own in by_node for item in own}
+        self.parts = {item.name: list(engine_parts(item.name, item.gpus)) for own in by_node for item in own}
         pairs = zip(nodes.actors.items(), by_node, strict=True)
         self._starting = {name: actor.start_engines.remote(own) for (name, actor), own in pairs}
 
@@ -32,7 +32,7 @@ class EngineGroup:
         self._nodes.wait(self._starting)
 
     def call(self, method: str, *arguments: Any) -> dict[str, Any]:
-        """Calls that method of each `KeptEngine`."""
+        """Calls that method of each `EngineHandle`."""
         by_node = self._nodes.call("call_engines", method, *arguments)
         return {name: result for own in by_node for name, result in own.items()}
 
@@ -48,9 +48,9 @@ def _launches(config: Config, spec: EngineSpec, nodes: NodeGroup) -> list[list[E
     by_node: list[list[EngineLaunch]] = [[] for _ in nodes.infos]
     for rank, place in enumerate(places):
         name, processes = f"engine-{rank}", sum(len(other.slots) for other in places if other.node == place.node)
-        cards = [card for slot in place.slots if (card := nodes.gpu(place.node, slot)) is not None]
+        gpus = [gpu for slot in place.slots if (gpu := nodes.gpu(place.node, slot)) is not None]
         own_spec, environment = replace(spec, seed=spec.seed + rank), nodes.environment(place.node, name, processes)
-        by_node[place.node].append(EngineLaunch(name, own_spec, cards, nodes.host(place.node), environment))
+        by_node[place.node].append(EngineLaunch(name, own_spec, gpus, nodes.host(place.node), environment))
     return by_node
 
 

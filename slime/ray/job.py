@@ -15,7 +15,7 @@ from slime.engines.client import CACHES, WEIGHTS
 from slime.memory.heap import trim_heap
 from slime.memory.monitor import Watched
 from slime.memory.plan import Plan
-from slime.memory.readings import Reading, SelfReport
+from slime.memory.snapshot import SelfReport, Snapshot
 from slime.ray import rollout
 from slime.ray.actor_group import NodeGroup, TrainerGroup
 from slime.ray.engine_group import EngineGroup
@@ -26,6 +26,7 @@ from slime.ray.sync import WeightSync
 from slime.weight_sync.rpc import Role
 
 _CLOSING_SECONDS = 10
+# After these phases the engines are idle and have their weights.
 _ENGINES_AT_REST = (
     "start",
     "generate",
@@ -35,7 +36,7 @@ _ENGINES_AT_REST = (
     "sync_draft",
     "sync",
     "resume_cache",
-)  # and with weights
+)
 
 
 class Job(contextlib.AbstractContextManager["Job"]):
@@ -64,7 +65,7 @@ class Job(contextlib.AbstractContextManager["Job"]):
         return self._rollouts.wait(loading)[0]
 
     def start(self, plan: Plan) -> list[str]:
-        """Engines take the cards while trainers take the host. Returns notices."""
+        """Engines take the GPUs while trainers take the host. Returns notices."""
         self.engines = EngineGroup(plan, self._sources, self.nodes)
         self.trainers.prepare(plan)
         self.engines.wait_until_ready()
@@ -107,8 +108,8 @@ class Job(contextlib.AbstractContextManager["Job"]):
 
     def train(self, rollout_id: int, batch: Rollout) -> tuple[list[dict[str, float]], float]:
         """Returns the records of metrics, and the longest that a trainer took to receive its shard."""
-        tickets = [batch.tickets[data_rank(self._config, rank)] for rank in range(len(self.trainers.actors))]
-        results = self.trainers.call_each("train", [(rollout_id, ticket) for ticket in tickets])
+        handles = [batch.handles[data_rank(self._config, rank)] for rank in range(len(self.trainers.actors))]
+        results = self.trainers.call_each("train", [(rollout_id, handle) for handle in handles])
         return results[0][0], max(seconds for _, seconds in results)
 
     def save(self, rollout_id: int, wait: bool = True) -> list[str]:
@@ -152,7 +153,7 @@ class Job(contextlib.AbstractContextManager["Job"]):
         self._rollouts.interrupt()
         self.nodes.call("stop_engines")
 
-    def read_memory(self, rollout_id: int, phase: str) -> Reading:
+    def read_memory(self, rollout_id: int, phase: str) -> Snapshot:
         asked = self.trainers.begin("report")
         watched: list[dict[str, Watched]] = [{} for _ in self.nodes.infos]
         watched[0][rollout.NAME] = Watched(self._rollouts.report())
@@ -162,10 +163,10 @@ class Job(contextlib.AbstractContextManager["Job"]):
         for own, info in zip(watched, self.nodes.infos, strict=True):
             if info.ray_id == ray.get_runtime_context().get_node_id():
                 own["driver"] = Watched(SelfReport(os.getpid()))
-        visit = phase in _ENGINES_AT_REST
-        first, *rest = self.nodes.call_each("read", [(rollout_id, phase, own, visit) for own in watched])
+        inspect_engines = phase in _ENGINES_AT_REST
+        first, *rest = self.nodes.call_each("read", [(rollout_id, phase, own, inspect_engines) for own in watched])
         merged: dict[str, Any] = {
-            part: {name: value for reading in (first, *rest) for name, value in getattr(reading, part).items()}
+            part: {name: value for snapshot in (first, *rest) for name, value in getattr(snapshot, part).items()}
             for part in ("processes", "pools", "drafts")
         }
         generating = (rollout.NAME, *(name for parts in self.engines.parts.values() for name in parts))

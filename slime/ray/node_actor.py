@@ -11,9 +11,9 @@ import ray
 
 from slime.config.sections import FaultConfig
 from slime.memory.monitor import NodeMonitor, Watched
-from slime.memory.readings import Reading, SelfReport
-from slime.ray.kept_engine import EngineLaunch, KeptEngine
-from slime.ray.placement_group import Workplace, cards_of_slots
+from slime.memory.snapshot import SelfReport, Snapshot
+from slime.ray.engine_handle import EngineHandle, EngineLaunch
+from slime.ray.placement_group import ActorContext, gpus_of_slots
 
 T = TypeVar("T")
 _INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
@@ -29,12 +29,12 @@ class NodeInfo:
 
 
 class NodeActor:
-    def __init__(self, workplace: Workplace, name: str, slots: int, timeout: float, faults: FaultConfig) -> None:
-        workplace.enter(name)
-        self._name, self._logs, self._timeout, self._faults = name, workplace.logs, timeout, faults
-        self._gpus = cards_of_slots(ray.get_gpu_ids(), slots)
+    def __init__(self, context: ActorContext, name: str, slots: int, timeout: float, faults: FaultConfig) -> None:
+        context.enter(name)
+        self._name, self._logs, self._timeout, self._faults = name, context.logs, timeout, faults
+        self._gpus = gpus_of_slots(ray.get_gpu_ids(), slots)
         self._monitor = NodeMonitor(name, self._gpus)
-        self._engines: dict[str, KeptEngine] = {}
+        self._engines: dict[str, EngineHandle] = {}
         self._threads = ThreadPoolExecutor(_MOST_ENGINES)
 
     def describe(self) -> NodeInfo:
@@ -49,17 +49,17 @@ class NodeActor:
 
     def start_engines(self, launches: list[EngineLaunch]) -> None:
         for launch in launches:
-            self._engines[launch.name] = KeptEngine(launch, self._logs, self._timeout, self._faults)
-        self._each(KeptEngine.wait_until_ready, [launch.name for launch in launches])
+            self._engines[launch.name] = EngineHandle(launch, self._logs, self._timeout, self._faults)
+        self._each(EngineHandle.wait_until_ready, [launch.name for launch in launches])
 
     def replace_engines(self, names: list[str]) -> None:
         """`names` may be of other nodes too."""
         own = [name for name in names if name in self._engines]
-        self._each(KeptEngine.stop, own)
+        self._each(EngineHandle.stop, own)
         self.start_engines([self._engines[name].launch.again() for name in own])
 
     def call_engines(self, method: str, *arguments: object) -> dict[str, object]:
-        """Calls that method of each `KeptEngine`."""
+        """Calls that method of each `EngineHandle`."""
         return self._each(lambda engine: getattr(engine, method)(*arguments))
 
     def on_engines(self, work: Callable[..., T], *arguments: object) -> dict[str, T]:
@@ -67,18 +67,18 @@ class NodeActor:
         return self._each(lambda engine: work(engine.client, *arguments))
 
     def stop_engines(self) -> None:
-        self._each(KeptEngine.stop)
+        self._each(EngineHandle.stop)
         self._engines = {}
 
-    def read(self, rollout_id: int, phase: str, others: dict[str, Watched], visit_engines: bool) -> Reading:
-        audits = self._each(KeptEngine.visit) if visit_engines else {}
+    def read(self, rollout_id: int, phase: str, others: dict[str, Watched], inspect_engines: bool) -> Snapshot:
+        audits = self._each(EngineHandle.inspect) if inspect_engines else {}
         engines = {name: part for engine in self._engines.values() for name, part in engine.watched().items()}
         watched = others | engines | {self._name: Watched(SelfReport(os.getpid()))}
         self._monitor.watch(watched, find_children=phase in ("start", "generate"))
         drafts = {name: audit for name, audit in audits.items() if audit}
-        return Reading(rollout_id, phase, *self._monitor.read(), drafts)
+        return Snapshot(rollout_id, phase, *self._monitor.read(), drafts)
 
-    def _each(self, work: Callable[[KeptEngine], T], names: Iterable[str] | None = None) -> dict[str, T]:
+    def _each(self, work: Callable[[EngineHandle], T], names: Iterable[str] | None = None) -> dict[str, T]:
         """Raises only once all are done: what follows a failure must find the other engines at rest."""
         names = self._engines if names is None else names
         futures = {name: self._threads.submit(work, self._engines[name]) for name in names}

@@ -18,13 +18,13 @@ from slime.observability.run_folder import send_output_to
 from slime.ray.cluster import worker_environment
 
 _ACTOR_ENVIRONMENT = {
-    "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # so that CUDA and NVML mean the same card by a number
+    "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # so that CUDA and NVML mean the same GPU by a number
     "MALLOC_ARENA_MAX": "1",  # glibc trims only its main heap fully, and memory has to be flat from round to round
 }
 
 
 def sees_only(gpu: str | None) -> dict[str, str]:
-    """The environment of an actor that reserves no card itself."""
+    """The environment of an actor that reserves no GPU itself."""
     return {"CUDA_VISIBLE_DEVICES": gpu or "", "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
 
 
@@ -36,14 +36,14 @@ def slots_by_node(cluster: ClusterConfig) -> list[int]:
     return list(slots.values())
 
 
-def cards_of_slots(granted: Iterable[int | str], slots: int) -> list[str]:
-    """Ray gives a set, which is too short if CUDA_VISIBLE_DEVICES names a card twice."""
-    cards = sorted(map(str, granted), key=lambda card: (len(card), card))
-    return [cards[slot * len(cards) // slots] for slot in range(slots)]
+def gpus_of_slots(granted: Iterable[int | str], slots: int) -> list[str]:
+    """Ray gives a set, which is too short if CUDA_VISIBLE_DEVICES names a GPU twice."""
+    gpus = sorted(map(str, granted), key=lambda gpu: (len(gpu), gpu))
+    return [gpus[slot * len(gpus) // slots] for slot in range(slots)]
 
 
 @dataclass(frozen=True)
-class Workplace:
+class ActorContext:
     """Makes an actor's process see paths as the driver does, and keeps its output off the terminal."""
 
     folder: Path
@@ -56,11 +56,11 @@ class Workplace:
 
 
 class Nodes:
-    """One bundle for each node. Trainers and engines share cards, so the node's actor holds them for all."""
+    """One bundle for each node. Trainers and engines share GPUs, so the node's actor holds them for all."""
 
     def __init__(self, config: Config, logs: Path) -> None:
         cluster = config.cluster
-        self.workplace = Workplace(Path.cwd(), logs)
+        self.context = ActorContext(Path.cwd(), logs)
         self.gpus = [slots * (config.device == "cuda") for slots in slots_by_node(cluster)]
         self._check_cluster(config)
         self._actors: list[Any] = []
@@ -80,7 +80,7 @@ class Nodes:
             enable_task_events=False,  # Ray would keep a record of each call
             **options,
         )
-        self._actors.append(remote(actor).remote(self.workplace, *arguments))
+        self._actors.append(remote(actor).remote(self.context, *arguments))
         return self._actors[-1]
 
     def close(self) -> None:

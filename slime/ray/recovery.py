@@ -19,7 +19,7 @@ class _GivenUp(RunError):
 
 
 class Restarts:
-    """An engine that keeps failing has a cause that a restart does not mend."""
+    """An engine that keeps failing has a cause that a restart does not fix."""
 
     def __init__(self) -> None:
         self._rounds: dict[str, deque[int]] = {}
@@ -69,7 +69,7 @@ class Recovery:
             if not self._restarts.allow(name, self._supervisor.round):
                 raise _GivenUp(
                     f"{name} has failed again after {_MOST_RESTARTS} restarts within {_WITHIN_ROUNDS} rounds, "
-                    f"so a restart does not mend it. {failure}"
+                    f"so a restart does not fix it. {failure}"
                 )
             self._supervisor.note_replacement(name, failure)
         return list(failures)

@@ -17,10 +17,10 @@ from slime.engines.router import Router
 from slime.engines.router_options import starts_router
 from slime.engines.spec import EngineAddress
 from slime.memory.heap import freeze_objects, trim_heap
-from slime.memory.readings import SelfReport
 from slime.memory.sizes import context_length
+from slime.memory.snapshot import SelfReport
 from slime.observability.samples import Extremes, pick_extremes
-from slime.ray.placement_group import Workplace
+from slime.ray.placement_group import ActorContext
 from slime.transport import BatchSender, Ticket
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class Rollout:
-    tickets: list[Ticket]  # by data-parallel rank
+    handles: list[Ticket]  # by data-parallel rank
     tokens: int
     seconds: float
     metrics: dict[str, float]
@@ -56,9 +56,9 @@ class Rollout:
 class RolloutManager:
     """`interrupt`, `save` and `report` may be called while it generates."""
 
-    def __init__(self, workplace: Workplace, config: Config, sources: ModelSources) -> None:
-        workplace.enter(NAME)
-        self._config, self._sources, self._logs = config, sources, workplace.logs
+    def __init__(self, context: ActorContext, config: Config, sources: ModelSources) -> None:
+        context.enter(NAME)
+        self._config, self._sources, self._logs = config, sources, context.logs
         self._router: Router | None = None
 
     def load_prompts(self) -> Prompts:
@@ -104,19 +104,19 @@ class RolloutManager:
         with self._blaming_the_router():
             result = self._runner.generate(rollout_id, on_sample=convert if sends else lambda sample: None)
         samples, started = result.samples, time.perf_counter()
-        tickets, metrics, tokens = [], result.metrics, sum(len(sample.tokens) for sample in samples)
+        handles, metrics, tokens = [], result.metrics, sum(len(sample.tokens) for sample in samples)
         if sends:
             data = result.train_data or build_train_data(
                 samples, [arrays[id(sample)] for sample in samples], result.raw_rewards, result.rewards
             )
-            tickets = self._sender.send(rollout_id, split_round(data, self._config, self._sources.shape.forward_flops))
+            handles = self._sender.send(rollout_id, split_round(data, self._config, self._sources.shape.forward_flops))
             tokens = sum(map(len, data["tokens"]))
             metrics = metrics | {
-                "perf/transport_bytes": sum(ticket.nbytes for ticket in tickets),
+                "perf/transport_bytes": sum(handle.nbytes for handle in handles),
                 "perf/transport_send_time": time.perf_counter() - started,
             }
         examples, extremes = self._examples(result), pick_extremes(rollout_id, samples, result.raw_rewards)
-        return Rollout(tickets, tokens, time.perf_counter() - began, metrics, result.warnings, examples, extremes)
+        return Rollout(handles, tokens, time.perf_counter() - began, metrics, result.warnings, examples, extremes)
 
     def evaluate(self, rollout_id: int) -> Evaluation:
         """Only while no rollout is under way."""

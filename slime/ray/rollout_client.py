@@ -9,7 +9,7 @@ import ray
 from slime.checkpoint.sources import ModelSources
 from slime.config import Config
 from slime.core.errors import RunError
-from slime.memory.readings import SelfReport
+from slime.memory.snapshot import SelfReport
 from slime.ray.actor_group import ActorGroup
 from slime.ray.placement_group import Nodes, sees_only
 from slime.ray.rollout import NAME, RolloutManager
@@ -24,7 +24,7 @@ class RolloutClient(ActorGroup):
         # A second thread answers while the first generates.
         options = actor_options(config.cluster.rollout_data_transport) | {"max_concurrency": 2}
         manager = nodes.start(RolloutManager, 0, config, sources, env=sees_only(None), **options)
-        super().__init__({NAME: manager}, nodes.workplace.logs)
+        super().__init__({NAME: manager}, nodes.context.logs)
         self._pending: dict[str, Any] = {}
         self._report: SelfReport | None = None
 

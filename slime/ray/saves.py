@@ -35,7 +35,7 @@ class Saves:
         return f"The save of round {rollout_id} did not finish; earlier checkpoints are whole. {cause}\n"
 
     def rescue(self) -> str:
-        """For a job that is still whole. Trainers save as they are, awake or asleep, so this takes no card memory."""
+        """For a job that is still whole. Trainers save as they are, awake or asleep, so this takes no GPU memory."""
         finished = self.finish()
         if self.unsaved_round is None or not self._checkpoint.save:
             return finished

@@ -10,8 +10,8 @@ from slime.core.errors import RunError
 from slime.core.units import GIB
 from slime.memory.guard import Guard
 from slime.memory.plan import Plan
-from slime.memory.readings import FORMAT_VERSION, START, Reading, Verdict
-from slime.observability.phase_times import HANDOVER, time_metric
+from slime.memory.snapshot import FORMAT_VERSION, START, Snapshot, Violation
+from slime.observability.phase_times import SWITCH_PHASES, time_metric
 from slime.observability.run_files import MEMORY
 from slime.observability.run_folder import RunFolder
 from slime.observability.terminal import Terminal
@@ -37,7 +37,7 @@ class Supervisor:
     def begin_round(self, rollout_id: int) -> None:
         self.round, self._began = rollout_id, time.perf_counter()
         self.seconds: dict[str, float] = {}
-        self._readings: list[Reading] = []
+        self._snapshots: list[Snapshot] = []
         self._metrics: dict[str, float] = {}
         self._rollout: Rollout | None = None
         self._terminal.show_rounds(max(rollout_id, self._rounds.start), self._rounds.stop)
@@ -45,7 +45,7 @@ class Supervisor:
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
         self._terminal.show_phase(name)
-        if self._readings:
+        if self._snapshots:
             self._judge(self._guard.check_room(name))
         started = time.perf_counter()
         with self._timed(name):
@@ -53,9 +53,9 @@ class Supervisor:
         seconds = time.perf_counter() - started
         if self._mode != "off":
             with self._timed("guard"):
-                self._readings.append(reading := self._job.read_memory(self.round, name))
-                self._folder.append(MEMORY, reading.to_json() | {"seconds": seconds})
-                self._judge(self._guard.observe(reading))
+                self._snapshots.append(snapshot := self._job.read_memory(self.round, name))
+                self._folder.append(MEMORY, snapshot.to_json() | {"seconds": seconds})
+                self._judge(self._guard.observe(snapshot))
 
     def warn(self, warnings: list[str]) -> None:
         self._terminal.warnings(warnings)
@@ -90,7 +90,7 @@ class Supervisor:
 
     def end_round(self, checksum: str | None) -> None:
         seconds = self.seconds | {
-            "handover": sum(self.seconds.get(name, 0) for name in HANDOVER),
+            "switch": sum(self.seconds.get(name, 0) for name in SWITCH_PHASES),
             "step": time.perf_counter() - self._began,
         }
         if self._is_async and self._rollout:  # the loop only waits for what is left of a rollout
@@ -101,29 +101,29 @@ class Supervisor:
         record["perf/wait_time_ratio"] = seconds["train_wait"] / seconds["step"]
         if self._tolerates_faults:
             record["faults/engine_restarts"] = self._restarts
-        if self._readings:
-            for name, of_cards in ("gpu", True), ("host", False):
-                record[f"memory/{name}_peak_gib"] = max(reading.peak(of_cards) for reading in self._readings) / GIB
+        if self._snapshots:
+            for name, of_gpus in ("gpu", True), ("host", False):
+                record[f"memory/{name}_peak_gib"] = max(snapshot.peak(of_gpus) for snapshot in self._snapshots) / GIB
         self._log(record | ({"sync/checksum": checksum} if checksum else {}) | {"rollout/step": self.round})
         self._terminal.show_round(self.round, self._metrics)
-        if self._readings:
+        if self._snapshots:
             self._judge(self._guard.end_round())
 
     def _log(self, record: dict) -> None:
         self._folder.log_metrics(record)
         self._metrics |= record
 
-    def _judge(self, verdicts: list[Verdict]) -> None:
+    def _judge(self, violations: list[Violation]) -> None:
         stops = []
-        for verdict in verdicts:
-            record = {"format_version": FORMAT_VERSION, "round": self.round, "verdict": asdict(verdict)}
+        for violation in violations:
+            record = {"format_version": FORMAT_VERSION, "round": self.round, "verdict": asdict(violation)}
             self._folder.append(MEMORY, record)
-            key = verdict.check, verdict.process, verdict.phase
-            if verdict.fatal and self._mode == "error":
-                stops.append(verdict.message)
-            elif key not in self._warned or verdict.check == "acceptance":
+            key = violation.check, violation.process, violation.phase
+            if violation.fatal and self._mode == "error":
+                stops.append(violation.message)
+            elif key not in self._warned or violation.check == "acceptance":
                 self._warned.add(key)
-                self._terminal.warnings([verdict.message])
+                self._terminal.warnings([violation.message])
         if stops:
             when = "at the start" if self.round == START else f"in round {self.round}"
             raise GuardStop("\n".join([f"The memory guard stopped the run {when}.", *stops]))

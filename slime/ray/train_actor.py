@@ -11,9 +11,9 @@ from slime.core.errors import RunError
 from slime.engines.client import EngineClient
 from slime.engines.spec import EngineAddress
 from slime.memory.heap import freeze_objects
-from slime.memory.readings import SelfReport
 from slime.memory.sizes import DRAFT_STAGING_BYTES, Placement
-from slime.ray.placement_group import Workplace
+from slime.memory.snapshot import SelfReport
+from slime.ray.placement_group import ActorContext
 from slime.transport import Ticket
 from slime.weight_sync.checksum import Sent
 from slime.weight_sync.outcomes import attempt
@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 
 
 class TrainRayActor:
-    def __init__(self, workplace: Workplace, config: Config, sources: ModelSources, rank: int) -> None:
-        workplace.enter(f"trainer-{rank}")
+    def __init__(self, context: ActorContext, config: Config, sources: ModelSources, rank: int) -> None:
+        context.enter(f"trainer-{rank}")
         import torch
 
         import slime.trainer.trainer  # noqa: F401 (slow, and all ranks can do it at once)
@@ -37,7 +37,7 @@ class TrainRayActor:
         self._device = torch.device("cpu" if config.device == "cpu" else "cuda:0")
         self._timeout = timedelta(minutes=config.cluster.distributed_timeout_minutes)
         self._weights: dict[Role, WeightSource] = {}
-        self._meeting_points: dict[Role, object] = {}
+        self._rendezvous_stores: dict[Role, object] = {}
         self._is_built = False
 
     def open_store(self, host: str) -> int:
@@ -69,7 +69,7 @@ class TrainRayActor:
         freeze_objects()
 
     def connect_engine(self, engine: EngineAddress | None, rank: int) -> None:
-        """If colocated, `rank` of `engine` shares this trainer's card."""
+        """If colocated, `rank` of `engine` shares this trainer's GPU."""
         from slime.weight_sync.broadcaster import Broadcaster
         from slime.weight_sync.sender import WeightSender
         from slime.weight_sync.source import WeightSource
@@ -95,31 +95,31 @@ class TrainRayActor:
         return attempt(self._senders[role].send, self.engine, version, self._engine_rank)
 
     def offer_broadcast(self, host: str, role: Role) -> tuple[int, dict[str, Any], int]:
-        """For the first trainer. Returns the port of a new meeting point, and `Broadcaster.offer`."""
+        """For the first trainer. Returns the port of a new rendezvous store, and `Broadcaster.offer`."""
         from slime.trainer.process_group import open_store
 
-        store = self._meeting_points[role] = open_store(host, 1, self._timeout)
+        store = self._rendezvous_stores[role] = open_store(host, 1, self._timeout)
         return store.port, *self._broadcasters[role].offer()
 
-    def join_broadcast(self, meeting: dict[str, Any], role: Role) -> RunError | None:
-        return attempt(self._broadcasters[role].join, meeting)
+    def join_broadcast(self, rendezvous: dict[str, Any], role: Role) -> RunError | None:
+        return attempt(self._broadcasters[role].join, rendezvous)
 
     def broadcast(self, role: Role) -> Sent | RunError:
         return attempt(self._broadcasters[role].send)
 
-    def train(self, rollout_id: int, ticket: Ticket) -> tuple[list[dict[str, float]], float]:
+    def train(self, rollout_id: int, handle: Ticket) -> tuple[list[dict[str, float]], float]:
         """Returns the records of metrics, and the seconds that the batch took to arrive."""
         import torch
 
         started = time.perf_counter()
-        batch = self._receiver.receive(ticket)
+        batch = self._receiver.receive(handle)
         seconds = time.perf_counter() - started
         try:
             return self.trainer.train(rollout_id, batch), seconds
         except torch.OutOfMemoryError as error:
             raise RunError(
-                f"The card ran out of memory in round {rollout_id}. Lower --max-tokens-per-gpu, or add "
-                f"--recompute-granularity full, or end what else uses the card.\n{error}"
+                f"The GPU ran out of memory in round {rollout_id}. Lower --max-tokens-per-gpu, or add "
+                f"--recompute-granularity full, or end what else uses the GPU.\n{error}"
             ) from None
 
     def wake(self, for_training: bool) -> None:
@@ -143,14 +143,14 @@ class TrainRayActor:
 
         from slime.memory.process import settled_allocator_bytes
 
-        allocated, on_card = settled_allocator_bytes(), self._device.type == "cuda"
+        allocated, on_gpu = settled_allocator_bytes(), self._device.type == "cuda"
         movable = self.trainer.movable_bytes if self._is_built else 0
         staged = sum(source.card_bytes for source in self._weights.values())
         return SelfReport(
             pid=os.getpid(),
             allocated=allocated,
-            reserved=torch.cuda.memory_reserved() + staged if on_card else 0,
-            movable_host=self._receiver.held_bytes + movable * (not on_card),
-            movable_card=self._receiver.held_device_bytes + movable * on_card,
+            reserved=torch.cuda.memory_reserved() + staged if on_gpu else 0,
+            movable_host=self._receiver.held_bytes + movable * (not on_gpu),
+            movable_gpu=self._receiver.held_device_bytes + movable * on_gpu,
             borrowed_host=self.trainer.borrowed_host_bytes,
         )

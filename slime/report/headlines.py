@@ -53,17 +53,17 @@ def _peaks(uses: list[MemoryUse]) -> Iterator[Headline]:
             bounds = {"plan": use.planned, "limit": use.limit}
             detail = ", ".join(f"{name} {wording.number(size)}" for name, size in bounds.items() if size)
             tone = "bad" * use.is_over(use.highest)
-            yield Headline(f"{use.place.capitalize()} peak", f"{wording.number(use.highest.gib)} GiB", detail, tone)
+            yield Headline(f"{use.title} peak", f"{wording.number(use.highest.gib)} GiB", detail, tone)
 
 
 def _guard(run: RunRecord) -> Headline:
-    title, readings = "Memory guard", run.memory.readings
+    title, snapshots = "Memory guard", run.memory.snapshots
     if run.config.get("memory_guard") == "off":
-        return Headline(title, "Off", "no readings")
-    if verdicts := [item.latest for item in run.memory.verdicts.values() if item.is_current]:
-        checks = ", ".join(dict.fromkeys(verdict.check for verdict in verdicts))
-        tone = "bad" if any(verdict.fatal for verdict in verdicts) else "warn"
-        return Headline(title, wording.counted(len(verdicts), "verdict"), checks, tone)
-    if not readings:
-        return Headline(title, "Waiting", "no readings yet")
-    return Headline(title, "Clear", f"in {wording.counted(readings, 'reading')}", "good")
+        return Headline(title, "Off", "no snapshots")
+    if violations := [item.latest for item in run.memory.violations.values() if item.is_current]:
+        checks = ", ".join(dict.fromkeys(violation.check for violation in violations))
+        tone = "bad" if any(violation.fatal for violation in violations) else "warn"
+        return Headline(title, wording.counted(len(violations), "violation"), checks, tone)
+    if not snapshots:
+        return Headline(title, "Waiting", "no snapshots yet")
+    return Headline(title, "Clear", f"in {wording.counted(snapshots, 'snapshot')}", "good")

@@ -1,4 +1,4 @@
-"""What memory.jsonl says of the peaks, and of the guard's verdicts."""
+"""What memory.jsonl says of the peaks, and of the guard's violations."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,20 +7,20 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field
 
 from slime.core.units import GIB
-from slime.memory.readings import FORMAT_VERSION, START, PoolReading, Verdict
+from slime.memory.snapshot import FORMAT_VERSION, START, PoolSnapshot, Violation
 from slime.observability.run_files import check_version
 from slime.report.metric_history import LAST_POSSIBLE_ROUND
 from slime.report.series import SeriesTable
 
-# The phases of the page. Those of a run that are not among them are steps of the handover.
-PHASES = ("start", "generate", "train", "sync", "handover", "evaluate", "save")
+# The phases of the page. Those of a run that are not among them are steps of the colocation switch.
+PHASES = ("start", "generate", "train", "sync", "switch", "evaluate", "save")
 
 
 class _Line(BaseModel):
     round: Annotated[int, Field(ge=START, lt=LAST_POSSIBLE_ROUND)]
     phase: str = ""
-    pools: dict[str, PoolReading] = {}
-    verdict: Verdict | None = None
+    pools: dict[str, PoolSnapshot] = {}
+    violation: Violation | None = Field(None, alias="verdict")
 
 
 @dataclass(frozen=True)
@@ -28,16 +28,16 @@ class Peak:
     pool: str
     phase: str
     round: int
-    reading: PoolReading
+    snapshot: PoolSnapshot
 
     @property
     def gib(self) -> float:
-        return self.reading.peak / GIB
+        return self.snapshot.peak / GIB
 
 
 @dataclass
-class RepeatedVerdict:
-    latest: Verdict
+class RepeatedViolation:
+    latest: Violation
     first_round: int
     last_round: int
     count: int = 1
@@ -45,7 +45,7 @@ class RepeatedVerdict:
 
 
 class PlaceHistory:
-    """Of all cards, or of all hosts. The peaks are those since the run was last started, as is its plan."""
+    """Of all GPUs, or of all hosts. The peaks are those since the run was last started, as is its plan."""
 
     def __init__(self) -> None:
         self.by_phase: dict[str, Peak] = {}
@@ -66,49 +66,49 @@ class PlaceHistory:
 
 class MemoryHistory:
     def __init__(self, path: Path) -> None:
-        self.cards, self.hosts = PlaceHistory(), PlaceHistory()
-        self.verdicts: dict[tuple[str, str, str], RepeatedVerdict] = {}
-        self.readings = 0
+        self.gpus, self.hosts = PlaceHistory(), PlaceHistory()
+        self.violations: dict[tuple[str, str, str], RepeatedViolation] = {}
+        self.snapshots = 0
         self._path, self._round = path, START
 
     def take(self, record: Any) -> None:
         check_version(record, FORMAT_VERSION, self._path)
         line = _Line.model_validate(record)
-        if line.verdict:
-            self._take_verdict(line.verdict, line.round)
+        if line.violation:
+            self._take_violation(line.violation, line.round)
         elif line.pools:
-            self._take_reading(line)
+            self._take_snapshot(line)
         else:
-            raise ValueError("neither a reading nor a verdict")
+            raise ValueError("neither a snapshot nor a violation")
 
-    def _take_reading(self, line: _Line) -> None:
+    def _take_snapshot(self, line: _Line) -> None:
         if line.phase == "start":
             self._start_again()
-        if self._round == START:
-            for place in (self.cards, self.hosts) if line.round != START else ():
+        if self._round == START and line.round != START:
+            for place in self.gpus, self.hosts:
                 place.series.forget_from(line.round)
-        self._round, self.readings = line.round, self.readings + 1
+        self._round, self.snapshots = line.round, self.snapshots + 1
         phase = _shown_phase(line)
         for name, pool in line.pools.items():
-            (self.cards if pool.is_card else self.hosts).note(Peak(name, phase, line.round, pool))
+            (self.gpus if pool.is_card else self.hosts).note(Peak(name, phase, line.round, pool))
 
     def _start_again(self) -> None:
-        self.readings = 0
-        for place in self.cards, self.hosts:
+        self.snapshots = 0
+        for place in self.gpus, self.hosts:
             place.by_phase, place.by_pool = {}, {}
-        for verdict in self.verdicts.values():
-            verdict.is_current = False
+        for violation in self.violations.values():
+            violation.is_current = False
 
-    def _take_verdict(self, verdict: Verdict, round_id: int) -> None:
-        key = verdict.check, verdict.process, verdict.phase
-        if (known := self.verdicts.get(key)) and known.is_current:
-            known.latest, known.last_round, known.count = verdict, round_id, known.count + 1
+    def _take_violation(self, violation: Violation, round_id: int) -> None:
+        key = violation.check, violation.process, violation.phase
+        if (known := self.violations.get(key)) and known.is_current:
+            known.latest, known.last_round, known.count = violation, round_id, known.count + 1
         else:
-            self.verdicts[key] = RepeatedVerdict(verdict, round_id, round_id)
+            self.violations[key] = RepeatedViolation(violation, round_id, round_id)
 
 
 def _shown_phase(line: _Line) -> str:
     if line.round == START and line.phase != "evaluate":
         return "start"
     phase = "generate" if line.phase == "prefetch" else line.phase
-    return phase if phase in PHASES else "handover"
+    return phase if phase in PHASES else "switch"

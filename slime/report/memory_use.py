@@ -1,4 +1,4 @@
-"""Cards and hosts: the peak of each phase, against the plan and the limit."""
+"""GPUs and hosts: the peak of each phase, against the plan and the limit."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class PhaseUse:
     @property
     def by_owner(self) -> dict[str, float]:
         sizes = Counter[str]()
-        for process, size in self.peak.reading.peak_by_process.items() if self.peak else ():
+        for process, size in self.peak.snapshot.peak_by_process.items() if self.peak else ():
             sizes[kind if (kind := process.partition("-")[0]) in OWNERS else "other"] += size
         return {owner: sizes[owner] / GIB for owner in OWNERS if sizes[owner]}
 
@@ -42,6 +42,10 @@ class MemoryUse:
     chart: Chart | None
 
     @property
+    def title(self) -> str:
+        return self.place[0].upper() + self.place[1:]
+
+    @property
     def scale(self) -> float:
         return max(self.limit or 0, self.planned or 0, self.highest.gib if self.highest else 0) or 1
 
@@ -52,7 +56,7 @@ class MemoryUse:
 def memory_uses(run: RunRecord) -> list[MemoryUse]:
     plan, phases = run.plan, run.plan.phases if run.plan else []
     uses = (
-        _use("card", run.memory.cards, {item.name: item.gpu_gib for item in phases}, plan.gpu_limit_gib if plan else 0),
+        _use("GPU", run.memory.gpus, {item.name: item.gpu_gib for item in phases}, plan.gpu_limit_gib if plan else 0),
         _use(
             "host", run.memory.hosts, {item.name: item.host_gib for item in phases}, plan.host_limit_gib if plan else 0
         ),

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from slime.memory.readings import START
+from slime.memory.snapshot import START
 from slime.report.series import SeriesTable
 
 ROUND_SECONDS = "perf/step_time"  # only the last record of a round has it

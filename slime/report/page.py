@@ -16,13 +16,13 @@ from slime.report.charts import SIZE
 from slime.report.curves import CURVES, learning_panels
 from slime.report.headlines import headlines_of
 from slime.report.memory_use import OWNERS, gib, memory_uses
+from slime.report.overview import FAULT_METRICS, SILENT_SECONDS, overview_of
 from slime.report.run_record import RunRecord
-from slime.report.standing import FAULT_METRICS, SILENT_SECONDS, standing_of
 from slime.report.timing import TIME_METRICS, timing_of
 
 REPORT = "report.html"
 _ASSETS = Path(__file__).with_name("assets")
-_MOST_VERDICTS = 30
+_MOST_VIOLATIONS = 30
 _FLAG_CHARACTERS = 300
 
 
@@ -35,16 +35,18 @@ class Page:
         """As of the last `run.read_on()`."""
         run = self.run
         timing, uses = timing_of(run), memory_uses(run)
-        verdicts = sorted(run.memory.verdicts.values(), key=lambda item: (not item.is_current, not item.latest.fatal))
+        violations = sorted(
+            run.memory.violations.values(), key=lambda item: (not item.is_current, not item.latest.fatal)
+        )
         return self._template.render(
             name=run.folder.resolve().name,
             run=run,
-            standing=standing_of(run),
+            overview=overview_of(run),
             headlines=headlines_of(run, timing, uses),
             panels=learning_panels(run),
             timing=timing,
             uses=uses,
-            verdicts=verdicts[:_MOST_VERDICTS],
+            violations=violations[:_MOST_VIOLATIONS],
             flags={
                 name: without_middle(value if isinstance(value, str) else json.dumps(value), _FLAG_CHARACTERS)
                 for name, value in sorted(run.config.items())

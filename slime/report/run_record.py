@@ -68,5 +68,5 @@ def _config_of(folder: Path) -> dict[str, Any]:
     except ValueError:
         cause = f"its {CONFIG} is damaged, or not a run's"
     inner = max(folder.glob(f"*/{METRICS}"), key=lambda path: path.stat().st_mtime, default=None)
-    mend = f"Name one of those in it, such as {inner.parent}" if inner else "Name the --run-dir of one, or one in runs/"
-    raise UsageError(f"{folder} is not the folder of a run: {cause}. {mend}.")
+    fix = f"Name one of those in it, such as {inner.parent}" if inner else "Name the --run-dir of one, or one in runs/"
+    raise UsageError(f"{folder} is not the folder of a run: {cause}. {fix}.")

@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass
 
-from slime.observability.phase_times import HANDOVER, time_metric
+from slime.observability.phase_times import SWITCH_PHASES, time_metric
 from slime.report import wording
 from slime.report.charts import Chart, Line, stacked_chart
 from slime.report.metric_history import ROUND_SECONDS
 from slime.report.run_record import RunRecord
 
 _GENERATION, _WAIT = time_metric("generate"), time_metric("rollout_wait")
-_AFTER_GENERATION = {name: time_metric(name) for name in ("train", "handover", "evaluate", "save")}
-_HANDOVER = {name.replace("_", " "): time_metric(name) for name in HANDOVER}
-TIME_METRICS = (_GENERATION, _WAIT, *_AFTER_GENERATION.values(), *_HANDOVER.values())
+_AFTER_GENERATION = {name: time_metric(name) for name in ("train", "switch", "evaluate", "save")}
+_SWITCH_METRICS = {name.replace("_", " "): time_metric(name) for name in SWITCH_PHASES}
+TIME_METRICS = (_GENERATION, _WAIT, *_AFTER_GENERATION.values(), *_SWITCH_METRICS.values())
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Part:
 class Timing:
     seconds: float
     parts: list[Part]
-    handover: list[Part]
+    switch: list[Part]
     chart: Chart
 
 
@@ -48,6 +48,6 @@ def timing_of(run: RunRecord) -> Timing | None:
     parts = [part(*phase) for phase in phases]
     if (rest := seconds - sum(each.seconds for each in parts)) >= 0.005 * seconds:
         parts.append(Part("other", "other", rest, rest / seconds))
-    handover = [part(label, "handover", key) for label, key in _HANDOVER.items() if key in series]
+    switch = [part(label, "switch", key) for label, key in _SWITCH_METRICS.items() if key in series]
     lines = [Line(label, series[key].over(series[ROUND_SECONDS]), colour) for label, colour, key in phases]
-    return Timing(seconds, parts, handover, stacked_chart(lines, wording.duration))
+    return Timing(seconds, parts, switch, stacked_chart(lines, wording.duration))

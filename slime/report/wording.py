@@ -2,7 +2,7 @@
 
 import math
 
-from slime.memory.readings import START
+from slime.memory.snapshot import START
 
 
 def number(value: float) -> str:

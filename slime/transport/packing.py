@@ -55,7 +55,7 @@ class PackedShard:
             try:
                 pickler.dump((name, pickler.prepare(name, values)))
             except (ValueError, TypeError, AttributeError, pickle.PicklingError) as error:
-                raise RunError(f"Cannot send the column {name}: {error}. Mend the function that made it.") from error
+                raise RunError(f"Cannot send the column {name}: {error}. Fix the function that made it.") from error
         self._blocks, self._arrays = pickler.blocks, pickler.arrays
         self.array_bytes = 0
         for block in self._blocks.values():

@@ -10,20 +10,20 @@ from slime.core.errors import RunError
 from slime.core.pages import pin_pages
 from slime.transport.base import transport_class
 from slime.transport.buffers import capacity_for, host_buffer
-from slime.transport.sender import STAMP_BYTES, Ticket
+from slime.transport.sender import NONCE_BYTES, Ticket
 from slime.transport.unpacking import ShardReader
 
 
 class BatchReceiver:
-    """A batch is valid until the next `receive`. On a card, use it on the stream that was current then."""
+    """A batch is valid until the next `receive`. On a GPU, use it on the stream that was current then."""
 
     def __init__(self, name: str, device: torch.device | str, timeout: float = 300) -> None:
         self._name, self._timeout = name, timeout
         self._transport = transport_class(name)()
         self._host = np.empty(0, np.uint8)
-        # Blocks that were widened and, on a card, the copy of all blocks before them.
+        # Blocks that were widened and, on a GPU, the copy of all blocks before them.
         self._work = torch.empty(0, dtype=torch.uint8, device=device)
-        self._device = self._work.device  # with its index: the current card differs between threads
+        self._device = self._work.device  # with its index: the current GPU differs between threads
         self._copied = torch.cuda.Event() if self._work.is_cuda else None
         self._unpin: weakref.finalize | None = None
 
@@ -37,22 +37,22 @@ class BatchReceiver:
 
     def receive(self, ticket: Ticket) -> Batch:
         if self._copied is not None:
-            self._copied.synchronize()  # the card may still be reading the last batch from the host buffer
+            self._copied.synchronize()  # the GPU may still be reading the last batch from the host buffer
         payload = self._fetch(ticket)
-        reader = ShardReader(payload[ticket.array_bytes : -STAMP_BYTES])
+        reader = ShardReader(payload[ticket.array_bytes : -NONCE_BYTES])
         arrays = torch.from_numpy(payload)[: ticket.array_bytes]
         if self._copied is None:
             return reader.read(arrays, self._work_buffer(reader.widened_bytes))
         work = self._work_buffer(len(arrays) + reader.widened_bytes)
-        on_card = work[: len(arrays)].copy_(arrays, non_blocking=True)
+        on_gpu = work[: len(arrays)].copy_(arrays, non_blocking=True)
         self._copied.record(torch.cuda.current_stream(self._device))
-        return reader.read(on_card, work[len(arrays) :])
+        return reader.read(on_gpu, work[len(arrays) :])
 
     def _fetch(self, ticket: Ticket) -> np.ndarray:
         if len(self._host) < ticket.nbytes:
             self._grow_host(ticket.nbytes)
         payload = self._host[: ticket.nbytes]
-        payload[-STAMP_BYTES:] = 0
+        payload[-NONCE_BYTES:] = 0
         failure = f"The batch of round {ticket.rollout_id} did not arrive over {self._name}"
         try:
             self._transport.get(ticket.handle, payload, self._timeout)
@@ -60,7 +60,7 @@ class BatchReceiver:
             raise RunError(
                 f"{failure}. The rollout manager may have died; see its log. {type(error).__name__}: {error}"
             ) from error
-        if payload[-STAMP_BYTES:].tobytes() != ticket.stamp:
+        if payload[-NONCE_BYTES:].tobytes() != ticket.stamp:
             raise RunError(f"{failure} intact. Its round was released too early, or the transport is at fault.")
         return payload
 

@@ -14,7 +14,7 @@ from slime.transport.base import transport_class
 from slime.transport.buffers import host_buffer
 from slime.transport.packing import PackedShard
 
-STAMP_BYTES = 16
+NONCE_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Ticket:
     rollout_id: int
     nbytes: int
     array_bytes: int
-    stamp: bytes  # also the payload's last bytes, so that a reader can tell a short, stale or wrong one
+    stamp: bytes  # a nonce that also ends the payload, so that a reader can tell a short, stale or wrong payload
     handle: Any
 
 
@@ -60,12 +60,12 @@ class BatchSender:
             self._release(rollout_id)
 
     def _put(self, rollout_id: int, shard: PackedShard) -> tuple[Ticket, np.ndarray | None]:
-        nbytes, stamp = shard.nbytes + STAMP_BYTES, os.urandom(STAMP_BYTES)
+        nbytes, nonce = shard.nbytes + NONCE_BYTES, os.urandom(NONCE_BYTES)
         index = self._free_buffer_for(nbytes)
         payload = self._free[index][:nbytes]
         shard.write(payload)
-        payload[-STAMP_BYTES:] = np.frombuffer(stamp, np.uint8)
-        ticket = Ticket(rollout_id, nbytes, shard.array_bytes, stamp, self._transport.put(payload))
+        payload[-NONCE_BYTES:] = np.frombuffer(nonce, np.uint8)
+        ticket = Ticket(rollout_id, nbytes, shard.array_bytes, nonce, self._transport.put(payload))
         return ticket, self._free.pop(index) if self._transport.reads_in_place else None
 
     def _free_buffer_for(self, nbytes: int) -> int:
@@ -87,5 +87,5 @@ class BatchSender:
         for ticket, buffer in self._sent.pop(rollout_id, []):
             self._transport.release(ticket.handle)
             if buffer is not None:
-                buffer[ticket.nbytes - STAMP_BYTES : ticket.nbytes] = 0  # a late reader must fail, not read a mixture
+                buffer[ticket.nbytes - NONCE_BYTES : ticket.nbytes] = 0  # a late reader must fail, not read a mixture
                 self._free.append(buffer)

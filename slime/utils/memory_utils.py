@@ -2,6 +2,8 @@
 
 from slime.memory.guard import Guard
 from slime.memory.process import available_memory, clear_memory, print_memory
-from slime.memory.readings import Verdict
+from slime.memory.snapshot import Violation
 
-__all__ = ["Guard", "Verdict", "available_memory", "clear_memory", "print_memory"]
+Verdict = Violation  # its first name
+
+__all__ = ["Guard", "Verdict", "Violation", "available_memory", "clear_memory", "print_memory"]

@@ -30,8 +30,8 @@ def slime_doctor(*probes, **variables):
     [("crash", ["Segmentation fault", "about to crash"]), ("fail", ["The probe failed", "OSError: planted"])],
 )
 def test_a_broken_probe_is_a_finding(function, parts):
-    finding = run_probe(Probe(f"tests.doctor.probes.{function}", "warn", "Mend it."), deadline=60)
-    assert (finding.status, finding.mend) == ("warn", "Mend it.")
+    finding = run_probe(Probe(f"tests.doctor.probes.{function}", "warn", "Fix it."), deadline=60)
+    assert (finding.status, finding.fix) == ("warn", "Fix it.")
     assert all(part in finding.text for part in parts)
 
 
@@ -51,7 +51,7 @@ def test_an_untested_version_is_a_warning_and_a_package_that_does_not_load_is_a_
     assert "ray 9.0" in text
     code, statuses, text = slime_doctor("trainer", PYTHONPATH=str(tmp_path))
     assert (code, statuses) == (1, {"trainer": "fail"})
-    assert "SyntaxError" in text and "Mend: In a new environment, run: pip install" in text
+    assert "SyntaxError" in text and "Fix: In a new environment, run: pip install" in text
 
 
 def test_shared_memory(tmp_path, monkeypatch):
@@ -72,7 +72,7 @@ def test_a_low_locked_memory_limit_matters_with_rdma(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_MEMLOCK, limits)
     assert (without.status, with_rdma.status) == ("ok", "warn")
-    assert "16 KiB" in with_rdma.text and "ulimit -l" in with_rdma.mend
+    assert "16 KiB" in with_rdma.text and "ulimit -l" in with_rdma.fix
 
 
 @pytest.mark.parametrize(("argv", "cause"), [(["gpu"], "no probe 'gpu'"), (["--deadline", "nan"], "above 0")])

@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 
 from slime.config import parse_config
-from slime.ray.placement_group import cards_of_slots, slots_by_node
+from slime.ray.placement_group import gpus_of_slots, slots_by_node
 from slime.ray.recovery import Restarts
 from tests import runs
 
@@ -54,9 +54,9 @@ def test_a_job_reserves_only_the_gpus_that_it_uses(flags, slots):
     assert slots_by_node(parse_config(f"--rollout-batch-size 48 {flags}".split(), gpu_count=8).cluster) == slots
 
 
-def test_slots_get_their_cards_in_order_even_if_they_share_one():
-    assert cards_of_slots({"10", "2", "9"}, 3) == ["2", "9", "10"]
-    assert cards_of_slots({"0"}, 2) == ["0", "0"]
+def test_slots_get_their_gpus_in_order_even_if_they_share_one():
+    assert gpus_of_slots({"10", "2", "9"}, 3) == ["2", "9", "10"]
+    assert gpus_of_slots({"0"}, 2) == ["0", "0"]
 
 
 def test_failures_that_are_far_apart_never_end_a_run():

@@ -17,12 +17,12 @@ def test_a_trainer_that_keeps_memory_is_stopped_and_saved(train, job, tmp_path):
     hook = "--custom-megatron-before-train-step-hook-path tests.e2e.plugins.keep_64_mib"
     run = train(tmp_path / "run", f"{job} {hook} --num-rollout 9 --save {tmp_path}/saved --max-host-memory-gib 4", 1)
     assert blamed(run) == {("leak", "trainer-0", "train", 3)}
-    [verdict] = run.verdicts()
-    assert verdict["growth_per_round"] == pytest.approx(64 * MIB, rel=0.1)
-    assert verdict["rounds_left"] == pytest.approx((4 - run.series("memory/host_peak_gib")[-1]) * 16, rel=0.15)
-    assert f"{verdict['rounds_left']} rounds are left" in run.output
+    [violation] = run.verdicts()
+    assert violation["growth_per_round"] == pytest.approx(64 * MIB, rel=0.1)
+    assert violation["rounds_left"] == pytest.approx((4 - run.series("memory/host_peak_gib")[-1]) * 16, rel=0.15)
+    assert f"{violation['rounds_left']} rounds are left" in run.output
     assert (tmp_path / "saved/latest_checkpointed_iteration.txt").read_text() == "3"
-    assert f"leak {verdict['message']}" in Report(run.folder).text
+    assert f"leak {violation['message']}" in Report(run.folder).text
     assert "The memory guard stopped the run in round 3" in Report(run.folder).text
 
 

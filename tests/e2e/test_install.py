@@ -81,6 +81,6 @@ def test_an_installed_slime_converts_and_trains(origin, repository, tmp_path, re
     assert not any(torch.equal(first[name], trained[name]) for name in first)
     slime("doctor")
 
-    mend = shlex.split(slime(f"train {JOB} --rollout-engine sglang", expect=2).partition("Run: ")[2])
+    fix = shlex.split(slime(f"train {JOB} --rollout-engine sglang", expect=2).partition("Run: ")[2])
     package = package.replace("git+file://", "git+file://localhost")
-    assert mend[:2] == ["pip", "install"] and mend[2].startswith(f"slime[gpu] @ {package}")
+    assert fix[:2] == ["pip", "install"] and fix[2].startswith(f"slime[gpu] @ {package}")

@@ -18,7 +18,7 @@ from slime.engines.client import EngineClient
 from slime.engines.process import EngineProcess
 from slime.engines.sglang.options import check_sglang, sglang_options
 from slime.engines.spec import EngineSpec, Speculation
-from slime.ray.engine_watch import EngineWatch
+from slime.ray.engine_watchdog import EngineWatchdog
 from tests.engines.harness import needs_sglang, wait_for
 
 OWNER = """
@@ -92,13 +92,13 @@ def test_a_silent_engine_is_not_probed_before_the_first_wait_is_over(tiny_model,
     process = EngineProcess(EngineSpec("embedded", tiny_model), tmp_path / "engine.log")
     os.kill(process.pid, signal.SIGSTOP)
     faults = FaultConfig(rollout_health_check_interval=0.05, rollout_health_check_first_wait=1)
-    watch, began = EngineWatch(process, "embedded", faults), time.monotonic()
+    watch, began = EngineWatchdog(process, "embedded", faults), time.monotonic()
     try:
         watch.set_serving(True)
         watch.start()
-        wait_for(lambda: watch.verdict)
+        wait_for(lambda: watch.kill_reason)
         assert time.monotonic() - began >= 1
-        assert "failed a probe of /health" in watch.verdict
+        assert "failed a probe of /health" in watch.kill_reason
     finally:
         watch.stop()
         process.stop()

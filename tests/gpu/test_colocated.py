@@ -1,4 +1,4 @@
-"""Whole runs of a random Qwen3-0.6B on one card, with real SGLang, torch_memory_saver and NIXL."""
+"""Whole runs of a random Qwen3-0.6B on one GPU, with real SGLang, torch_memory_saver and NIXL."""
 
 import itertools
 from statistics import fmean
@@ -41,5 +41,8 @@ def test_the_guard_catches_the_faults_of_stock_syncs(plugin, check, process, qwe
         --custom-megatron-init-path tests.gpu.plugins.{plugin}""",
         expect=1,
     )
-    found = {(verdict["check"], verdict["process"], verdict["phase"], verdict["round"]) for verdict in run.verdicts()}
+    found = {
+        (violation["check"], violation["process"], violation["phase"], violation["round"])
+        for violation in run.verdicts()
+    }
     assert found == {(check, process, "sync", 1)}

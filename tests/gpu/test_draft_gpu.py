@@ -1,4 +1,4 @@
-"""A draft that learns, in real SGLang on one card."""
+"""A draft that learns, in real SGLang on one GPU."""
 
 from statistics import fmean
 

@@ -21,15 +21,15 @@ from tests.training.harness import (
 )
 
 FLAGS = "--use-kl-loss --kl-loss-type k3 --kl-loss-coef 0.3 --recompute-granularity full"
-CARD = "cuda:0"
+DEVICE = "cuda:0"
 
 
 @pytest.fixture(scope="module", autouse=True)
 def process_group():
-    join_alone(CARD)
+    join_alone(DEVICE)
 
 
-@pytest.mark.parametrize("placement", [Placement(), Placement(True, True, True)], ids=["card", "host"])
+@pytest.mark.parametrize("placement", [Placement(), Placement(True, True, True)], ids=["gpu", "host"])
 def test_float32_matches_transformers(placement, tiny_model, monkeypatch):
     send = Uplink.send
 
@@ -39,16 +39,16 @@ def test_float32_matches_transformers(placement, tiny_model, monkeypatch):
         return send(uplink, copies)
 
     monkeypatch.setattr(Uplink, "send", send_slowly)
-    trainer, config = make_trainer(tiny_model, f"{FLAGS} --fp32", placement, CARD)
-    train_both(trainer, PlainTrainer(tiny_model, config), range(3), device=CARD)
+    trainer, config = make_trainer(tiny_model, f"{FLAGS} --fp32", placement, DEVICE)
+    train_both(trainer, PlainTrainer(tiny_model, config), range(3), device=DEVICE)
 
 
 @pytest.mark.parametrize("kernels", ["", "--no-fused-kernels"])
 def test_flash_attention_over_shared_prompts_gives_the_gradient(kernels, tiny_model):
     flags = f"--no-offload-train --clip-grad 0 --max-tokens-per-gpu 999 {kernels}"
-    trainer, config = make_trainer(tiny_model, flags, device=CARD)
+    trainer, config = make_trainer(tiny_model, flags, device=DEVICE)
     plain, samples = PlainTrainer(tiny_model, config), make_samples(0)
-    trainer.train(0, shard_of(samples, config, CARD))
+    trainer.train(0, shard_of(samples, config, DEVICE))
     plain.train(samples)
     for name, gradient in gradients_of(trainer).items():
         assert (gradient - plain.gradients[name]).norm() < 0.1 * plain.gradients[name].norm(), name
@@ -56,14 +56,14 @@ def test_flash_attention_over_shared_prompts_gives_the_gradient(kernels, tiny_mo
 
 def test_long_samples_take_cudnn_and_give_the_gradient(tiny_model, monkeypatch):
     flags = "--no-offload-train --clip-grad 0 --max-tokens-per-gpu 9999 --rollout-batch-size 1 --n-samples-per-prompt 2"
-    trainer, config = make_trainer(tiny_model, flags, device=CARD)
+    trainer, config = make_trainer(tiny_model, flags, device=DEVICE)
     plain, samples = PlainTrainer(tiny_model, config), make_samples(0)[-2:]
     prompt = torch.randint(500, (1100,), generator=torch.Generator().manual_seed(0)).tolist()
     for sample in samples:
         sample.tokens = prompt + sample.tokens
     monkeypatch.setattr(model, "are_faster", lambda *_: True)  # a model this narrow would never gain
     with mock.patch.object(attention_kernels, "dense_attention", wraps=attention_kernels.dense_attention) as dense:
-        trainer.train(0, shard_of(samples, config, CARD))
+        trainer.train(0, shard_of(samples, config, DEVICE))
     assert dense.called
     plain.train(samples)
     for name, gradient in gradients_of(trainer).items():
@@ -73,34 +73,34 @@ def test_long_samples_take_cudnn_and_give_the_gradient(tiny_model, monkeypatch):
 def test_a_streamed_step_equals_a_resident_one(tiny_model):
     results = []
     for placement in Placement(), Placement(True, True, True):
-        trainer, config = make_trainer(tiny_model, FLAGS, placement, CARD)
+        trainer, config = make_trainer(tiny_model, FLAGS, placement, DEVICE)
         for rollout_id in range(3):
             trainer.sleep()
             trainer.wake()
-            trainer.train(rollout_id, shard_of(make_samples(rollout_id), config, CARD))
+            trainer.train(rollout_id, shard_of(make_samples(rollout_id), config, DEVICE))
         state = {kind: flat.cpu() for kind, flat in trainer.actor.optimizer.adam.adam_state.flat.items()}
         results.append(weights_of(trainer) | state)
     torch.testing.assert_close(*results, atol=0, rtol=0)
 
 
-def test_a_small_tensor_does_not_keep_a_dropped_buffer_on_the_card():
-    buffer = Droppable([torch.empty(512 * MIB + 512, dtype=torch.uint8, device=CARD)])
+def test_a_small_tensor_does_not_keep_a_dropped_buffer_on_the_gpu():
+    buffer = Droppable([torch.empty(512 * MIB + 512, dtype=torch.uint8, device=DEVICE)])
     buffer.leave()
     before = torch.cuda.memory_reserved()
     buffer.enter()
-    lodgers = [torch.empty(MIB + 512, dtype=torch.uint8, device=CARD) for _ in range(100)]  # more than any gap holds
+    lodgers = [torch.empty(MIB + 512, dtype=torch.uint8, device=DEVICE) for _ in range(100)]  # more than any gap holds
     buffer.leave()
     assert torch.cuda.memory_reserved() - before < 2 * MIB * len(lodgers)
 
 
 def test_grouped_products_give_the_gradient_with_idle_experts_too(presets):
     flags = "--no-offload-train --clip-grad 0 --use-rollout-routing-replay"
-    trainer, config = make_trainer(presets["tiny-moe"], flags, device=CARD)
+    trainer, config = make_trainer(presets["tiny-moe"], flags, device=DEVICE)
     plain, samples = PlainTrainer(presets["tiny-moe"], config), make_samples(0)
     chosen = torch.rand(40, 7, 3, generator=torch.Generator().manual_seed(0)).topk(2).indices
     for sample in samples:
         sample.rollout_routed_experts = torch.tensor([0, 2, 3])[chosen[: len(sample.tokens) - 1]]
-    trainer.train(0, shard_of(samples, config, CARD))
+    trainer.train(0, shard_of(samples, config, DEVICE))
     plain.train(samples)
     for name, gradient in gradients_of(trainer).items():
         assert (gradient - plain.gradients[name]).norm() <= 0.1 * plain.gradients[name].norm(), name

@@ -1,4 +1,4 @@
-"""Batches end on the card, through pinned memory that is reused."""
+"""Batches end on the GPU, through pinned memory that is reused."""
 
 import contextlib
 
@@ -12,8 +12,8 @@ from slime.transport.contract.rig import Recipe, Rig
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-# The readers share the card without reserving it.
-SEES_THE_CARD = {"runtime_env": {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}}
+# The readers share the GPU without reserving it.
+SEES_THE_GPU = {"runtime_env": {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}}
 
 
 @pytest.fixture(scope="module")
@@ -21,13 +21,13 @@ def rigs(ray_address):
     """Started together, for most of the time goes into imports."""
     with contextlib.ExitStack() as stack:
         yield {
-            name: stack.enter_context(contextlib.closing(Rig(name, "cuda", placement=({}, SEES_THE_CARD))))
+            name: stack.enter_context(contextlib.closing(Rig(name, "cuda", placement=({}, SEES_THE_GPU))))
             for name in ("object-store", "nixl")
         }
 
 
 @pytest.mark.parametrize("name", ["object-store", "nixl"])
-def test_odd_batches_reach_the_card_of_another_process(rigs, name):
+def test_odd_batches_reach_the_gpu_of_another_process(rigs, name):
     for seed in range(0, 10, 2):
         rigs[name].round(Recipe(seed), Recipe(seed + 1))
     contract.empty_columns_and_shards_arrive(rigs[name])
@@ -42,7 +42,7 @@ def constant_shard(value):
 def test_the_copy_does_not_block_and_its_buffer_is_not_reused_before_it_ends(ray_address):
     sender, receiver = BatchSender("object-store"), BatchReceiver("object-store", "cuda")
     first, second = sender.send(0, [constant_shard(1), constant_shard(2)])
-    for _ in range(2):  # allocating, and loading kernels, would wait for the card
+    for _ in range(2):  # allocating, and loading kernels, would wait for the GPU
         kept = torch.cat(receiver.receive(second)["tokens"])
     torch.cuda.synchronize()
 
@@ -50,7 +50,7 @@ def test_the_copy_does_not_block_and_its_buffer_is_not_reused_before_it_ends(ray
     awake = torch.cuda.Event()
     awake.record()
     batch = receiver.receive(first)
-    assert not awake.query(), "receive waited for the card"
+    assert not awake.query(), "receive waited for the GPU"
     torch.cat(batch["tokens"], out=kept)
     later = receiver.receive(second)
 
@@ -58,7 +58,7 @@ def test_the_copy_does_not_block_and_its_buffer_is_not_reused_before_it_ends(ray
     assert torch.cat(later["tokens"]).unique().tolist() == [2]
 
 
-def test_rounds_share_one_allocation_on_the_card(ray_address):
+def test_rounds_share_one_allocation_on_the_gpu(ray_address):
     sender, receiver = BatchSender("object-store"), BatchReceiver("object-store", "cuda")
     batch = receiver.receive(sender.send(0, [constant_shard(1)])[0])
     [storage] = {tensor.untyped_storage().data_ptr() for column in batch.values() for tensor in column}

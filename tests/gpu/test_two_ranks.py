@@ -1,4 +1,4 @@
-"""Whole runs over NCCL, with real SGLang. One card stands in for two, which is good for correctness alone."""
+"""Whole runs over NCCL, with real SGLang. One GPU stands in for two, which is good for correctness alone."""
 
 import os
 
@@ -12,11 +12,11 @@ JOB = f"""{TASK} --num-rollout {ROUNDS} --rollout-batch-size 2 --n-samples-per-p
 TWO_COLOCATED = "--colocate --actor-num-gpus-per-node 2"
 
 
-def run_on_one_card(script, folder, flags, **settings):
+def run_on_one_gpu(script, folder, flags, **settings):
     make_random_checkpoint("qwen3-0.6B", folder / "hf", num_hidden_layers=4, **settings)
-    card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     flags = f"{JOB} --hf-checkpoint {folder}/hf --run-dir {folder} {flags} {os.environ.get('SLIME_TEST_FLAGS', '')}"
-    done = run_script(script, flags, CUDA_VISIBLE_DEVICES=f"{card},{card}", NCCL_IB_DISABLE="1")
+    done = run_script(script, flags, CUDA_VISIBLE_DEVICES=f"{gpu},{gpu}", NCCL_IB_DISABLE="1")
     run = Run(folder, done.returncode, done.stdout + done.stderr)
     print(run.output)
     assert run.code == 0
@@ -27,15 +27,15 @@ def run_on_one_card(script, folder, flags, **settings):
 
 def test_tensor_parallel_trainers_colocated(tmp_path):
     layout = "--tensor-model-parallel-size 2 --sequence-parallel --recompute-granularity full"
-    run_on_one_card("train.py", tmp_path, f"{TWO_COLOCATED} {layout} --lr 1e-4 --save {tmp_path}/saved --async-save")
+    run_on_one_gpu("train.py", tmp_path, f"{TWO_COLOCATED} {layout} --lr 1e-4 --save {tmp_path}/saved --async-save")
 
 
 def test_a_broadcast_to_a_separate_engine_under_async(tmp_path):
     # Each batch is one step behind the trainer, and that step is in the gap.
-    run_on_one_card("train_async.py", tmp_path, "--actor-num-gpus-per-node 1 --lr 1e-6")
+    run_on_one_gpu("train_async.py", tmp_path, "--actor-num-gpus-per-node 1 --lr 1e-6")
 
 
 def test_experts_with_routing_replay(tmp_path):
     experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "norm_topk_prob": True}
     flags = f"{TWO_COLOCATED} --expert-model-parallel-size 2 --use-rollout-routing-replay --lr 1e-4"
-    run_on_one_card("train.py", tmp_path, flags, model_type="qwen3_moe", tie_word_embeddings=False, **experts)
+    run_on_one_gpu("train.py", tmp_path, flags, model_type="qwen3_moe", tie_word_embeddings=False, **experts)

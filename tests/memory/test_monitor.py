@@ -6,13 +6,13 @@ import pytest
 
 from slime.core.units import MIB
 from slime.memory.monitor import NodeMonitor, Watched
-from slime.memory.readings import SelfReport, engine_parts
+from slime.memory.snapshot import SelfReport, engine_parts
 from slime.utils.memory_utils import available_memory, print_memory
 
 SPIKE = "import time; input(); held = b'x' * (200 << 20); time.sleep(1); del held; print(flush=True); input()"
 
 
-def test_a_peak_between_readings_is_charged_to_the_nearest_watched_ancestor():
+def test_a_peak_between_snapshots_is_charged_to_the_nearest_watched_ancestor():
     monitor = NodeMonitor("node", [])
     with subprocess.Popen([sys.executable, "-c", SPIKE], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         monitor.watch({"parent": Watched(SelfReport(os.getpid())), "child": Watched(SelfReport(child.pid))})
@@ -27,7 +27,7 @@ def test_a_peak_between_readings_is_charged_to_the_nearest_watched_ancestor():
     assert abs(peak["parent"] - processes["parent"].host) < 100 * MIB
 
 
-def test_an_engine_counts_once_on_each_of_its_cards_and_once_on_the_host():
+def test_an_engine_counts_once_on_each_of_its_gpus_and_once_on_the_host():
     assert engine_parts("engine", ["0", "0"]) == {"engine": "0"}
     assert engine_parts("engine", []) == {"engine": None}
     parts = engine_parts("engine", ["2", "3"])

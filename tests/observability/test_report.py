@@ -8,14 +8,14 @@ import pytest
 from slime.commands.report import main
 from slime.core.errors import RunError, UsageError
 from slime.core.sample import Sample
-from slime.memory.readings import Verdict
+from slime.memory.snapshot import Violation
 from slime.observability.samples import SampleFile, pick_extremes, read_samples
 from slime.report.live import LiveReport
 from slime.report.page import Page
 from tests.observability.folders import Report, Writer, remade
 from tests.runs import run_script
 
-LEAK = Verdict("leak", "trainer-0", "train", "trainer-0 grows.")
+LEAK = Violation("leak", "trainer-0", "train", "trainer-0 grows.")
 
 
 def test_curves_and_headlines_have_the_logged_values(tmp_path):
@@ -30,7 +30,7 @@ def test_curves_and_headlines_have_the_logged_values(tmp_path):
     assert report.charts["Draft accuracy"]["round 3"] == ["0.500"]
     assert report.charts["Evaluation"] == {"the start": ["0.200"], "round 0": ["0.300"], "round 9": ["0.800"]}
     assert "10 of 10 rounds Reward 0.700 from 0.200 Eval: math 0.800 from 0.200" in report.text
-    assert "Memory guard Clear in 21 readings" in report.text
+    assert "Memory guard Clear in 21 snapshots" in report.text
     assert "The folder has no samples" in report.text
 
 
@@ -39,28 +39,28 @@ def test_a_rare_phase_is_spread_over_the_rounds_and_async_counts_only_the_wait(t
     run.round(0, rollout_wait=1, step=8)
     run.round(1, rollout_wait=1, save_model=2, step=12)
     report = remade(tmp_path)
-    assert "wait for rollout 1.00 s 10% train 6.00 s 60% handover 1.00 s 10% save 1.00 s 10% other 1.00" in report.text
+    assert "wait for rollout 1.00 s 10% train 6.00 s 60% switch 1.00 s 10% save 1.00 s 10% other 1.00" in report.text
     assert report.charts["Seconds"]["round 0"] == ["1.00 s", "6.00 s", "1.00 s", "0 s"]
 
 
-def test_the_fullest_of_many_cards_stands_against_plan_and_limit(tmp_path):
-    run = Writer(tmp_path, nodes=2, cards=4)
+def test_the_fullest_of_many_gpus_stands_against_plan_and_limit(tmp_path):
+    run = Writer(tmp_path, nodes=2, gpus=4)
     for index, gib in enumerate([65, 81, 66]):
-        run.round(index, card_gib=gib)
+        run.round(index, gpu_gib=gib)
         run.judge(index, LEAK)
     report = remade(tmp_path)
     assert "generate 55.00 60.00 train 81.00 71.00" in report.text
     assert '<dd class="value bad">81.0 GiB</dd><dd>plan 71.0, limit 79.0' in report.html
-    assert "Each of 8 cards node-1 card 3 81.00 GiB node-1 card 2 80.00 GiB" in report.text
+    assert "Each of 8 GPUs node-1 card 3 81.00 GiB node-1 card 2 80.00 GiB" in report.text
     assert "Each of 2 hosts" in report.text
-    assert report.charts["card memory"]["round 2"] == ["55.00 GiB", "66.00 GiB"]
+    assert report.charts["GPU memory"]["round 2"] == ["55.00 GiB", "66.00 GiB"]
     assert "leak trainer-0 grows. trainer-0 · train · rounds 0 to 2 · 3 times" in report.text
 
 
 def test_a_run_that_was_killed_in_a_line_and_resumed_shows_its_later_attempt(tmp_path, capsys):
     killed = Writer(tmp_path)
     for index in range(5):
-        killed.round(index, reward=0.1, score=0.1, card_gib=78)
+        killed.round(index, reward=0.1, score=0.1, gpu_gib=78)
         killed.keep_samples(index)
     killed.judge(4, LEAK)
     with (tmp_path / "metrics.jsonl").open("a") as file:
@@ -74,12 +74,12 @@ def test_a_run_that_was_killed_in_a_line_and_resumed_shows_its_later_attempt(tmp
     report = remade(tmp_path)
     assert report.charts["Reward"] == {"round 0": ["0.100"], "round 1": ["0.100"], "round 2": ["0.900"]}
     assert list(report.charts["Evaluation"]) == ["round 0", "round 1"]
-    assert [train for _, train in report.charts["card memory"].values()] == ["78.00 GiB", "78.00 GiB", "65.00 GiB"]
+    assert [train for _, train in report.charts["GPU memory"].values()] == ["78.00 GiB", "78.00 GiB", "65.00 GiB"]
     for words in (
         "3 of 10 rounds",
         "went back from round 4 to round 2",
         "Line 21 of metrics.jsonl is damaged",
-        "Card peak 65.0 GiB",
+        "GPU peak 65.0 GiB",
         "Memory guard Clear",
         "round 4 · before the run was started again",
         "Round 2, the latest",
@@ -125,7 +125,7 @@ def test_damage_is_named_and_the_rest_is_shown(tmp_path):
     ],
 )
 def test_each_kind_of_run_has_its_own_curves(flags, rounds, steps, charts, words, tmp_path):
-    run = Writer(tmp_path, flags, cards=0)
+    run = Writer(tmp_path, flags, gpus=0)
     for index in range(rounds):
         run.round(index, steps=steps)
     report = remade(tmp_path)
@@ -152,7 +152,7 @@ def test_thousands_of_rounds_keep_their_spike_in_a_small_page_and_are_read_only_
     assert list(report.charts["Reward"])[-1].endswith("2,000")
 
 
-def test_a_folder_that_is_no_run_is_refused_with_the_mend(tmp_path):
+def test_a_folder_that_is_no_run_is_refused_with_the_fix(tmp_path):
     done = run_script("slime/__main__.py", f"report {tmp_path}/absent", PYTHONSAFEPATH="1")
     assert done.returncode == 2
     assert "there is no such folder. Name the --run-dir" in done.stderr
@@ -169,8 +169,8 @@ def test_the_page_can_go_elsewhere_but_not_over_a_file_of_the_run(tmp_path):
     Writer(tmp_path / "run")
     main([f"{tmp_path}/run", "--output", f"{tmp_path}/report.html"])
     assert "No round has been logged" in Report(tmp_path).text
-    for output, mend in ("run/config.json", "ends in .html"), ("absent/page.html", "Name another file"):
-        with pytest.raises(UsageError, match=mend):
+    for output, fix in ("run/config.json", "ends in .html"), ("absent/page.html", "Name another file"):
+        with pytest.raises(UsageError, match=fix):
             main([f"{tmp_path}/run", "--output", f"{tmp_path}/{output}"])
 
 

@@ -4,7 +4,7 @@ import time
 import pytest
 
 from slime.core.errors import RunError
-from slime.memory.readings import Verdict
+from slime.memory.snapshot import Violation
 from slime.report.live import LiveReport
 from tests.observability.browser import Browser
 from tests.observability.folders import HOSTILE, SPELT_OUT, Writer, remade
@@ -22,7 +22,7 @@ def browser(tmp_path_factory):
 @pytest.fixture(scope="module")
 def page(tmp_path_factory):
     """Hostile text is wherever a model or a plugin can put any."""
-    run = Writer(tmp_path_factory.mktemp("run"), nodes=2, cards=2)
+    run = Writer(tmp_path_factory.mktemp("run"), nodes=2, gpus=2)
     run.folder.write("config.json", {"custom": HOSTILE})
     with pytest.raises(RunError), LiveReport(run.path):
         for index in range(10):
@@ -30,14 +30,14 @@ def page(tmp_path_factory):
         run.folder.log_metrics({"eval/<img src=x>\"'\u202e": 1, "eval/step": 9})
         run.keep_samples(0, "unbroken" * 500)
         run.keep_samples(9, HOSTILE)
-        run.judge(9, Verdict("leak", "trainer-0", "train", HOSTILE))
+        run.judge(9, Violation("leak", "trainer-0", "train", HOSTILE))
         raise RunError(f"A plugin failed: {HOSTILE}")
     return run.path / "report.html"
 
 
 def test_hostile_text_stays_text_and_nothing_is_fetched(browser, page):
     browser.open(page)
-    for selector in ".prompt", ".response", ".label", ".verdict p", "#flags dd":
+    for selector in ".prompt", ".response", ".label", ".violation p", "#flags dd":
         assert browser.texts(selector)[0] == SPELT_OUT
     assert browser.texts("#error") == [f"A plugin failed: {SPELT_OUT}"]
     browser.hover("[aria-label^=Evaluation]", 0.5)

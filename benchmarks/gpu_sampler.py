@@ -1,4 +1,4 @@
-"""Watches the first card with nvidia-smi, which shares no code with the library's own measurements."""
+"""Watches the first GPU with nvidia-smi, which shares no code with the library's own measurements."""
 
 import contextlib
 import subprocess
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 
 @contextlib.contextmanager
-def sampled_card_mib() -> Iterator[list[int]]:
+def sampled_gpu_mib() -> Iterator[list[int]]:
     """The list is filled when the block ends."""
     command = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits", "--loop-ms=10"]
     samples: list[int] = []

@@ -17,7 +17,7 @@ _RECENT_ROUNDS = 20
 
 
 @dataclass(frozen=True)
-class Standing:
+class Overview:
     state: str | None  # a status's, or "silent"
     facts: list[str]
     done: int
@@ -27,7 +27,7 @@ class Standing:
     notes: list[str]
 
 
-def standing_of(run: RunRecord) -> Standing:
+def overview_of(run: RunRecord) -> Overview:
     status, done = run.status, run.metrics.rounds_done
     state: str | None = status.state if status else None
     if status and state == "running" and time.time() - status.updated > SILENT_SECONDS:
@@ -39,7 +39,7 @@ def standing_of(run: RunRecord) -> Standing:
     if state == "running" and total and total > done and ROUND_SECONDS in run.metrics.series:
         left = (total - done) * run.metrics.series[ROUND_SECONDS].mean(slice(-_RECENT_ROUNDS, None))
         times.append(f"about {wording.duration(left)} left")
-    return Standing(state, _facts(run), done, total, times, _warnings(run), _notes(run))
+    return Overview(state, _facts(run), done, total, times, _warnings(run), _notes(run))
 
 
 def _facts(run: RunRecord) -> list[str]:

@@ -14,30 +14,28 @@ from slime.core.units import MIB, format_bytes
 from slime.doctor.probe import Finding
 
 _PAUSED_BYTES = 512 * MIB
-_FREE_SHARE = 0.9  # of a card that nothing else uses
+_FREE_SHARE = 0.9  # of a GPU that nothing else uses
 
 
 def gpus() -> Finding:
     if not (count := len(gpu_sizes())):
         return _why_none()
     busy = []
-    for card in range(count):
-        square = torch.ones(64, 64, dtype=torch.bfloat16, device=card)
+    for gpu in range(count):
+        square = torch.ones(64, 64, dtype=torch.bfloat16, device=gpu)
         if (square @ square).float().mean().item() != len(square):
-            return Finding("fail", f"Card {card} multiplies wrongly.", "Leave it out of CUDA_VISIBLE_DEVICES.")
-        free, total = torch.cuda.mem_get_info(card)
-        busy += [f"Card {card} has only {format_bytes(free)} free."] * (free < _FREE_SHARE * total)
-    kinds = Counter(
-        f"{torch.cuda.get_device_name(card)} ({format_bytes(size)})" for card, size in enumerate(gpu_sizes())
-    )
+            return Finding("fail", f"GPU {gpu} multiplies wrongly.", "Leave it out of CUDA_VISIBLE_DEVICES.")
+        free, total = torch.cuda.mem_get_info(gpu)
+        busy += [f"GPU {gpu} has only {format_bytes(free)} free."] * (free < _FREE_SHARE * total)
+    kinds = Counter(f"{torch.cuda.get_device_name(gpu)} ({format_bytes(size)})" for gpu, size in enumerate(gpu_sizes()))
     text = f"{', '.join(f'{number} x {kind}' for kind, number in kinds.items())}, with CUDA {torch.version.cuda}."
     if busy:
-        mend = "End the other processes that nvidia-smi lists, or choose cards with CUDA_VISIBLE_DEVICES."
-        return Finding("warn", " ".join([text, *busy]), mend)
+        fix = "End the other processes that nvidia-smi lists, or choose GPUs with CUDA_VISIBLE_DEVICES."
+        return Finding("warn", " ".join([text, *busy]), fix)
     toolkit = os.environ.get("CUDA_HOME") or "/usr/local/cuda"
     if not (shutil.which("nvcc") or shutil.which("nvcc", path=f"{toolkit}/bin")):
-        mend = f"Install the toolkit of CUDA {torch.version.cuda}, and set CUDA_HOME."
-        return Finding("warn", f"{text} There is no nvcc, with which SGLang compiles kernels at first use.", mend)
+        fix = f"Install the toolkit of CUDA {torch.version.cuda}, and set CUDA_HOME."
+        return Finding("warn", f"{text} There is no nvcc, with which SGLang compiles kernels at first use.", fix)
     return Finding("ok", text)
 
 
@@ -78,13 +76,13 @@ def _why_none() -> Finding:
     except pynvml.NVMLError_LibraryNotFound:
         installed = 0
     except pynvml.NVMLError as error:
-        mend = "Mend the driver until nvidia-smi works. In a container: --gpus all."
-        return Finding("warn", f"NVIDIA's driver does not answer ({error}), so runs use the CPU.", mend)
+        fix = "Fix the driver until nvidia-smi works. In a container: --gpus all."
+        return Finding("warn", f"NVIDIA's driver does not answer ({error}), so runs use the CPU.", fix)
     if not installed:
         return Finding("ok", "There is none, so runs use the CPU.")
     text = f"Runs use the CPU and none of the {installed} GPU(s), because"
     if torch.version.cuda is None:
-        mend = f"Run: pip install --force-reinstall torch=={torch.__version__.partition('+')[0]}"
-        return Finding("warn", f"{text} torch {torch.__version__} is built without CUDA.", mend)
+        fix = f"Run: pip install --force-reinstall torch=={torch.__version__.partition('+')[0]}"
+        return Finding("warn", f"{text} torch {torch.__version__} is built without CUDA.", fix)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return Finding("warn", f"{text} CUDA_VISIBLE_DEVICES is {visible!r}.", "Unset it, or name cards in it.")
+    return Finding("warn", f"{text} CUDA_VISIBLE_DEVICES is {visible!r}.", "Unset it, or name GPUs in it.")

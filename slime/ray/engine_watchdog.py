@@ -10,7 +10,7 @@ from slime.config.sections import FaultConfig
 from slime.engines.process import EngineProcess
 
 
-class EngineWatch:
+class EngineWatchdog:
     def __init__(self, process: EngineProcess, kind: str, faults: FaultConfig) -> None:
         self._process, self._faults = process, faults
         # SGLang's server may outlive its scheduler. The embedded engine is one process, and would queue the token.
@@ -19,7 +19,7 @@ class EngineWatch:
         self._session = requests.Session()
         self._session.trust_env = False
         self._probing, self._stopped = threading.Lock(), threading.Event()
-        self.verdict: str | None = None  # why it was killed
+        self.kill_reason: str | None = None  # why it was killed
 
     def start(self) -> None:
         threading.Thread(target=self._watch, name="engine watch", daemon=True).start()
@@ -39,9 +39,9 @@ class EngineWatch:
                 url = f"{address.url}/{self._route}"
                 self._session.get(url, timeout=timeout, headers={"Connection": "close"}).raise_for_status()
             except requests.RequestException as error:
-                if self._stopped.is_set() or self.verdict or self._has_ended():
+                if self._stopped.is_set() or self.kill_reason or self._has_ended():
                     return
-                self.verdict = (
+                self.kill_reason = (
                     f"{address.name} failed a probe of /{self._route} ({type(error).__name__}), and was killed. See "
                     f"{address.log_path}. If it is only slow, raise --rollout-health-check-timeout from {timeout:g} s."
                 )

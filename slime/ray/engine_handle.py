@@ -9,8 +9,8 @@ from slime.engines.client import CACHES, WEIGHTS, EngineClient
 from slime.engines.process import EngineProcess
 from slime.engines.spec import EngineAddress, EngineSpec
 from slime.memory.monitor import Watched
-from slime.memory.readings import DraftAudit, SelfReport, engine_parts
-from slime.ray.engine_watch import EngineWatch
+from slime.memory.snapshot import DraftAudit, SelfReport, engine_parts
+from slime.ray.engine_watchdog import EngineWatchdog
 
 _SEED_STEP = 1_000_003  # a replacement must not repeat the random numbers of an engine before it
 
@@ -19,7 +19,7 @@ _SEED_STEP = 1_000_003  # a replacement must not repeat the random numbers of an
 class EngineLaunch:
     name: str
     spec: EngineSpec
-    cards: list[str]  # by rank; none on a CPU
+    gpus: list[str]  # by rank; none on a CPU
     host: str
     environment: dict[str, str]
 
@@ -27,15 +27,15 @@ class EngineLaunch:
         return replace(self, spec=replace(self.spec, seed=self.spec.seed + _SEED_STEP))
 
 
-class KeptEngine:
-    """A release or a resume that is not needed is skipped: SGLang dies of one, and a handover may be done again."""
+class EngineHandle:
+    """Controls one engine. A redundant release or resume, as in a retry, is skipped: SGLang would die of it."""
 
     def __init__(self, launch: EngineLaunch, logs: Path, timeout: float, faults: FaultConfig) -> None:
         self.launch, self._timeout, self._is_probed = launch, timeout, faults.use_fault_tolerance
-        environment = launch.environment | {"CUDA_VISIBLE_DEVICES": ",".join(launch.cards)}
+        environment = launch.environment | {"CUDA_VISIBLE_DEVICES": ",".join(launch.gpus)}
         self._process = EngineProcess(launch.spec, logs / f"{launch.name}.log", launch.name, launch.host, environment)
         self.client = EngineClient(self._process.address, timeout)
-        self._watch = EngineWatch(self._process, launch.spec.kind, faults)
+        self._watchdog = EngineWatchdog(self._process, launch.spec.kind, faults)
         self._released: set[str] = set()
         self._allocated: list[int] = []
 
@@ -45,10 +45,10 @@ class KeptEngine:
     def wait_until_ready(self) -> None:
         self._process.wait_until_ready(self._timeout)
         if self._is_probed:
-            self._watch.start()
+            self._watchdog.start()
 
     def set_serving(self, is_serving: bool) -> None:
-        self._watch.set_serving(is_serving)
+        self._watchdog.set_serving(is_serving)
 
     def abort_requests(self) -> None:
         if not self._released:
@@ -68,7 +68,7 @@ class KeptEngine:
             self.client.resume(tags)
             self._released.difference_update(tags)
 
-    def visit(self) -> DraftAudit | None:
+    def inspect(self) -> DraftAudit | None:
         """It must be idle, and have its weights."""
         audit = self.client.audit_draft() if self.launch.spec.speculation else None
         self._allocated = self.client.allocator_bytes()
@@ -76,19 +76,19 @@ class KeptEngine:
 
     def watched(self) -> dict[str, Watched]:
         parts = {}
-        for name, card in engine_parts(self.launch.name, self.launch.cards).items():
-            allocated = sum(size for own, size in zip(self.launch.cards, self._allocated, strict=False) if own == card)
+        for name, gpu in engine_parts(self.launch.name, self.launch.gpus).items():
+            allocated = sum(size for own, size in zip(self.launch.gpus, self._allocated, strict=False) if own == gpu)
             report = SelfReport(self._process.pid, allocated)
-            parts[name] = Watched(report, card, is_engine=True, counts_host=name == self.launch.name)
+            parts[name] = Watched(report, gpu, is_engine=True, counts_host=name == self.launch.name)
         return parts
 
     def check_alive(self) -> None:
-        if self._watch.verdict:
-            raise RunError(self._watch.verdict)
+        if self._watchdog.kill_reason:
+            raise RunError(self._watchdog.kill_reason)
         self._process.check_alive()
 
     def failure(self) -> str | None:
-        self._watch.probe()
+        self._watchdog.probe()
         try:
             self.check_alive()
         except RunError as error:
@@ -96,5 +96,5 @@ class KeptEngine:
         return None
 
     def stop(self) -> None:
-        self._watch.stop()
+        self._watchdog.stop()
         self._process.stop()

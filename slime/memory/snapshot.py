@@ -12,15 +12,15 @@ class SelfReport:
     """What only a process itself knows."""
 
     pid: int
-    allocated: int = 0  # by torch, on the card
+    allocated: int = 0  # by torch, on the GPU
     reserved: int = 0  # the same as the driver sees it, without the CUDA context
     movable_host: int = 0  # buffers that come and go, or grow with the batch, on purpose
-    movable_card: int = 0
+    movable_gpu: int = 0
     borrowed_host: int = 0  # mapped, but counted for another process
 
 
 @dataclass(frozen=True)
-class ProcessReading:
+class ProcessSnapshot:
     """Of a process with its children."""
 
     node: str
@@ -43,8 +43,8 @@ class ProcessReading:
 
 
 @dataclass(frozen=True)
-class PoolReading:
-    """A card, or the host memory of a node."""
+class PoolSnapshot:
+    """A GPU, or the host memory of a node."""
 
     is_card: bool
     used: int  # by this job
@@ -61,18 +61,18 @@ class DraftAudit:
 
 
 @dataclass(frozen=True)
-class Reading:
+class Snapshot:
     """Taken at the end of `phase`."""
 
     round: int
     phase: str
-    processes: dict[str, ProcessReading]
-    pools: dict[str, PoolReading]
+    processes: dict[str, ProcessSnapshot]
+    pools: dict[str, PoolSnapshot]
     drafts: dict[str, DraftAudit] = field(default_factory=dict)
     busy: tuple[str, ...] = ()  # processes in the middle of a rollout, whose figures compare with nothing
 
-    def peak(self, of_cards: bool) -> int:
-        return max((pool.peak for pool in self.pools.values() if pool.is_card == of_cards), default=0)
+    def peak(self, of_gpus: bool) -> int:
+        return max((pool.peak for pool in self.pools.values() if pool.is_card == of_gpus), default=0)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -86,7 +86,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Violation:
     check: str
     process: str
     phase: str
@@ -96,10 +96,10 @@ class Verdict:
     fatal: bool = True
 
 
-def engine_parts(engine: str, cards: list[str]) -> dict[str, str | None]:
-    """An engine counts as one process on each of its cards. The first has its name, and its host memory."""
-    first, *rest = dict.fromkeys(cards) or [None]
-    return {engine: first, **{f"{engine} on card {card}": card for card in rest}}
+def engine_parts(engine: str, gpus: list[str]) -> dict[str, str | None]:
+    """An engine counts as one process on each of its GPUs. The first has its name, and its host memory."""
+    first, *rest = dict.fromkeys(gpus) or [None]
+    return {engine: first, **{f"{engine} on card {gpu}": gpu for gpu in rest}}
 
 
 def pool_name(node: str, gpu: str | None = None) -> str:
