@@ -52,7 +52,8 @@ def handover(loop: Loop, version: int) -> dict[str, float]:
             work()
     with supervisor.phase("train"):
         traffic = in_trainer(loop, part("traffic_in_training"))
-    loop.hand_over_to_engines(version)
+    loop.weight_version = version
+    loop.switch_to_engines()
     del supervisor.seconds["train"]
     return supervisor.seconds | {"train, beyond a bare reference pass": traffic}
 

@@ -1,128 +1,149 @@
-"""The training loop. Each phase ends on all actors before the next begins, so a release precedes each acquire.
+"""The training loop: generate, train, save, update the engines' weights, evaluate.
 
-Only the rollout that train_async.py prefetches spans phases.
+Each phase ends on all actors before the next begins, so one side releases a GPU before the other takes it. Only the
+rollout that train_async.py prefetches spans phases. The memory guard checks each phase as it ends.
 """
-
-from collections.abc import Callable
-from typing import TypeVar
 
 from slime.config.cadence import Cadence
 from slime.core.errors import RunError, UsageError
 from slime.ray.job import Job
 from slime.ray.recovery import Recovery
-from slime.ray.rollout import Rollout
+from slime.ray.rollout import Evaluation, Rollout
 from slime.ray.saves import Saves
 from slime.ray.supervisor import GuardStop, Supervisor
 
-T = TypeVar("T")
-
 
 class Loop:
+    """Runs the rounds of a started job. A step that goes through `recovery.retry` survives the failure of an engine."""
+
     def __init__(self, job: Job, supervisor: Supervisor, cadence: Cadence) -> None:
-        config, rounds = cadence.config, cadence.rounds
-        self.job, self.supervisor, self._cadence, self._rounds, self._config = job, supervisor, cadence, rounds, config
-        self._trains = not config.rollout.debug_rollout_only
-        self._phase = supervisor.phase
-        self._saves = Saves(job, config.checkpoint, rounds)
-        self._recovery = Recovery(job, supervisor, config.faults)
-        self._version = rounds.start + 1  # of the trainers' weights: 1 more than the rounds that they have learnt from
+        self.job, self.supervisor, self.cadence = job, supervisor, cadence
+        self.config, self.rounds = cadence.config, cadence.rounds
+        self.saves = Saves(job, self.config.checkpoint, self.rounds)
+        self.recovery = Recovery(job, supervisor, self.config.faults)
+        self.weight_version = self.rounds.start + 1  # the trainers': 1 more than the rounds that they have learnt from
 
     def run(self) -> None:
+        """Run all rounds. An error that ends the run also says what became of its checkpoints."""
         try:
             self.start()
-            for rollout_id in self._rounds:
-                (self.run_round if self._trains else self.run_rollout)(rollout_id)
+            for rollout_id in self.rounds:
+                self.run_round(rollout_id)
         except GuardStop as stop:
-            rescued = self._saves.rescue()
-            raise RunError(f"{stop}\n{rescued}To go on despite a verdict, use --memory-guard warn.") from None
+            saved = self.saves.save_on_stop()
+            raise RunError(f"{stop}\n{saved}To go on despite a violation, use --memory-guard warn.") from None
         except RunError as error:
-            raise RunError(f"{self._recovery.cause_of(error)}\n{self._saves.finish()}".strip()) from None
+            raise RunError(f"{self.recovery.cause_of(error)}\n{self.saves.finish()}".strip()) from None
         except UsageError as error:
-            raise UsageError(f"{error}\n{self._saves.finish()}".strip()) from None
+            raise UsageError(f"{error}\n{self.saves.finish()}".strip()) from None
 
     def start(self) -> None:
-        with self._phase("start"):
-            pass
-        if self._trains:
-            self._step("release", self.job.release_engines)
-            with self._phase("load"):
-                self.job.build_trainers(self._rounds.stop)
+        """Load the model into the trainers, and give the engines its weights."""
+        with self.supervisor.phase("start"):
+            pass  # the guard takes its first snapshot
+        if not self.config.rollout.debug_rollout_only:
+            self.release_engines()
+            with self.supervisor.phase("load"):
+                self.job.build_trainers(self.rounds.stop)
                 self.job.connect_trainers()
-            self.hand_over_to_engines(self._version)
-        if self._cadence.evaluates_first:
-            self._evaluate(self._rounds.start - 1)
+            self.switch_to_engines()
+        if self.cadence.evaluates_first:
+            self.evaluate(self.rounds.start - 1)
 
     def run_round(self, rollout_id: int) -> None:
-        job, supervisor = self.job, self.supervisor
-        prefetches = self._config.is_async and rollout_id + 1 in self._rounds
-        saves, evaluates = self._cadence.saves_after(rollout_id), self._cadence.evaluates_after(rollout_id)
-        # A checkpoint holds one set of weights, so the engines of a run that goes on must have those too.
-        syncs = not prefetches or saves or evaluates
-        syncs |= (rollout_id + 1) % self._config.cluster.update_weights_interval == 0
-        supervisor.begin_round(rollout_id)
-        rollout = self._collect(rollout_id, "generate")
-        if prefetches:
-            job.begin_rollout(rollout_id + 1)
-        self._hand_over_to_trainers(release=not prefetches, for_training=True)
-        with self._phase("train"):
-            supervisor.log_training(*job.train(rollout_id, rollout))
-            self._saves.unsaved_round, self._version = rollout_id, rollout_id + 2
-        if prefetches and syncs:  # weights change only in idle engines
-            self._collect(rollout_id + 1, "prefetch")
-            self._hand_over_to_trainers(release=True, for_training=False)
-        if saves:
-            with self._phase("save"):
-                supervisor.warn(self._saves.save(rollout_id))
-        checksum = self.hand_over_to_engines(self._version) if syncs else self._step("sleep", job.sleep_trainers)
-        self._end_round(rollout_id, checksum)
-
-    def run_rollout(self, rollout_id: int) -> None:
+        """Generate one rollout, train on it, and evaluate if that is due."""
         self.supervisor.begin_round(rollout_id)
-        self._collect(rollout_id, "generate")
-        self._end_round(rollout_id, None)
-
-    def hand_over_to_engines(self, version: int) -> str | None:
-        def hand_over() -> str | None:
-            self._step("resume_weights", self.job.resume_engine_weights)
-            if self._config.draft.train_draft:  # also if it has not learnt: an engine may be new
-                self._step("sync_draft", lambda: self.job.sync(version, "draft"))
-            checksum = self._step("sync", lambda: self.job.sync(version))
-            self._step("sleep", self.job.sleep_trainers)
-            self._step("resume_cache", self.job.resume_engine_caches)
-            return checksum
-
-        return self._recovery.attempt(hand_over)
-
-    def _hand_over_to_trainers(self, release: bool, for_training: bool) -> None:
-        if release:
-            self._recovery.attempt(lambda: self._step("release", self.job.release_engines))
-        self._step("wake", lambda: self.job.wake_trainers(for_training))
-
-    def _collect(self, rollout_id: int, phase: str) -> Rollout:
-        def collect() -> Rollout:
-            with self._phase(phase):
-                rollout = self.job.collect_rollout(rollout_id)
-                if phase == "generate":
-                    self.supervisor.log_rollout(rollout)
-            return rollout
-
-        return self._with_serving_engines(collect)
-
-    def _end_round(self, rollout_id: int, checksum: str | None) -> None:
-        if self._cadence.evaluates_after(rollout_id):
-            self._evaluate(rollout_id)
+        rollout = self.recovery.retry(self.generate, rollout_id, restore=self.switch_to_engines)
+        checksum = None
+        if not self.config.rollout.debug_rollout_only:
+            checksum = self.train(rollout_id, rollout)
+        if self.cadence.evaluates_after(rollout_id):
+            self.evaluate(rollout_id)
         self.supervisor.end_round(checksum)
 
-    def _evaluate(self, rollout_id: int) -> None:
-        """After that round, which is -1 before the first."""
-        result = self._with_serving_engines(
-            lambda: self._step("evaluate", lambda: self.job.evaluate(max(rollout_id, 0)))
+    def generate(self, rollout_id: int) -> Rollout:
+        """Return the round's rollout, which is generated now unless it was prefetched."""
+        with self.supervisor.phase("generate"):
+            rollout = self.job.collect_rollout(rollout_id)
+            self.supervisor.log_rollout(rollout)
+        return rollout
+
+    def train(self, rollout_id: int, rollout: Rollout) -> str | None:
+        """Train on a rollout, then save and update the engines if due. Return the checksum of any weights sent."""
+        job, phase = self.job, self.supervisor.phase
+        prefetches = self.config.is_async and rollout_id + 1 in self.rounds
+        saves = self.cadence.saves_after(rollout_id)
+        syncs = (
+            not prefetches
+            or saves  # a checkpoint holds one set of weights, so the engines of a run that goes on must have those too
+            or self.cadence.evaluates_after(rollout_id)
+            or (rollout_id + 1) % self.config.cluster.update_weights_interval == 0
         )
-        self.supervisor.log_evaluation(result, rollout_id)
 
-    def _with_serving_engines(self, work: Callable[[], T]) -> T:
-        return self._recovery.attempt(work, before_again=lambda: self.hand_over_to_engines(self._version))
+        if prefetches:
+            job.begin_rollout(rollout_id + 1)
+        else:
+            self.recovery.retry(self.release_engines)
+        with phase("wake"):
+            job.wake_trainers(for_training=True)
 
-    def _step(self, phase: str, work: Callable[[], T]) -> T:
-        with self._phase(phase):
-            return work()
+        with phase("train"):
+            records, receive_seconds = job.train(rollout_id, rollout)
+            self.supervisor.log_training(records, receive_seconds)
+            self.saves.unsaved_round = rollout_id
+            self.weight_version = rollout_id + 2
+
+        if prefetches and syncs:  # weights change only in idle engines
+            self.recovery.retry(self.wait_for_prefetch, rollout_id + 1, restore=self.switch_to_engines)
+            self.recovery.retry(self.release_engines)
+            with phase("wake"):
+                job.wake_trainers(for_training=False)
+
+        if saves:
+            with phase("save"):
+                self.supervisor.warn(self.saves.save(rollout_id))
+
+        if syncs:
+            return self.switch_to_engines()
+        with phase("sleep"):
+            job.sleep_trainers()
+        return None
+
+    def release_engines(self) -> None:
+        """Have the engines flush their caches and, if colocated, release their GPU memory."""
+        with self.supervisor.phase("release"):
+            self.job.release_engines()
+
+    def wait_for_prefetch(self, rollout_id: int) -> None:
+        """Wait for the prefetched rollout, which the job keeps until its round."""
+        with self.supervisor.phase("prefetch"):
+            self.job.collect_rollout(rollout_id)
+
+    def switch_to_engines(self) -> str | None:
+        """Run `update_weights`, and again whenever an engine has to be replaced."""
+        return self.recovery.retry(self.update_weights)
+
+    def update_weights(self) -> str | None:
+        """Send the weights to the released engines, offload the trainers, and resume serving. Return the checksum."""
+        job, phase = self.job, self.supervisor.phase
+        with phase("resume_weights"):
+            job.resume_engine_weights()
+        if self.config.draft.train_draft:  # also if it has not learnt: an engine may be new
+            with phase("sync_draft"):
+                job.sync(self.weight_version, "draft")
+        with phase("sync"):
+            checksum = job.sync(self.weight_version)
+        with phase("sleep"):
+            job.sleep_trainers()
+        with phase("resume_cache"):
+            job.resume_engine_caches()
+        return checksum
+
+    def evaluate(self, rollout_id: int) -> None:
+        """Evaluate after round `rollout_id`, which is -1 before the first round, and log the scores."""
+        evaluation = self.recovery.retry(self.run_evaluation, max(rollout_id, 0), restore=self.switch_to_engines)
+        self.supervisor.log_evaluation(evaluation, rollout_id)
+
+    def run_evaluation(self, rollout_id: int) -> Evaluation:
+        with self.supervisor.phase("evaluate"):
+            return self.job.evaluate(rollout_id)

@@ -36,16 +36,21 @@ class Recovery:
         self._job, self._supervisor, self._is_on = job, supervisor, faults.use_fault_tolerance
         self._restarts = Restarts()
 
-    def attempt(self, step: Callable[[], T], before_again: Callable[[], object] = lambda: None) -> T:
-        """After a replacement, `before_again` and `step` find the engines released and the trainers awake."""
+    def retry(self, step: Callable[..., T], *arguments: object, restore: Callable[[], object] | None = None) -> T:
+        """Return `step(*arguments)`. If it fails because of an engine, replace that engine and call it again.
+
+        A replacement leaves the engines released and the trainers awake. A step that needs another state passes
+        `restore`, which is called first.
+        """
         failed: list[str] = []
         while True:
             try:
                 if failed:
                     with self._supervisor.phase("recover"):
                         self._job.replace_engines(failed)
-                    before_again()
-                return step()
+                    if restore:
+                        restore()
+                return step(*arguments)
             except (ActorDied, GuardStop, _GivenUp):
                 raise
             except RunError:

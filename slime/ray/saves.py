@@ -34,7 +34,7 @@ class Saves:
             return self._saved(rollout_id)
         return f"The save of round {rollout_id} did not finish; earlier checkpoints are whole. {cause}\n"
 
-    def rescue(self) -> str:
+    def save_on_stop(self) -> str:
         """For a job that is still whole. Trainers save as they are, awake or asleep, so this takes no GPU memory."""
         finished = self.finish()
         if self.unsaved_round is None or not self._checkpoint.save:
