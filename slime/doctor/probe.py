@@ -7,11 +7,13 @@ import signal
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
 import psutil
+
+from slime.core.plugins import load_function
 
 # "fail" is for what would stop a run with this machine's defaults. "warn" slows one, or needs a flag to matter.
 Status = Literal["ok", "skip", "warn", "fail"]
@@ -38,7 +40,7 @@ def run_probe(probe: Probe, deadline: float) -> Finding:
         result, log = Path(folder, "finding.json"), Path(folder, "output")
         with log.open("wb") as output:
             process = psutil.Popen(
-                [sys.executable, "-P", "-u", "-m", "slime.doctor.worker", probe.function, str(result)],
+                [sys.executable, "-P", "-u", "-m", "slime.doctor.probe", probe.function, str(result)],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -69,3 +71,8 @@ def _end(process: psutil.Popen) -> None:
             with contextlib.suppress(psutil.NoSuchProcess):
                 member.kill()
         psutil.wait_procs([process], _CLEAN_UP_SECONDS)
+
+
+if __name__ == "__main__":  # the process of one probe: FUNCTION RESULT_FILE
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a background job with it ignored
+    Path(sys.argv[2]).write_text(json.dumps(asdict(load_function(sys.argv[1])())))

@@ -4,19 +4,20 @@ import time
 import weakref
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, ClassVar
+from unittest import mock
 
 import numpy as np
 import ray
 
 from slime.core.errors import UsageError
 from slime.transport.base import Transport
-from slime.transport.compat import forget_borrowed, start_quiet_agent
 
 if TYPE_CHECKING:
     import torch
 
 _OLDEST_RAY = (2, 61)
 _NIXL_BUILDS = ("nixl_cu13", "nixl_cu12", "nixl_rocm")
+_PROGRESS_WAIT_MICROSECONDS = 10_000
 
 
 class NixlTransport(Transport):
@@ -25,7 +26,7 @@ class NixlTransport(Transport):
 
     def __init__(self) -> None:
         self._deregister: dict[int, weakref.finalize] = {}
-        start_quiet_agent()
+        _start_quiet_agent()
 
     @classmethod
     def check(cls) -> None:
@@ -51,7 +52,7 @@ class NixlTransport(Transport):
             ray.experimental.set_target_for_ref(reference, [target])
             arrived = ray.get(reference, timeout=max(deadline - time.monotonic(), 0))
         finally:
-            forget_borrowed(reference)
+            _forget_borrowed(reference)
         if arrived is not target:  # within the producer's own process, Ray returns the source
             target.copy_(arrived)
 
@@ -72,3 +73,29 @@ def _as_tensor(array: np.ndarray) -> "torch.Tensor":
     import torch
 
     return torch.from_numpy(array)
+
+
+def _start_quiet_agent() -> None:
+    """NIXL 1.5's Python API gives the progress thread no time to wait for events, so it would spin on a core for good.
+
+    With a wait, traffic still wakes the thread at once. Does nothing if this process has its agent already.
+    """
+    import nixl._bindings as bindings
+    from ray.experimental.rdt.util import get_tensor_transport_manager
+
+    make_agent = bindings.nixlAgent
+
+    def make_quiet_agent(name: str, config: Any) -> Any:
+        config.pthrDelay = _PROGRESS_WAIT_MICROSECONDS
+        return make_agent(name, config)
+
+    with mock.patch.object(bindings, "nixlAgent", make_quiet_agent):
+        get_tensor_transport_manager("NIXL").get_nixl_agent()
+
+
+def _forget_borrowed(reference: ray.ObjectRef) -> None:
+    """Ray 2.61 never drops a reader's metadata of a direct transfer, so the reader would grow with each round."""
+    manager = ray._private.worker.global_worker.rdt_manager
+    if not manager.rdt_store.is_primary_copy(reference.hex()):
+        with manager._lock:
+            manager._managed_rdt_metadata.pop(reference.hex(), None)
