@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def sampled_gpu_mib() -> Iterator[list[int]]:
-    """The list is filled when the block ends."""
+    """Sample the GPU's used MiB every 10 ms. The list that it yields is filled when the block ends."""
     command = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits", "--loop-ms=10"]
     samples: list[int] = []
     with tempfile.TemporaryFile() as output:

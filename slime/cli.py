@@ -33,12 +33,14 @@ def main() -> NoReturn:
         sys.exit(0)
     asked = command in ("--help", "-h")
     lines = ["usage: slime COMMAND [--help]", *(f"  {name:<26}{text}" for name, text in _COMMANDS.items())]
-    unknown = [f"error: there is no command '{command}'."] * (bool(command) and not asked)
-    print(*unknown, *lines, sep="\n", file=sys.stdout if asked else sys.stderr)
+    if command and not asked:
+        lines.insert(0, f"error: there is no command '{command}'.")
+    print(*lines, sep="\n", file=sys.stdout if asked else sys.stderr)
     sys.exit(0 if asked else 2)
 
 
 def run_tool(name: str, argv: list[str] | None = None) -> NoReturn:
+    """Run the command's `main`, print any error, and exit with the matching code."""
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, _interrupt)
     try:

@@ -10,7 +10,7 @@ from slime.core.installation import install_command
 from slime.doctor.host import LOCKED_MEMORY_FIX, SHARED_MEMORY_FIX
 from slime.doctor.probe import Finding, Probe, run_probe
 
-_REINSTALL = f"In a new environment, run: {install_command('gpu' * bool(gpu_sizes()))}"
+_REINSTALL = f"In a new environment, run: {install_command('gpu' if gpu_sizes() else '')}"
 _PROBES = {
     "versions": Probe("slime.doctor.packages.versions", "fail", _REINSTALL),
     "trainer": Probe("slime.doctor.packages.trainer", "fail", _REINSTALL),
@@ -55,12 +55,13 @@ def main(argv: list[str]) -> int:
     for name in args.probes or _PROBES:
         finding = run_probe(_PROBES[name], args.deadline)
         print(_row(name, finding), flush=True)
-        failed += [name] * (finding.status == "fail")
+        if finding.status == "fail":
+            failed.append(name)
     print(f"\nA run would stop at: {', '.join(failed)}." if failed else "\nNothing that was tried would stop a run.")
     return 1 if failed else 0
 
 
 def _row(name: str, finding: Finding) -> str:
     head = f"{finding.status:<4}  {name:<{_NAME_WIDTH}}  "
-    body = finding.text + f"\nFix: {finding.fix}" * bool(finding.fix)
+    body = f"{finding.text}\nFix: {finding.fix}" if finding.fix else finding.text
     return head + textwrap.indent(body, " " * len(head)).lstrip()

@@ -36,7 +36,8 @@ if TYPE_CHECKING:
 
 def main(argv: list[str], is_async: bool = False) -> int:
     if wants_help(argv):
-        print(help_text(f"slime train{'-async' * is_async} FLAGS", __doc__, argv))
+        command = "train-async" if is_async else "train"
+        print(help_text(f"slime {command} FLAGS", __doc__, argv))
         return 0
     config = parse_config(argv, is_async=is_async)
     check_option_names(config.sglang_options)
@@ -52,7 +53,7 @@ def main(argv: list[str], is_async: bool = False) -> int:
 
 @contextlib.contextmanager
 def started(config: Config) -> Iterator["Loop | None"]:
-    """Checks all that can be checked, and only then starts the actors. Yields None if no round is left."""
+    """Check all that can be checked, then start the actors and yield the loop, or None if no round is left."""
     sys.path.insert(0, os.getcwd())  # the actors look for plugins there, and an installed command would not
     sources = _checked_sources(config)
     # The prompts are measured later, by an actor. A job that does not fit with the shortest cannot fit at all.
@@ -95,7 +96,7 @@ def started(config: Config) -> Iterator["Loop | None"]:
 
 
 def _checked_sources(config: Config) -> ModelSources:
-    """The quick checks come first, since finding the model may mean downloading it."""
+    """Check the flags, plugins and packages, and then find the model, which may mean downloading it."""
     from slime.transport import check_transport
 
     check_trainable(config)
@@ -126,5 +127,8 @@ def _fitting(plan: Plan) -> Plan:
 
 
 def _store_bytes(plan: Plan) -> int:
-    """Ray would set aside a third of the host. Only the pages that a batch touches are ever resident."""
+    """Return the size of Ray's object store, in place of its default of a third of the host's memory.
+
+    Only the pages that a batch touches are ever resident.
+    """
     return GIB + (32 + plan.workload.routing_token_bytes) * plan.workload.held_sample_tokens

@@ -18,6 +18,7 @@ _FREE_SHARE = 0.9  # of a GPU that nothing else uses
 
 
 def gpus() -> Finding:
+    """Run a GEMM on each GPU, and check its free memory and that nvcc is installed."""
     if not (count := len(gpu_sizes())):
         return _why_none()
     busy = []
@@ -26,7 +27,8 @@ def gpus() -> Finding:
         if (square @ square).float().mean().item() != len(square):
             return Finding("fail", f"GPU {gpu} multiplies wrongly.", "Leave it out of CUDA_VISIBLE_DEVICES.")
         free, total = torch.cuda.mem_get_info(gpu)
-        busy += [f"GPU {gpu} has only {format_bytes(free)} free."] * (free < _FREE_SHARE * total)
+        if free < _FREE_SHARE * total:
+            busy.append(f"GPU {gpu} has only {format_bytes(free)} free.")
     kinds = Counter(f"{torch.cuda.get_device_name(gpu)} ({format_bytes(size)})" for gpu, size in enumerate(gpu_sizes()))
     text = f"{', '.join(f'{number} x {kind}' for kind, number in kinds.items())}, with CUDA {torch.version.cuda}."
     if busy:
@@ -40,7 +42,7 @@ def gpus() -> Finding:
 
 
 def memory_saver() -> Finding:
-    """As in an engine: through the preloaded hook, and with a backup, as for a draft."""
+    """Pause and resume GPU memory as an engine does: through the preloaded hook, with a CPU backup as for a draft."""
     if not gpu_sizes():
         return Finding("skip", "It needs a GPU.")
     from torch_memory_saver import configure_subprocess
@@ -70,6 +72,7 @@ def memory_saver() -> Finding:
 
 
 def _why_none() -> Finding:
+    """Explain why torch sees no GPU."""
     try:
         pynvml.nvmlInit()
         installed = pynvml.nvmlDeviceGetCount()

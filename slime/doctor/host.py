@@ -16,6 +16,7 @@ _PINNED_BYTES = 256 * MIB  # well over the usual limits of 64 KiB and 8 MiB
 
 
 def shared_memory(folder: Path = Path("/dev/shm")) -> Finding:
+    """Check that /dev/shm is writable and has room."""
     if not os.access(folder, os.W_OK):
         return Finding("fail", f"{folder} is missing or read-only, so no process can make a lock.", SHARED_MEMORY_FIX)
     free = shutil.disk_usage(folder).free
@@ -27,7 +28,7 @@ def shared_memory(folder: Path = Path("/dev/shm")) -> Finding:
 
 
 def locked_memory(rdma_devices: Path = Path("/sys/class/infiniband")) -> Finding:
-    """Whether CUDA heeds the limit depends on the driver, so that is tried. RDMA always does."""
+    """Check the limit on locked memory. RDMA always heeds it; whether CUDA does depends on the driver, so try it."""
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     is_limited = limit != resource.RLIM_INFINITY
     text = f"The limit is {limit // 1024:,} KiB." if is_limited else "There is no limit."
@@ -38,4 +39,4 @@ def locked_memory(rdma_devices: Path = Path("/sys/class/infiniband")) -> Finding
         text += f" CUDA pinned {format_bytes(_PINNED_BYTES)}."
     if is_limited and any(rdma_devices.glob("*")):
         return Finding("warn", f"{text} NCCL and NIXL need more to use RDMA between nodes.", LOCKED_MEMORY_FIX)
-    return Finding("ok", text + " No RDMA device needs more." * is_limited)
+    return Finding("ok", f"{text} No RDMA device needs more." if is_limited else text)

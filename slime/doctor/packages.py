@@ -13,6 +13,7 @@ _TRAINING_MODULES = ("slime.ray.job", "slime.rollout.runner", "slime.trainer.tra
 
 
 def versions() -> Finding:
+    """Compare the installed versions with those that were tested."""
     uses_sglang = bool(gpu_sizes())
     found = {package: installed_version(package) for package in TESTED}
     installed = (f"{package} {version}" for package, version in found.items() if version)
@@ -20,7 +21,7 @@ def versions() -> Finding:
     if missing := [
         package for package, version in found.items() if not version and (uses_sglang or package != "sglang")
     ]:
-        fix = f"Run: {install_command('gpu' * uses_sglang)}"
+        fix = f"Run: {install_command('gpu' if uses_sglang else '')}"
         return Finding("fail", f"{text}\nNot installed: {', '.join(missing)}.", fix)
     if untested := untested_versions(uses_sglang):
         tested = "; ".join(f"{package} {' or '.join(TESTED[package])}" for package in untested)
@@ -29,14 +30,14 @@ def versions() -> Finding:
 
 
 def trainer() -> Finding:
-    """A package that was built for another torch is installed, and yet does not load."""
+    """Import the trainer and the rollout. A package that was built for another torch installs, but does not load."""
     for module in _TRAINING_MODULES:
         importlib.import_module(module)
     return Finding("ok", "The trainer and the rollout load.")
 
 
 def engine() -> Finding:
-    """Apart from the trainer, because an engine must not import Megatron."""
+    """Import the engine. This is a probe of its own, because an engine must not import Megatron."""
     if not gpu_sizes():
         importlib.import_module("slime.engines.embedded.engine")
         return Finding("ok", "The embedded engine loads.")

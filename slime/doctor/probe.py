@@ -36,6 +36,7 @@ class Probe:
 
 
 def run_probe(probe: Probe, deadline: float) -> Finding:
+    """Run the probe in a subprocess for at most `deadline` seconds, and return its finding."""
     with tempfile.TemporaryDirectory(prefix="slime-doctor-") as folder:
         result, log = Path(folder, "finding.json"), Path(folder, "output")
         with log.open("wb") as output:
@@ -62,7 +63,10 @@ def run_probe(probe: Probe, deadline: float) -> Finding:
 
 
 def _end(process: psutil.Popen) -> None:
-    """An interruption first, which lets it remove its files. Ray's workers leave the process group."""
+    """End the probe's process and its descendants. Ray's workers leave the process group, so that is not used.
+
+    SIGINT comes first, which lets the probe remove its files.
+    """
     with contextlib.suppress(psutil.NoSuchProcess):
         family = [process, *process.children(recursive=True)]
         process.send_signal(signal.SIGINT)

@@ -23,7 +23,7 @@ class DraftWatch:
         self._alarmed = False
 
     def check(self, snapshot: Snapshot) -> list[Violation]:
-        """Each change is reported once, in the phase that made it."""
+        """Compare each draft with its last audit. A change is reported once, in the phase that made it."""
         violations = []
         for engine, audit in snapshot.drafts.items():
             if fault := _fault(self._known.get(engine), audit, is_sent=snapshot.phase == "sync_draft"):
@@ -33,12 +33,12 @@ class DraftWatch:
         return violations
 
     def forget(self, engine: str) -> None:
-        """Its replacement starts from the first draft. A frozen one must be the same as ever."""
+        """Forget a replaced engine's draft if it is trained, since the new engine starts from the initial one."""
         if self._learns:
             self._known.pop(engine, None)
 
     def check_acceptance(self, accept_length: float) -> list[Violation]:
-        """Speculation is lossless, so a bad draft costs only time, and the run goes on."""
+        """Warn if the accept length is useless or has collapsed. Speculation is lossless, so this is never fatal."""
         gain, usual = accept_length - 1, median(self._gains) if self._gains else None
         if usual is None and gain < _USELESS_GAIN and not self._learns:
             message = (
@@ -58,7 +58,10 @@ class DraftWatch:
 
 
 def _fault(known: DraftAudit | None, audit: DraftAudit, is_sent: bool) -> str | None:
-    """Weights that were sent are proved by their sync. The token map and the rotary cache never change."""
+    """Describe how a draft differs from its last audit, or return None.
+
+    Weights that were just sent may differ: their sync verified them. The token map and the RoPE cache never change.
+    """
     if known is None:
         shares = any("embed_tokens" in name for name in audit.borrowed)
         return None if shares else "has an embedding of its own, which cannot follow the policy's, as loaded"
@@ -68,5 +71,5 @@ def _fault(known: DraftAudit | None, audit: DraftAudit, is_sent: bool) -> str | 
         return f"changed its size by {format_bytes(audit.nbytes - known.nbytes)}"
     changed = [name for name, value in audit.fingerprints.items() if known.fingerprints.get(name) != value]
     changed = [name for name in changed if not (is_sent and ".weight" in name)]
-    others = f" and {len(changed) - 3} more tensors" * (len(changed) > 3)
+    others = f" and {len(changed) - 3} more tensors" if len(changed) > 3 else ""
     return f"had {', '.join(changed[:3])}{others} changed" if changed else None

@@ -8,12 +8,12 @@ _CHUNK_WORDS = 1 << 22
 
 
 def word_sums(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """One read of each tensor and no copy, strided or not. Blind to the order of the words."""
+    """Return the sum of each tensor's words, which ignores their order. It reads each once, without a copy."""
     return torch.stack([_words(tensor).sum() for tensor in tensors]).tolist()
 
 
 def ordered_fingerprints(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """Each word is weighted by its position, so a swap of two entries shows too."""
+    """Return a checksum of each tensor that weights each word by its position, so that a swap shows too."""
     return [_ordered_fingerprint(_words(tensor.reshape(-1))) for tensor in tensors]
 
 
@@ -27,6 +27,6 @@ def _ordered_fingerprint(words: torch.Tensor) -> int:
 
 
 def _words(tensor: torch.Tensor) -> torch.Tensor:
-    """Sums of int64 wrap around, and need no widened copy."""
+    """View a tensor as int64 if its rows allow, else as bytes. Sums of int64 wrap around, and need no widened copy."""
     row_bytes = tensor.shape[-1] * tensor.element_size()
     return tensor.view(torch.uint8 if row_bytes % 8 else torch.int64)

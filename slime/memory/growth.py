@@ -1,4 +1,4 @@
-"""Tells a process that grows from round to round from one that warms up, and finds the phase in which it grows."""
+"""Leak detection: tells steady growth from round to round from warm-up, and finds the phase that causes it."""
 
 import itertools
 from collections import deque
@@ -22,7 +22,7 @@ class Growth:
 
 
 class GrowthWatch:
-    """One figure of one process, as it is after each phase."""
+    """Tracks the host or GPU memory of one process after each phase."""
 
     def __init__(self) -> None:
         self._last: int | None = None
@@ -30,12 +30,13 @@ class GrowthWatch:
         self._rounds: deque[tuple[int, dict[str, int]]] = deque(maxlen=(_RISES + 1) * _SPANS[-1])
 
     def add(self, phase: str, value: int) -> int:
-        """Returns the change over that phase."""
+        """Record the bytes after a phase, and return the change over that phase."""
         self._changes[phase] = 0 if self._last is None else value - self._last
         self._last = value
         return self._changes[phase]
 
     def end_round(self) -> Growth | None:
+        """Close the round, and return the growth if the recent rounds show a leak."""
         assert self._last is not None
         self._rounds.append((self._last, self._changes))
         self._changes = {}
@@ -55,7 +56,10 @@ class GrowthWatch:
 
 
 def _blame(rounds: list[dict[str, int]], per_round: int) -> str:
-    """An engine's release and resume change it by far more than it leaks, so they can only be blamed together."""
+    """Return the phase whose typical change matches the leak.
+
+    An engine's release and resume change its memory by far more than it leaks, so they can only be blamed together.
+    """
     phases = dict.fromkeys(phase for changes in rounds for phase in changes)
     typical = {phase: median(changes.get(phase, 0) for changes in rounds) for phase in phases}
     closest = min(typical, key=lambda phase: abs(typical[phase] - per_round))

@@ -1,4 +1,4 @@
-"""Judges the snapshots of a run. It does no I/O, and what follows from a violation is the caller's business."""
+"""The memory guard: checks a run's snapshots for leaks, failed releases and exceeded limits."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -17,6 +17,8 @@ _ONE_OFF = 192 * MIB
 
 
 class Guard:
+    """Turns snapshots into violations. It does no I/O, and leaves it to its caller to warn or stop."""
+
     def __init__(self, plan: Plan, engines: list[str], last_round: int) -> None:
         self._plan, self._engines, self._last_round = plan, engines, last_round
         self._growth: defaultdict[tuple[str, str], GrowthWatch] = defaultdict(GrowthWatch)
@@ -29,12 +31,15 @@ class Guard:
         self._is_recovering = False  # until the engines serve again, their colocation switches are not the usual ones
 
     def note_batch(self, tokens: int, accept_length: float | None) -> list[Violation]:
-        """Heaps keep some of the room that the largest batch took, and that is no leak."""
+        """Record a rollout's size, and check its accept length.
+
+        Heaps keep some of the memory that the largest batch took, and that is no leak.
+        """
         self._most_tokens = max(self._most_tokens, tokens)
         return [] if accept_length is None else self._drafts.check_acceptance(accept_length)
 
     def forget(self, engines: list[str]) -> None:
-        """A replacement has not grown by what it differs from the engine before it, and has yet to warm up."""
+        """Drop the history of engines that are being replaced, so that a new one's warm-up does not count as growth."""
         for engine in engines:
             self._resumed.pop(engine, None)
             self._drafts.forget(engine)
@@ -44,7 +49,8 @@ class Guard:
         self._is_recovering = True
 
     def observe(self, reading: Snapshot) -> list[Violation]:
-        snapshot = reading  # the argument's name is public
+        """Check the snapshot that was taken at the end of a phase."""
+        snapshot = reading  # callers may pass it by that name
         before, self._latest = self._latest, snapshot
         self._round[snapshot.phase] = snapshot
         violations = [*self._drafts.check(snapshot), *self._track(snapshot)]
@@ -54,6 +60,7 @@ class Guard:
         return violations + list(self._check_limits(before, snapshot))
 
     def end_round(self) -> list[Violation]:
+        """Return a violation for each process whose memory keeps growing from round to round."""
         assert self._latest is not None
         violations = []
         for (name, place), watch in self._growth.items():
@@ -62,7 +69,7 @@ class Guard:
         return violations
 
     def check_room(self, phase: str) -> list[Violation]:
-        """Call before a phase that takes memory back, while refusing it still leaves the job whole."""
+        """Check that the engines have room to resume in `phase`. Call it before, while the job can still be saved."""
         assert self._latest is not None
         by_pool: defaultdict[str, dict[str, int]] = defaultdict(dict)
         for name, nbytes in self._needs(phase).items():
@@ -102,6 +109,7 @@ class Guard:
                     yield self._leak("sync", name, place, snapshot.phase, change)
 
     def _unexplained(self, process: ProcessSnapshot) -> dict[str, int]:
+        """Return the process's host and GPU bytes, without those that are expected to come and go."""
         values = {HOST: process.host - process.movable_host - self._most_tokens * self._plan.workload.host_token_bytes}
         if process.gpu is not None:
             # A figure that is inferred from the whole GPU would make another job's growth ours.
@@ -109,6 +117,7 @@ class Guard:
         return values
 
     def _check_switch(self, before: Snapshot, after: Snapshot) -> Iterator[Violation]:
+        """Check that each engine's release freed its memory, and that its resume took no more than that."""
         workload, phase = self._plan.workload, after.phase
         held = workload.engine_weight_bytes + self._plan.kv_tokens * workload.kv_token_bytes
         for engine in self._engines:

@@ -1,4 +1,4 @@
-"""Large host buffers: of exact size, pinned once, and gone with their process however it ends."""
+"""Allocates large host buffers: of exact size, pinned once, and freed with their process however it ends."""
 
 import mmap
 import os
@@ -11,12 +11,12 @@ from slime.core.pages import pin_pages, private_mapping
 
 
 def private_buffer(nbytes: int, pin: bool) -> torch.Tensor:
-    """Zeroed bytes."""
+    """Allocate a zeroed uint8 tensor that only this process maps."""
     return _resident(private_mapping(nbytes), pin, fresh=True)
 
 
 class SharedBuffer:
-    """Bytes that other processes of this node can map by `path`, as long as the creator keeps this object."""
+    """A host buffer that other processes of this node can map by `path`, as long as its creator keeps this object."""
 
     def __init__(self, nbytes: int, pin: bool) -> None:
         if hasattr(os, "memfd_create"):  # has no name to leave behind, and no /dev/shm limit
@@ -36,7 +36,7 @@ def open_shared_buffer(path: str, pin: bool) -> torch.Tensor:
 
 
 def _resident(mapping: mmap.mmap, pin: bool, fresh: bool) -> torch.Tensor:
-    """Touches every page now, on all cores, so that the process does not seem to grow later."""
+    """Touch every page now, on all cores, so that the process does not seem to grow later."""
     tensor = torch.frombuffer(mapping, dtype=torch.uint8)
     if fresh:
         tensor.zero_()

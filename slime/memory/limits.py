@@ -1,4 +1,4 @@
-"""How much memory a job may take: what the flags say, or else what is there."""
+"""Finds how much memory a job may take: what the flags say, or else what the machine has."""
 
 import os
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
 def find_limits(config: Config, for_this_machine: bool) -> Limits:
-    """A plan may be for another machine, and then takes the flags at their word."""
+    """Return the GPU and host limits. Flags may exceed this machine's memory only if the plan is for another."""
     gpu = min(gpu_sizes(), default=0)
     host = int(_RAY_KILLS_AT * host_size())
     if for_this_machine:
@@ -31,7 +31,7 @@ def find_limits(config: Config, for_this_machine: bool) -> Limits:
 
 
 def check_allocator_settings(config: Config, environment: Mapping[str, str] = os.environ) -> None:
-    """Expandable segments bypass the hook of torch_memory_saver, so a release would succeed and free nothing."""
+    """Refuse expandable segments if engines offload: they bypass torch_memory_saver, so a release frees nothing."""
     for name in _ALLOCATOR_VARIABLES:
         value = environment.get(name, "")
         if config.cluster.offload_rollout and "expandable_segments:true" in value.replace(" ", "").lower():

@@ -1,4 +1,4 @@
-"""Measures the processes of one node from outside, at boundaries and in between. Needs no torch."""
+"""Measures the memory of one node's processes from outside, at the end of a phase and during it. Needs no torch."""
 
 import contextlib
 import threading
@@ -24,7 +24,10 @@ class Watched:
 
 
 class NodeMonitor:
-    """Make it before the job touches the GPUs: what they hold then is taken to be someone else's."""
+    """Samples a node's memory in a thread, to catch the peaks.
+
+    Create it before the job touches the GPUs: what they hold then is counted as another job's.
+    """
 
     def __init__(self, node: str, gpus: list[str]) -> None:
         if gpus:
@@ -37,7 +40,7 @@ class NodeMonitor:
         threading.Thread(target=self._sample, name="memory sampler", daemon=True).start()
 
     def watch(self, watched: Mapping[str, Watched], find_children: bool = True) -> None:
-        """Finding children reads the whole process table, so once a round is enough."""
+        """Set the processes to measure. `find_children` reads the whole process table, so once a round is enough."""
         trees, roots = self._pids, {name: item.report.pid for name, item in watched.items()}
         if find_children or roots != {name: item.report.pid for name, item in self._watched.items()}:
             trees = _process_trees(roots)
@@ -45,6 +48,7 @@ class NodeMonitor:
             self._watched, self._pids = watched, trees
 
     def read(self) -> tuple[dict[str, ProcessSnapshot], dict[str, PoolSnapshot]]:
+        """Return the current usage by process and by pool, with the peaks since the last call."""
         with self._lock:
             host = self._host_usage()
             pools = {pool_name(self._node): self._pool(None, host, psutil.virtual_memory().available)}
@@ -101,7 +105,10 @@ class NodeMonitor:
         }
 
     def _gpu_usage(self, gpu: str) -> tuple[dict[str, int], bool]:
-        """By process, and whether the driver said so. If not, engines are charged with all that is unexplained."""
+        """Return a GPU's used bytes by process, and whether NVML attributed them.
+
+        If it did not, the engines are charged with all that is unexplained.
+        """
         device, here = self._devices[gpu], {name: item for name, item in self._watched.items() if item.gpu == gpu}
         by_pid = device.bytes_by_pid()
         usage = {name: sum(by_pid.get(pid, 0) for pid in self._pids[name]) for name in here}
@@ -131,7 +138,7 @@ class _Device:
 
 
 def host_bytes(pid: int) -> int:
-    """Resident memory that the system cannot drop. Libraries and other mapped files are not in it."""
+    """Return the resident memory of a process that the system cannot drop, so without libraries and mapped files."""
     with contextlib.suppress(OSError), open(f"/proc/{pid}/status") as status:
         if kib := [int(line.split()[1]) for line in status if line.startswith(("RssAnon:", "RssShmem:"))]:
             return 1024 * sum(kib)
@@ -142,7 +149,7 @@ def host_bytes(pid: int) -> int:
 
 
 def _process_trees(roots: Mapping[str, int]) -> dict[str, set[int]]:
-    """A process belongs to its nearest ancestor among the roots."""
+    """Return the PIDs of each root's process tree. A process belongs to its nearest ancestor among the roots."""
     children = _children_by_parent()
     trees: dict[str, set[int]] = {}
     for name, root in roots.items():

@@ -1,4 +1,4 @@
-"""A process tidies up its own memory, so that a snapshot of it means something."""
+"""Frees the current process's cached memory, and reports what remains."""
 
 import gc
 import os
@@ -12,7 +12,7 @@ from slime.memory.monitor import host_bytes
 
 
 def settled_allocator_bytes() -> int:
-    """Gives cached memory back to the driver and the system, and returns the GPU memory that torch has handed out."""
+    """Free the cached GPU and heap memory, and return the GPU bytes that torch still has allocated."""
     trim_heap()
     if not torch.cuda.is_initialized():
         return 0
@@ -22,7 +22,7 @@ def settled_allocator_bytes() -> int:
 
 
 def clear_memory(clear_host_memory: bool = False) -> None:
-    """Collects garbage first, which the guard never does: that would take longer than a colocation switch."""
+    """Collect garbage and free cached memory. The guard never collects: that takes longer than a colocation switch."""
     gc.collect()
     settled_allocator_bytes()
     if clear_host_memory and torch.cuda.is_initialized():
@@ -30,7 +30,7 @@ def clear_memory(clear_host_memory: bool = False) -> None:
 
 
 def available_memory() -> dict[str, float]:
-    """In GiB. The figures of the GPU are there only if this process uses one."""
+    """Return the free and used memory in GiB. The GPU's figures are there only if this process uses one."""
     figures = {"host_free_GB": psutil.virtual_memory().available, "host_process_GB": host_bytes(os.getpid())}
     if torch.cuda.is_initialized():
         free, total = torch.cuda.mem_get_info()

@@ -1,4 +1,8 @@
-"""What is measured at a phase boundary. All sizes are bytes."""
+"""Memory snapshots, taken at the end of each phase, and the guard's violations. All sizes are bytes.
+
+The fields of `ProcessSnapshot`, `PoolSnapshot` and `Violation` are keys of memory.jsonl, and the names of pools and
+processes are stored there too. In these, "card" means GPU.
+"""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -9,7 +13,7 @@ START = -1  # the round of the boundaries before the first
 
 @dataclass(frozen=True)
 class SelfReport:
-    """What only a process itself knows."""
+    """The memory figures that only a process itself can report."""
 
     pid: int
     allocated: int = 0  # by torch, on the GPU
@@ -21,7 +25,7 @@ class SelfReport:
 
 @dataclass(frozen=True)
 class ProcessSnapshot:
-    """Of a process with its children."""
+    """The memory of a process together with its children."""
 
     node: str
     host: int
@@ -44,7 +48,7 @@ class ProcessSnapshot:
 
 @dataclass(frozen=True)
 class PoolSnapshot:
-    """A GPU, or the host memory of a node."""
+    """The memory of one pool: a GPU, or the host memory of a node."""
 
     is_card: bool
     used: int  # by this job
@@ -62,7 +66,7 @@ class DraftAudit:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Taken at the end of `phase`."""
+    """The memory of all processes and pools at the end of `phase`."""
 
     round: int
     phase: str
@@ -87,6 +91,8 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class Violation:
+    """A check of the guard that failed, with the process and the phase at fault."""
+
     check: str
     process: str
     phase: str
@@ -97,7 +103,10 @@ class Violation:
 
 
 def engine_parts(engine: str, gpus: list[str]) -> dict[str, str | None]:
-    """An engine counts as one process on each of its GPUs. The first has its name, and its host memory."""
+    """Return the names under which an engine is measured, one for each of its GPUs, with that GPU.
+
+    The first is the engine's own name, and also counts its host memory.
+    """
     first, *rest = dict.fromkeys(gpus) or [None]
     return {engine: first, **{f"{engine} on card {gpu}": gpu for gpu in rest}}
 

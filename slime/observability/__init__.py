@@ -1,1 +1,1 @@
-"""What a person and a dashboard see of a run."""
+"""A run's logs: the run folder, the terminal, TensorBoard and Weights & Biases."""

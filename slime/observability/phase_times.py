@@ -1,4 +1,4 @@
-"""The metrics that time the phases of a round."""
+"""The names of the metrics that time the phases of a round."""
 
 SWITCH_PHASES = ("release", "wake", "resume_weights", "sync_draft", "sync", "sleep", "resume_cache", "guard")
 # A metric has THUDM/slime's name, where that has the phase.

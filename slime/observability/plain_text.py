@@ -1,15 +1,15 @@
-"""Text that a model or a plugin may have written, made fit to show."""
+"""Makes text from a model or a plugin safe and short enough to show."""
 
 
 def printable(text: str) -> str:
-    """Control characters, such as those that begin an escape sequence or turn the direction, are spelt out."""
+    """Escape control characters, such as those that begin a terminal sequence or change the text's direction."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
 
 
 def without_middle(text: str, most: int) -> str:
-    """Both ends stay: a question and an answer tend to come last."""
+    """Shorten a text by cutting out its middle, since a question and an answer tend to come last."""
     if len(text) <= most:
         return text
     half = most // 2

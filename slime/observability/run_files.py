@@ -1,4 +1,4 @@
-"""The files of a run folder that are written whole, and their format version."""
+"""The names of a run folder's files, and atomic, versioned reading and writing of the JSON ones."""
 
 import json
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Raises ValueError for a file that `write_json` has not written."""
+    """Read a file that `write_json` wrote. Raise ValueError for any other, and UsageError for a newer format."""
     content = json.loads(path.read_bytes())
     check_version(content, FORMAT_VERSION, path)
     del content["format_version"]

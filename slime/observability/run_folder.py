@@ -1,4 +1,4 @@
-"""The files that a run leaves behind. A run that reuses a folder appends to them."""
+"""Writes the files of --run-dir. A run that reuses a folder appends to them."""
 
 import contextlib
 import json
@@ -51,7 +51,7 @@ class RunFolder(contextlib.AbstractContextManager["RunFolder"]):
 
 
 def _end_torn_line(path: Path) -> None:
-    """A run that was killed may have left one, which would swallow the next record."""
+    """End a partial last line, which a killed run may have left and which would swallow the next record."""
     if path.is_file() and path.stat().st_size:
         with path.open("rb+") as file:
             file.seek(-1, os.SEEK_END)
@@ -60,7 +60,7 @@ def _end_torn_line(path: Path) -> None:
 
 
 def send_output_to(path: Path) -> None:
-    """Everything that this process prints from now on, from C too."""
+    """Redirect this process's stdout and stderr to a file, including what C code prints."""
     path.parent.mkdir(parents=True, exist_ok=True)  # another node may not have the folder
     with path.open("ab") as log:
         for stream in sys.stdout, sys.stderr:

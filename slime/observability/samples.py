@@ -1,4 +1,4 @@
-"""The best and the worst samples of a run's first round and of its latest, which samples.json holds."""
+"""Writes and reads samples.json: the best and the worst samples of a run's first round and of its latest."""
 
 import contextlib
 from collections import Counter
@@ -41,7 +41,7 @@ class KeptSamples:
 
 
 def pick_extremes(rollout_id: int, samples: Sequence[Sample], rewards: Sequence[float]) -> Extremes:
-    """Among equal rewards, another prompt's sample comes before a second one of the same prompt."""
+    """Return a round's best and worst samples. Among equal rewards, different prompts come first."""
     seen: Counter[tuple[int | None, float]] = Counter()
     repeats = []
     for sample, reward in zip(samples, rewards, strict=True):

@@ -24,7 +24,7 @@ def check_sinks(logging: LoggingConfig) -> None:
 
 
 class MetricSinks:
-    """`shown` is `Config.shown()`, which holds no keys. With neither flag set, this does nothing."""
+    """Logs to the dashboards that the flags turn on, if any. `shown` is `Config.shown()`, which holds no secrets."""
 
     def __init__(self, logging: LoggingConfig, shown: Mapping[str, Any], run_dir: Path) -> None:
         self._steps = dict.fromkeys(_AXES, 0)  # the latest of each, for a record that lacks its own
@@ -51,7 +51,7 @@ class MetricSinks:
 
 
 def _survives(method: Callable[..., None], *arguments: Any) -> bool:
-    """A dashboard is not worth a run."""
+    """Call a sink's method, and return whether it worked. A failure only warns, so that it does not end the run."""
     try:
         method(*arguments)
     except Exception as error:

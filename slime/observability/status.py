@@ -1,4 +1,4 @@
-"""Whether a run goes on, or how it has ended, which status.json holds."""
+"""The content of status.json: whether a run goes on, or how it has ended."""
 
 import time
 from dataclasses import dataclass, replace

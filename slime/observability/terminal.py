@@ -1,4 +1,4 @@
-"""What a person sees of a run: a progress bar, and one line for each round."""
+"""A run's terminal output: a progress bar, and one line for each round."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Self
@@ -44,7 +44,7 @@ class Terminal:
         self._progress.stop()
 
     def say(self, text: str, style: str | None = None) -> None:
-        """A model's words may be in `text`, so control characters are shown, and not obeyed."""
+        """Print a line, with control characters escaped, because it may hold a model's output."""
         self._console.print(printable(text), style=style)
 
     def notices(self, texts: Iterable[str]) -> None:
@@ -81,8 +81,9 @@ class Terminal:
         self.say(f"eval after {rounds_trained} rounds | {' '.join(figures)}", "bold")
 
     def show_samples(self, title: str, samples: Sequence[tuple[str, str, float]]) -> None:
-        """Each is a prompt, a response and a reward."""
+        """Print samples, each of which is a prompt, a response and a reward."""
         self.say(title, "bold")
         for prompt, response, reward in samples:
             asked, answered = prompt[-_SHOWN_CHARACTERS:], response[:_SHOWN_CHARACTERS]
-            self.say(f"  {asked!r} -> {answered!r}{'...' * (answered != response)}  reward {reward:g}")
+            ellipsis = "" if answered == response else "..."
+            self.say(f"  {asked!r} -> {answered!r}{ellipsis}  reward {reward:g}")

@@ -1,1 +1,1 @@
-"""Thin actors, and the cluster that they run on."""
+"""The Ray actors of a job, their placement, and the driver's calls to them."""

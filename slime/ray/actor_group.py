@@ -1,4 +1,4 @@
-"""The trainers, and the nodes with their engines, each as one object. A call returns when all its actors have."""
+"""Groups of Ray actors that the driver calls as one: the trainer ranks, and the nodes with their engines."""
 
 import os
 from pathlib import Path
@@ -16,16 +16,21 @@ from slime.transport import actor_options
 
 
 class ActorGroup:
+    """Calls a method on several named actors at once."""
+
     def __init__(self, actors: dict[str, Any], logs: Path) -> None:
         self.actors, self._logs = actors, logs
 
     def begin(self, method: str, *arguments: Any) -> dict[str, Any]:
+        """Submit the call to each actor, and return the object refs by actor name."""
         return {name: getattr(actor, method).remote(*arguments) for name, actor in self.actors.items()}
 
     def call(self, method: str, *arguments: Any) -> list[Any]:
+        """Call each actor with the same arguments, and return the results in order."""
         return self.wait(self.begin(method, *arguments))
 
     def call_each(self, method: str, arguments: list[tuple[Any, ...]]) -> list[Any]:
+        """Call each actor with its own tuple of arguments, and return the results in order."""
         pairs = zip(self.actors.items(), arguments, strict=True)
         return self.wait({name: getattr(actor, method).remote(*own) for (name, actor), own in pairs})
 
@@ -34,6 +39,8 @@ class ActorGroup:
 
 
 class NodeGroup(ActorGroup):
+    """One `NodeActor` for each node of the job."""
+
     def __init__(self, config: Config, nodes: Nodes) -> None:
         timeout = 60 * config.cluster.distributed_timeout_minutes
         actors = {
@@ -46,14 +53,17 @@ class NodeGroup(ActorGroup):
         self._networks = self.call_each("network", [(self.host(node),) for node in range(len(actors))])
 
     def host(self, node: int) -> str:
-        """The address that the node's servers listen on."""
+        """Return the address that the node's servers listen on."""
         return "127.0.0.1" if self._is_local else self.infos[node].address
 
     def gpu(self, node: int, slot: int) -> str | None:
         return self.infos[node].gpus[slot] if self.infos[node].gpus else None
 
     def environment(self, node: int, name: str, processes: int) -> dict[str, str]:
-        """For one of `processes` that compute at the same time. Ray would give each one thread."""
+        """Return the network and thread variables for one of `processes` that compute on the node at once.
+
+        Ray would give each process a single thread.
+        """
         info = self.infos[node]
         threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, info.cores // processes))
         # NCCL lets two ranks share a GPU only if it takes them to be on different hosts.
@@ -62,6 +72,8 @@ class NodeGroup(ActorGroup):
 
 
 class TrainerGroup(ActorGroup):
+    """One `TrainRayActor` for each rank."""
+
     def __init__(self, config: Config, sources: ModelSources, nodes: Nodes, hosts: NodeGroup) -> None:
         cluster = config.cluster
         self._per_node, self._host = cluster.actor_num_gpus_per_node, hosts.host(0)
@@ -78,6 +90,7 @@ class TrainerGroup(ActorGroup):
         super().__init__(actors, nodes.context.logs)
 
     def prepare(self, plan: Plan) -> None:
+        """Open the rendezvous store on rank 0, and have all ranks join it and allocate their CPU memory."""
         if not (names := list(self.actors)):
             return
         [port] = self.wait({names[0]: self.actors[names[0]].open_store.remote(self._host)})

@@ -1,4 +1,4 @@
-"""Waits for actors so that the first failure surfaces, under the name of the process that had it."""
+"""Waits for actor calls, and reports the first failure under the name of the process that had it."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,11 +13,14 @@ _GRACE_SECONDS = 3  # a peer sees a dead process's sockets close before Ray repo
 
 
 class ActorDied(RunError):
-    """Whatever else fails now fails because of that."""
+    """An actor's process has died, which is the cause of any other failure from then on."""
 
 
 def gather(calls: Mapping[str, ray.ObjectRef], logs: Path) -> dict[str, Any]:
-    """The results by name, in the order of `calls`. The others may be waiting for one that has failed."""
+    """Return the calls' results by name, in the order of `calls`.
+
+    The first failure is raised at once, because the other actors may be waiting for the one that failed.
+    """
     names, results = {reference: name for name, reference in calls.items()}, {}
     waiting = list(names)
     while waiting:
@@ -32,7 +35,10 @@ def gather(calls: Mapping[str, ray.ObjectRef], logs: Path) -> dict[str, Any]:
 
 
 def _death_among(waiting: list[ray.ObjectRef], names: Mapping[ray.ObjectRef, str], logs: Path) -> Exception | None:
-    for done in ray.wait(waiting, num_returns=len(waiting), timeout=_GRACE_SECONDS)[0] if waiting else ():
+    """Return the error of an actor that turns out to have died, which would be the root cause."""
+    if not waiting:
+        return None
+    for done in ray.wait(waiting, num_returns=len(waiting), timeout=_GRACE_SECONDS)[0]:
         try:
             ray.get(done)
         except RayTaskError:

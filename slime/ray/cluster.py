@@ -32,7 +32,7 @@ _TOKEN = secrets.token_hex(32)  # one per process, because Ray caches it
 
 
 def running_cluster_address() -> str | None:
-    """Set by `ray job submit`, or left by `ray start`. Another job's private cluster is never found."""
+    """Return the address that `ray job submit` set or `ray start` left. Another job's private cluster is not found."""
     if address := os.environ.get("RAY_ADDRESS"):
         return None if address == "local" else address
     marker = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray", "ray_current_cluster")
@@ -41,7 +41,7 @@ def running_cluster_address() -> str | None:
 
 @contextlib.contextmanager
 def loopback_environment() -> Iterator[str]:
-    """Start Ray's processes in here. Yields a scratch folder for Ray, which lasts as long as the block.
+    """Set the variables that keep Ray on loopback, and yield a scratch folder for it. Start Ray within the block.
 
     Ray asks cloud metadata addresses where it runs, even with usage statistics off, unless the home folder has a
     cluster file. So it gets a home that has one; `worker_environment` gives the real one back to the actors.
@@ -58,12 +58,12 @@ def loopback_environment() -> Iterator[str]:
 
 
 def scratch_home(folder: str) -> contextlib.AbstractContextManager[object]:
-    """Wrap the call that starts Ray's head, with the folder from `loopback_environment`."""
+    """Set HOME to the folder from `loopback_environment`. Wrap the call that starts Ray's head in it."""
     return mock.patch.dict(os.environ, HOME=folder)
 
 
 def worker_environment() -> dict[str, dict[str, str]]:
-    """The `runtime_env` under which actors find what the driver finds: its home folder, and its plugins."""
+    """Return the `runtime_env` that gives actors the driver's home folder and import path."""
     folders = [os.getcwd(), str(Path(__file__).parents[2]), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     search_path = os.pathsep.join(dict.fromkeys(os.path.abspath(folder) for folder in folders if folder))
     return {"env_vars": {"HOME": str(Path.home()), "PYTHONPATH": search_path}}
@@ -71,7 +71,7 @@ def worker_environment() -> dict[str, dict[str, str]]:
 
 @contextlib.contextmanager
 def private_cluster(object_store_bytes: int = 2 * GIB) -> Iterator[str]:
-    """Starts Ray on this machine, connects to it, and yields its address."""
+    """Start Ray on this machine, connect to it, and yield its address."""
     with loopback_environment() as folder, contextlib.ExitStack() as stack:
         import ray
 
@@ -97,7 +97,7 @@ def private_cluster(object_store_bytes: int = 2 * GIB) -> Iterator[str]:
 
 @contextlib.contextmanager
 def connected_cluster(object_store_bytes: int) -> Iterator[None]:
-    """The running cluster if there is one, and else a private one."""
+    """Connect to the running Ray cluster if there is one, and else to a new private one."""
     if (address := running_cluster_address()) is None:
         with private_cluster(object_store_bytes):
             yield
@@ -117,7 +117,7 @@ def connected_cluster(object_store_bytes: int) -> Iterator[None]:
 
 
 def _connect(**options: Any) -> Any:
-    """Ray would keep SIGTERM for itself, and answer it with a stack dump and an exit code of its own."""
+    """Call `ray.init` and keep our SIGTERM handler. Ray's would dump the stack, and exit with a code of its own."""
     import ray
 
     handler = signal.getsignal(signal.SIGTERM)

@@ -1,4 +1,4 @@
-"""All engines of a job, on whichever nodes they run."""
+"""The driver's view of all engines of a job, on whichever nodes they run."""
 
 from dataclasses import replace
 from typing import Any
@@ -14,7 +14,7 @@ from slime.ray.engine_handle import EngineLaunch
 
 
 class EngineGroup:
-    """Making one begins their start."""
+    """Starts the engines in the background when it is constructed, and calls them through their node actors."""
 
     def __init__(self, plan: Plan, sources: ModelSources, nodes: NodeGroup) -> None:
         self._nodes = nodes
@@ -25,18 +25,19 @@ class EngineGroup:
         self._starting = {name: actor.start_engines.remote(own) for (name, actor), own in pairs}
 
     def addresses(self) -> list[EngineAddress]:
-        """By rank."""
+        """Return the engines' addresses, by engine rank."""
         return list(self.call("address").values())
 
     def wait_until_ready(self) -> None:
         self._nodes.wait(self._starting)
 
     def call(self, method: str, *arguments: Any) -> dict[str, Any]:
-        """Calls that method of each `EngineHandle`."""
+        """Call a method of each `EngineHandle`, and return the results by engine name."""
         by_node = self._nodes.call("call_engines", method, *arguments)
         return {name: result for own in by_node for name, result in own.items()}
 
     def failures(self) -> dict[str, str]:
+        """Probe all engines, and return the error message of each that has failed."""
         return {name: failure for name, failure in self.call("failure").items() if failure}
 
     def replace(self, names: list[str]) -> None:
@@ -44,6 +45,7 @@ class EngineGroup:
 
 
 def _launches(config: Config, spec: EngineSpec, nodes: NodeGroup) -> list[list[EngineLaunch]]:
+    """Return, for each node, how to launch its engines."""
     places = engine_places(config.cluster)
     by_node: list[list[EngineLaunch]] = [[] for _ in nodes.infos]
     for rank, place in enumerate(places):

@@ -1,4 +1,4 @@
-"""One engine of a node: its process, and the memory that it holds."""
+"""A node actor's handle on one engine: its process, its watchdog, and which of its memory is released."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,6 +24,7 @@ class EngineLaunch:
     environment: dict[str, str]
 
     def again(self) -> "EngineLaunch":
+        """Return the launch of a replacement, which has another seed."""
         return replace(self, spec=replace(self.spec, seed=self.spec.seed + _SEED_STEP))
 
 
@@ -55,7 +56,7 @@ class EngineHandle:
             self.client.post("abort_request", abort_all=True)
 
     def release(self) -> None:
-        """An engine that keeps its memory still forgets its prefix cache, which the next weights would outdate."""
+        """Flush the prefix cache, which new weights would outdate, and release the memory if the engine offloads."""
         if not self._released:
             self.client.flush_cache()
         held = tuple(tag for tag in (*WEIGHTS, *CACHES) if tag not in self._released)
@@ -69,12 +70,13 @@ class EngineHandle:
             self._released.difference_update(tags)
 
     def inspect(self) -> DraftAudit | None:
-        """It must be idle, and have its weights."""
+        """Read the engine's allocator and return the audit of its draft. The engine must be idle, with its weights."""
         audit = self.client.audit_draft() if self.launch.spec.speculation else None
         self._allocated = self.client.allocator_bytes()
         return DraftAudit(**audit) if audit else None
 
     def watched(self) -> dict[str, Watched]:
+        """Return what the memory monitor should measure: one entry for each GPU of the engine."""
         parts = {}
         for name, gpu in engine_parts(self.launch.name, self.launch.gpus).items():
             allocated = sum(size for own, size in zip(self.launch.gpus, self._allocated, strict=False) if own == gpu)
@@ -88,6 +90,7 @@ class EngineHandle:
         self._process.check_alive()
 
     def failure(self) -> str | None:
+        """Probe the engine now, and return why it has failed, or None."""
         self._watchdog.probe()
         try:
             self.check_alive()

@@ -1,4 +1,4 @@
-"""Probes an engine, and kills it if it hangs, so that all who wait for it learn of that at once."""
+"""Health checks of an engine. One that hangs is killed, so that all who wait for it fail at once."""
 
 import threading
 import time
@@ -19,20 +19,23 @@ class EngineWatchdog:
         self._session = requests.Session()
         self._session.trust_env = False
         self._probing, self._stopped = threading.Lock(), threading.Event()
-        self.kill_reason: str | None = None  # why it was killed
+        self.kill_reason: str | None = None
 
     def start(self) -> None:
-        threading.Thread(target=self._watch, name="engine watch", daemon=True).start()
+        threading.Thread(target=self._watch, name="engine watchdog", daemon=True).start()
 
     def stop(self) -> None:
         self._stopped.set()
 
     def set_serving(self, is_serving: bool) -> None:
+        """Choose the health check: one that generates while the engine serves, else one of its HTTP server alone."""
         with self._probing:  # a probe that generates must be over before the engine counts as idle
             self._route = self._serving_route if is_serving else "model_info"
-            self._quiet_until = time.monotonic() + is_serving * self._faults.rollout_health_check_first_wait
+            first_wait = self._faults.rollout_health_check_first_wait if is_serving else 0
+            self._quiet_until = time.monotonic() + first_wait
 
     def probe(self) -> None:
+        """Run one health check, and kill the engine if that fails."""
         address, timeout = self._process.address, self._faults.rollout_health_check_timeout
         with self._probing:
             try:
@@ -48,7 +51,7 @@ class EngineWatchdog:
                 self._process.kill()
 
     def _has_ended(self) -> bool:
-        """Then its exit code says more."""
+        """Return whether the process has exited, in which case its exit code says more than a failed probe."""
         try:
             return psutil.Process(self._process.pid).status() == psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:

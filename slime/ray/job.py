@@ -1,4 +1,4 @@
-"""All the actors of a run, and the steps that a round is made of."""
+"""All the actors of a run, and the operations on them that the training loop calls."""
 
 import contextlib
 import os
@@ -40,6 +40,8 @@ _ENGINES_AT_REST = (
 
 
 class Job(contextlib.AbstractContextManager["Job"]):
+    """Owns the placement group and its actors. Call `load_prompts` and then `start` before any other method."""
+
     def __init__(self, config: Config, sources: ModelSources, logs: Path) -> None:
         self._config, self._sources = config, sources
         self._reserved = Nodes(config, logs)
@@ -55,7 +57,7 @@ class Job(contextlib.AbstractContextManager["Job"]):
             self._reserved.close()
 
     def load_prompts(self) -> Prompts:
-        """The trainers do their imports meanwhile."""
+        """Create all actors and load the prompts. The trainers do their imports meanwhile."""
         self._rollouts = RolloutClient(self._config, self._sources, self._reserved)
         loading = self._rollouts.begin("load_prompts")
         self.nodes = NodeGroup(self._config, self._reserved)
@@ -65,7 +67,7 @@ class Job(contextlib.AbstractContextManager["Job"]):
         return self._rollouts.wait(loading)[0]
 
     def start(self, plan: Plan) -> list[str]:
-        """Engines take the GPUs while trainers take the host. Returns notices."""
+        """Start the engines while the trainers allocate CPU memory. Return the notices for the user."""
         self.engines = EngineGroup(plan, self._sources, self.nodes)
         self.trainers.prepare(plan)
         self.engines.wait_until_ready()
@@ -76,15 +78,16 @@ class Job(contextlib.AbstractContextManager["Job"]):
         self.trainers.call("build", rounds)
 
     def connect_trainers(self) -> None:
-        """They must be awake."""
+        """Connect the trainers, which must be awake, to the engines for weight sync."""
         self._sync.connect(self.engines.addresses() if self.trainers.actors else [])
 
     def begin_rollout(self, rollout_id: int) -> None:
+        """Start generating a rollout, without waiting for it."""
         self.engines.call("set_serving", True)
         self._rollouts.start("generate", rollout_id)
 
     def collect_rollout(self, rollout_id: int) -> Rollout:
-        """Begins it, unless it is under way or done."""
+        """Wait for a rollout and return it. Start it first, unless it is under way or done."""
         if not self._collected or self._collected[0] != rollout_id:
             if not self._rollouts.is_busy:
                 self.begin_rollout(rollout_id)
@@ -103,23 +106,23 @@ class Job(contextlib.AbstractContextManager["Job"]):
         self.engines.call("release")
 
     def wake_trainers(self, for_training: bool = False) -> None:
-        """`for_training`, their weights may be missing until `train` has run."""
+        """Bring the trainers' state back to the GPUs. With `for_training`, the weights may be missing until `train`."""
         self.trainers.call("wake", for_training)
 
     def train(self, rollout_id: int, batch: Rollout) -> tuple[list[dict[str, float]], float]:
-        """Returns the records of metrics, and the longest that a trainer took to receive its shard."""
+        """Train on a rollout. Return the metric records, and the longest time that a rank took to receive its shard."""
         handles = [batch.handles[data_rank(self._config, rank)] for rank in range(len(self.trainers.actors))]
         results = self.trainers.call_each("train", [(rollout_id, handle) for handle in handles])
         return results[0][0], max(seconds for _, seconds in results)
 
     def save(self, rollout_id: int, wait: bool = True) -> list[str]:
-        """The cursor comes first: a checkpoint is in force only when all of it is there. Returns warnings."""
+        """Save the data cursor and then the checkpoint, which counts only once all of it is there. Return warnings."""
         [warnings] = self._rollouts.call("save", rollout_id)
         self.trainers.call("save", rollout_id, wait)
         return warnings
 
     def finish_saving(self) -> None:
-        """Any one trainer knows how the save of all has ended. After a failure, others may be stuck in a collective."""
+        """Wait until one rank reports how the async save ended. After a failure, others may hang in a collective."""
         calls = self.trainers.begin("finish_saving")
         done, _ = ray.wait(list(calls.values()), timeout=60 * self._config.cluster.distributed_timeout_minutes)
         self.trainers.wait({name: call for name, call in calls.items() if call in done})
@@ -128,7 +131,7 @@ class Job(contextlib.AbstractContextManager["Job"]):
         self.engines.call("resume", WEIGHTS)
 
     def sync(self, version: int, role: Role = "target") -> str | None:
-        """Returns the checksum of the weights that the engines now hold."""
+        """Send the policy's or the draft's weights to the engines. Return the checksum of what they now hold."""
         return self._sync.send(version, role)
 
     def sleep_trainers(self) -> None:
@@ -138,7 +141,7 @@ class Job(contextlib.AbstractContextManager["Job"]):
         self.engines.call("resume", CACHES)
 
     def replace_engines(self, names: list[str]) -> None:
-        """Leaves all engines idle and released, and the trainers awake, as a sync wants them."""
+        """Restart the named engines. This leaves all engines idle and released and the trainers awake, for a sync."""
         self._rollouts.interrupt()
         self.sleep_trainers()  # an engine starts with all its memory
         self.engines.replace(names)
@@ -154,6 +157,7 @@ class Job(contextlib.AbstractContextManager["Job"]):
         self.nodes.call("stop_engines")
 
     def read_memory(self, rollout_id: int, phase: str) -> Snapshot:
+        """Take a memory snapshot of all processes on all nodes."""
         asked = self.trainers.begin("report")
         watched: list[dict[str, Watched]] = [{} for _ in self.nodes.infos]
         watched[0][rollout.NAME] = Watched(self._rollouts.report())

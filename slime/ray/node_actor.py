@@ -43,7 +43,7 @@ class NodeActor:
         return NodeInfo(ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), self._gpus, cores)
 
     def network(self, host: str) -> dict[str, str]:
-        """The variables that have gloo and NCCL use the interface of `host`, unless the user has chosen."""
+        """Return the variables that have gloo and NCCL use the interface of `host`, unless the user has set them."""
         interfaces = [name for name, items in psutil.net_if_addrs().items() if host in (item.address for item in items)]
         return {name: os.environ.get(name, interface) for name in _INTERFACE_VARIABLES for interface in interfaces[:1]}
 
@@ -53,17 +53,17 @@ class NodeActor:
         self._each(EngineHandle.wait_until_ready, [launch.name for launch in launches])
 
     def replace_engines(self, names: list[str]) -> None:
-        """`names` may be of other nodes too."""
+        """Restart those of the named engines that run on this node."""
         own = [name for name in names if name in self._engines]
         self._each(EngineHandle.stop, own)
         self.start_engines([self._engines[name].launch.again() for name in own])
 
     def call_engines(self, method: str, *arguments: object) -> dict[str, object]:
-        """Calls that method of each `EngineHandle`."""
+        """Call a method of each `EngineHandle`, and return the results by engine name."""
         return self._each(lambda engine: getattr(engine, method)(*arguments))
 
     def on_engines(self, work: Callable[..., T], *arguments: object) -> dict[str, T]:
-        """Calls `work(client, *arguments)` for all engines at once. Returns the results by engine name."""
+        """Call `work(client, *arguments)` for all engines at once, and return the results by engine name."""
         return self._each(lambda engine: work(engine.client, *arguments))
 
     def stop_engines(self) -> None:
@@ -71,6 +71,7 @@ class NodeActor:
         self._engines = {}
 
     def read(self, rollout_id: int, phase: str, others: dict[str, Watched], inspect_engines: bool) -> Snapshot:
+        """Take a memory snapshot of this node: its engines, this actor, and the processes in `others`."""
         audits = self._each(EngineHandle.inspect) if inspect_engines else {}
         engines = {name: part for engine in self._engines.values() for name, part in engine.watched().items()}
         watched = others | engines | {self._name: Watched(SelfReport(os.getpid()))}
@@ -79,7 +80,7 @@ class NodeActor:
         return Snapshot(rollout_id, phase, *self._monitor.read(), drafts)
 
     def _each(self, work: Callable[[EngineHandle], T], names: Iterable[str] | None = None) -> dict[str, T]:
-        """Raises only once all are done: what follows a failure must find the other engines at rest."""
+        """Run `work` on the engines in parallel. Raise only once all are done, so that recovery finds them idle."""
         names = self._engines if names is None else names
         futures = {name: self._threads.submit(work, self._engines[name]) for name in names}
         wait(futures.values())

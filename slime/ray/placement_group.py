@@ -24,12 +24,12 @@ _ACTOR_ENVIRONMENT = {
 
 
 def sees_only(gpu: str | None) -> dict[str, str]:
-    """The environment of an actor that reserves no GPU itself."""
+    """Return the environment that shows one GPU, or none, to an actor that reserves no GPU in Ray."""
     return {"CUDA_VISIBLE_DEVICES": gpu or "", "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
 
 
 def slots_by_node(cluster: ClusterConfig) -> list[int]:
-    """How many GPUs the job takes on each of its nodes. The trainers' nodes come first."""
+    """Return how many GPUs the job takes on each of its nodes. The trainers' nodes come first."""
     slots = dict.fromkeys(range(cluster.actor_num_nodes), cluster.actor_num_gpus_per_node)
     for place in engine_places(cluster):
         slots[place.node] = max(slots.get(place.node, 0), place.slots.stop)
@@ -37,31 +37,35 @@ def slots_by_node(cluster: ClusterConfig) -> list[int]:
 
 
 def gpus_of_slots(granted: Iterable[int | str], slots: int) -> list[str]:
-    """Ray gives a set, which is too short if CUDA_VISIBLE_DEVICES names a GPU twice."""
+    """Map each slot to one of the GPUs that Ray granted. They are fewer if CUDA_VISIBLE_DEVICES names one twice."""
     gpus = sorted(map(str, granted), key=lambda gpu: (len(gpu), gpu))
     return [gpus[slot * len(gpus) // slots] for slot in range(slots)]
 
 
 @dataclass(frozen=True)
 class ActorContext:
-    """Makes an actor's process see paths as the driver does, and keeps its output off the terminal."""
+    """The driver's working folder and the run's log folder, which each actor adopts as it starts."""
 
     folder: Path
     logs: Path
 
     def enter(self, name: str) -> None:
+        """Change to the driver's folder, and send this process's output to the log of that name."""
         if self.folder.is_dir():
             os.chdir(self.folder)
         send_output_to(self.logs / f"{name}.log")
 
 
 class Nodes:
-    """One bundle for each node. Trainers and engines share GPUs, so the node's actor holds them for all."""
+    """The job's placement group, with one bundle for each node.
+
+    Trainers and engines share GPUs, so the node's actor reserves them for all.
+    """
 
     def __init__(self, config: Config, logs: Path) -> None:
         cluster = config.cluster
         self.context = ActorContext(Path.cwd(), logs)
-        self.gpus = [slots * (config.device == "cuda") for slots in slots_by_node(cluster)]
+        self.gpus = [slots if config.device == "cuda" else 0 for slots in slots_by_node(cluster)]
         self._check_cluster(config)
         self._actors: list[Any] = []
         bundles = [{"GPU": count} if count else {"CPU": 0.01} for count in self.gpus]
@@ -72,6 +76,7 @@ class Nodes:
             raise RunError(f"The nodes did not come free within {minutes:g} minutes. End the jobs that hold them.")
 
     def start(self, actor: type, node: int, *arguments: Any, env: dict[str, str] | None = None, **options: Any) -> Any:
+        """Start an actor on a node, with the `ActorContext` as its first argument, and return its Ray handle."""
         variables = worker_environment()["env_vars"] | _ACTOR_ENVIRONMENT | (env or {})
         remote = ray.remote(
             num_cpus=0,

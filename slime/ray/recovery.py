@@ -19,12 +19,13 @@ class _GivenUp(RunError):
 
 
 class Restarts:
-    """An engine that keeps failing has a cause that a restart does not fix."""
+    """Limits how often an engine is restarted: one that keeps failing has a cause that a restart does not fix."""
 
     def __init__(self) -> None:
         self._rounds: dict[str, deque[int]] = {}
 
     def allow(self, engine: str, rollout_id: int) -> bool:
+        """Record a failure of the engine, and return whether it may be restarted."""
         latest = self._rounds.setdefault(engine, deque(maxlen=_MOST_RESTARTS))
         is_spent = len(latest) == _MOST_RESTARTS and rollout_id - latest[0] < _WITHIN_ROUNDS
         latest.append(rollout_id)
@@ -58,7 +59,7 @@ class Recovery:
                     raise
 
     def cause_of(self, error: RunError) -> RunError:
-        """If an engine has died, its log says more than its caller can."""
+        """Return the error to report: an engine's death if there was one, since its log says more, else `error`."""
         if not isinstance(error, ActorDied | _GivenUp):
             try:
                 self._job.engines.call("check_alive")
@@ -69,6 +70,7 @@ class Recovery:
         return error
 
     def _to_replace(self) -> list[str]:
+        """Return the names of the failed engines. Raise if one has used up its restarts."""
         failures = self._job.engines.failures()
         for name, failure in failures.items():
             if not self._restarts.allow(name, self._supervisor.round):

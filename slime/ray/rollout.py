@@ -1,4 +1,4 @@
-"""The actor that turns prompts into one packed batch for each trainer."""
+"""The rollout manager: the actor that turns prompts into one packed batch for each data-parallel rank."""
 
 import contextlib
 import os
@@ -54,7 +54,7 @@ class Rollout:
 
 
 class RolloutManager:
-    """`interrupt`, `save` and `report` may be called while it generates."""
+    """Generates, scores and sends rollouts. `interrupt`, `save` and `report` may be called while it generates."""
 
     def __init__(self, context: ActorContext, config: Config, sources: ModelSources) -> None:
         context.enter(NAME)
@@ -84,14 +84,18 @@ class RolloutManager:
             self._router.close()
 
     def connect(self, engines: list[EngineAddress]) -> list[str]:
-        """Returns the notices about prompts, rewards and engines."""
+        """Point the router and the rollout at these engines. Return the notices about prompts, rewards and engines."""
         if self._router:
             self._router.serve([engine.url for engine in engines])
         self._runner.connect(engines, self._router.url if self._router else None)
         return self._runner.notices
 
     def generate(self, rollout_id: int) -> Rollout:
-        """The round before must have been trained on, for its buffers are reused; under async, the one before that."""
+        """Generate a rollout, and hand its shards to the transport.
+
+        This reuses the buffers of the previous round, which must have been trained on; under async, those of the round
+        before that.
+        """
         began = time.perf_counter()
         self._sender.release(rollout_id - 1 - self._config.is_async)
         self._sender.release(rollout_id)  # if it was done just as it was interrupted
@@ -119,7 +123,7 @@ class RolloutManager:
         return Rollout(handles, tokens, time.perf_counter() - began, metrics, result.warnings, examples, extremes)
 
     def evaluate(self, rollout_id: int) -> Evaluation:
-        """Only while no rollout is under way."""
+        """Run the evaluation sets. No rollout may be under way."""
         with self._blaming_the_router():
             return Evaluation(*self._runner.evaluate(rollout_id))
 
@@ -143,7 +147,7 @@ class RolloutManager:
             raise
 
     def _examples(self, result: "RolloutResult") -> list[tuple[str, str, float]]:
-        """Spread over the round, so that they answer different prompts."""
+        """Pick the samples for --show-samples, spread over the round so that they answer different prompts."""
         count = min(self._config.run.show_samples, len(result.samples))
         chosen = [index * len(result.samples) // count for index in range(count)]
         return [(str(result.samples[i].prompt), result.samples[i].response, result.raw_rewards[i]) for i in chosen]

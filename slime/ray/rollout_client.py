@@ -1,4 +1,4 @@
-"""The driver's end of the rollout manager. One rollout or evaluation at a time is under way."""
+"""The driver's client of the rollout manager. It runs one rollout or evaluation at a time."""
 
 import time
 from collections.abc import Callable
@@ -36,14 +36,14 @@ class RolloutClient(ActorGroup):
         self._pending = self.begin(method, rollout_id)
 
     def finish(self, check_others: Callable[[], None]) -> Any:
-        """`check_others` raises if the wait has become pointless."""
+        """Wait for the pending call and return its result. `check_others` runs each second, and raises to give up."""
         while not self._is_done(_CHECK_SECONDS):
             check_others()
         pending, self._pending, self._report = self._pending, {}, None
         return self.wait(pending)[0]
 
     def interrupt(self) -> None:
-        """The groups that are whole stay, for the next start of that round."""
+        """Stop the pending rollout. Its finished groups are kept for the next start of that round."""
         deadline = time.monotonic() + _STOPPING_SECONDS
         while self._pending and not self._is_done(0.1):
             self.call("interrupt")
@@ -52,7 +52,7 @@ class RolloutClient(ActorGroup):
         self._pending = {}
 
     def report(self) -> SelfReport:
-        """It changes only by a rollout."""
+        """Return the manager's memory report, which is cached until the next rollout ends."""
         if self._report is None:
             [self._report] = self.call("report")
         return self._report

@@ -1,4 +1,4 @@
-"""When a run saves, and what becomes of its checkpoints when it ends early."""
+"""Saves checkpoints for the loop, and tells the user what became of them when a run ends early."""
 
 from pathlib import Path
 
@@ -15,14 +15,14 @@ class Saves:
         self._in_background: int | None = None
 
     def save(self, rollout_id: int) -> list[str]:
-        """Returns warnings."""
+        """Save after that round, in the background with --async-save unless it is the last. Return warnings."""
         wait = not self._checkpoint.async_save or rollout_id == self._rounds[-1]
         warnings = self._job.save(rollout_id, wait)
         self.unsaved_round, self._in_background = None, None if wait else rollout_id
         return warnings
 
     def finish(self) -> str:
-        """Lets a save in the background end, and says how it did."""
+        """Wait for a background save, if there is one, and return a message that says how it ended."""
         if (rollout_id := self._in_background) is None:
             return ""
         cause = "It took longer than --distributed-timeout-minutes."
@@ -35,7 +35,10 @@ class Saves:
         return f"The save of round {rollout_id} did not finish; earlier checkpoints are whole. {cause}\n"
 
     def save_on_stop(self) -> str:
-        """For a job that is still whole. Trainers save as they are, awake or asleep, so this takes no GPU memory."""
+        """Save the last trained round of a job whose actors are all alive, and return a message about it.
+
+        Trainers save as they are, awake or offloaded, so this takes no GPU memory.
+        """
         finished = self.finish()
         if self.unsaved_round is None or not self._checkpoint.save:
             return finished

@@ -1,4 +1,4 @@
-"""Times each phase, has the guard judge the boundary after it, and writes both down."""
+"""Times each phase of the loop, runs the memory guard around it, and logs the metrics."""
 
 import contextlib
 import time
@@ -20,7 +20,7 @@ from slime.ray.rollout import Evaluation, Rollout
 
 
 class GuardStop(RunError):
-    """The job is still whole, so it can be saved."""
+    """The memory guard has stopped the run. All actors are still alive, so it can be saved."""
 
 
 class Supervisor:
@@ -44,6 +44,7 @@ class Supervisor:
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
+        """Time the block as that phase. The guard checks for room before it, and takes a snapshot after it."""
         self._terminal.show_phase(name)
         if self._snapshots:
             self._judge(self._guard.check_room(name))
@@ -89,6 +90,7 @@ class Supervisor:
         self._terminal.show_evaluation(rollout_id + 1, evaluation.metrics)
 
     def end_round(self, checksum: str | None) -> None:
+        """Log the round's times and memory peaks, and run the guard's leak check."""
         seconds = self.seconds | {
             "switch": sum(self.seconds.get(name, 0) for name in SWITCH_PHASES),
             "step": time.perf_counter() - self._began,
@@ -114,6 +116,7 @@ class Supervisor:
         self._metrics |= record
 
     def _judge(self, violations: list[Violation]) -> None:
+        """Record the violations and warn of them. Raise GuardStop for a fatal one under --memory-guard error."""
         stops = []
         for violation in violations:
             record = {"format_version": FORMAT_VERSION, "round": self.round, "verdict": asdict(violation)}

@@ -47,7 +47,7 @@ class TrainRayActor:
         return self._store.port
 
     def prepare(self, host: str, port: int, placement: Placement, allocator_limit: int | None) -> None:
-        """Takes host memory only."""
+        """Join the process group and create the trainer, which allocates only CPU memory until `build`."""
         import torch
 
         from slime.trainer.process_group import join
@@ -108,7 +108,7 @@ class TrainRayActor:
         return attempt(self._broadcasters[role].send)
 
     def train(self, rollout_id: int, handle: Ticket) -> tuple[list[dict[str, float]], float]:
-        """Returns the records of metrics, and the seconds that the batch took to arrive."""
+        """Receive this rank's shard and train on it. Return the metric records, and the seconds it took to arrive."""
         import torch
 
         started = time.perf_counter()
@@ -150,7 +150,7 @@ class TrainRayActor:
             pid=os.getpid(),
             allocated=allocated,
             reserved=torch.cuda.memory_reserved() + staged if on_gpu else 0,
-            movable_host=self._receiver.held_bytes + movable * (not on_gpu),
-            movable_gpu=self._receiver.held_device_bytes + movable * on_gpu,
+            movable_host=self._receiver.held_bytes + (0 if on_gpu else movable),
+            movable_gpu=self._receiver.held_device_bytes + (movable if on_gpu else 0),
             borrowed_host=self.trainer.borrowed_host_bytes,
         )

@@ -1,1 +1,1 @@
-"""report.html: one page that says how a run stands, made from the files of its folder."""
+"""Builds report.html, a one-page summary of a run, from the files of its folder."""

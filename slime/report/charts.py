@@ -28,7 +28,7 @@ class Axis:
 
 
 def value_axis(low: float, high: float) -> Axis:
-    """It begins and ends on a tick."""
+    """Return an axis that covers `low` to `high`, and begins and ends on a tick."""
     if high - low <= max(1e-4 * abs(high), 1e-30):  # a constant, but for rounding
         low, high = (0, 1) if abs(high) < 1e-29 else (min(0, low), max(0, high))
     step = _round_step((high - low) / 5)
@@ -37,7 +37,7 @@ def value_axis(low: float, high: float) -> Axis:
 
 
 def round_axis(first: int, last: int) -> Axis:
-    """Each round has a slot, so that one alone stands in the middle."""
+    """Return an axis with a slot for each round, so that a single round stands in the middle."""
     step = round(_round_step(max(1, (last - first) / 6)))
     ticks = range(math.ceil(max(first, 0) / step) * step, last + 1, step)
     return Axis(first - 0.5, last + 0.5, {tick: _tick_text(tick, step) for tick in ticks})
@@ -94,7 +94,7 @@ class _Buckets:
 
 
 class _Points:
-    """A series by bucket: NaN where it has no finite value."""
+    """The mean, minimum and maximum of a series in each bucket, or NaN where it has no finite value."""
 
     def __init__(self, series: Series, buckets: _Buckets) -> None:
         values, count = np.array(series.values), len(buckets.firsts)
@@ -110,10 +110,11 @@ class _Points:
 
     def text(self, index: int, write: Callable[[float], str]) -> str:
         if np.isnan(self.mean[index]):
-            return "not finite" * bool(self.has_gap[index])
+            return "not finite" if self.has_gap[index] else ""
         low, high = write(self.low[index]), write(self.high[index])
-        spread = f" ({low} to {high})" * (low != high)
-        return write(self.mean[index]) + spread + ", some not finite" * bool(self.has_gap[index])
+        spread = f" ({low} to {high})" if low != high else ""
+        gap = ", some not finite" if self.has_gap[index] else ""
+        return write(self.mean[index]) + spread + gap
 
 
 def line_chart(
@@ -122,7 +123,10 @@ def line_chart(
     levels: Mapping[str, float] | None = None,
     write: Callable[[float], str] = wording.number,
 ) -> Chart:
-    """The axis reaches down to `floor` at least. A band spans the rounds that share a point, so no spike is lost."""
+    """Lay out a line chart whose axis reaches down to `floor` at least.
+
+    A band spans the values of the rounds that share a point, so no spike is lost.
+    """
     buckets, levels = _Buckets(lines), levels or {}
     points = [_Points(line.series, buckets) for line in lines]
     given = [*levels.values(), *([] if floor is None else [floor])]
@@ -180,7 +184,7 @@ def _line_trace(line: Line, points: _Points, buckets: _Buckets, y: Axis) -> Trac
         line.colour,
         line=f"M{' '.join(mean)}",
         dots="".join(f"M{point}h0" for point in (mean if len(mean) <= _MOST_DOTS else mean[-1:])),
-        band=f"M{' '.join([*low, *reversed(high)])}z" * (low != high),
+        band=f"M{' '.join([*low, *reversed(high)])}z" if low != high else "",
     )
 
 

@@ -1,4 +1,4 @@
-"""The curves of learning: which there are, and which a run has."""
+"""The learning curves that the report knows, and their charts for a run."""
 
 from dataclasses import dataclass
 

@@ -43,8 +43,8 @@ def headlines_of(run: RunRecord, timing: Timing | None, uses: list[MemoryUse]) -
 def _trend(title: str, series: Series, window: int) -> Headline:
     first, last = series.mean(slice(window)), series.mean(slice(-window, None))
     detail = f"from {wording.number(first)}" if len(series) > 1 else f"at {wording.rounds(*[series.rounds[0]] * 2)}"
-    hint = f"Means of the last and the first {window} rounds" * (window > 1)
-    return Headline(title, wording.number(last), detail, "bad" * math.isnan(series.values[-1]), hint)
+    hint = f"Means of the last and the first {window} rounds" if window > 1 else ""
+    return Headline(title, wording.number(last), detail, "bad" if math.isnan(series.values[-1]) else "", hint)
 
 
 def _peaks(uses: list[MemoryUse]) -> Iterator[Headline]:
@@ -52,7 +52,7 @@ def _peaks(uses: list[MemoryUse]) -> Iterator[Headline]:
         if use.highest:
             bounds = {"plan": use.planned, "limit": use.limit}
             detail = ", ".join(f"{name} {wording.number(size)}" for name, size in bounds.items() if size)
-            tone = "bad" * use.is_over(use.highest)
+            tone = "bad" if use.is_over(use.highest) else ""
             yield Headline(f"{use.title} peak", f"{wording.number(use.highest.gib)} GiB", detail, tone)
 
 

@@ -45,7 +45,10 @@ class LiveReport(contextlib.AbstractContextManager["LiveReport"]):
             pause = min(max(_LOOK_SECONDS, cost / _SHARE_OF_A_CORE), _IDLE_SECONDS)
 
     def _refresh(self, always: bool) -> float:
-        """Returns the processor time that the page took. That for the new lines is spent only once, so not counted."""
+        """Rewrite the status and, if there is news or `always`, the page. Return the CPU time of rendering it.
+
+        Reading the new lines is not counted, since each is read only once.
+        """
         try:
             write_json(self._folder / STATUS, asdict(self._status.renewed()))
             if not (self._page.run.read_on() or always):

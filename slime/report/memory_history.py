@@ -1,4 +1,4 @@
-"""What memory.jsonl says of the peaks, and of the guard's violations."""
+"""Reads memory.jsonl into the peaks of each phase and pool, and the guard's violations."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,7 +45,7 @@ class RepeatedViolation:
 
 
 class PlaceHistory:
-    """Of all GPUs, or of all hosts. The peaks are those since the run was last started, as is its plan."""
+    """The memory peaks of all GPUs, or of all hosts. Like the plan, they date from the run's last start."""
 
     def __init__(self) -> None:
         self.by_phase: dict[str, Peak] = {}

@@ -1,4 +1,4 @@
-"""GPUs and hosts: the peak of each phase, against the plan and the limit."""
+"""The report's memory section: each phase's peak on GPUs and hosts, against the plan and the limit."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -22,15 +22,17 @@ class PhaseUse:
 
     @property
     def by_owner(self) -> dict[str, float]:
+        if not self.peak:
+            return {}
         sizes = Counter[str]()
-        for process, size in self.peak.snapshot.peak_by_process.items() if self.peak else ():
+        for process, size in self.peak.snapshot.peak_by_process.items():
             sizes[kind if (kind := process.partition("-")[0]) in OWNERS else "other"] += size
         return {owner: sizes[owner] / GIB for owner in OWNERS if sizes[owner]}
 
 
 @dataclass(frozen=True)
 class MemoryUse:
-    """Sizes are GiB."""
+    """The memory section's figures for the GPUs or for the hosts, in GiB."""
 
     place: str
     phases: list[PhaseUse]

@@ -1,4 +1,4 @@
-"""What metrics.jsonl says of each round. A round that was done again counts as it was done last."""
+"""Reads metrics.jsonl into one series for each metric. Of a round that was repeated, the last attempt counts."""
 
 import re
 from collections.abc import Collection
@@ -50,7 +50,7 @@ class MetricHistory:
         self.round, self._is_open = round_id, True
 
     def _take_evaluation(self, step: int, numbers: dict[str, float]) -> None:
-        """The one before training and the one within round 0 both have step 0."""
+        """Record an evaluation's scores. The one before training and the one after round 0 both have step 0."""
         after = START if step == 0 and not (self._is_open and self.round == 0) else step
         for key, value in numbers.items():
             if match := _SCORE.fullmatch(key):

@@ -67,7 +67,7 @@ def _warnings(run: RunRecord) -> list[str]:
     for key, each in sorted(series.items()):
         if math.isnan(sum(each.values)):
             bad = [index for index, value in zip(each.rounds, each.values, strict=True) if math.isnan(value)]
-            since = f"{wording.counted(len(bad), 'round')}, first in " * (len(bad) > 1)
+            since = f"{wording.counted(len(bad), 'round')}, first in " if len(bad) > 1 else ""
             warnings.append(f"{key} was not finite in {since}round {bad[0]:,}.")
     if _GRADER_ERRORS in series and (errors := sum(series[_GRADER_ERRORS].values)) > 0:
         warnings.append(f"The grader failed on {wording.counted(round(errors), 'sample')}, which counted as wrong.")

@@ -1,4 +1,4 @@
-"""Fills the template. Each value in it is escaped, and the page's policy allows only its own style and script."""
+"""Renders report.html. Each value in it is escaped, and the page's policy allows only its own style and script."""
 
 import base64
 import hashlib
@@ -32,7 +32,7 @@ class Page:
         self._template = _environment().get_template("page.html")
 
     def render(self) -> str:
-        """As of the last `run.read_on()`."""
+        """Return the page's HTML, as of the last `run.read_on()`."""
         run = self.run
         timing, uses = timing_of(run), memory_uses(run)
         violations = sorted(

@@ -1,4 +1,4 @@
-"""All that the page shows of a run, read from its folder. Reading again costs only what is new."""
+"""Reads all that the report shows from a run's folder. Reading again costs only what is new."""
 
 import json
 from collections.abc import Callable, Collection
@@ -18,7 +18,10 @@ T = TypeVar("T")
 
 
 class GrowingFile:
-    """`take` gets each record once, and raises ValueError for one that makes no sense."""
+    """Follows a JSONL file while a run appends to it.
+
+    `take` gets each record once, and raises ValueError for one that makes no sense.
+    """
 
     def __init__(self, path: Path, take: Callable[[Any], None]) -> None:
         self._path, self._take = path, take
@@ -26,7 +29,7 @@ class GrowingFile:
         self._is_torn = False
 
     def read_on(self) -> bool:
-        """Returns whether there was more."""
+        """Read the new lines, and return whether there were any."""
         before, self._is_torn = self._offset, False
         if not self._path.exists():
             return False
@@ -45,9 +48,13 @@ class GrowingFile:
 
     @property
     def flaws(self) -> list[str]:
-        name, others = self._path.name, f", and so are {self._damaged - 1:,} more" * (self._damaged > 1)
-        damaged = [f"Line {self._first_damaged:,} of {name} is damaged and left out{others}."] * bool(self._damaged)
-        return damaged + [f"The last line of {name} is unfinished and left out."] * self._is_torn
+        name, flaws = self._path.name, []
+        if self._damaged:
+            others = f", and so are {self._damaged - 1:,} more" if self._damaged > 1 else ""
+            flaws.append(f"Line {self._first_damaged:,} of {name} is damaged and left out{others}.")
+        if self._is_torn:
+            flaws.append(f"The last line of {name} is unfinished and left out.")
+        return flaws
 
 
 class PlannedPhase(BaseModel):
@@ -70,7 +77,7 @@ class RunRecord:
         self.flaws: list[str] = []
 
     def read_on(self) -> bool:
-        """Returns whether the run has written more lines."""
+        """Read what the run has written since the last call, and return whether there were new lines."""
         has_grown = [file.read_on() for file in self._files]
         self.flaws = [flaw for file in self._files for flaw in file.flaws]
         self.plan = self._optional(PLAN, lambda path: StoredPlan.model_validate(read_json(path)))
@@ -80,7 +87,7 @@ class RunRecord:
 
     @property
     def is_supervised(self) -> bool:
-        """Then its rewards mean nothing."""
+        """Whether the run uses the SFT loss, in which case its rewards mean nothing."""
         return self.config.get("loss_type") == "sft_loss"
 
     def _optional(self, name: str, read: Callable[[Path], T]) -> T | None:

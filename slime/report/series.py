@@ -1,4 +1,4 @@
-"""One figure, round by round."""
+"""A metric's values by round."""
 
 import bisect
 import math
@@ -10,7 +10,10 @@ _LARGEST = 1e100  # beyond it, a figure is as good as infinite, and would overfl
 
 
 class Series:
-    """Sixteen bytes a round, for the driver holds these while the guard watches it. What is not finite is NaN."""
+    """One value for each round, NaN if it is not finite.
+
+    It takes 16 bytes a round, because it lives in the driver, whose growth the memory guard watches.
+    """
 
     def __init__(self) -> None:
         self.rounds, self.values = array("q"), array("d")
@@ -20,7 +23,7 @@ class Series:
         return len(self.rounds)
 
     def add(self, round_id: int, value: float) -> None:
-        """Several values of one round, as of its optimizer steps, are averaged."""
+        """Record a round's value. Several values of one round, as of its optimizer steps, are averaged."""
         number = float(value) if abs(value) < _LARGEST else math.nan
         if self._ends_at(round_id):
             self._count += 1
@@ -46,7 +49,7 @@ class Series:
         return fmean(finite) if finite else math.nan
 
     def over(self, other: "Series") -> "Series":
-        """In the rounds of `other`, with 0 where this has no value."""
+        """Return this series at the rounds of `other`, with 0 where it has no value."""
         own, filled = dict(zip(self.rounds, self.values, strict=True)), Series()
         filled.rounds, filled.values = other.rounds[:], array("d", (own.get(index, 0) for index in other.rounds))
         return filled

@@ -1,4 +1,4 @@
-"""Where the time of a round goes."""
+"""The report's time section: a round's time by phase."""
 
 from dataclasses import dataclass
 
@@ -36,7 +36,7 @@ def timing_of(run: RunRecord) -> Timing | None:
         return None
 
     def part(label: str, colour: str, key: str) -> Part:
-        """A phase that few rounds have is spread over all."""
+        """Return a phase's time in a mean round. A phase that few rounds have is spread over all."""
         own = series[key].mean() * len(series[key]) / len(series[ROUND_SECONDS])
         return Part(label, colour, own, own / seconds)
 

@@ -1,4 +1,4 @@
-"""How the page writes numbers, times and rounds."""
+"""Formats numbers, durations and rounds for the report."""
 
 import math
 
@@ -6,7 +6,7 @@ from slime.memory.snapshot import START
 
 
 def number(value: float) -> str:
-    """Three significant digits, or all those before the point."""
+    """Format a number with three significant digits, or with all those before the point."""
     if math.isnan(value):
         return "not finite"
     size = abs(value)
@@ -30,7 +30,7 @@ def duration(seconds: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def rounds(first: int, last: int) -> str:

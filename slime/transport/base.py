@@ -1,4 +1,4 @@
-"""What a transport is, and how --rollout-data-transport finds one."""
+"""The `Transport` interface, and how --rollout-data-transport finds an implementation."""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -29,24 +29,24 @@ class Transport(ABC):
 
     @classmethod  # noqa: B027
     def check(cls) -> None:
-        """Runs in the driver, before any actor starts. Raises UsageError if something is missing."""
+        """Raise UsageError if something is missing. This runs in the driver, before any actor starts."""
 
     @abstractmethod
     def put(self, payload: np.ndarray) -> Any:
-        """Returns a small picklable handle, with which any number of readers can `get` the payload."""
+        """Return a small picklable handle, with which any number of readers can `get` the payload."""
 
     @abstractmethod
     def get(self, handle: Any, into: np.ndarray, timeout: float) -> None:
-        """Fills `into`, which has the payload's size, or raises within `timeout` seconds."""
+        """Fill `into`, which has the payload's size, or raise within `timeout` seconds."""
 
     def release(self, handle: Any) -> None:  # noqa: B027
-        """Runs in the producer once the readers are done."""
+        """Free what `put` took. This runs in the producer, once the readers are done."""
 
     def register(self, buffer: np.ndarray) -> None:  # noqa: B027
-        """Announces a reused buffer. Each `payload` and each `into` is the start of one."""
+        """Announce a reused buffer. Each `payload` and each `into` is the start of one."""
 
     def unregister(self, buffer: np.ndarray) -> None:  # noqa: B027
-        """That buffer is about to be replaced by a larger one."""
+        """Retire a registered buffer, which is about to be replaced by a larger one."""
 
 
 def transport_class(name: str) -> type[Transport]:
@@ -64,10 +64,10 @@ def transport_class(name: str) -> type[Transport]:
 
 
 def check_transport(name: str) -> None:
-    """Raises UsageError if this transport cannot work here."""
+    """Raise UsageError if this transport cannot work here."""
     transport_class(name).check()
 
 
 def actor_options(name: str) -> dict[str, Any]:
-    """Extra Ray options for the producer's actor and the readers'."""
+    """Return the transport's extra Ray options for the producer's actor and the readers'."""
     return dict(transport_class(name).actor_options)

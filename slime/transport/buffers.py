@@ -9,12 +9,12 @@ from slime.core.units import round_up
 
 
 def capacity_for(nbytes: int) -> int:
-    """Leaves a quarter to spare, so that rounds of slowly rising size seldom need a new buffer."""
+    """Return a buffer size with a quarter to spare, so that slowly growing rounds seldom need a new buffer."""
     return round_up(nbytes + nbytes // 4, 16 * mmap.PAGESIZE)
 
 
 def host_buffer(nbytes: int) -> np.ndarray:
-    """At least that many bytes. All are resident at once, and go back to the system with the last view of them."""
+    """Allocate at least `nbytes`. All pages are resident at once, and are freed with the last view of them."""
     buffer = np.frombuffer(private_mapping(capacity_for(nbytes)), np.uint8)
     buffer[:: mmap.PAGESIZE] = 0
     return buffer

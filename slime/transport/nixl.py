@@ -76,9 +76,10 @@ def _as_tensor(array: np.ndarray) -> "torch.Tensor":
 
 
 def _start_quiet_agent() -> None:
-    """NIXL 1.5's Python API gives the progress thread no time to wait for events, so it would spin on a core for good.
+    """Start this process's NIXL agent, if it has none, with a progress thread that waits for events.
 
-    With a wait, traffic still wakes the thread at once. Does nothing if this process has its agent already.
+    NIXL 1.5's Python API gives that thread no time to wait, so it would spin on a core for good. With a wait, traffic
+    still wakes it at once.
     """
     import nixl._bindings as bindings
     from ray.experimental.rdt.util import get_tensor_transport_manager
@@ -94,7 +95,7 @@ def _start_quiet_agent() -> None:
 
 
 def _forget_borrowed(reference: ray.ObjectRef) -> None:
-    """Ray 2.61 never drops a reader's metadata of a direct transfer, so the reader would grow with each round."""
+    """Drop a reader's metadata of a direct transfer. Ray 2.61 never does, so the reader would grow with each round."""
     manager = ray._private.worker.global_worker.rdt_manager
     if not manager.rdt_store.is_primary_copy(reference.hex()):
         with manager._lock:

@@ -7,7 +7,7 @@ from slime.transport.base import Transport
 
 
 class ObjectStoreTransport(Transport):
-    """Ray frees an object when the last ticket for it is gone."""
+    """Sends a shard with `ray.put`. Ray frees the object when the last handle to it is gone."""
 
     def put(self, payload: np.ndarray) -> ray.ObjectRef:
         return ray.put(payload)

@@ -33,7 +33,7 @@ class Block:
 
 
 def block_views(block: str, index: int | None = None) -> Any:
-    """Stands in the pickle for one array of a block, or for all. The reader's unpickler supplies the real function."""
+    """Stand in the pickle for one array of a block, or for all. The reader's unpickler supplies the real function."""
     raise pickle.UnpicklingError("Only a BatchReceiver can read a packed shard.")
 
 
@@ -46,7 +46,10 @@ class _WholeBlock:
 
 
 class PackedShard:
-    """Knows its size before it is written. The pickles start at `array_bytes`: first the blocks, then the columns."""
+    """A shard laid out for sending, whose size is known before it is written.
+
+    The pickles start at `array_bytes`: first the table of blocks, then the columns.
+    """
 
     def __init__(self, shard: Batch) -> None:
         columns = io.BytesIO()
@@ -81,7 +84,7 @@ class _ArrayLifter(pickle.Pickler):
         self.arrays: dict[str, list[np.ndarray]] = {}
 
     def prepare(self, name: str, values: Any) -> Any:
-        """Brings a declared column to its types. One of flat arrays becomes a block at once, which is far faster."""
+        """Convert a declared column to its dtypes. A column of flat arrays becomes one block, which is far faster."""
         column = COLUMNS.get(name)
         if column is None or column.layout not in (Layout.RAGGED, Layout.STACKED):
             return values

@@ -1,4 +1,4 @@
-"""The trainer's end: fetches a shard into reused host memory, and takes it to the device in one copy."""
+"""The trainer's end of a transport: fetches a shard into reused host memory, and copies it to the device once."""
 
 import io
 import pickle
@@ -19,7 +19,10 @@ from slime.transport.sender import NONCE_BYTES, Ticket
 
 
 class BatchReceiver:
-    """A batch is valid until the next `receive`. On a GPU, use it on the stream that was current then."""
+    """Receives batches into reused buffers, so a batch is valid until the next `receive`.
+
+    On a GPU, use a batch on the stream that was current when it was received.
+    """
 
     def __init__(self, name: str, device: torch.device | str, timeout: float = 300) -> None:
         self._name, self._timeout = name, timeout
@@ -100,6 +103,8 @@ def _unpin(buffer: np.ndarray, copied: torch.cuda.Event, device: torch.device) -
 
 
 class _ShardReader:
+    """Turns the bytes of a `PackedShard` back into a batch, whose tensors are views of a few large buffers."""
+
     def __init__(self, pickles: np.ndarray) -> None:
         self._file = io.BytesIO(pickles.data)
         self._blocks: dict[str, Block]
@@ -107,7 +112,7 @@ class _ShardReader:
         self.widened_bytes = sum(map(_widened_bytes, self._blocks.values()))
 
     def read(self, arrays: torch.Tensor, widened: torch.Tensor) -> Batch:
-        """`arrays` holds the blocks. Those that travelled in a narrower type are converted into `widened`."""
+        """Return the batch as views of `arrays`. Blocks that were sent in a narrower dtype are cast into `widened`."""
         views, used = {}, 0
         for name, block in self._blocks.items():
             flat = arrays[block.start : block.start + block.nbytes].view(getattr(torch, block.wire))

@@ -1,4 +1,4 @@
-"""The producer's end: packs shards into reused buffers, and hands them to the transport."""
+"""The producer's end of a transport: packs shards into reused buffers, and sends them."""
 
 import os
 import threading
@@ -19,7 +19,7 @@ NONCE_BYTES = 16
 
 @dataclass(frozen=True)
 class Ticket:
-    """Lets any number of readers receive one shard, until its round is released."""
+    """A handle with which any number of readers can receive one shard, until its round is released."""
 
     rollout_id: int
     nbytes: int
@@ -29,7 +29,7 @@ class Ticket:
 
 
 class BatchSender:
-    """Safe to call from several threads."""
+    """Sends each round's shards, and reuses their buffers once the round is released. It is thread-safe."""
 
     def __init__(self, name: str) -> None:
         self._transport = transport_class(name)()
@@ -40,7 +40,7 @@ class BatchSender:
         self.held_bytes = 0
 
     def send(self, rollout_id: int, shards: Sequence[Batch]) -> list[Ticket]:
-        """The shards may be changed or dropped as soon as this returns."""
+        """Pack and send the shards, and return a handle for each. They may be changed or dropped afterwards."""
         packed = [PackedShard(shard) for shard in shards]
         with self._lock:
             if rollout_id in self._sent:
@@ -55,7 +55,7 @@ class BatchSender:
             return [ticket for ticket, _ in sent]
 
     def release(self, rollout_id: int) -> None:
-        """Says that the readers are done with that round, if there is one, so that its buffers can be reused."""
+        """Free a round's buffers for reuse, once its readers are done. An unknown round is ignored."""
         with self._lock:
             self._release(rollout_id)
 
@@ -69,7 +69,7 @@ class BatchSender:
         return ticket, self._free.pop(index) if self._transport.reads_in_place else None
 
     def _free_buffer_for(self, nbytes: int) -> int:
-        """The place of the smallest free buffer that fits. If none does, a new one replaces the largest."""
+        """Return the index of the smallest free buffer that fits. If none does, a new one replaces the largest."""
         self._free.sort(key=len)
         for index, size in enumerate(map(len, self._free)):
             if size >= nbytes:

@@ -16,7 +16,7 @@ PHASES = ("generate", "release", "train", "resume_weights", "sync", "resume_cach
 ENGINE, TRAINER = "engine-0", "trainer-0"
 
 
-class Gpu:
+class FakeGPU:
     """`fault(gpu, round, phase)` may change its figures after each phase."""
 
     def __init__(self, fault, exact=True):
@@ -81,13 +81,13 @@ def grows(process, at, sizes, place="held"):
     ],
 )
 def test_growth_is_blamed_on_its_process_and_phase(fault, expected):
-    index, violation = Gpu(fault).first_violation()
+    index, violation = FakeGPU(fault).first_violation()
     assert (index, violation.check, violation.process, violation.phase) == expected
     assert violation.fatal
 
 
 def test_a_violation_counts_the_rounds_that_are_left():
-    gpu = Gpu(grows(TRAINER, "train", lambda _: 2 * GIB))
+    gpu = FakeGPU(grows(TRAINER, "train", lambda _: 2 * GIB))
     _, violation = gpu.first_violation()
     assert violation.growth_per_round == 2 * GIB
     assert violation.rounds_left == (79 * GIB - sum(gpu.held.values())) // (2 * GIB)
@@ -95,7 +95,7 @@ def test_a_violation_counts_the_rounds_that_are_left():
 
 @pytest.mark.parametrize(("last_round", "fatal"), [(100, False), (100_000, True)])
 def test_a_slow_leak_stops_only_a_run_that_it_would_kill(last_round, fatal):
-    _, violation = Gpu(grows(TRAINER, "train", lambda _: 3 * MIB)).first_violation(100, last_round)
+    _, violation = FakeGPU(grows(TRAINER, "train", lambda _: 3 * MIB)).first_violation(100, last_round)
     assert (violation.process, violation.phase, violation.growth_per_round, violation.fatal) == (
         TRAINER,
         "train",
@@ -108,7 +108,7 @@ def test_a_resume_that_would_not_fit_is_never_asked_for():
     def other_job(gpu, index, phase):
         gpu.foreign = 40 * GIB * (index == 1 and phase == "train")
 
-    index, violation = Gpu(other_job).first_violation()
+    index, violation = FakeGPU(other_job).first_violation()
     assert (index, violation.check, violation.process, violation.phase) == (1, "room", ENGINE, "resume_weights")
 
 
@@ -116,7 +116,7 @@ def test_a_peak_between_boundaries_breaks_the_limit():
     def spike(gpu, index, phase):
         gpu.spike = 50 * GIB * (phase == "train")
 
-    index, violation = Gpu(spike).first_violation()
+    index, violation = FakeGPU(spike).first_violation()
     assert (index, violation.check, violation.process, violation.phase) == (0, "limit", TRAINER, "train")
 
 
@@ -129,7 +129,7 @@ def test_a_replacement_is_not_blamed_for_how_it_differs(is_told):
         gpu.held[TRAINER] += GIB * ((index, phase) == (2, "sync"))  # a new group's buffers
         gpu.held[ENGINE] += GIB * ((index, phase) == (4, "resume_cache"))
 
-    assert Gpu(replaced).first_violation()[0] == (4 if is_told else 2)
+    assert FakeGPU(replaced).first_violation()[0] == (4 if is_told else 2)
 
 
 @pytest.mark.parametrize("is_told", [True, False])
@@ -138,7 +138,7 @@ def test_a_rollout_that_is_under_way_is_no_leak(is_told):
         gpu.busy = (ENGINE,) * (is_told and phase != "generate")
         gpu.host[ENGINE] = GIB + (phase != "generate") * index * 64 * MIB
 
-    assert (Gpu(further_each_round).first_violation() is None) == is_told
+    assert (FakeGPU(further_each_round).first_violation() is None) == is_told
 
 
 def longer_batches(gpu, index, phase):
@@ -158,7 +158,7 @@ swings = grows(ENGINE, "generate", lambda index: [0, 120, 0, 0, -120, 40, 40, 40
 @pytest.mark.parametrize("exact", [True, False])
 @pytest.mark.parametrize("cause", [warms_up, swings, longer_batches, another_job_grows])
 def test_these_are_no_leak(cause, exact):
-    assert Gpu(cause, exact).first_violation(30) is None
+    assert FakeGPU(cause, exact).first_violation(30) is None
 
 
 @pytest.mark.parametrize(

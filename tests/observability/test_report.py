@@ -51,7 +51,7 @@ def test_the_fullest_of_many_gpus_stands_against_plan_and_limit(tmp_path):
     report = remade(tmp_path)
     assert "generate 55.00 60.00 train 81.00 71.00" in report.text
     assert '<dd class="value bad">81.0 GiB</dd><dd>plan 71.0, limit 79.0' in report.html
-    assert "Each of 8 GPUs node-1 card 3 81.00 GiB node-1 card 2 80.00 GiB" in report.text
+    assert "Each of 8 GPUs node-1 GPU 3 81.00 GiB node-1 GPU 2 80.00 GiB" in report.text
     assert "Each of 2 hosts" in report.text
     assert report.charts["GPU memory"]["round 2"] == ["55.00 GiB", "66.00 GiB"]
     assert "leak trainer-0 grows. trainer-0 · train · rounds 0 to 2 · 3 times" in report.text

@@ -1,4 +1,4 @@
-"""What every transport must do. Run `check_contract` on your own class, from a process that is connected to Ray."""
+"""The contract suite for transports. Run `check_contract` on your own class, in a process that is connected to Ray."""
 
 import contextlib
 import random
@@ -78,7 +78,7 @@ CHECKS = (
 
 
 def check_contract(name: str, options: dict[str, Any] | None = None) -> None:
-    """Prints each check that passes, and raises at the first that fails.
+    """Run the suite on a transport: print each check that passes, and raise at the first that fails.
 
     `name` is what --rollout-data-transport takes, and `options` has further Ray options for the actors.
     """

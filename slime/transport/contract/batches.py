@@ -19,7 +19,7 @@ _PLAIN = (None, True, -7, 1 << 80, 0.1, "", "naïve 文", b"\x00\xff", frozenset
 
 
 def odd_batch(seed: int, samples: int, longest: int) -> tuple[Batch, Batch]:
-    """That many samples, with columns of up to `longest` entries."""
+    """Return a batch of `samples` samples with columns of up to `longest` entries, and what must arrive of it."""
     maker = _Maker(seed)
     makers = {
         "tokens": lambda: maker.disguise(maker.integers((maker.length(longest),), 1 << 31, torch.int64), lists=True),
@@ -43,7 +43,7 @@ def odd_batch(seed: int, samples: int, longest: int) -> tuple[Batch, Batch]:
 
 
 def assert_identical(arrived: Any, expected: Any, device: str, where: str = "batch") -> None:
-    """Types, shapes and bits."""
+    """Assert that two values have the same types, shapes and bits."""
     assert type(arrived) is type(expected), f"{where} is a {type(arrived)}, not a {type(expected)}"
     if isinstance(expected, torch.Tensor):
         found, wanted = (
@@ -76,7 +76,7 @@ class _Maker(random.Random):
         return torch.tensor(self._numbers.integers(end, size=shape)).to(dtype)
 
     def bits(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        """Every pattern occurs: NaNs with payloads, infinities, subnormals."""
+        """Return a tensor of random bits, so that NaNs with payloads, infinities and subnormals occur."""
         count = int(np.prod(shape))
         data = self.integers(((count + 1) * dtype.itemsize,), 2 if dtype is torch.bool else 256, torch.uint8)
         return data.view(dtype)[:count].view(shape)

@@ -18,7 +18,7 @@ CALL_TIMEOUT = 120  # seconds; the first call waits for the actor to start
 
 
 class Recipe(NamedTuple):
-    """Both ends make the batch from this, so what must arrive does not pass through the transport."""
+    """The seed and size of a test batch. Both ends build it, so the expected batch bypasses the transport."""
 
     seed: int
     samples: int = 8
@@ -46,7 +46,7 @@ class Peer:
 
 
 class Rig:
-    """`placement` has further Ray options for the producer, and for the readers."""
+    """Starts the producer and the readers. `placement` has further Ray options for the former and for the latter."""
 
     def __init__(self, name: str, device: str = "cpu", placement: Sequence[dict[str, Any]] = ({}, {})) -> None:
         self.name, self._placement = name, placement
@@ -59,7 +59,7 @@ class Rig:
 
     @contextlib.contextmanager
     def sent(self, *recipes: Recipe) -> Iterator[list[Ticket]]:
-        """One round, which is released at the end of the block."""
+        """Send one round and yield its handles. The round is released at the end of the block."""
         rollout_id = next(self._rollout_ids)
         try:
             yield wait(self.producer.send.remote(rollout_id, recipes))
@@ -67,7 +67,7 @@ class Rig:
             wait(self.producer.release.remote(rollout_id))
 
     def verify(self, ticket: Ticket, recipe: Recipe) -> None:
-        """Both readers at once."""
+        """Have both readers receive the shard at once, and compare it with the recipe's."""
         wait([reader.verify.remote(ticket, recipe) for reader in self.readers])
 
     def round(self, *recipes: Recipe) -> None:
