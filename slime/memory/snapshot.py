@@ -38,7 +38,7 @@ class ProcessSnapshot:
 
     @property
     def device(self) -> str:
-        """The name of the pool in which it computes."""
+        """The name of the pool in which the process computes: its GPU, or else its host."""
         return pool_name(self.node, self.gpu)
 
     @property

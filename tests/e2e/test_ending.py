@@ -78,7 +78,7 @@ def test_a_run_keeps_to_loopback_and_others_out_of_its_folders_until_ctrl_c(job,
         *(pytest.param("sglang", blow, marks=needs_sglang) for blow in ("ctrl-c", "killed driver", "killed engine")),
     ],
 )
-def test_a_blow_from_outside(engine, blow, job, assert_resumes, tmp_path):
+def test_a_signal_from_outside(engine, blow, job, assert_resumes, tmp_path):
     strike, code, last_words = BLOWS[blow]
     with WatchedRun(tmp_path, f"{job} --rollout-engine {engine} --async-save") as run:
         run.wait_for_round(1)
@@ -150,7 +150,7 @@ def test_two_jobs_at_once_and_the_end_of_one_leaves_the_other_alone(job, tmp_pat
 
 
 @pytest.mark.slow
-def test_one_of_two_trainers_dies_and_is_named_though_the_other_fails_too(train, job, tmp_path):
+def test_one_of_two_ranks_dies_and_is_named_though_the_other_fails_too(train, job, tmp_path):
     hook = "--custom-megatron-before-train-step-hook-path tests.e2e.faults.second_trainer_dies"
     run = train(tmp_path, f"{job} {hook} --num-rollout 3 --actor-num-gpus-per-node 2 --rollout-num-gpus 1", expect=1)
     assert "error: trainer-1 died" in run.output

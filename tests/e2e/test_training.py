@@ -67,7 +67,7 @@ def test_a_replay_gives_the_same_losses_over_each_transport(transport, first, tr
 
 
 @pytest.mark.slow
-def test_two_trainers_resume_from_one_and_go_on_as_it_did(first, train, tmp_path):
+def test_two_ranks_resume_from_one_and_go_on_as_it_did(first, train, tmp_path):
     folder, flags, run = first
     (tmp_path / "saved").mkdir()
     (tmp_path / "saved/iter_0000009").symlink_to(folder / "saved/iter_0000009")
@@ -92,7 +92,7 @@ def test_real_sglang_on_gpus_of_its_own_behind_the_users_router_stays_in_step(tr
 
 
 @pytest.mark.slow
-def test_gsm8k_as_it_is_with_two_trainers_and_two_engines(train, tiny_model, shared, tmp_path):
+def test_gsm8k_as_it_is_with_two_ranks_and_two_engines(train, tiny_model, shared, tmp_path):
     run = train(
         tmp_path,
         f"""--hf-checkpoint {tiny_model} --prompt-data {shared}/data/gsm8k/train.jsonl --input-key question

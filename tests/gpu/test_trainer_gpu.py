@@ -93,7 +93,7 @@ def test_a_small_tensor_does_not_keep_a_dropped_buffer_on_the_gpu():
     assert torch.cuda.memory_reserved() - before < 2 * MIB * len(lodgers)
 
 
-def test_grouped_products_give_the_gradient_with_idle_experts_too(presets):
+def test_grouped_gemms_give_the_gradient_with_idle_experts_too(presets):
     flags = "--no-offload-train --clip-grad 0 --use-rollout-routing-replay"
     trainer, config = make_trainer(presets["tiny-moe"], flags, device=DEVICE)
     plain, samples = PlainTrainer(presets["tiny-moe"], config), make_samples(0)

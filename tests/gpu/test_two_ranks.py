@@ -25,7 +25,7 @@ def run_on_one_gpu(script, folder, flags, **settings):
     assert max(run.series(GAP)) < 0.05
 
 
-def test_tensor_parallel_trainers_colocated(tmp_path):
+def test_tensor_parallel_ranks_colocated(tmp_path):
     layout = "--tensor-model-parallel-size 2 --sequence-parallel --recompute-granularity full"
     run_on_one_gpu("train.py", tmp_path, f"{TWO_COLOCATED} {layout} --lr 1e-4 --save {tmp_path}/saved --async-save")
 

@@ -66,7 +66,7 @@ def test_a_batch_is_views_of_two_reused_buffers():
     assert len({tensor.untyped_storage().data_ptr() for tensor in tensors}) == 2
 
 
-def test_tokens_masks_and_expert_ids_travel_narrow():
+def test_tokens_masks_and_expert_ids_are_sent_in_narrow_dtypes():
     shard = {
         "tokens": [np.ones(10_000, np.int64)],
         "loss_masks": [np.ones(10_000, np.int32)],
@@ -88,7 +88,7 @@ def test_a_shard_without_columns_arrives():
     assert carry({}) == {}
 
 
-def test_a_ticket_is_small_whatever_the_batch(ray_address):
+def test_a_handle_is_small_whatever_the_batch(ray_address):
     [ticket] = BatchSender("object-store").send(0, [{"tokens": [[1] * 50] * 5000, "rewards": [0.5] * 5000}])
     assert len(pickle.dumps(ticket)) < 1000
 
@@ -102,7 +102,7 @@ def test_a_ticket_is_small_whatever_the_batch(ray_address):
         ({"mine": [threading.Lock()]}, "column mine: cannot pickle"),
     ],
 )
-def test_what_cannot_travel_is_named(shard, message):
+def test_what_cannot_be_sent_is_named(shard, message):
     with pytest.raises(RunError, match=message):
         carry(shard)
 
