@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 
-import huggingface_hub
 import psutil
 import pytest
 import torch
@@ -20,6 +19,7 @@ from slime.commands import convert_hf_to_torch_dist, convert_torch_dist_to_hf
 from slime.config.families import families
 from slime.core.errors import UsageError
 from tests.engines.harness import load_model
+from tests.mock_hub import mock_hub
 
 
 def tensors_in(folder):
@@ -70,15 +70,8 @@ def test_a_tokenizers_own_files_come_along_from_the_hub(converted, tiny_model, t
     for name in own:
         (origin / name).write_text("raise SystemExit")
 
-    def download(name, allow_patterns, ignore_patterns):
-        wanted = huggingface_hub.utils.filter_repo_objects(os.listdir(origin), allow_patterns=allow_patterns)
-        (cache := tmp_path / "cache").mkdir()
-        for file in wanted:
-            shutil.copy(origin / file, cache)
-        return cache
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    output = to_hf(converted, tmp_path / "out", "owner/model")
+    with mock_hub(origin, tmp_path / "cache", monkeypatch):
+        output = to_hf(converted, tmp_path / "out", "owner/model")
     assert [(output / name).read_text() for name in own] == ["raise SystemExit"] * 2
 
 
