@@ -1,13 +1,20 @@
 """SGLang's command line and environment. Does not import SGLang, which takes many seconds."""
 
+import contextlib
+import functools
+import hashlib
 import importlib.util
 import os
 import re
+import subprocess
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
 from slime.config.flags import FLAGS, suggestion
+from slime.config.hardware import gpu_sizes
 from slime.config.section import flag_name
+from slime.core.durable_files import replacing
 from slime.core.errors import UsageError
 from slime.core.installation import install_command
 from slime.engines.client import DOOR_LOADERS
@@ -75,14 +82,38 @@ def check_sglang(option_names: Iterable[str], needs_memory_saver: bool) -> None:
 
 
 def check_option_names(option_names: Iterable[str]) -> None:
-    """Reads the names from SGLang's source. Without SGLang there is nothing to check against."""
-    spec = importlib.util.find_spec("sglang")
+    """Raise for a name that SGLang's parser does not know. Without SGLang there is nothing to check against."""
+    flags = [flag_name(f"sglang_{name}") for name in option_names]
+    spec = importlib.util.find_spec("sglang") if flags else None
     if spec is None or spec.origin is None:
         return
-    folder = Path(spec.origin).parent / "srt"
-    source = "".join(path.read_text() for path in [folder / "server_args.py", *folder.glob("arg_groups/fields/*.py")])
-    fields = re.findall(r"^    (\w+): ", source, re.MULTILINE)
-    known = {flag_name(f"sglang_{name}") for name in fields + re.findall(r'"--([\w-]+)"', source)}
-    for name in option_names:
-        if (flag := flag_name(f"sglang_{name}")) not in known:
+    # Asking takes many seconds, so the answer is cached for each installation. Only a fresh answer refuses a flag.
+    key = hashlib.sha256(f"{spec.origin} {os.path.getmtime(spec.origin)}".encode()).hexdigest()[:16]
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "slime" / f"sglang-flags-{key}.txt"
+    with contextlib.suppress(OSError):
+        if set(flags) <= set(cache.read_text().split()):
+            return
+    if not (known := _ask_sglang_for_flags()):
+        return
+    with contextlib.suppress(OSError):  # a home that cannot be written only costs time
+        cache.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(cache, durable=False) as file:
+            file.write("\n".join(known).encode())
+    for flag in flags:
+        if flag not in known:
             raise UsageError(f"Unknown flag {flag}: SGLang has no such option.{suggestion(flag, [*known, *FLAGS])}")
+
+
+@functools.cache
+def _ask_sglang_for_flags() -> list[str]:
+    """Return the options of SGLang's parser as --sglang-* flags. A subprocess keeps torch out of the driver."""
+    environment = os.environ | ({} if gpu_sizes() else {"SGLANG_USE_CPU_ENGINE": "1"})
+    command = [sys.executable, "-m", "slime.engines.sglang.list_options"]
+    try:
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300, check=True)
+    except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
+        # The engines may run on other nodes, where SGLang does load. They refuse an unknown option themselves.
+        cause = error.stderr.strip().rpartition("\n")[2] if isinstance(error.stderr, str) else error
+        print(f"warning: The --sglang-* flags are unchecked, as SGLang does not load here: {cause}", file=sys.stderr)
+        return []
+    return [f"--sglang-{line[2:]}" for line in done.stdout.splitlines() if line.startswith("--")]
