@@ -1,3 +1,5 @@
+import errno
+import fcntl
 import os
 import subprocess
 import sys
@@ -42,3 +44,14 @@ def test_a_file_is_no_folder(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(UsageError, match=r"Cannot use .* as --save"), claimed({"--save": f"{tmp_path}/file/saved"}):
         pass
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+def test_a_file_system_without_locks_gets_a_warning(code, tmp_path, monkeypatch, capsys):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    with claimed({"--save": str(tmp_path)}):
+        assert "Cannot lock" in capsys.readouterr().err
+    assert not os.listdir(tmp_path)

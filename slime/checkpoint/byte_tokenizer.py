@@ -25,7 +25,7 @@ _CHAT_TEMPLATE = (
 
 
 def special_token_ids(vocab_size: int) -> dict[str, int]:
-    """The entries for `config.json`."""
+    """Return the BOS and EOS entries for `config.json`."""
     least = 256 + len(_SPECIAL_TOKENS)
     if vocab_size < least:
         raise UsageError(f"A vocabulary of {vocab_size} cannot hold every byte. Make it at least {least}.")
@@ -34,26 +34,18 @@ def special_token_ids(vocab_size: int) -> dict[str, int]:
 
 
 def write_tokenizer(folder: Path, vocab_size: int, max_length: int) -> None:
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
     alphabet = _byte_alphabet()
-    plain_count = vocab_size - len(_SPECIAL_TOKENS)
-    words = list(itertools.islice(_words(space=alphabet[ord(" ")]), plain_count - len(alphabet)))
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
-    switches = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    tokenizer = {
-        "version": "1.0",
-        "added_tokens": [
-            {"id": index, "content": token, "special": True, **switches}
-            for index, token in enumerate(_SPECIAL_TOKENS, plain_count)
-        ],
-        "pre_tokenizer": byte_level,
-        "post_processor": byte_level,
-        "decoder": byte_level,
-        "model": {
-            "type": "BPE",
-            "vocab": {token: index for index, token in enumerate(alphabet + words)},
-            "merges": [[word[:-1], word[-1]] for word in words],
-        },
-    }
+    word_count = vocab_size - len(_SPECIAL_TOKENS) - len(alphabet)
+    words = list(itertools.islice(_words(space=alphabet[ord(" ")]), word_count))
+    vocab = {token: index for index, token in enumerate(alphabet + words)}
+    tokenizer = Tokenizer(models.BPE(vocab, merges=[(word[:-1], word[-1]) for word in words]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, trim_offsets=False)
+    tokenizer.post_processor = processors.ByteLevel(trim_offsets=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(list(_SPECIAL_TOKENS))
+    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "eos_token": _END,
@@ -62,18 +54,20 @@ def write_tokenizer(folder: Path, vocab_size: int, max_length: int) -> None:
         "clean_up_tokenization_spaces": False,
         "chat_template": _CHAT_TEMPLATE,
     }
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
 
 
 def _byte_alphabet() -> list[str]:
-    """Byte-level BPE spells each byte as a visible character: itself if it is one, else the next from U+0100."""
+    """Return the character that spells each byte: itself if it is visible, else the next from U+0100.
+
+    `ByteLevel.alphabet()` has the same characters in no order, and here a byte's id is its value.
+    """
     stand_ins = map(chr, itertools.count(256))
     return [char if char.isprintable() and char != " " else next(stand_ins) for char in map(chr, range(256))]
 
 
 def _words(space: str) -> Iterator[str]:
-    """Shortest first, so that each is an earlier token and one more letter."""
+    """Yield all words, shortest first, so that each is an earlier token and one more letter."""
     for length in itertools.count(1):
         for letters in itertools.product(string.ascii_lowercase, repeat=length):
             yield space + "".join(letters)

@@ -43,14 +43,16 @@ def whole_array(array: np.ndarray) -> StreamedTensor:
 
 
 def split_into_shards(tensors: Tensors) -> dict[str, Tensors]:
-    """By file name, the largest first. Even a tiny model gets several, so that tests read it as they would any."""
-    limit = min(_SHARD_BYTES, _nbytes(tensors) * 2 // 3)
-    shards: list[Tensors] = []
-    for name, tensor in tensors.items():
-        if not shards or _nbytes(shards[-1]) + tensor.nbytes > limit:
-            shards.append({})
-        shards[-1][name] = tensor
-    named = {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
+    """Return the shards by file name, largest first. Even a tiny model gets several, so that tests read an index."""
+    from huggingface_hub import split_state_dict_into_shards_factory
+
+    split = split_state_dict_into_shards_factory(
+        tensors,
+        get_storage_size=lambda tensor: tensor.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=min(_SHARD_BYTES, _nbytes(tensors) * 2 // 3),
+    )
+    named = {file: {name: tensors[name] for name in names} for file, names in split.filename_to_tensors.items()}
     return dict(sorted(named.items(), key=lambda item: -_nbytes(item[1])))
 
 

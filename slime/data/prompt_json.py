@@ -1,5 +1,6 @@
 """Reads JSON lines and JSON documents. The content tells which it is, because the suffix often does not."""
 
+import itertools
 import json
 import re
 import reprlib
@@ -19,7 +20,7 @@ from slime.data.prompt_text import (
     too_large,
 )
 
-_SPACE = re.compile(r"[\s\ufeff]*")
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")
 _INDEX = re.compile(r"-?\d+")
 _TWO_OBJECT_LINES = re.compile(r"[\s\ufeff]*+\{[^\n]*\}[ \t]*+\n[\s\ufeff]*+\S")
 _DECODER = json.JSONDecoder()
@@ -31,7 +32,7 @@ def json_rows(path: Path, selection: slice) -> Rows:
             place = f"{path}, line {number}"
             yield place, _as_row(_parse_line(line, place), place)
     else:
-        for place, value in selected(lambda: _Document(path).values(), selection):
+        for place, value in selected(lambda: _document_values(path), selection):
             yield place, _as_row(value, place)
 
 
@@ -63,87 +64,76 @@ def _as_row(value: Any, place: str) -> dict[str, Any]:
     return value
 
 
-class _Document:
-    """Arrays of rows, rows in a series, or one object that is a table. Decoded row by row, to know their lines."""
-
-    def __init__(self, path: Path) -> None:
-        with open_text(path) as file:
-            self._path, self._text = path, file.read()
-        self._at, self._line = 0, 1
-        try:
-            self._text.encode()
-        except UnicodeEncodeError as error:
-            self._move_to(error.start)
-            raise not_utf8(self._place()) from None
-
-    def values(self) -> Iterator[tuple[str, Any]]:
-        is_first = True
-        while character := self._peek():
-            if character == "[":
-                yield from self._array()
-            else:
-                place = self._place()
-                value, size = self._decode(place)
-                if is_first and not self._peek() and (rows := _table_rows(value, place)) is not None:
-                    yield from ((f"{self._path}, row {number}", row) for number, row in enumerate(rows, 1))
-                elif size > MAX_ROW_CHARACTERS:
-                    raise too_large(place)
-                else:
-                    yield place, value
-            is_first = False
-
-    def _array(self) -> Iterator[tuple[str, Any]]:
-        self._at += 1
-        number = 0
-        while self._peek() != "]":
-            number += 1
-            place = f"{self._place()}, row {number}"
-            value, size = self._decode(place)
-            if size > MAX_ROW_CHARACTERS:
+def _document_values(path: Path) -> Iterator[tuple[str, Any]]:
+    """Yield each row and its place, from arrays of rows, rows in a series, or one object that is a table."""
+    with open_text(path) as file:
+        text = file.read()
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        line = text.count("\n", 0, error.start) + 1
+        raise not_utf8(f"{path}, line {line}") from None
+    place, line, counted = str(path), 1, 0
+    try:
+        for start, number in _row_starts(text):
+            line += text.count("\n", counted, start)
+            place = f"{path}, line {line}, row {number}" if number else f"{path}, line {line}"
+            value, end = _DECODER.raw_decode(text, start)
+            is_whole_file = not counted and start == _skip_space(text, 0) and _skip_space(text, end) == len(text)
+            counted = start
+            if is_whole_file and (rows := _table_rows(value, place)) is not None:
+                yield from ((f"{path}, row {index}", row) for index, row in enumerate(rows, 1))
+                return
+            if end - start > MAX_ROW_CHARACTERS:
                 raise too_large(place)
             yield place, value
-            if (character := self._peek()) not in (",", "]"):
-                cause = "a comma is missing after it" if character else "the file ends before the array's ]"
-                raise UsageError(f"{place} is not valid JSON ({cause}). Mend the file, or write it again.")
-            self._at += character == ","
-        self._at += 1
+    except (ValueError, RecursionError) as error:
+        cause = str(error)
+        if isinstance(error, json.JSONDecodeError):
+            rest = text[error.pos : error.pos + 12]
+            cause = f"{error.msg}, at line {error.lineno}, column {error.colno}, "
+            cause += f"before {rest!r}" if rest else "where the file ends"
+        raise UsageError(f"{place} is not valid JSON ({cause}). Fix the file, or write it again.") from None
 
-    def _decode(self, place: str) -> tuple[Any, int]:
-        start = self._at
-        try:
-            value, end = _DECODER.raw_decode(self._text, start)
-        except json.JSONDecodeError as error:
-            cause = f"{error.msg}, at line {error.lineno}, column {error.colno}"
-            cause += f", before {self._text[error.pos : error.pos + 12]!r}"
-        except (ValueError, RecursionError) as error:
-            cause = str(error)
+
+def _row_starts(text: str) -> Iterator[tuple[int, int | None]]:
+    """Yield each row's offset, and its number if it is in an array. `json.loads` would not tell a row's line."""
+    starts: list[int] = []
+
+    def skip_row(text: str, start: int) -> tuple[None, int]:
+        if text.startswith("]", start):  # a comma after the last row
+            return None, start
+        starts.append(start := _skip_space(text, start))
+        return None, _DECODER.raw_decode(text, start)[1]
+
+    at = 0
+    while (at := _skip_space(text, at)) < len(text):
+        if text[at] == "[":
+            try:
+                _, at = json.decoder.JSONArray((text, at + 1), skip_row)  # type: ignore[attr-defined]
+            except (ValueError, RecursionError):
+                yield from zip(starts, itertools.count(1))  # a selection may end before the fault
+                raise
+            yield from zip(starts, itertools.count(1))
+            starts.clear()
         else:
-            self._move_to(end)
-            return value, end - start
-        raise UsageError(f"{place} is not valid JSON ({cause}). Mend the file, or write it again.")
+            yield at, None
+            _, at = _DECODER.raw_decode(text, at)
 
-    def _peek(self) -> str:
-        """Moves on to the next character that is not a space. Empty at the end."""
-        if space := _SPACE.match(self._text, self._at):
-            self._move_to(space.end())
-        return self._text[self._at : self._at + 1]
 
-    def _move_to(self, at: int) -> None:
-        self._line += self._text.count("\n", self._at, at)
-        self._at = at
-
-    def _place(self) -> str:
-        return f"{self._path}, line {self._line}"
+def _skip_space(text: str, at: int) -> int:
+    found = _NOT_SPACE.search(text, at)
+    return found.start() if found else len(text)
 
 
 def _table_rows(table: Any, place: str) -> Iterator[Any] | None:
-    """The rows of an object such as pandas writes. None if it is itself a row."""
+    """Return the rows of an object such as pandas writes, or None if the object is itself a row."""
     if not isinstance(table, dict) or not table:
         return None
     if isinstance(table.get("data"), list) and set(table) <= {"data", "schema", "columns", "index"}:
         names = table.get("columns")
         if names and not all(isinstance(row, list) and len(row) == len(names) for row in table["data"]):
-            raise UsageError(f"{place}: not every row in 'data' has one value for each of 'columns'. Mend the file.")
+            raise UsageError(f"{place}: not every row in 'data' has one value for each of 'columns'. Fix the file.")
         return (dict(zip(names, row, strict=True)) if names else row for row in table["data"])
     cells = list(table.values())
     if all(isinstance(cell, dict) for cell in cells):

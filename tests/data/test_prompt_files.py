@@ -214,3 +214,11 @@ def test_a_row_past_the_limit_is_refused(suffix, tmp_path):
         write(path, [ROWS[0], {"input": prompt, "label": 1}])
     with pytest.raises(UsageError, match=r"(line|row) 2 has more than 16,000,000 characters"):
         read(path)
+
+
+def test_an_array_may_end_in_a_comma_or_break_after_the_selection(tmp_path):
+    path = tmp_path / "prompts.json"
+    path.write_text("[\n" + "".join(f"{line},\n" for line in LINES) + "]")
+    assert [row.place for row in read(path)] == [f"{path}, line {row + 1}, row {row}" for row in range(1, 6)]
+    path.write_text(json.dumps(ROWS)[:-5])
+    assert [row.label for row in read(f"{path}@[:4]")] == [0, 1, 2, 3]
