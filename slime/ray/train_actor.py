@@ -69,7 +69,7 @@ class TrainRayActor:
         freeze_objects()
 
     def connect_engine(self, engine: EngineAddress | None, rank: int) -> None:
-        """If colocated, `rank` of `engine` shares this trainer's GPU."""
+        """Set up this rank's weight sync. If colocated, `rank` of `engine` shares its GPU."""
         from slime.weight_sync.broadcaster import Broadcaster
         from slime.weight_sync.sender import WeightSender
         from slime.weight_sync.source import WeightSource
@@ -86,7 +86,7 @@ class TrainRayActor:
             self._broadcasters = {role: Broadcaster(source) for role, source in self._weights.items()}
 
     def first_weights(self) -> str | None:
-        """The Hugging Face folder whose weights the policy should have started with, unless --load gave it others."""
+        """Return the Hugging Face folder that the policy started from, or None if --load gave it other weights."""
         sources = self._sources
         return str(sources.hf_folder) if sources.policy in (sources.hf_folder, sources.reference) else None
 
@@ -95,7 +95,7 @@ class TrainRayActor:
         return attempt(self._senders[role].send, self.engine, version, self._engine_rank)
 
     def offer_broadcast(self, host: str, role: Role) -> tuple[int, dict[str, Any], int]:
-        """For the first trainer. Returns the port of a new rendezvous store, and `Broadcaster.offer`."""
+        """Open a rendezvous store on rank 0, and return its port with the result of `Broadcaster.offer`."""
         from slime.trainer.process_group import open_store
 
         store = self._rendezvous_stores[role] = open_store(host, 1, self._timeout)

@@ -18,7 +18,7 @@ _scored = Counter()  # by round
 _struck = set()
 
 
-def strike(args, name, number=signal.SIGKILL):
+def send_signal(args, name, number=signal.SIGKILL):
     """A process is known by the log in this run's folder that it writes to, and the driver by its --run-dir."""
     for process in psutil.process_iter():
         with contextlib.suppress(OSError, psutil.Error):
@@ -41,7 +41,7 @@ def _kills_in_its_second_round(name):
     async def reward(args, sample):
         _scored[round_of(args, sample)] += 1
         if len(_scored) > 1:
-            strike(args, name)
+            send_signal(args, name)
             await asyncio.Event().wait()
         return await even_tokens(args, sample)
 
@@ -53,10 +53,10 @@ kill_the_trainer, kill_the_driver = map(_kills_in_its_second_round, ["trainer-0"
 
 def _kills_an_engine(name, rollout_id):
     async def reward(args, sample):
-        """Strikes when two groups' worth of that round is scored. Notes each sample that it scores."""
+        """Sends the signal when two groups' worth of that round is scored. Notes each sample that it scores."""
         _scored[round_of(args, sample)] += 1
         if _scored[rollout_id] > 2 * args.n_samples_per_prompt and once(name):
-            strike(args, name)
+            send_signal(args, name)
         with Path(args.run_dir, "scored").open("a") as file:
             print(sample.index, file=file)
         return await even_tokens(args, sample)
@@ -71,9 +71,9 @@ kill_engine_0_in_round_5 = _kills_an_engine("engine-0", 5)
 async def generate_and_harm_the_engine(args, sample, sampling_params):
     """Generates as the library does. The engine hangs in round 1, and dies whenever it begins round 4."""
     if round_of(args, sample) == 1 and once("hang"):
-        strike(args, "engine-0", signal.SIGSTOP)
+        send_signal(args, "engine-0", signal.SIGSTOP)
     if round_of(args, sample) == 4:
-        strike(args, "engine-0")
+        send_signal(args, "engine-0")
     sample.tokens = Tokenizer.from_file(f"{args.hf_checkpoint}/tokenizer.json").encode(sample.prompt).ids
     body = {"input_ids": sample.tokens, "sampling_params": sampling_params, "return_logprob": True}
     reply = await post(f"http://{args.sglang_router_ip}:{args.sglang_router_port}/generate", body)
@@ -84,7 +84,7 @@ async def generate_and_harm_the_engine(args, sample, sampling_params):
 
 def kill_the_sleeping_engine_in_round_2(args, rollout_id, step_id, model, optimizer, schedule):
     if rollout_id == 2:
-        strike(args, "engine-0")
+        send_signal(args, "engine-0")
 
 
 def write_checkpoints_only_when_awaited(args):

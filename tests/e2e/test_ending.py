@@ -14,7 +14,7 @@ from tests.runs import run_script
 
 SERVERS = {"embedded": "slime.engines.embedded", "sglang": "slime.engines.sglang.server"}
 # What is done to a run, its exit code, and what it says.
-BLOWS = {
+ENDINGS = {
     "ctrl-c": (lambda run, _: os.killpg(run.driver.pid, signal.SIGINT), 130, "Interrupted."),
     "sigterm": (lambda run, _: run.driver.terminate(), 130, "Interrupted."),
     "killed driver": (lambda run, _: run.driver.kill(), -signal.SIGKILL, ""),
@@ -72,17 +72,20 @@ def test_a_run_keeps_to_loopback_and_others_out_of_its_folders_until_ctrl_c(job,
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("engine", "blow"),
+    ("engine", "ending"),
     [
-        *(("embedded", blow) for blow in BLOWS),
-        *(pytest.param("sglang", blow, marks=needs_sglang) for blow in ("ctrl-c", "killed driver", "killed engine")),
+        *(("embedded", ending) for ending in ENDINGS),
+        *(
+            pytest.param("sglang", ending, marks=needs_sglang)
+            for ending in ("ctrl-c", "killed driver", "killed engine")
+        ),
     ],
 )
-def test_a_signal_from_outside(engine, blow, job, assert_resumes, tmp_path):
-    strike, code, last_words = BLOWS[blow]
+def test_a_signal_from_outside(engine, ending, job, assert_resumes, tmp_path):
+    end_run, code, last_words = ENDINGS[ending]
     with WatchedRun(tmp_path, f"{job} --rollout-engine {engine} --async-save") as run:
         run.wait_for_round(1)
-        strike(run, engine)
+        end_run(run, engine)
         run.assert_ends_cleanly(code, last_words)
     assert_resumes(tmp_path / "saved")
 
