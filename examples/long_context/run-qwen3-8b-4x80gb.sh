@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Qwen3-8B with samples of up to 9,596 tokens on four 80 GB cards, without tensor parallelism.
-# Trainer, reference and engine share each card. Extra flags pass through.
+# Qwen3-8B with samples of up to 9,596 tokens on four 80 GB GPUs, without tensor parallelism.
+# Trainer, reference and engine share each GPU. Extra flags pass through.
 # It runs python3, which must have slime installed; PYTHON names another interpreter, such as .venv/bin/python.
 #
 #   bash run-qwen3-8b-4x80gb.sh plan

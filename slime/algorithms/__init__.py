@@ -1,1 +1,1 @@
-"""The formulas of RL training, free of any back end."""
+"""Advantages and losses, independent of Megatron."""

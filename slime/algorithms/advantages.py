@@ -1,4 +1,4 @@
-"""From a shard's rewards and log-probs to an advantage for each response token."""
+"""Computes an advantage for each response token from a shard's rewards and log-probs."""
 
 from argparse import Namespace
 from collections.abc import Callable
@@ -19,7 +19,7 @@ RoundSum = Callable[[Tensor], list[float]]
 
 
 def add_advantages(data: Batch, config: Config, args: Namespace, round_sum: RoundSum) -> None:
-    """Adds `kl`, `advantages` and `returns` to the shard, each with a tensor per sample."""
+    """Add `kl`, `advantages` and `returns` to the shard, each with a tensor per sample."""
     algorithm, responses = config.algorithm, Responses(data["loss_masks"])
     old = data.get("rollout_log_probs" if algorithm.use_rollout_logprobs else "log_probs", [])
     kl = torch.zeros_like(responses.mask)
@@ -47,17 +47,17 @@ def add_advantages(data: Batch, config: Config, args: Namespace, round_sum: Roun
 
 
 def _estimate(data: Batch, responses: Responses, penalty: Tensor, config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
-    """Advantages and returns."""
-    rewards = responses.spread(data["rewards"])
+    """Return advantages and returns: GAE for PPO, discounted returns for REINFORCE++, else the sample's reward."""
+    rewards = responses.broadcast(data["rewards"])
     if config.advantage_estimator == "ppo":
         values = torch.cat(data["values"])
-        gains = rewards * responses.last_of(torch.ones_like(rewards)) - penalty
-        surprises = gains + config.gamma * responses.following(values) - values
-        advantages = responses.discounted_sums(surprises, config.gamma * config.lambd)
+        token_rewards = rewards * responses.last_of(torch.ones_like(rewards)) - penalty
+        td_errors = token_rewards + config.gamma * responses.shifted(values) - values
+        advantages = responses.discounted_sums(td_errors, config.gamma * config.lambd)
         return advantages, advantages + values
     if config.advantage_estimator == "reinforce_plus_plus":
-        gains = rewards * responses.last_of(responses.mask) - penalty * responses.mask
-        advantages = responses.discounted_sums(gains, config.gamma)
+        token_rewards = rewards * responses.last_of(responses.mask) - penalty * responses.mask
+        advantages = responses.discounted_sums(token_rewards, config.gamma)
     else:
         advantages = rewards - penalty
     return advantages, advantages

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from slime.algorithms.policy_loss import clipped_loss, kl_estimate, truncated_sampling, value_loss
+from slime.algorithms.policy_loss import clipped_loss, kl_estimate, truncated_importance_sampling, value_loss
 from slime.algorithms.responses import Responses
 from slime.config import Config
 from slime.core.batch import Batch
@@ -22,7 +22,7 @@ ZERO_WITHOUT_ADVANTAGE = ("loss", "pg_loss", "pg_clipfrac")
 
 
 def may_skip_zero_rewards(config: Config) -> bool:
-    """Whether a sample's gradient is a multiple of its reward, and nothing else needs its log-probs."""
+    """Return whether a sample's gradient is a multiple of its reward, and nothing else needs its log-probs."""
     algorithm = config.algorithm
     adds = algorithm.entropy_coef, algorithm.kl_loss_coef, algorithm.kl_coef, algorithm.normalize_advantages
     is_plain = algorithm.loss_type == "policy_loss" and algorithm.compute_advantages_and_returns
@@ -30,12 +30,15 @@ def may_skip_zero_rewards(config: Config) -> bool:
 
 
 def needs_masked_tokens(config: Config) -> bool:
-    """PPO's recursion runs through them, and a plugin may read any."""
+    """Return whether masked tokens need outputs too: GAE runs through them, and a plugin may read any."""
     return config.algorithm.has_critic or config.trainer_plugins.read_tokens
 
 
 class Objectives:
-    """`batch` has the shard's columns for the samples of the micro-batch. The other tensors are flat."""
+    """The policy, SFT, critic and custom losses of a micro-batch.
+
+    `batch` has the shard's columns for the samples of the micro-batch. The other tensors are flat.
+    """
 
     def __init__(self, config: Config, args: Namespace) -> None:
         self._algorithm, self._plugins, self._args = config.algorithm, config.trainer_plugins, args
@@ -45,24 +48,24 @@ class Objectives:
         reduce = self._reducer(batch, responses, responses.mask)
         own_old = _flat(batch.get("log_probs"), log_probs.detach())
         old = torch.cat(batch["rollout_log_probs"]) if algorithm.use_rollout_logprobs else own_old
-        token_drift = (old - log_probs).where(responses.mask != 0, 0)
+        token_ppo_kl = (old - log_probs).where(responses.mask != 0, 0)
         is_by_sample = algorithm.advantage_estimator == "gspo"
-        drift = responses.spread(responses.masked_means(token_drift)) if is_by_sample else token_drift
-        pg_loss, is_clipped = clipped_loss(algorithm, (-drift).exp(), torch.cat(batch["advantages"]), log_probs)
+        ppo_kl = responses.broadcast(responses.masked_means(token_ppo_kl)) if is_by_sample else token_ppo_kl
+        pg_loss, is_clipped = clipped_loss(algorithm, (-ppo_kl).exp(), torch.cat(batch["advantages"]), log_probs)
         terms = {}
         if batch.get("rollout_log_probs"):
             terms[GAP] = reduce((own_old - torch.cat(batch["rollout_log_probs"])).abs())
         if algorithm.use_tis:
-            pg_loss, masks, logged = self._corrected(batch, pg_loss, responses.split(old))
-            terms |= {name: reduce(values) for name, values in (logged | {"ois": (-drift).exp()}).items()}
+            pg_loss, masks, logged = self._apply_tis(batch, pg_loss, responses.split(old))
+            terms |= {name: reduce(values) for name, values in (logged | {"ois": (-ppo_kl).exp()}).items()}
             reduce = self._reducer(batch, responses, torch.cat(list(masks)).to(responses.mask))
             batch = batch | {"loss_masks": masks}
-        terms |= {"pg_clipfrac": reduce(is_clipped), "ppo_kl": reduce(drift), "entropy_loss": reduce(entropy)}
+        terms |= {"pg_clipfrac": reduce(is_clipped), "ppo_kl": reduce(ppo_kl), "entropy_loss": reduce(entropy)}
         loss = terms["pg_loss"] = (self._custom_reducer(batch) or reduce)(pg_loss)
         if algorithm.entropy_coef:
             loss = loss - algorithm.entropy_coef * terms["entropy_loss"]
         if algorithm.use_kl_loss:
-            ratio = (-token_drift).exp() if algorithm.use_unbiased_kl else 1.0
+            ratio = (-token_ppo_kl).exp() if algorithm.use_unbiased_kl else 1.0
             kl = kl_estimate(log_probs, torch.cat(batch["ref_log_probs"]), algorithm.kl_loss_type, ratio)
             terms["kl_loss"] = reduce(kl)
             if algorithm.kl_loss_coef:
@@ -93,16 +96,16 @@ class Objectives:
 
     def _reducer(self, batch: Batch, responses: Responses, mask: Tensor) -> Reducer:
         per_token = self._algorithm.calculate_per_token_loss
-        weights = mask if per_token else mask / responses.spread(batch["rollout_mask_sums"]).clamp(min=1)
+        weights = mask if per_token else mask / responses.broadcast(batch["rollout_mask_sums"]).clamp(min=1)
         return lambda values: values.float().where(weights != 0, 0) @ weights
 
     def _custom_reducer(self, batch: Batch) -> Reducer | None:
         path, columns = self._plugins.custom_pg_loss_reducer_function_path, _lengths_and_masks(batch).values()
         return load_function(path)(*columns, self._algorithm.calculate_per_token_loss) if path else None
 
-    def _corrected(self, batch: Batch, pg_loss: Tensor, old: list[Tensor]) -> tuple[Tensor, Sequence[Tensor], Terms]:
+    def _apply_tis(self, batch: Batch, pg_loss: Tensor, old: list[Tensor]) -> tuple[Tensor, Sequence[Tensor], Terms]:
         path = self._plugins.custom_tis_function_path
-        return (load_function(path) if path else truncated_sampling)(
+        return (load_function(path) if path else truncated_importance_sampling)(
             args=self._args,
             pg_loss=pg_loss,
             train_log_probs=old,

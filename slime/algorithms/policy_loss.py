@@ -1,4 +1,4 @@
-"""The losses, token by token. They know nothing of packing or of Megatron."""
+"""Per-token losses and KL estimators. They know nothing of packing or of Megatron."""
 
 from argparse import Namespace
 from collections.abc import Sequence
@@ -11,21 +11,21 @@ from slime.config.sections import AlgorithmConfig
 
 
 def kl_estimate(log_probs: Tensor, base_log_probs: Tensor, kind: str, ratio: Tensor | float = 1.0) -> Tensor:
-    gap = log_probs - base_log_probs
+    log_ratio = log_probs - base_log_probs
     if kind == "k1":
-        return ratio * gap
+        return ratio * log_ratio
     if kind == "k2":
-        return ratio * gap.square() / 2
+        return ratio * log_ratio.square() / 2
     if kind == "k3":
-        return ratio * (torch.expm1(-gap) + gap)
-    gap = gap.clamp(min=-60)  # past the bound anyway; an infinite exp would turn its zero gradient into NaN
-    return (ratio * (torch.expm1(-gap) + gap)).clamp(-10, 10)
+        return ratio * (torch.expm1(-log_ratio) + log_ratio)
+    log_ratio = log_ratio.clamp(min=-60)  # past the bound anyway; an infinite exp would turn its zero gradient into NaN
+    return (ratio * (torch.expm1(-log_ratio) + log_ratio)).clamp(-10, 10)
 
 
 def clipped_loss(
     config: AlgorithmConfig, ratio: Tensor, advantages: Tensor, log_probs: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Also where the clip applied."""
+    """Return the clipped PPO (or CISPO) loss per token, and a mask of the clipped tokens."""
     bounded = ratio.clamp(1 - config.eps_clip, 1 + config.eps_clip_high)
     if config.advantage_estimator == "cispo":
         return -bounded.detach() * advantages * log_probs, (bounded != ratio).float()
@@ -38,16 +38,16 @@ def clipped_loss(
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> tuple[Tensor, Tensor]:
-    """Also where the clip applied."""
+    """Return the clipped value loss per token, and a mask of the clipped tokens."""
     moved = values - old_values
-    free, held = (values - returns).square(), (old_values + moved.clamp(-clip, clip) - returns).square()
-    return free.maximum(held), (moved.abs() > clip).float()
+    unclipped, clipped = (values - returns).square(), (old_values + moved.clamp(-clip, clip) - returns).square()
+    return unclipped.maximum(clipped), (moved.abs() > clip).float()
 
 
 Correction = tuple[Tensor, Sequence[Tensor], dict[str, Tensor]]
 
 
-def truncated_sampling(
+def truncated_importance_sampling(
     args: Namespace,
     *,
     pg_loss: Tensor,
@@ -57,7 +57,7 @@ def truncated_sampling(
     drops_outliers: bool = False,
     **_: Any,
 ) -> Correction:
-    """Weights each token by how much likelier the trainer finds it than the engine did, within bounds."""
+    """Apply truncated importance sampling (TIS): weight each token by its clamped trainer-to-engine ratio."""
     weights = (torch.cat(list(train_log_probs)) - torch.cat(list(rollout_log_probs))).detach().clamp(max=60).exp()
     bounded = weights.clamp(args.tis_clip_low, args.tis_clip)
     is_outlier = bounded != weights
@@ -66,5 +66,5 @@ def truncated_sampling(
 
 
 def icepop_function(args: Namespace, **columns: Any) -> Correction:
-    """The same, but a token whose weight is out of bounds gets none."""
-    return truncated_sampling(args, **columns, drops_outliers=True)
+    """Apply IcePop: like TIS, but a token whose ratio is out of bounds gets weight 0."""
+    return truncated_importance_sampling(args, **columns, drops_outliers=True)

@@ -18,8 +18,8 @@ class Responses:
     def split(self, flat: Tensor) -> list[Tensor]:
         return list(flat.split(self.lengths))
 
-    def spread(self, per_sample: Tensor | Sequence[float]) -> Tensor:
-        """Each sample's value at each of its tokens."""
+    def broadcast(self, per_sample: Tensor | Sequence[float]) -> Tensor:
+        """Broadcast each sample's value to its tokens."""
         return torch.as_tensor(per_sample, dtype=torch.float32, device=self.mask.device)[self._owners]
 
     def sums(self, flat: Tensor) -> Tensor:
@@ -30,23 +30,23 @@ class Responses:
         return self.sums(flat * self.mask) / self.sums(self.mask).clamp(min=1)
 
     def last_of(self, chosen: Tensor) -> Tensor:
-        """1 at the last token of each sample that is `chosen`, else 0."""
+        """Return a mask with 1 at each sample's last `chosen` token."""
         running = _running_sums(chosen != 0)
         return ((running[1:] == running[self._ends][self._owners]) & (chosen != 0)).float()
 
-    def following(self, flat: Tensor, distance: int = 1) -> Tensor:
-        """The value that many tokens later, or 0 past the sample's end."""
+    def shifted(self, flat: Tensor, distance: int = 1) -> Tensor:
+        """Shift values left by `distance` tokens within each sample, filling with 0."""
         inside = torch.arange(len(flat), device=flat.device) + distance < self._ends[self._owners]
         return flat.roll(-distance).where(inside, 0)
 
     def discounted_sums(self, flat: Tensor, discount: float) -> Tensor:
-        """From each token to its sample's end. The reach doubles in each pass."""
+        """Return the discounted sum from each token to its sample's end, by a parallel scan."""
         total, reach = flat.double(), 1
         while reach < max(self.lengths):
-            total, reach = total + discount**reach * self.following(total, reach), 2 * reach
+            total, reach = total + discount**reach * self.shifted(total, reach), 2 * reach
         return total.float()
 
 
 def _running_sums(flat: Tensor) -> Tensor:
-    """Unlike scattered additions, these come out the same in every run on a GPU."""
+    """Return prefix sums with a leading 0. Unlike a scatter-add, they are deterministic on a GPU."""
     return torch.nn.functional.pad(flat.double().cumsum(0), (1, 0))

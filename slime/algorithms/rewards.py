@@ -1,4 +1,4 @@
-"""From raw rewards to how much better each response is than the others to its prompt."""
+"""Clips rewards, and normalizes them within each prompt's group."""
 
 import statistics
 from collections import defaultdict
@@ -20,7 +20,7 @@ def normalize_rewards(
     algorithm: AlgorithmConfig,
     trajectory_ids: Sequence[Hashable | None] | None = None,
 ) -> list[float]:
-    """Clips first. Samples that share a trajectory id count once, with their mean reward, and share the result."""
+    """Clip rewards and normalize them by group. A trajectory's samples count once, with their mean reward."""
     raw = clip_rewards(raw, algorithm)
     if not algorithm.subtracts_group_mean:
         return raw
@@ -41,7 +41,7 @@ def normalize_rewards(
 def trajectories_by_group(
     group_ids: Sequence[Hashable], trajectory_ids: Sequence[Hashable | None]
 ) -> list[list[list[int]]]:
-    """For each group, the positions of each trajectory's samples. A sample without an id is its own trajectory."""
+    """Return each group's trajectories, as positions of samples. A sample without an id is its own trajectory."""
     groups: dict[Hashable, dict[Hashable, list[int]]] = defaultdict(lambda: defaultdict(list))
     for position, (group, trajectory) in enumerate(zip(group_ids, trajectory_ids, strict=True)):
         groups[group][("alone", position) if trajectory is None else trajectory].append(position)

@@ -1,4 +1,4 @@
-"""From parsed flags to a whole `Config`: derived values and notices."""
+"""Builds a whole `Config` from parsed flags, with its derived values and notices."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -62,7 +62,7 @@ _EXCLUSIVE = [
 
 
 def parse_config(argv: Sequence[str], gpu_count: int | None = None, is_async: bool = False) -> Config:
-    """`gpu_count` is that of the machine the job is for; by default, this one. Opens no model or data."""
+    """Parse and check a command line, opening no model or data. `gpu_count` defaults to this machine's."""
     gpu_count = len(gpu_sizes()) if gpu_count is None else gpu_count
     parsed = parse_flags(argv)
     critic = apply_overlays(parsed)
@@ -89,12 +89,12 @@ def parse_config(argv: Sequence[str], gpu_count: int | None = None, is_async: bo
 
 
 def _as_it_runs(config: Config) -> Config:
-    """Without the parts that this kind of run does not have."""
+    """Return the config without the parts that this kind of run does not have."""
     if config.engine.rollout_engine == "embedded":  # which is one process, however wide
         config = config.updated(rollout_num_gpus=config.cluster.engine_count, rollout_num_gpus_per_engine=1)
     if config.rollout.num_rollout == 0:
         config = config.updated(save=None, save_hf=None, no_load_optim=True)
-    if config.rollout.debug_rollout_only:  # the engines take the trainers' place
+    if config.rollout.debug_rollout_only:  # the engines take the training GPUs
         cluster = config.cluster
         room = cluster.actor_num_gpus_per_node if cluster.colocate else cluster.num_gpus_per_node
         width = min(room - room % cluster.rollout_num_gpus_per_engine, cluster.rollout_num_gpus)
@@ -147,7 +147,7 @@ def _cluster_values(config: Config, gpu_count: int) -> dict[str, Any]:
         engines = cluster.rollout_num_gpus_per_engine
     elif not engines:
         raise UsageError(
-            "The engines have no GPUs. Give --rollout-num-gpus 1 or more, or --colocate alone to share the trainers'."
+            "The engines have no GPUs. Give --rollout-num-gpus 1 or more, or --colocate alone to share the trainer's."
         )
     offload = (cluster.colocate or cluster.offload) and engines > 0
     width = cluster.rollout_num_gpus_per_engine

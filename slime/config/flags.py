@@ -60,7 +60,7 @@ FEATURE_OF = {flag: feature for feature, flags in support.NOT_BUILT.items() for 
 
 
 def parse_flags(argv: Sequence[str]) -> ParsedFlags:
-    """A repeated flag keeps its last value. All mistakes are reported at once."""
+    """Parse a command line, and report all mistakes at once. A repeated flag keeps its last value."""
     parsed = ParsedFlags(inert={_attribute(flag): value for flag, value in support.FIXED.items()} | support.ATTRIBUTES)
     problems = []
     for flag, words in _last_uses(argv).items():
@@ -85,7 +85,9 @@ def _last_uses(argv: Sequence[str]) -> dict[str, list[str]]:
         if word.startswith("--") and word[2:3].isalpha():
             flag, has_value, value = word.partition("=")
             earlier = uses.pop(flag, [])  # so that the later of --x and --no-x wins
-            words = uses[flag] = earlier * (flag in support.REPEATABLE) + [value] * bool(has_value)
+            words = uses[flag] = earlier if flag in support.REPEATABLE else []
+            if has_value:
+                words.append(value)
         elif words is None:
             raise UsageError(f"'{word}' follows no flag. Flags begin with two dashes; see --help.")
         else:

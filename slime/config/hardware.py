@@ -1,4 +1,4 @@
-"""What this machine has, found without importing torch."""
+"""Finds this machine's GPUs and memory without importing torch."""
 
 import functools
 import importlib.util
@@ -14,7 +14,7 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 @functools.cache
 def gpu_sizes() -> tuple[int, ...]:
-    """Usable bytes of each card that torch would see."""
+    """Return the usable bytes of each GPU that torch would see."""
     if not _torch_has_cuda():
         return ()
     try:
@@ -28,20 +28,20 @@ def gpu_sizes() -> tuple[int, ...]:
         try:
             memory = pynvml.nvmlDeviceGetMemoryInfo(gpu_handle(name.strip()), version=pynvml.nvmlMemory_v2)
         except pynvml.NVMLError:
-            break  # CUDA too stops at the first name that is no card, such as "" or "-1"
+            break  # CUDA too stops at the first name that is no GPU, such as "" or "-1"
         sizes.append(memory.total - memory.reserved)
     return tuple(sizes)
 
 
 def gpu_handle(name: str) -> object:
-    """NVML's handle of a card, named as in CUDA_VISIBLE_DEVICES."""
+    """Return NVML's handle of a GPU, named as in CUDA_VISIBLE_DEVICES."""
     if name.isdigit():
         return pynvml.nvmlDeviceGetHandleByIndex(int(name))
     return pynvml.nvmlDeviceGetHandleByUUID(name)
 
 
 def host_size() -> int:
-    """Bytes of host memory, or the container's limit if that is lower."""
+    """Return the bytes of host memory, or the container's limit if that is lower."""
     limits = [Path(path).read_text().strip() for path in _CGROUP_LIMITS if os.path.exists(path)]
     return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
 

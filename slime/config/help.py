@@ -48,7 +48,7 @@ def wants_help(argv: Sequence[str]) -> bool:
 
 
 def help_text(usage: str, summary: str, argv: Sequence[str]) -> str:
-    """A word after --help narrows it to the groups and flags that mention that word."""
+    """Return the text of --help. A word after --help narrows it to the groups and flags that mention it."""
     asked_at = max(index for index, word in enumerate(argv) if word in _HELP_FLAGS)
     topic = "".join(argv[asked_at + 1 : asked_at + 2])
     topic = "" if topic.startswith("-") else topic
@@ -58,7 +58,8 @@ def help_text(usage: str, summary: str, argv: Sequence[str]) -> str:
     for group in flag_groups():
         entries = [each for each in group.entries if mentions(f"{group.title} {each.usage} {each.description}")]
         if entries:
-            lines += ["", *textwrap.wrap(group.title + f" ({group.remark})" * bool(group.remark) + ":", width)]
+            heading = f"{group.title} ({group.remark}):" if group.remark else f"{group.title}:"
+            lines += ["", *textwrap.wrap(heading, width)]
             lines += [line for entry in entries for line in _two_columns(entry, width)]
     if not lines:
         raise UsageError(f"No flag mentions '{topic}'. --help alone lists them all.")

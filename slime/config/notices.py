@@ -1,4 +1,4 @@
-"""What a user should know about flags that are accepted."""
+"""Notices about flags that are accepted but have no effect, or not the expected one."""
 
 from collections.abc import Iterator
 
@@ -27,7 +27,7 @@ def notices_of(config: Config, parsed: ParsedFlags) -> list[str]:
 
 
 def _spelling(name: str) -> str:
-    """A switch that turns a field off is not named after it."""
+    """Return the flag that sets a field. A switch that turns a field off is not named after it."""
     return next((spelling for spelling, flag in FLAGS.items() if flag.field_name == name), flag_name(name))
 
 

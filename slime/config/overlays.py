@@ -1,4 +1,4 @@
-"""The YAML files whose settings lie over the flags."""
+"""Applies the YAML files that override flags: --custom-config-path and --megatron-config-path."""
 
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from slime.config.section import flag_name
 from slime.config.sections import SECTION_OF, AlgorithmConfig, OptimizerConfig
 from slime.core.errors import UsageError
 
-# Actor and critic share the trainers, and so their layout, their batches and the form of their state.
+# Actor and critic share their ranks, and so their layout, their batches and the form of their state.
 _SHARED_STATE = {"optimizer_cpu_offload", "use_precision_aware_optimizer", "exp_avg_dtype", "exp_avg_sq_dtype"}
 _OF_EACH_ROLE = {*OptimizerConfig.model_fields, "load", "save", "no_load_optim", "no_save_optim"} - _SHARED_STATE
 CRITIC_OPTIONS = {*_OF_EACH_ROLE, "value_clip"}
@@ -19,7 +19,7 @@ _ROLES = {"actor": {*_OF_EACH_ROLE, *AlgorithmConfig.model_fields}, "critic": CR
 
 
 def apply_overlays(parsed: ParsedFlags) -> dict[str, Any] | None:
-    """Changes the values to the actor's. Returns those of the critic, if there is a file for the roles."""
+    """Apply the overrides for the actor in place. Return the critic's, if there is a file for the roles."""
     for name, value in _read(parsed, "custom_config_path").items():
         _set(parsed, str(name), value)
     if not (content := _read(parsed, "megatron_config_path")):
@@ -42,7 +42,7 @@ def read_yaml(path: str, flag: str) -> dict[str, Any]:
 
 
 def _set(parsed: ParsedFlags, name: str, value: Any) -> None:
-    """A key that names a flag is held to the flag's rules. All others are for plugins."""
+    """Set one key of a YAML file. A key that names a flag obeys the flag's rules; all others are for plugins."""
     flag = flag_name(name)
     is_passed_on = name.startswith(("sglang_", "router_")) and value is not None and value is not False  # 0 is a value
     if name in SECTION_OF:
@@ -78,6 +78,6 @@ def _overrides_by_role(content: dict[str, Any], path: str) -> dict[str, dict[str
         )
     for role, overrides in roles.items():
         for name in overrides.keys() - _ROLES[role]:
-            mend = f" Give it as {flag_name(name)}." if name in SECTION_OF else suggestion(str(name), [*_ROLES[role]])
-            raise UsageError(f"In {path}, {name} cannot be set for the {role} alone.{mend}")
+            fix = f" Give it as {flag_name(name)}." if name in SECTION_OF else suggestion(str(name), [*_ROLES[role]])
+            raise UsageError(f"In {path}, {name} cannot be set for the {role} alone.{fix}")
     return roles

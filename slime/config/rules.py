@@ -9,7 +9,7 @@ _OF_POLICY_GRADIENTS = """advantage_estimator kl_coef use_opd use_tis use_rollou
 
 
 def check_rules(config: Config) -> None:
-    _check_trainers(config)
+    _check_parallelism(config)
     _check_engines(config)
     _check_algorithm(config)
     engine, rollout = config.engine, config.rollout
@@ -33,7 +33,7 @@ def check_rules(config: Config) -> None:
 
 
 def check_trainable(config: Config) -> None:
-    """What a run needs beyond what a plan needs."""
+    """Check the flags that a run needs and a plan does not."""
     if not config.checkpoint.hf_checkpoint:
         raise UsageError("--hf-checkpoint is missing. Name the model's folder, or its name on the hub.")
     if config.rollout.num_rollout == 0 and (config.rollout.debug_train_only or not config.eval.eval_interval):
@@ -48,8 +48,8 @@ def check_trainable(config: Config) -> None:
         raise UsageError("--prompt-data is missing. Name a file of prompts.")
 
 
-def _check_trainers(config: Config) -> None:
-    parallel, training, trainers = config.parallel, config.training, config.cluster.trainer_count
+def _check_parallelism(config: Config) -> None:
+    parallel, training, world_size = config.parallel, config.training, config.cluster.trainer_count
     stages = parallel.pipeline_model_parallel_size
     products = {
         "tensor x context x pipeline": parallel.trainers_per_shard,
@@ -58,9 +58,9 @@ def _check_trainers(config: Config) -> None:
         ),
     }
     for sizes, product in products.items():
-        if trainers % product:
+        if world_size % product:
             raise UsageError(
-                f"The parallel sizes {sizes} make {product}, which does not divide the {trainers} trainer(s). "
+                f"The parallel sizes {sizes} make {product}, which does not divide the {world_size} rank(s). "
                 "Lower a size, or change --actor-num-gpus-per-node or --actor-num-nodes."
             )
     if stages == 1 and (parallel.decoder_first_pipeline_num_layers or parallel.decoder_last_pipeline_num_layers):
@@ -86,14 +86,14 @@ def _check_engines(config: Config) -> None:
             "Change it, or --rollout-num-gpus."
         )
     if cluster.colocate and cluster.rollout_num_gpus > cluster.trainer_count:
-        raise UsageError(f"With --colocate, --rollout-num-gpus can be at most the trainers' {cluster.trainer_count}.")
+        raise UsageError(f"With --colocate, --rollout-num-gpus can be at most the {cluster.trainer_count} of training.")
     if cluster.actor_num_gpus_per_node % width if cluster.colocate else cluster.num_gpus_per_node < width:
         raise UsageError(
             f"An engine cannot span nodes, and with {width} GPUs it would. Lower --rollout-num-gpus-per-engine."
         )
     if config.is_async and (cluster.colocate or cluster.offload_rollout):
         raise UsageError(
-            "In train-async the engines generate while the trainers train, so they cannot share GPUs or sleep. "
+            "In train-async the engines generate during training, so they cannot share GPUs or sleep. "
             "Replace --colocate or --offload with --rollout-num-gpus N, or use `slime train`."
         )
 
@@ -145,7 +145,7 @@ def _check_draft_training(config: Config) -> None:
     for name in "pipeline_model_parallel_size", "context_parallel_size":
         if getattr(config.parallel, name) > 1:
             raise UsageError(
-                f"--train-draft does not work with {flag_name(name)}: a trainer must see all layers and all tokens of "
+                f"--train-draft does not work with {flag_name(name)}: a rank must see all layers and all tokens of "
                 "a sample. Use data, tensor or expert parallelism, or leave the draft frozen."
             )
     if config.rollout.debug_rollout_only:

@@ -13,7 +13,7 @@ class Section(BaseModel):
 
 
 def option(default: Any, description: str, *, flag: str | None = None, **limits: Any) -> Any:
-    """Declares a field. `flag` is for a switch that turns a field off, such as `--disable-x` for `x`."""
+    """Declare a field. `flag` is for a switch that turns a field off, such as `--disable-x` for `x`."""
     return Field(default, description=description, json_schema_extra={"flag": flag} if flag else None, **limits)
 
 

@@ -20,12 +20,12 @@ class Layout(Enum):
 @dataclass(frozen=True)
 class Column:
     layout: Layout
-    dtype: str | None = None  # at the trainer; without one, each array arrives with its own
-    wire: str | None = None  # until the trainer, if that is narrower
+    dtype: str | None = None  # on the training rank; without one, each array arrives with its own
+    wire: str | None = None  # in transit, if that is narrower
     ndim: int = 1
 
     def to_array(self, value: Any) -> np.ndarray:
-        """Converts a list, array or tensor to the form in which it travels. Raises ValueError if that loses data."""
+        """Convert a list, array or tensor to its wire format. Raise ValueError if that loses data."""
         dtype = self.wire or self.dtype
         is_array = type(value) is np.ndarray and value.ndim == self.ndim
         if is_array and (value.dtype == dtype if dtype else value.dtype.metadata):
@@ -52,7 +52,7 @@ def arrival_dtype(array: np.ndarray) -> str:
 
 
 def _narrowed(array: np.ndarray) -> np.ndarray:
-    """Expert ids are most of a batch that has them, and most fit a byte. The array's type remembers the wide one."""
+    """Store integers, such as expert ids, in the narrowest dtype that fits. Its metadata keeps the original dtype."""
     if array.dtype.kind in "iu" and array.size:
         low, high = array.min(), array.max()
         for narrow in np.iinfo(np.uint8), np.iinfo(np.int16):

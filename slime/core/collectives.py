@@ -1,4 +1,4 @@
-"""Python values between trainers. Needs no Megatron."""
+"""Collectives on Python objects among the training ranks. Needs no Megatron."""
 
 from typing import TypeVar
 
@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 def from_all_trainers(own: T) -> list[T]:
-    """What each trainer has, by rank. It goes through the host."""
+    """All-gather a Python object through the CPU, and return each rank's value in rank order."""
     found = [own] * (dist.get_world_size() if dist.is_initialized() else 1)
     if len(found) > 1:
         dist.all_gather_object(found, own)

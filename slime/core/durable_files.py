@@ -28,7 +28,7 @@ def write_durably(path: Path, content: bytes) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
-    """A reader finds the old file or the new one, never a part. Unless it is durable, it may have several writers."""
+    """Open a file that atomically replaces `path` when it is closed. Unless `durable`, it may have several writers."""
     partial = path.with_name(f".{path.name}.partial" if durable else f".{path.name}.{os.getpid()}.partial")
     try:
         with durable_file(partial) if durable else partial.open("wb") as file:
@@ -41,7 +41,7 @@ def replacing(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
 
 
 def sync_folder(folder: Path) -> None:
-    """A file's own fsync does not cover its name."""
+    """Flush a folder's entries to disk. A file's own fsync does not cover its name."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -57,7 +57,10 @@ def make_folder(folder: Path) -> None:
 
 
 def replace_folder(unfinished: Path, final: Path) -> None:
-    """`final` is never half of either. Where two folders cannot be swapped, as on NFS, it is absent for a moment."""
+    """Move `unfinished` to `final` atomically.
+
+    Where folders cannot be swapped, as on NFS, `final` is briefly absent.
+    """
     sync_folder(unfinished)
     if not final.exists():
         unfinished.rename(final)
@@ -69,7 +72,7 @@ def replace_folder(unfinished: Path, final: Path) -> None:
 
 
 def discard(unfinished: Path, final: Path | None = None) -> None:
-    """Removes what a `replace_folder` that was cut short has left. If `final` was stepping aside, it comes back."""
+    """Remove what an interrupted `replace_folder` has left, and restore `final` if it had been moved aside."""
     if final and not final.exists() and _aside(unfinished).exists():
         _aside(unfinished).rename(final)
     for folder in unfinished, _aside(unfinished):

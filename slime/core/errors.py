@@ -2,7 +2,7 @@
 
 
 class UsageError(Exception):
-    """A mistake in flags or files. The message names the cause and the mend; the exit code is 2."""
+    """A mistake in flags or files. The message names the cause and the fix; the exit code is 2."""
 
 
 class RunError(Exception):

@@ -33,7 +33,7 @@ def claimed(folders: Mapping[str, str | None]) -> Iterator[None]:
 @contextlib.contextmanager
 def _locked(path: Path, flag: str) -> Iterator[None]:
     path.open("a").close()  # so that a folder which cannot be written is not taken for one without locks
-    lock = FileLock(path, fallback_to_soft=False)  # a soft lock would outlive a killed process
+    lock = FileLock(path, fallback_to_soft=False, on_acquired=_write_holder)  # a soft lock would outlive its process
     try:
         lock.acquire(blocking=False)
     except Timeout:
@@ -41,14 +41,20 @@ def _locked(path: Path, flag: str) -> Iterator[None]:
         with contextlib.suppress(FileNotFoundError):  # it has just ended
             holder = path.read_text() or holder
         raise UsageError(f"{flag} {path.parent} is in use by {holder}. End that, or name another folder.") from None
+    except PermissionError:
+        raise
     except (OSError, NotImplementedError) as error:  # some cluster file systems have no locks
         print(f"warning: Cannot lock {path}: {error}. Keep other runs out of that folder.", file=sys.stderr)
     try:
-        path.write_text(f"process {os.getpid()} on {socket.gethostname()}")
         yield
     finally:
         path.unlink(missing_ok=True)
         lock.release()
+
+
+def _write_holder(descriptor: int) -> None:
+    os.ftruncate(descriptor, 0)
+    os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""Where this copy of slime was installed from. It is not on PyPI, so a mend cannot install it by its name."""
+"""Builds the pip command that reinstalls this copy of slime, which is not on PyPI, for use in error messages."""
 
 import json
 import shlex
@@ -7,8 +7,9 @@ from pathlib import Path
 
 
 def install_command(extra: str = "") -> str:
-    """The command that installs this copy again, with that extra."""
-    extras, root = f"[{extra}]" * bool(extra), Path(__file__).parents[2]
+    """Return the command that installs this copy again, with that extra."""
+    extras = f"[{extra}]" if extra else ""
+    root = Path(__file__).parents[2]
     if (root / "pyproject.toml").is_file():
         return f"pip install --editable {shlex.quote(f'{root}{extras}')}"
     return f"pip install {shlex.quote(f'slime{extras} @ {_origin()}')}"

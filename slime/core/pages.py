@@ -1,4 +1,4 @@
-"""Host memory that comes straight from the system, and goes back to it with its mapping."""
+"""Allocates and pins CPU memory with mmap, so that it returns to the system when it is freed."""
 
 import contextlib
 import mmap
@@ -15,7 +15,7 @@ def private_mapping(nbytes: int) -> mmap.mmap:
 
 
 def pin_pages(address: int, nbytes: int) -> None:
-    """Torch's own pinned allocator would round the size up to a power of two, and keep what is freed."""
+    """Pin memory with cudaHostRegister. Torch's pinned allocator would round up to a power of two, and never free."""
     import torch
 
     if status := int(torch.cuda.cudart().cudaHostRegister(address, nbytes, 0)):

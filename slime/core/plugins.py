@@ -7,7 +7,7 @@ from slime.core.errors import UsageError
 
 
 def load_function(path: str) -> Any:
-    """Returns `attribute` of `package.module.attribute`."""
+    """Import `package.module.attribute` and return the attribute."""
     module_name, _, attribute = path.rpartition(".")
     if not module_name or "/" in path:
         raise UsageError(f"'{path}' is not a dotted path. Write it as package.module.attribute.")
@@ -21,7 +21,7 @@ def load_function(path: str) -> Any:
 
 
 def check_importable(path: str) -> None:
-    """For a plugin of the trainers: importing it in the driver would import torch and Megatron there."""
+    """Raise unless a trainer plugin's module exists. Importing it would load torch and Megatron in the driver."""
     try:
         found = "/" not in path and importlib.util.find_spec(path.rpartition(".")[0]) is not None
     except (ImportError, ValueError):

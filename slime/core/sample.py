@@ -41,7 +41,7 @@ class PrefixCacheInfo:
 
 @dataclass
 class Sample:
-    """Plugins may attach further attributes; `to_dict` and `from_dict` keep them."""
+    """A prompt with one response. Plugins may attach further attributes; `to_dict` and `from_dict` keep them."""
 
     class Status(Enum):
         PENDING = "pending"
@@ -147,7 +147,10 @@ class Sample:
         return sample
 
     def _note_routing(self, encoded: str, topk: int | None) -> None:
-        """A reply covers all its tokens but the last. Without `topk`, a token's layers stay in one row for now."""
+        """Store a reply's routed experts, which cover all tokens but the last.
+
+        Without `topk`, layers stay flattened.
+        """
         experts, rows = np.frombuffer(bytearray(base64.b64decode(encoded)), np.int32), len(self.tokens) - 1
         if rows < 1 or experts.size % (rows * (topk or 1)):
             raise ValueError(f"{experts.size} routed experts do not fit {rows + 1} tokens. Send all tokens so far.")

@@ -13,7 +13,7 @@ TESTED = {
 
 
 def installed_version(package: str) -> str | None:
-    """Without the name of the build, as in 2.13.0+cpu."""
+    """Return a package's version without its build suffix (+cpu), or None if it is not installed."""
     try:
         return metadata.version(package).partition("+")[0]
     except metadata.PackageNotFoundError:
@@ -21,13 +21,13 @@ def installed_version(package: str) -> str | None:
 
 
 def untested_versions(uses_sglang: bool = True) -> dict[str, str]:
-    """By package, of those that are installed."""
+    """Return the installed versions that are not tested, by package."""
     found = {package: installed_version(package) for package in TESTED if uses_sglang or package != "sglang"}
     return {package: version for package, version in found.items() if version and version not in TESTED[package]}
 
 
 def version_warnings(uses_sglang: bool = True) -> list[str]:
-    """One for all untested versions, or none."""
+    """Return one warning that lists all untested versions, or none."""
     parts = [
         f"{package} {version} (tested: {', '.join(TESTED[package])})"
         for package, version in untested_versions(uses_sglang).items()

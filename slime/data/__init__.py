@@ -1,1 +1,1 @@
-"""Prompts in, scheduled training data out."""
+"""Reads prompts, and turns finished samples into scheduled training batches."""

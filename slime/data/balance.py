@@ -1,4 +1,4 @@
-"""Shares out items so that each part gets as many, and nearly the same total cost."""
+"""Partitions items into parts of equal size and nearly equal cost (Karmarkar-Karp)."""
 
 import heapq
 import itertools
@@ -8,7 +8,7 @@ _Part = tuple[int, list[int]]  # total cost, and items
 
 
 def balanced_parts(costs: Sequence[int], count: int) -> list[list[int]]:
-    """Karmarkar and Karp's largest differencing, with equal counts. `count` must divide the number of items."""
+    """Partition the items' indices into `count` parts by largest differencing. `count` must divide their number."""
     order = sorted(range(len(costs)), key=costs.__getitem__)
     heap: list[tuple[int, int, list[_Part]]] = []
     age = itertools.count()

@@ -1,4 +1,4 @@
-"""Which prompts come next, and how a resumed run knows."""
+"""The data cursor: which prompts come next, saved so that a resumed run continues there."""
 
 import random
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from slime.data.versioned_files import load_versioned, save_versioned
 
 @dataclass
 class Position:
-    """The names are those of THUDM/slime's file."""
+    """The cursor's position, under the key names of THUDM/slime's file."""
 
     sample_offset: int = 0  # prompts taken in this epoch
     epoch_id: int = 0
@@ -32,7 +32,7 @@ class PromptCursor:
         return replace(self._at)
 
     def take(self, group_size: int) -> list[Sample]:
-        """A fresh sample for each response to the next prompt."""
+        """Advance by one prompt, and return a fresh sample for each of its responses."""
         if self._at.sample_offset >= len(self._rows):
             self.move_to(replace(self._at, sample_offset=0, epoch_id=self._at.epoch_id + 1))
         at = self._at
@@ -45,11 +45,11 @@ class PromptCursor:
         return group
 
     def save(self, folder: str, rollout_id: int, position: Position, extras: dict[str, Any]) -> None:
-        """`extras` is plain data that goes with `position`."""
+        """Write `position` to the cursor file, with `extras`, which must be plain data."""
         save_versioned(_path(folder, rollout_id), extras | asdict(position) | {"order": self._order_facts()})
 
     def load(self, folder: str, rollout_id: int) -> tuple[dict[str, Any], list[str]]:
-        """Returns what was saved, if it was saved for these prompts; and notices."""
+        """Return the saved state, if it was saved for these prompts, and notices for the user."""
         path = _path(folder, rollout_id)
         if not path.exists():
             return {}, [f"The data cursor {path} is missing, so the prompts start again from the first."]

@@ -14,7 +14,7 @@ from slime.data.prompts import PromptSet
 
 
 class Dataset:
-    """Leaves out prompts of more than `max_length` tokens. With neither that nor a template, it needs no tokenizer."""
+    """A file's prompts of up to `max_length` tokens. Without that limit or a template, it needs no tokenizer."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class Dataset:
         self.samples, self.seed, self.epoch_id = self.origin_samples, seed, -1
 
     def shuffle(self, epoch_id: int) -> None:
-        """The order of --rollout-shuffle. It depends only on the seed and the epoch."""
+        """Shuffle as --rollout-shuffle does. The order depends only on the seed and the epoch."""
         self.samples, self.epoch_id = list(self.origin_samples), epoch_id
         random.Random(self.seed + epoch_id).shuffle(self.samples)
 

@@ -13,9 +13,9 @@ _THINK, _END_THINK = "<think>", "</think>"
 
 
 class MultiTurnLossMaskGenerator:
-    """The ids are those of the whole conversation, rendered and encoded once, as the model will meet it.
+    """Builds the loss mask of a conversation, which is rendered and encoded once, as the model will see it.
 
-    A turn is found by rendering the conversation with a mark in its place. That asks the template itself, so all
+    A turn is found by rendering the conversation with a marker in its place. That asks the template itself, so all
     values of `tokenizer_type` work alike, and no text within a message can be taken for the start of a turn.
     """
 
@@ -34,7 +34,7 @@ class MultiTurnLossMaskGenerator:
         self._header = self._given.partition(_THINK)[0]
 
     def get_loss_mask(self, messages: Messages, tools: list[Any] | None = None) -> tuple[list[int], list[int]]:
-        """The token ids, and 1 for each that the assistant wrote, its end-of-turn token included."""
+        """Return the token ids, and a mask with 1 for each that the assistant wrote, its end-of-turn included."""
         text, spans = self._render(messages, tools), []
         for index, message in enumerate(messages):
             if message["role"] != "assistant" or message.get("step_loss_mask") == 0:
@@ -55,7 +55,7 @@ class MultiTurnLossMaskGenerator:
         return encoded["input_ids"], mask
 
     def get_response_lengths(self, loss_masks: list[list[int]]) -> list[int]:
-        """A response starts at the first token that is trained."""
+        """Return each response's length, counted from its first trained token."""
         return [len(mask) - mask.index(1) if 1 in mask else 0 for mask in loss_masks]
 
     def _span(self, text: str, messages: Messages, index: int, tools: list[Any] | None) -> tuple[int, int]:
@@ -87,4 +87,4 @@ class MultiTurnLossMaskGenerator:
         try:
             return self.tokenizer.apply_chat_template(messages, tools=tools or None, tokenize=False, **options)
         except Exception as error:  # a template is a program, and may raise anything
-            raise UsageError(f"The chat template failed with {type(error).__name__}: {error}. Mend the row.") from None
+            raise UsageError(f"The chat template failed with {type(error).__name__}: {error}. Fix the row.") from None

@@ -13,7 +13,7 @@ _KEYS_SHARE = 1 / 12
 
 @dataclass(frozen=True)
 class SampleSizes:
-    """Per sample of the round. Samples with equal `prompts` share one, which a micro-batch computes once."""
+    """The token counts and FLOPs of a round's samples. Equal `prompts` are computed once in a micro-batch."""
 
     tokens: Sequence[int]
     prompts: Sequence[Hashable]
@@ -22,11 +22,11 @@ class SampleSizes:
     prompt_flops: Sequence[int]
 
     def token_count(self, samples: Iterable[int]) -> int:
-        """Against the budget of a micro-batch."""
+        """Return the tokens that these samples take of a micro-batch's budget."""
         return sum(self.shared(group[0]) + sum(map(self.own, group)) for group in self.by_prompt(samples))
 
     def shared(self, sample: int) -> int:
-        """The prompt's last token stays with each response."""
+        """Return how many tokens of a sample's prompt count only once. Its last token stays with each response."""
         return max(0, int((self.prompt_tokens[sample] - 1) * (1 - _KEYS_SHARE)))
 
     def own(self, sample: int) -> int:
@@ -44,7 +44,7 @@ class SampleSizes:
 
 
 def pack_by_tokens(samples: Sequence[int], sizes: SampleSizes, budget: int, dp_size: int) -> list[MicroBatch]:
-    """First fit in order, unless packing whole groups saves work without more micro-batches on a rank."""
+    """Pack samples by first fit, or by whole groups if that saves work without more micro-batches on a rank."""
     plain = _Bins(len(samples), budget)
     for sample in samples:
         plain.add([sample], sizes.tokens[sample])
@@ -55,7 +55,7 @@ def pack_by_tokens(samples: Sequence[int], sizes: SampleSizes, budget: int, dp_s
 
 
 def split_to_multiple(batches: list[MicroBatch], sizes: SampleSizes, dp_size: int) -> list[MicroBatch]:
-    """Halves the heaviest until each rank can have as many. If only single samples are left, adds empty ones."""
+    """Halve the costliest micro-batches until each rank has as many. Add empty ones if none can be halved."""
     batches = list(batches)
     heaviest = [(-sizes.token_count(batch), index) for index, batch in enumerate(batches) if len(batch) > 1]
     heapq.heapify(heaviest)
@@ -70,7 +70,7 @@ def split_to_multiple(batches: list[MicroBatch], sizes: SampleSizes, dp_size: in
 
 
 def _pack_groups(samples: Sequence[int], sizes: SampleSizes, budget: int, count: int) -> list[MicroBatch] | None:
-    """Large pieces of groups go first. Those that find no room are broken up to fill the gaps."""
+    """Pack groups largest first, and break up those that do not fit to fill the gaps."""
     pieces: list[MicroBatch] = []
     for group in sizes.by_prompt(samples):
         cut = _Bins(len(group), max(1, budget - sizes.shared(group[0])))
@@ -86,7 +86,7 @@ def _pack_groups(samples: Sequence[int], sizes: SampleSizes, budget: int, count:
 
 
 def _halve(batch: MicroBatch, sizes: SampleSizes) -> tuple[MicroBatch, MicroBatch]:
-    """Deals out single samples, or whole groups if the slower half is then faster."""
+    """Split a micro-batch in two by samples, or by whole groups if that makes the slower half faster."""
     ways = [_deal([[sample] for sample in batch], sizes.token_count)]
     if len(groups := sizes.by_prompt(batch)) > 1:
         ways.append(_deal(groups, sizes.token_count))
@@ -104,7 +104,7 @@ def _deal(pieces: list[MicroBatch], weigh: Callable[[MicroBatch], int]) -> tuple
 
 
 class _Bins:
-    """First fit in logarithmic time: each node of a binary tree holds the most room of any bin below it."""
+    """First-fit bin packing in logarithmic time: each node of a binary tree holds the most room of any bin below it."""
 
     def __init__(self, count: int, budget: int) -> None:
         self.filled: list[MicroBatch] = []
@@ -113,7 +113,10 @@ class _Bins:
         self._room = [budget] * (2 * self._leaves)
 
     def add(self, samples: list[int], tokens: int) -> bool:
-        """Whether there was room. An oversized sample takes a whole bin."""
+        """Put samples in the first bin with room, and return whether there was one.
+
+        An oversized sample gets its own.
+        """
         room, node, tokens = self._room, 1, min(tokens, self._budget)
         if room[node] < tokens:
             return False

@@ -66,7 +66,7 @@ def csv_rows(path: Path, selection: slice, data: DataConfig) -> Rows:
 
 
 def _find_header(path: Path, input_key: str) -> _Header | None:
-    """The first row that names the prompt's column. Failing that, the first row, so that its names can be listed."""
+    """Find the first row that names the prompt's column, or else the first row, so that its names can be listed."""
     found: list[_Header] = []
     failures: list[UsageError] = []
     for delimiter in "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|":
@@ -93,7 +93,7 @@ def _find_header(path: Path, input_key: str) -> _Header | None:
 def _records(
     path: Path, delimiter: str, padded: bool, strict: bool = True
 ) -> Generator[tuple[int, list[str]], None, None]:
-    """Each row that is not blank, with the line on which it begins."""
+    """Yield each row that is not blank, with the line on which it begins."""
     reader = csv.reader(lines_of(path), delimiter=delimiter, skipinitialspace=padded, strict=strict)
     line = 1
     try:

@@ -67,7 +67,7 @@ def _parquet_rows(path: Path, selection: slice) -> Rows:
 
 
 def _without_null_fields(cell: Any, in_list: bool = False) -> Any:
-    """Parquet gives every message and tool the fields of all others, as nulls, which a template would print."""
+    """Drop the null fields that Parquet adds to messages and tools, since a chat template would print them."""
     if isinstance(cell, list):
         return [_without_null_fields(item, in_list=True) for item in cell]
     if not isinstance(cell, dict):

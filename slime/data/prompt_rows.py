@@ -24,7 +24,7 @@ class PromptRow:
     metadata: dict[str, Any]  # with the row's tools, if it has any
 
     def blank_group(self, group_index: int, indices: range, template_options: dict[str, Any]) -> list[Sample]:
-        """Deep copies: what a plugin writes into one sample must reach neither its group nor the next epoch."""
+        """Return a group of new samples. They are deep copies, so a plugin's edit reaches no other sample or epoch."""
         shared: dict[str, Any] = {"prompt": self.prompt, "label": self.label, "metadata": self.metadata}
         shared["apply_chat_template_kwargs"] = template_options
         return [Sample(group_index, index, **copy.deepcopy(shared)) for index in indices]
@@ -51,7 +51,7 @@ def read_prompt_rows(data: DataConfig) -> Iterator[PromptRow]:
 
 
 def _cell(row: dict[str, Any], key: str) -> Any:
-    """`a.b` is a column of that name, or else the field `b` of the column `a`."""
+    """Look up a key in a row. `a.b` is a column of that name, or else the field `b` of the column `a`."""
     if key in row:
         return row[key]
     value: Any = row
@@ -79,7 +79,7 @@ def _optional_cell(row: dict[str, Any], data: DataConfig, option: str, kind: typ
     if value is not None and not isinstance(value, kind):
         raise UsageError(
             f"{place}: '{key}' holds {reprlib.repr(cell)}, not {'an object' if kind is dict else 'a list'}. "
-            f"Mend or rename the column, or name another with {flag_name(option)}."
+            f"Fix or rename the column, or name another with {flag_name(option)}."
         )
     return value
 
@@ -88,7 +88,7 @@ def _no_column(place: str, row: dict[str, Any], data: DataConfig, option: str) -
     columns = ", ".join(map(repr, _column_names(row))) or "none"
     return UsageError(
         f"{place} has no column '{getattr(data, option)}'. Its columns are: {columns}. "
-        f"Name one with {flag_name(option)}, or mend the row."
+        f"Name one with {flag_name(option)}, or fix the row."
     )
 
 
@@ -109,7 +109,7 @@ def _checked_prompt(prompt: Any, key: str, place: str) -> Any:
         return prompt
     raise UsageError(
         f"{place}: '{key}' holds {reprlib.repr(prompt)}. A prompt is a string, or a list of messages such as "
-        '[{"role": "user", "content": "..."}]. Mend the row, or name another column with --input-key.'
+        '[{"role": "user", "content": "..."}]. Fix the row, or name another column with --input-key.'
     )
 
 

@@ -1,4 +1,4 @@
-"""What the readers of text files share."""
+"""Decoding, row limits and row selection, shared by the JSON and CSV readers."""
 
 import ast
 import itertools
@@ -51,7 +51,7 @@ def check_utf8(text: str, place: str) -> None:
 
 
 def selected(read: Callable[[], Iterator[T]], selection: slice) -> Iterator[T]:
-    """Reads twice if the selection counts from the end."""
+    """Return the rows of `read()` that the slice selects. A slice that counts from the end reads them twice."""
     start, stop = selection.start, selection.stop
     if min(start or 0, stop or 0) < 0:
         start, stop, _ = selection.indices(sum(1 for _ in read()))
@@ -59,7 +59,7 @@ def selected(read: Callable[[], Iterator[T]], selection: slice) -> Iterator[T]:
 
 
 def nested_value(text: str) -> Any:
-    """A table keeps a list or an object as JSON text, or as Python prints it. Other text comes back as it is."""
+    """Parse a cell that holds JSON or a Python list or dict. Return other text unchanged."""
     try:
         return json.loads(text)
     except (ValueError, RecursionError):

@@ -13,10 +13,13 @@ _ROWS_PER_BATCH = 512
 
 
 class PromptSet:
-    """Keeps text, not token ids: a Python int for each token of a million prompts would fill the host."""
+    """A run's prompts, kept as text: a Python int for each token of a million prompts would fill the memory."""
 
     def __init__(self, data: DataConfig, model: Path | Any, context_length: int, limit_name: str = "") -> None:
-        """`model` is a model's folder, or its tokenizer. `limit_name` says what limits the prompts, if no flag does."""
+        """Read, template and measure the prompts.
+
+        `model` is a model's folder, or its tokenizer. `limit_name` says what limits the prompts, if no flag does.
+        """
         self._data, self._limit_name = data, limit_name
         self._tokenizer = load_tokenizer(model, local_files_only=True) if isinstance(model, Path) else model
         self.context_length = min(context_length, data.rollout_max_context_len or context_length)
@@ -55,7 +58,9 @@ class PromptSet:
                     too_long.append(row.place)
                 else:
                     self._keep(row, length)
-        flags = "--rollout-max-prompt-len" + " or --rollout-max-context-len" * bool(self._data.rollout_max_context_len)
+        flags = "--rollout-max-prompt-len"
+        if self._data.rollout_max_context_len:
+            flags += " or --rollout-max-context-len"
         flags = self._limit_name or flags
         if not self.rows:
             raise UsageError(f"All {len(too_long)} prompts have more than {limit} tokens. Raise {flags}.")
@@ -89,5 +94,5 @@ class PromptSet:
         except Exception as error:  # a template is a program, and may raise anything
             raise UsageError(
                 f"{row.place}: the chat template failed with {type(error).__name__}: {error}. "
-                "Mend the row, or --apply-chat-template-kwargs."
+                "Fix the row, or --apply-chat-template-kwargs."
             ) from None

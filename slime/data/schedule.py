@@ -1,4 +1,4 @@
-"""Cuts a round into optimizer steps and micro-batches, and shares those among the data-parallel ranks."""
+"""Splits a round into optimizer steps and micro-batches, and assigns those to the data-parallel ranks."""
 
 import functools
 import itertools
@@ -15,7 +15,7 @@ _REQUIRED = ("tokens", "loss_masks", "response_lengths", "rollout_ids")
 
 
 def split_round(train_data: Batch, config: Config, flops: Callable[[int], int]) -> list[Batch]:
-    """One shard for each rank. `flops` gives the cost of a forward pass over one sequence of that many tokens."""
+    """Return a shard for each data-parallel rank. `flops` gives a forward pass's cost for a sequence's length."""
     _check_columns(train_data)
     training, dp_size = config.training, config.data_parallel_size
     sizes = _sample_sizes(train_data, config, functools.cache(flops))
@@ -44,7 +44,7 @@ def split_round(train_data: Batch, config: Config, flops: Callable[[int], int]) 
 
 def _check_columns(train_data: Batch) -> None:
     if missing := [name for name in _REQUIRED if name not in train_data]:
-        raise RunError(f"The round lacks {', '.join(missing)}. Mend the function that made it.")
+        raise RunError(f"The round lacks {', '.join(missing)}. Fix the function that made it.")
     count = len(train_data["tokens"])
     for name in COLUMNS.keys() & train_data.keys():
         if COLUMNS[name].layout is Layout.SCHEDULE:
@@ -78,7 +78,7 @@ def _sample_sizes(train_data: Batch, config: Config, flops: Callable[[int], int]
 
 
 def _prompt_keys(train_data: Batch, lengths: list[int]) -> list[Hashable]:
-    """Equal for the samples that a trainer will find to share their prompt."""
+    """Return a key for each sample, equal for those that can share their prompt in a packed sequence."""
     groups = _as_list(train_data.get("group_indices", [None] * len(lengths)))
     names = [name for name in ("tokens", "rollout_routed_experts") if name in train_data]
 
@@ -90,7 +90,7 @@ def _prompt_keys(train_data: Batch, lengths: list[int]) -> list[Hashable]:
 
 
 def _cut_into_steps(trajectory_ids: Sequence[int], step_size: int, dp_size: int) -> list[list[int]]:
-    """Trajectories after the last full step are left out."""
+    """Split the samples into optimizer steps, leaving out the trajectories after the last full step."""
     samples_of: dict[int, list[int]] = {}
     for sample, trajectory in enumerate(_as_list(trajectory_ids)):
         samples_of.setdefault(trajectory, []).append(sample)
@@ -108,7 +108,7 @@ def _cut_into_steps(trajectory_ids: Sequence[int], step_size: int, dp_size: int)
 
 
 def _plan_step(step: list[int], sizes: SampleSizes, config: Config) -> list[list[MicroBatch]]:
-    """The micro-batches of each rank."""
+    """Return each rank's micro-batches for one step."""
     training, dp_size = config.training, config.data_parallel_size
     if training.use_dynamic_batch_size:
         assert training.max_tokens_per_gpu is not None
@@ -126,7 +126,7 @@ def _plan_step(step: list[int], sizes: SampleSizes, config: Config) -> list[list
 
 
 def _take(name: str, values: Any, partition: list[int], count: int) -> Any:
-    """A rank's share of a column. A plugin's column is split if it has an entry per sample, and else sent whole."""
+    """Return a rank's shard of a column. A plugin's column is split if it has an entry per sample, else sent whole."""
     layout = COLUMNS[name].layout if name in COLUMNS else None
     if layout in (Layout.VALUES, Layout.WHOLE_ROUND):
         values = _as_list(values)

@@ -21,7 +21,7 @@ def load_tokenizer(name_or_path: str | Path, **kwargs: Any) -> Any:
 
 
 def load_processor(name_or_path: str | Path, **kwargs: Any) -> Any:
-    """None for a model that reads only text."""
+    """Return the model's multimodal processor, or None for a model that reads only text."""
     folder = Path(name_or_path).expanduser()
     if folder.is_dir() and not any(folder.glob("*processor_config.json")):
         return None
@@ -37,7 +37,7 @@ def render_prompt(tokenizer: Any, messages: Any, metadata: dict[str, Any], templ
 
 
 def encode_prompts(tokenizer: Any, texts: list[str]) -> list[list[int]]:
-    """Adds no special token: a template has already written the BOS that the model wants."""
+    """Tokenize texts without special tokens: a chat template has already written the model's BOS."""
     return tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
 
 

@@ -24,7 +24,7 @@ _FIELD_OF_COLUMN = {"tokens": "tokens", "loss_masks": "loss_mask"} | {name: name
 
 
 def tensorize(sample: Sample) -> SampleArrays:
-    """Checks and converts the per-token fields. This is the slow part, so call it while others still generate."""
+    """Check a sample's per-token fields and convert them to arrays. It is slow, so call it while others generate."""
     arrays = {}
     for column, field in _FIELD_OF_COLUMN.items():
         if (value := getattr(sample, field)) is not None:
@@ -41,7 +41,7 @@ def tensorize(sample: Sample) -> SampleArrays:
 def build_train_data(
     samples: Sequence[Sample], arrays: Sequence[SampleArrays], raw_rewards: Sequence[Any], rewards: Sequence[float]
 ) -> Batch:
-    """The whole round. `arrays` holds what `tensorize` gave for each sample."""
+    """Build the columns of a whole round. `arrays` holds what `tensorize` gave for each sample."""
     for name, values in ("converted samples", arrays), ("raw rewards", raw_rewards), ("rewards", rewards):
         if len(values) != len(samples):
             raise RunError(f"The round has {len(samples)} samples but {len(values)} {name}. Give one for each.")
@@ -124,4 +124,4 @@ def _trajectory_ids(samples: Sequence[Sample]) -> list[int]:
 
 
 def _bad_sample(sample: Sample, fault: str) -> RunError:
-    return RunError(f"Sample {sample.index} (group {sample.group_index}) {fault}. Mend the function that made it.")
+    return RunError(f"Sample {sample.index} (group {sample.group_index}) {fault}. Fix the function that made it.")

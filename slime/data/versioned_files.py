@@ -1,4 +1,4 @@
-"""`torch.save` files of plain data, as the cursor and the dumps use them. THUDM/slime's have no version."""
+"""Reads and writes versioned `torch.save` files of plain data: cursors and dumps. THUDM/slime's have no version."""
 
 import pickle
 from pathlib import Path

@@ -13,7 +13,7 @@ S = TypeVar("S", bound=Section)
 
 
 def parse_args(add_custom_arguments: Callable[[ArgumentParser], Any] | None = None) -> Namespace:
-    """Reads `sys.argv`. A flag that neither the library nor the function declares raises UsageError."""
+    """Parse `sys.argv` into flat `args`. A flag that neither slime nor the function declares raises UsageError."""
     parser = ArgumentParser(add_help=False, allow_abbrev=False)
     if add_custom_arguments:
         parser = add_custom_arguments(parser) or parser
@@ -24,5 +24,5 @@ def parse_args(add_custom_arguments: Callable[[ArgumentParser], Any] | None = No
 
 
 def section_of(kind: type[S], args: Namespace) -> S:
-    """The way back, with whatever plugins have changed."""
+    """Rebuild a typed config section from flat `args`, with whatever plugins have changed."""
     return kind.model_construct(**{name: getattr(args, name) for name in kind.model_fields if hasattr(args, name)})

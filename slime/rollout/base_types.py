@@ -18,7 +18,7 @@ class RolloutFnEvalOutput:
 
 
 def call_rollout_fn(fn: Callable[..., Any], *args: Any, evaluation: bool, **kwargs: Any) -> Any:
-    """Wraps a bare result."""
+    """Call a rollout function, and wrap a bare result in the output class."""
     output = fn(*args, evaluation=evaluation, **kwargs)
     if isinstance(output, RolloutFnTrainOutput | RolloutFnEvalOutput):
         return output

@@ -142,7 +142,7 @@ def _check_teacher(args: Namespace) -> None:
         raise UsageError(f"With --opd-type sglang, the reward asks the teacher. Add {REWARD_FLAG} {TEACHER_REWARD}.")
     if args.custom_reward_post_process_path == _TEACHER_POST_PROCESS and args.opd_type != "sglang":
         raise UsageError(
-            "The teacher's rewards are all 0, so nothing would be learnt. Add --use-opd --opd-type sglang."
+            "The teacher's rewards are all 0, so nothing would be learned. Add --use-opd --opd-type sglang."
         )
 
 
@@ -150,12 +150,13 @@ def _check_evaluation(args: Namespace) -> None:
     sets = eval_sets(args)
     if args.eval_function_path == SFT:
         raise UsageError(f"SFT generates nothing to evaluate. Add {EVAL_FLAG} {_DEFAULTS.rollout_function_path}.")
-    for chosen in sets if args.eval_function_path in GENERATING else ():
-        with _about(f"Evaluation set {chosen.name}"):
-            _check_hooks(chosen.args, [GENERATE_FLAG, REWARD_FLAG])
-            _check_reward(chosen.args)
-            for row in _first_rows(chosen.args):
-                _check_generated_row(chosen.row(row), chosen.args, is_by_us=True)
+    if args.eval_function_path in GENERATING:
+        for chosen in sets:
+            with _about(f"Evaluation set {chosen.name}"):
+                _check_hooks(chosen.args, [GENERATE_FLAG, REWARD_FLAG])
+                _check_reward(chosen.args)
+                for row in _first_rows(chosen.args):
+                    _check_generated_row(chosen.row(row), chosen.args, is_by_us=True)
 
 
 def _check_reward(args: Namespace) -> None:
@@ -174,8 +175,8 @@ def _check_dumps(config: Config, template: str) -> None:
     rounds = range(first_round_of(config), config.rollout.num_rollout or 0)
     missing = next((index for index in rounds if not dump_path(template, index).is_file()), None)
     if missing is not None:
-        mend = "Check the path." if missing == rounds.start else f"Use --num-rollout {missing}."
+        fix = "Check the path." if missing == rounds.start else f"Use --num-rollout {missing}."
         raise UsageError(
             f"--load-debug-rollout-data has no dump for round {missing}: {dump_path(template, missing)} "
-            f"does not exist. {mend}"
+            f"does not exist. {fix}"
         )

@@ -94,15 +94,15 @@ class Collection:
         first = flatten(group)[0]
         self._round.whole[first.group_index] = snapshot(group)
         self._judged.append(group)
-        verdict = self._filter.call(self._args, group, about=first) if self._filter else True
-        if not isinstance(verdict, DynamicFilterOutput):
-            verdict = DynamicFilterOutput(bool(verdict))
+        result = self._filter.call(self._args, group, about=first) if self._filter else True
+        if not isinstance(result, DynamicFilterOutput):
+            result = DynamicFilterOutput(bool(result))
         is_needed = len(self._kept) + len(self._pending) < self._args.rollout_batch_size
-        if verdict.keep or (verdict.keep_when_insufficient and is_needed):
+        if result.keep or (result.keep_when_insufficient and is_needed):
             self._kept.append(group)
             self._drops_in_a_row = 0
         else:
-            self._note_drop(verdict.reason or "unspecified", first)
+            self._note_drop(result.reason or "unspecified", first)
 
     def _note_drop(self, reason: str, example: Sample) -> None:
         self._drops[reason if reason in self._drops or len(self._drops) < _MOST_REASONS else "other"] += 1

@@ -22,11 +22,11 @@ from slime.rollout.validation import check_groups
 class DataSource(ABC):
     @abstractmethod
     def get_samples(self, num_samples: int) -> list[Group]:
-        """That many groups."""
+        """Return that many groups of samples, one for each prompt."""
 
     @abstractmethod
     def add_samples(self, samples: list[Group]) -> None:
-        """Takes back groups that are to be handed out again."""
+        """Take back groups that are to be handed out again."""
 
     @abstractmethod
     def save(self, rollout_id: int) -> None: ...
@@ -36,12 +36,12 @@ class DataSource(ABC):
 
     @abstractmethod
     def __len__(self) -> int:
-        """The prompts of an epoch."""
+        """Return the number of prompts in an epoch."""
 
 
 @dataclass
 class _Start:
-    """A source as a round found it, and what that round has finished since."""
+    """A data source's state at the start of a round, and the groups that the round has finished since."""
 
     position: Position
     buffer: list[Group]
@@ -77,7 +77,7 @@ class RolloutDataSource(DataSource):
             raise RunError("RolloutDataSource cannot take groups back. Use RolloutDataSourceWithBuffer.")
 
     def begin_round(self, rollout_id: int) -> Round:
-        """If that round has begun before, the source goes back to where it was then."""
+        """Record the state at a round's start. If the round has begun before, restore that state instead."""
         with self._lock:
             if start := self._starts.get(rollout_id):
                 self._cursor.move_to(start.position)
@@ -88,7 +88,10 @@ class RolloutDataSource(DataSource):
             return self._starts[rollout_id].round
 
     def save(self, rollout_id: int) -> None:
-        """The next round may have begun. A resumed run takes its prompts again, and the groups that are whole."""
+        """Save the cursor after that round.
+
+        If the next has begun, a resumed run retakes its prompts and whole groups.
+        """
         if not self.args.save:
             return
         with self._lock:
@@ -121,7 +124,7 @@ class RolloutDataSource(DataSource):
 
 
 class RolloutDataSourceWithBuffer(RolloutDataSource):
-    """Hands out the groups that it has taken back before any new ones."""
+    """A data source that hands out its buffered groups before any new prompts."""
 
     def get_samples(self, num_samples: int) -> list[Group]:
         groups = self._from_buffer(num_samples) if self.buffer and num_samples else []

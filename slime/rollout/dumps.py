@@ -1,4 +1,4 @@
-"""A round's samples in a file, for a look at them or to train on them again."""
+"""Saves and loads a round's samples, for inspection or replay."""
 
 from enum import Enum
 from pathlib import Path
@@ -18,7 +18,7 @@ _PLAIN = frozenset({type(None), bool, int, float, str, torch.Tensor})
 
 
 def save_dump(path: Path, rollout_id: int, samples: list[Sample]) -> list[str]:
-    """Returns warnings."""
+    """Write a round's samples to a file, and return warnings."""
     foreign: set[str] = set()
     save_versioned(path, {"rollout_id": rollout_id, "samples": _to_entries(samples, foreign)})
     return _losses(str(path), foreign)
@@ -37,7 +37,7 @@ def load_dump(path: Path) -> list[Sample]:
 def pack_groups(
     metadata: dict[str, Any], partial: list[Group], prefetched: list[Group]
 ) -> tuple[dict[str, Any], list[str]]:
-    """What is saved with the cursor, as plain data; and warnings."""
+    """Convert buffered groups to plain data for the cursor file. Return that, and warnings."""
     foreign: set[str] = set()
     extras = {"partial": _to_entries(partial, foreign), "prefetched": _to_entries(prefetched, foreign)}
     return extras | {"metadata": _plain(metadata, foreign)}, _losses("The checkpoint", foreign)
@@ -71,7 +71,7 @@ def _losses(place: str, foreign: set[str]) -> list[str]:
 
 
 def _compact_routing(sample: Sample) -> dict[str, torch.Tensor]:
-    """It is most of a sample that has it, and an expert's number mostly fits a byte."""
+    """Store routed experts in a narrow dtype. They are most of a sample, and an id mostly fits a byte."""
     if sample.rollout_routed_experts is None:
         return {}
     experts = np.asarray(sample.rollout_routed_experts)
@@ -81,7 +81,7 @@ def _compact_routing(sample: Sample) -> dict[str, torch.Tensor]:
 
 
 def _plain(value: Any, foreign: set[str]) -> Any:
-    """Plugins attach anything to a sample, and one such object would make the file unreadable under weights_only."""
+    """Convert a value to plain data. One plugin's object would make the file unreadable under weights_only."""
     if type(value) in _PLAIN:
         return value
     if isinstance(value, dict):

@@ -23,7 +23,7 @@ _CONTROL_SECONDS = 120
 
 
 class Engine:
-    """Or the router, which answers as one."""
+    """The rollout's client of one engine, or of the router, which answers as one."""
 
     def __init__(self, name: str, url: str, concurrency: int) -> None:
         self.name, self.url = f"{name} ({url})", url
@@ -31,7 +31,7 @@ class Engine:
         self.slots = asyncio.Semaphore(concurrency)
 
     async def generate(self, sample: Sample, sampling_params: dict[str, Any], wants_routing: bool) -> str | None:
-        """Continues `sample.tokens` with the ids that were sampled. Returns the engine's message if it aborted."""
+        """Append the engine's sampled ids to `sample.tokens`. Return the engine's message if it aborted."""
         body = {"input_ids": sample.tokens, "sampling_params": sampling_params, "return_logprob": True}
         reply = await self._post(body | ({"return_routed_experts": True} if wants_routing else {}))
         try:
@@ -55,7 +55,7 @@ class Engine:
         return str(reason.get("message")) if is_aborted else None
 
     async def _post(self, body: dict[str, Any]) -> Any:
-        """It has no deadline of its own, as it may queue for long: the round has one."""
+        """Send a request without a deadline, since it may queue for long. The round has a deadline."""
         url = f"{self.url}/generate"
         try:
             async with new_session(None) as session, session.post(url, json=body, headers=routing_headers(url)) as got:
@@ -94,7 +94,10 @@ class EnginePool:
 
     @contextlib.asynccontextmanager
     async def book(self, group_index: int | None, turns: int) -> AsyncIterator[None]:
-        """The least busy engine, once it has room. It gets a whole group, so that the prompt is computed once."""
+        """Reserve the least busy engine once it has room.
+
+        It gets a whole group, so that the prompt is prefilled once.
+        """
         async with self._queue:
             while (engine := min(self.engines, key=lambda engine: engine.load)).load >= self._concurrency:
                 self._room.clear()

@@ -26,7 +26,7 @@ _OFF = {
 
 
 class _Entry(Section):
-    """Only what an entry names counts, so it may set None."""
+    """A set in --eval-config. Only the keys that it names override a setting, so it may set one to None."""
 
     name: str = Field(min_length=1, coerce_numbers_to_str=True)
     path: str

@@ -19,7 +19,7 @@ from slime.rollout.validation import reward_value, untrainable
 
 
 def eval_prompts(state: GenerateState, chosen: EvalSet) -> PromptSet:
-    """Read once. Leaving a prompt out changes a benchmark, so only those that cannot be answered at all are."""
+    """Return a set's prompts, read once. Dropping one changes a benchmark, so only the unanswerably long ones go."""
     if chosen.name not in state.eval_prompts:
         data = section_of(DataConfig, chosen.args)
         data = data.model_copy(update={"rollout_max_prompt_len": state.context_length - 1})

@@ -23,7 +23,7 @@ class EventLoopThread:
 
 
 class Waits:
-    """The calls of `run` that one rollout function makes. Once cancelled, later ones are cancelled too."""
+    """Tracks one rollout function's calls of `run`, to cancel them. After that, later calls are cancelled too."""
 
     def __init__(self) -> None:
         self.jobs: set[Future[Any]] = set()
@@ -48,7 +48,7 @@ def shared_loop() -> EventLoopThread:
 
 
 def run(coro: Coroutine[Any, Any, T]) -> T:
-    """Blocks until the shared loop has run it. The deadline is that of the round."""
+    """Run a coroutine on the shared loop, and block for its result. The deadline is that of the round."""
     if threading.current_thread() is shared_loop().thread:
         coro.close()
         raise RunError("run() was called on the event loop, which would then wait for itself. Use await.")
@@ -63,14 +63,14 @@ def run(coro: Coroutine[Any, Any, T]) -> T:
 
 
 async def on_shared_loop(coroutine: Coroutine[Any, Any, T]) -> T:
-    """A plugin may run a loop of its own, but the engines' queues belong to the shared one."""
+    """Await a coroutine on the shared loop, which owns the engines' queues, even from a plugin's own loop."""
     if threading.current_thread() is shared_loop().thread:
         return await coroutine
     return await asyncio.wrap_future(shared_loop().submit(coroutine))
 
 
 async def together(coroutines: list[Coroutine[Any, Any, T]]) -> list[T]:
-    """Unlike `gather`, it leaves nothing running after a failure."""
+    """Await all concurrently. Unlike `asyncio.gather`, cancel the rest after a failure."""
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(coroutine) for coroutine in coroutines]
@@ -82,7 +82,7 @@ async def together(coroutines: list[Coroutine[Any, Any, T]]) -> list[T]:
 
 
 async def cancel_tasks(tasks: set[asyncio.Task[Any]] | None = None) -> None:
-    """By default, all others of this loop."""
+    """Cancel tasks and wait for them: by default, all other tasks of this loop."""
     tasks = asyncio.all_tasks() - {asyncio.current_task()} if tasks is None else tasks
     for task in tasks:
         task.cancel()

@@ -11,7 +11,7 @@ from slime.rollout.sglang_rollout import generate_rollout
 def generate_rollout_fully_async(
     args: Namespace, rollout_id: int, data_buffer: Any, evaluation: bool = False
 ) -> RolloutFnTrainOutput | RolloutFnEvalOutput:
-    """Over-sampling with partial rollout: a round takes the groups that finish first, and the next goes on."""
+    """Over-sample with partial rollout: a round takes the groups that finish first, and the next continues the rest."""
     # A plugin that wraps this function has another path, for which the config has not done this.
     vars(args).update(fully_async_values(args.rollout_batch_size, args.over_sampling_batch_size))
     return generate_rollout(args, rollout_id, data_buffer, evaluation)

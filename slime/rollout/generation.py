@@ -9,23 +9,24 @@ from slime.core.sample import Sample
 from slime.rollout.engines import Engine, point_at
 from slime.rollout.event_loop import on_shared_loop, together
 from slime.rollout.groups import Group, Member, first_aborted, flatten, snapshot
-from slime.rollout.hooks import GENERATE_FLAG, SAMPLE_FLAG, Hook
+from slime.rollout.hooks import GENERATE_FLAG, REWARD_FLAG, SAMPLE_FLAG, Hook
+from slime.rollout.rm_hub import async_rm, batched_async_rm
+from slime.rollout.rm_hub.dispatch import rm_type_of
 from slime.rollout.routing import complete_routing
 from slime.rollout.sampling import seed_params
-from slime.rollout.scoring import score_group, score_trajectory
 from slime.rollout.state import GenerateState
-from slime.rollout.validation import trajectory_of
+from slime.rollout.validation import check_reward_of, trajectory_of
 
 _UNFINISHED = (Sample.Status.PENDING, Sample.Status.ABORTED)
 
 
 def get_model_url(args: Namespace, model_name: str, endpoint: str = "/generate") -> str:
-    """A run has one model, so all names lead to it."""
+    """Return the URL of an endpoint of the model. A run has one model, so every name leads to it."""
     return f"http://{args.sglang_router_ip}:{args.sglang_router_port}{endpoint}"
 
 
 async def generate(args: Namespace, sample: Sample, sampling_params: dict[str, Any]) -> Sample:
-    """One request. A sample with tokens is continued, and its response so far counts against `max_new_tokens`."""
+    """Send one request. A sample with tokens is continued, and its response so far counts against `max_new_tokens`."""
     state = GenerateState(args)
     sample.tokens = sample.tokens or state.prompt_ids(sample)
     cap = sampling_params.get("max_new_tokens")
@@ -46,7 +47,7 @@ async def generate(args: Namespace, sample: Sample, sampling_params: dict[str, A
 async def generate_and_rm(
     args: Namespace, sample: Member, sampling_params: dict[str, Any], evaluation: bool = False
 ) -> Member:
-    """The generate function, the sample hooks and the reward, as far as the sample still needs them."""
+    """Run the generate function, the sample hooks and the reward, as far as the sample still needs them."""
     return await on_shared_loop(_scored(GenerateState(args), args, sample, sampling_params, evaluation))
 
 
@@ -75,9 +76,10 @@ async def _scored(
     state: GenerateState, args: Namespace, member: Member, params: dict[str, Any], evaluation: bool
 ) -> Member:
     with state.at_work():
-        for sample in flatten(member) if args.mask_offpolicy_in_partial_rollout else ():
-            if sample.response_length:
-                sample.loss_mask = [0] * sample.response_length
+        if args.mask_offpolicy_in_partial_rollout:
+            for sample in flatten(member):
+                if sample.response_length:
+                    sample.loss_mask = [0] * sample.response_length
         if isinstance(member, Sample) and _is_unfinished(member):
             async with state.pool.turn(member) as engine, state.semaphore:
                 member = await _generated(state, args, member, params, evaluation, engine)
@@ -117,7 +119,7 @@ async def _generated(
 
 
 def _can_measure(state: GenerateState, sample: Sample) -> bool:
-    """A plugin's own source may put anything in `prompt`."""
+    """Return whether the prompt's length can be measured. A plugin's data source may put anything in `prompt`."""
     if isinstance(sample.prompt, list) and sample.prompt and state.tokenizer.chat_template:
         return all(isinstance(message, dict) and "role" in message for message in sample.prompt)
     return isinstance(sample.prompt, str)
@@ -127,8 +129,9 @@ async def _completed(state: GenerateState, args: Namespace, member: Member, eval
     samples = flatten(member)
     if args.use_fault_tolerance and any(sample.status is Sample.Status.FAILED for sample in samples):
         await state.pool.check_engines()  # the plugin may have swallowed an engine's death
-    for sample in samples if args.use_rollout_routing_replay else ():
-        complete_routing(sample, args)
+    if args.use_rollout_routing_replay:
+        for sample in samples:
+            complete_routing(sample, args)
     for hook in (Hook(SAMPLE_FLAG, path) for path in args.rollout_sample_hook_path):
         for position, sample in enumerate(samples):
             result = await hook(args, sample, rollout_id=state.round.rollout_id, evaluation=evaluation)
@@ -139,3 +142,29 @@ async def _completed(state: GenerateState, args: Namespace, member: Member, eval
         if sample.status is Sample.Status.PENDING:  # a plugin set none, and a partial rollout would continue it
             sample.status = Sample.Status.COMPLETED
     return samples if isinstance(member, list) else samples[0]
+
+
+async def score_trajectory(args: Namespace, result: Sample | list[Sample]) -> None:
+    """Score the samples of one generation, unless any was aborted or --group-rm is set."""
+    samples = flatten(result)
+    if args.group_rm or first_aborted(samples):
+        return
+    for sample in samples:
+        if sample.reward is not None:
+            check_reward_of(sample, args, GENERATE_FLAG)
+    if unscored := [sample for sample in samples if sample.reward is None]:
+        await _set_rewards(args, unscored, as_list=isinstance(result, list))
+
+
+async def score_group(args: Namespace, samples: list[Sample]) -> None:
+    """Score a whole flattened group in one call, for --group-rm."""
+    await _set_rewards(args, samples, as_list=True)
+
+
+async def _set_rewards(args: Namespace, samples: list[Sample], as_list: bool) -> None:
+    rewards = await batched_async_rm(args, samples) if as_list else [await async_rm(args, samples[0])]
+    for sample, reward in zip(samples, rewards, strict=True):
+        sample.reward = reward
+        path = (as_list and args.custom_rm_path) or sample.custom_rm_path or args.custom_rm_path
+        origin = f"{REWARD_FLAG} {path}" if path else f"--rm-type {rm_type_of(args, sample)}"
+        check_reward_of(sample, args, origin)

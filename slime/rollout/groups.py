@@ -1,4 +1,4 @@
-"""The responses to one prompt, and what is known of the groups of a round."""
+"""Groups, which are the responses to one prompt, and the state of a round's groups."""
 
 import copy
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ _IDS_PER_ROUND = 10**6
 
 @dataclass
 class Round:
-    """Outlives an attempt that fails, so that the next one generates only what is missing."""
+    """A round's progress. It outlives a failed attempt, so that the next one generates only what is missing."""
 
     rollout_id: int = 0
     whole: dict[int | None, Group] = field(default_factory=dict)  # scored and judged, by `group_index`
@@ -25,7 +25,7 @@ class Round:
     _ids_given: int = 0
 
     def fill_ids(self, group: Group) -> None:
-        """For samples that a plugin made without ids."""
+        """Give ids to samples that a plugin made without them."""
         samples = flatten(group)
         known = next((sample.group_index for sample in samples if sample.group_index is not None), None)
         group_index = self._new_id() if known is None else known
@@ -49,7 +49,7 @@ def first_aborted(nested: Any) -> Sample | None:
 
 
 def snapshot(nested: Any) -> Any:
-    """Copies each sample and its lists and dicts. A deep copy would visit every token, and a plugin's objects."""
+    """Copy each sample with its lists and dicts. A deep copy would visit every token, and a plugin's objects."""
     if isinstance(nested, list | tuple):
         return [snapshot(item) for item in nested]
     sample = copy.copy(nested)

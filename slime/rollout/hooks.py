@@ -84,7 +84,7 @@ class Hook:
             raise RunError(f"{self.name} failed{f' on {describe(sample)}' if sample else '.'}\n{trace}") from None
 
     def _check_signature(self, flag: str) -> set[str]:
-        """Returns the keywords that it is to get."""
+        """Check that a plugin takes its hook's arguments, and return the keywords to pass it."""
         names = CALLS[flag].split(", ")
         try:
             signature = inspect.signature(self.function)

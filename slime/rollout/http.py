@@ -1,4 +1,4 @@
-"""HTTP for the rollout and its plugins."""
+"""The HTTP client of the rollout and its plugins."""
 
 import asyncio
 import json
@@ -25,7 +25,10 @@ def routing_headers(url: str) -> dict[str, str]:
 
 
 def new_session(read_seconds: float | None) -> aiohttp.ClientSession:
-    """Uses no proxy and caps no connections. It keeps none either: a server may close one just as it is reused."""
+    """Return a session without proxy, connection limit or keep-alive.
+
+    A server may close a connection as it is reused.
+    """
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS, sock_read=read_seconds),
@@ -34,7 +37,10 @@ def new_session(read_seconds: float | None) -> aiohttp.ClientSession:
 
 
 async def post(url: str, payload: Any, max_retries: int = 60, headers: dict[str, str] | None = None) -> Any:
-    """The reply as JSON, or else as text. Tries up to `max_retries` times, unless the request itself is at fault."""
+    """POST JSON, and return the reply as JSON or text.
+
+    Try up to `max_retries` times, unless the request is at fault.
+    """
     return await request("POST", url, max_retries, json=payload, headers=routing_headers(url) | (headers or {}))
 
 
@@ -61,7 +67,7 @@ async def request(method: str, url: str, attempts: int, largest_reply: int = GIB
 
 
 async def _text(response: aiohttp.ClientResponse, limit: int, url: str) -> str:
-    """Counts as it reads, since a reply may state no length, or be compressed."""
+    """Read a reply up to a size limit, counting as it arrives: it may state no length, or be compressed."""
     body = bytearray()
     async for chunk in response.content.iter_chunked(MIB):
         body += chunk

@@ -1,4 +1,4 @@
-"""What a round's samples say about a run, under THUDM/slime's key names."""
+"""Computes a round's metrics from its samples, under THUDM/slime's key names."""
 
 import math
 import zlib
@@ -18,7 +18,7 @@ _FLAT_ROUNDS = 3
 
 
 def batch_metrics(samples: list[Sample], raw_rewards: list[float], rewards: list[float]) -> dict[str, float]:
-    """The means that are logged even if a plugin takes over the log."""
+    """Return the means that are logged even if a plugin replaces the log."""
     own = [finite((sample.metadata or {}).get("raw_reward")) for sample in samples]
     shown = [raw if value is None else value for raw, value in zip(raw_rewards, own, strict=True)]
     return {
@@ -68,13 +68,13 @@ def eval_metrics(args: Namespace, name: str, entry: dict[str, Any]) -> dict[str,
 
 
 def group_scores(samples: list[Sample], raw_rewards: list[float]) -> list[list[float]]:
-    """For each group, the reward of each trajectory."""
+    """Return the reward of each trajectory, for each group."""
     groups = trajectories_by_group([item.group_index for item in samples], [item.rollout_id for item in samples])
     return [trajectory_scores(raw_rewards, trajectories) for trajectories in groups]
 
 
 def pass_rates(groups: list[list[float]]) -> dict[str, float]:
-    """The chance that k of a group's responses, drawn without replacement, hold one with reward 1."""
+    """Return pass@k: the chance that k of a group's responses, drawn without replacement, hold one with reward 1."""
     counts = [(len(group), len(group) - group.count(1)) for group in groups]
     return {
         f"pass@{k}": fmean(1 - math.comb(wrong, k) / math.comb(size, k) for size, wrong in counts)
@@ -101,14 +101,14 @@ def sample_metrics(samples: list[Sample], raw_rewards: list[float]) -> dict[str,
 
 
 def _staleness(samples: list[Sample], trained_version: int) -> dict[str, float]:
-    """By how many rounds the oldest weights that made a sample are behind those that train on it."""
+    """Measure by how many rounds the oldest weights that generated a sample lag those that train on it."""
     versions = ([int(name) for name in map(str, sample.weight_versions) if name.isdecimal()] for sample in samples)
     lags = [trained_version - min(own) for own in versions if own]
     return {"rollout/staleness/mean": fmean(lags), "rollout/staleness/max": max(lags)} if lags else {}
 
 
 class FlatRewardWatch:
-    """Speaks once when every reward has been the same for several rounds, and again only after a change."""
+    """Warns once when all rewards have been equal for several rounds, and again only after a change."""
 
     def __init__(self, hint: str) -> None:
         self._hint = hint
@@ -161,7 +161,7 @@ def _zero_std_counts(samples: list[Sample], raw_rewards: list[float]) -> Counter
 
 
 def _bucket(reward: float) -> str:
-    """One of 40 names, so that a continuous reward cannot add keys for ever."""
+    """Map a reward to one of 40 names, so that a continuous reward cannot add metric keys for ever."""
     rounded = round(reward, 1) + 0.0  # not -0.0
     return str(rounded) if abs(rounded) <= 1 or (abs(rounded) <= 10 and rounded.is_integer()) else "other"
 

@@ -1,4 +1,4 @@
-"""What a user should hear once about the rollout's flags, above all about those that will not act."""
+"""Start-up notices about the rollout's flags, above all those that have no effect."""
 
 from slime.config import Config
 from slime.config.section import flag_name
@@ -44,8 +44,11 @@ def flag_notices(config: Config) -> list[str]:
             "full, and the next round goes on with the unfinished groups."
         )
     elif function not in GENERATING:
-        names = [name for name in _OF_COLLECTION + _OF_GENERATION * (function == SFT) if getattr(args, name)]
-        if flags := ", ".join(map(flag_name, names + ["over_sampling_batch_size"] * over_samples)):
+        unread = _OF_COLLECTION + _OF_GENERATION if function == SFT else _OF_COLLECTION
+        names = [name for name in unread if getattr(args, name)]
+        if over_samples:
+            names.append("over_sampling_batch_size")
+        if flags := ", ".join(map(flag_name, names)):
             unless = "" if function == SFT else ", unless it reads them or calls the default one"
             notices.append(f"{flags}: no effect with {ROLLOUT_FLAG} {function}{unless}.")
     elif args.partial_rollout and not over_samples and not args.dynamic_sampling_filter_path:

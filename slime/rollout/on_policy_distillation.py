@@ -12,7 +12,7 @@ from slime.rollout.rm_hub.remote import ask_server
 
 
 async def reward_func(args: Namespace, sample: Sample | list[Sample], **kwargs: Any) -> Any:
-    """The teacher's reply."""
+    """Have the teacher score the sample's tokens, and return its reply in place of a reward."""
     if isinstance(sample, list):
         return await together([reward_func(args, item) for item in sample])
     params = {"temperature": 0, "max_new_tokens": 0, "skip_special_tokens": False}
@@ -21,7 +21,7 @@ async def reward_func(args: Namespace, sample: Sample | list[Sample], **kwargs: 
 
 
 def post_process_rewards(args: Namespace, samples: list[Sample], **kwargs: Any) -> tuple[list[float], list[float]]:
-    """Sets `teacher_log_probs`. The task's rewards are 0, so only the teacher is learnt from."""
+    """Set `teacher_log_probs` from the replies. The rewards are 0, so the policy learns only from the teacher."""
     for sample in samples:
         reply: Any = sample.reward
         start = len(sample.tokens) - sample.response_length

@@ -10,7 +10,7 @@ from slime.rollout.hooks import describe
 
 
 def complete_routing(sample: Sample, args: Namespace) -> None:
-    """Leaves it with the shape [tokens - 1, layers, top-k]."""
+    """Check a sample's routed experts, and pad and reshape them to [tokens - 1, layers, top-k]."""
     layers, topk = args.num_layers or 0, args.moe_router_topk or 0
     if sample.rollout_routed_experts is None:
         raise RunError(

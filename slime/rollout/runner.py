@@ -1,4 +1,4 @@
-"""One round of samples after another, from the rollout function or from dumps, and evaluations between them."""
+"""Produces each round's samples, from the rollout function or from dumps, and runs the evaluations."""
 
 import reprlib
 import time
@@ -46,9 +46,10 @@ class RolloutResult:
 
 
 class RolloutRunner:
-    """`context_length` is the most tokens, of prompt and response together, that an engine accepts.
+    """Runs the rollout of one round after another.
 
-    A replay reads no prompts, so `prompt_count` and `longest_prompt` are 0. `load` may add `notices`.
+    `context_length` is the most tokens, of prompt and response together, that an engine accepts. A replay reads no
+    prompts, so `prompt_count` and `longest_prompt` are 0. `load` may add `notices`.
     """
 
     def __init__(self, config: Config, model_dir: Path, context_length: int) -> None:
@@ -67,13 +68,14 @@ class RolloutRunner:
             state.tokenizer.save_pretrained(Path(folder).expanduser() / "tokenizer")
 
     def connect(self, engines: list[EngineAddress], router: str | None = None) -> None:
-        """Requests go to the `router` of these engines, if they have one."""
+        """Send requests to these engines from now on, through `router` if they have one."""
         self._state.connect(engines, router)
 
     def generate(self, rollout_id: int, on_sample: Callable[[Sample], None]) -> RolloutResult:
-        """Calls `on_sample`, on this thread, with each sample as soon as its tokens and masks can change no more.
+        """Generate and score a round.
 
-        It may also get samples that the round then leaves out. It gets none if a plugin converts the samples.
+        Calls `on_sample`, on this thread, with each sample as soon as its tokens and masks are final. It may also get
+        samples that the round then leaves out. It gets none if a plugin converts the samples.
         """
         args, began, is_early = self._args, time.perf_counter(), self._are_final_when_scored()
         given: dict[int, Sample] = {}  # which keeps their ids from being reused
@@ -93,15 +95,17 @@ class RolloutRunner:
         hook = Hook.of(args, "custom_rollout_log_function_path")
         if not (hook and hook.call(rollout_id, args, samples, extra, seconds)):
             logged |= metrics.round_metrics(args, rollout_id, samples, raw, seconds) | _numbers(extra, warnings)
-        for sample in samples if args.mask_truncated else ():
-            sample.remove_sample = sample.remove_sample or sample.status is Sample.Status.TRUNCATED
+        if args.mask_truncated:
+            for sample in samples:
+                sample.remove_sample = sample.remove_sample or sample.status is Sample.Status.TRUNCATED
         train_data = self._converted(samples)
-        for sample in samples if train_data is None else ():
-            give(sample)
+        if train_data is None:
+            for sample in samples:
+                give(sample)
         return RolloutResult(samples, raw, rewards, logged, warnings, train_data)
 
     def evaluate(self, rollout_id: int) -> tuple[dict[str, float], list[str]]:
-        """Returns metrics and warnings."""
+        """Run the evaluation sets, and return metrics and warnings."""
         args, output = self._args, self._source.evaluate(rollout_id)
         samples = [sample for entry in output.data.values() for sample in flatten(entry.get("samples") or [])]
         failures, warnings = self._grader_failures(sum(len(entry["rewards"]) for entry in output.data.values()))
@@ -115,15 +119,15 @@ class RolloutRunner:
         return logged, warnings
 
     def interrupt(self) -> None:
-        """From another thread. `generate` or `evaluate` then raises. A repeated round keeps its whole groups."""
+        """Make `generate` or `evaluate` raise, from another thread. A repeated round keeps its finished groups."""
         self._source.interrupt()
 
     def save(self, rollout_id: int) -> list[str]:
-        """Writes the data cursor as it was after that round, under --save. Returns warnings."""
+        """Write the data cursor as it was after that round, under --save. Return warnings."""
         return self._source.save(rollout_id)
 
     def load(self, rollout_id: int) -> None:
-        """Goes on after that round, with the data cursor under --load."""
+        """Resume after that round, from the data cursor under --load."""
         self._source.load(rollout_id)
 
     def close(self) -> None:

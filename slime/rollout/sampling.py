@@ -1,4 +1,4 @@
-"""The `sampling_params` of a sample."""
+"""Builds a sample's `sampling_params`, with its seed."""
 
 import hashlib
 from argparse import Namespace
@@ -20,10 +20,11 @@ def sampling_params(args: Namespace, context_length: int) -> dict[str, Any]:
 
 
 def seed_params(args: Namespace, index: int | None, evaluation: bool) -> dict[str, int]:
-    """31 bits. A hash, so that runs with neighbouring seeds share no random numbers."""
+    """Derive a 31-bit sampling seed by a hash, so that runs with neighbouring seeds share no random numbers."""
     # Without its deterministic mode, SGLang ignores a seed or dies of it.
     is_seeded = args.rollout_engine == "embedded" or getattr(args, "sglang_enable_deterministic_inference", False)
     if index is None or not is_seeded:
         return {}
-    digest = hashlib.blake2b(f"{args.seed} {index}{' eval' * evaluation}".encode(), digest_size=4).digest()
+    key = f"{args.seed} {index} eval" if evaluation else f"{args.seed} {index}"
+    digest = hashlib.blake2b(key.encode(), digest_size=4).digest()
     return {"sampling_seed": int.from_bytes(digest) >> 1}

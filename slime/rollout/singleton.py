@@ -1,10 +1,10 @@
-"""For state that plugins find by its class."""
+"""The singleton metaclass, by which plugins find shared state."""
 
 from typing import Any, ClassVar
 
 
 class SingletonMeta(type):
-    """Only the first call of such a class makes an instance. Later ones return it, whatever their arguments."""
+    """Makes a class return its first instance from every later call, whatever the arguments."""
 
     _instances: ClassVar[dict[type, Any]] = {}
 

@@ -1,4 +1,4 @@
-"""The two places that scored samples come from."""
+"""The two sources of scored samples: live generation, and replay from dumps."""
 
 import contextlib
 from collections import deque
@@ -22,8 +22,8 @@ from slime.rollout.notices import flag_notices, prompt_notices
 from slime.rollout.rm_hub import close_graders, warm_graders
 from slime.rollout.routing import complete_routing
 from slime.rollout.state import GenerateState
-from slime.rollout.supervision import Caller
 from slime.rollout.validation import check_groups, check_reward_of, trajectory_of
+from slime.rollout.watchdog import RolloutWatchdog
 
 # A round's samples, and the rollout function's own metrics.
 Collected = tuple[list[Sample], dict[str, Any]]
@@ -32,7 +32,7 @@ _CLOSING_SECONDS = 5
 
 
 class LiveSource:
-    """The rollout function and its data source. A round that failed may be collected again."""
+    """Collects samples from the rollout function and its data source. A failed round may be collected again."""
 
     def __init__(self, config: Config, state: GenerateState) -> None:
         self._config, self._state, self._args = config, state, state.args
@@ -40,7 +40,7 @@ class LiveSource:
         self._data = data = self._hook.call(self._args)
         # Only ours can go back to the start of a round. A subclass may have skipped its constructor.
         self._ours = data if isinstance(data, RolloutDataSource) and hasattr(data, "prefetches") else None
-        self._caller = Caller(state, data)
+        self._watchdog = RolloutWatchdog(state, data)
         self._round: Round | None = None
         self._saved_early: deque[int] = deque(maxlen=2)
         with self._hook.blamed():
@@ -65,7 +65,7 @@ class LiveSource:
 
     def collect(self, rollout_id: int, on_sample: Callable[[Sample], None]) -> Collected:
         hook = Hook(ROLLOUT_FLAG, self._args.rollout_function_path)
-        output = self._caller.call(hook, lambda: self._begin(rollout_id), False, on_sample)
+        output = self._watchdog.call(hook, lambda: self._begin(rollout_id), False, on_sample)
         groups = getattr(output, "samples", output)
         if isinstance(groups, list):
             groups = [[group] if isinstance(group, Sample) else group for group in groups]
@@ -86,7 +86,7 @@ class LiveSource:
 
     def evaluate(self, rollout_id: int) -> RolloutFnEvalOutput:
         hook = Hook(EVAL_FLAG, self._args.eval_function_path)
-        output = self._caller.call(hook, lambda: Round(rollout_id), True, lambda sample: None)
+        output = self._watchdog.call(hook, lambda: Round(rollout_id), True, lambda sample: None)
         data = getattr(output, "data", None)
         if not isinstance(data, dict) or not all(
             isinstance(item, dict) and "rewards" in item for item in data.values()
@@ -95,7 +95,7 @@ class LiveSource:
         return output
 
     def interrupt(self) -> None:
-        self._caller.interrupt()
+        self._watchdog.interrupt()
 
     def save(self, rollout_id: int) -> list[str]:
         if rollout_id in self._saved_early or not self._config.checkpoint.save:
@@ -141,8 +141,9 @@ class LiveSource:
                     raise UsageError(f"Evaluation set {chosen.name}: {error}") from None
                 self.notices.append(f"Set {chosen.name} is left to {EVAL_FLAG}, and the plan omits it: {error}")
                 continue
-            for row in prompts.rows if is_ours else ():
-                check_eval_row(row, chosen)
+            if is_ours:
+                for row in prompts.rows:
+                    check_eval_row(row, chosen)
             self.notices += [f"Evaluation set {chosen.name}: {notice}" for notice in prompts.notices]
             if is_ours and chosen.args.custom_rm_path and "rm_type" in chosen.metadata:
                 self.notices.append(
@@ -161,7 +162,7 @@ class LiveSource:
 
 
 class ReplaySource:
-    """Has no engines, no cursor and nothing to close."""
+    """Reads samples from dumps. It has no engines, no cursor and nothing to close."""
 
     prompt_count = longest_prompt = longest_eval_sample = 0
 

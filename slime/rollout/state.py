@@ -1,4 +1,4 @@
-"""What all generation in a process shares. Plugins are given only `args`, so they find it as a singleton."""
+"""The state that all generation in a process shares. Plugins get only `args`, so they find it as a singleton."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ _POLL_SECONDS, _POLLS_PER_ABORT = 0.01, 25
 
 
 class GenerateState(metaclass=SingletonMeta):
-    """Plugins use `tokenizer`, `processor`, `sampling_params`, `semaphore` and `aborted`."""
+    """Shared generation state. Plugins use `tokenizer`, `processor`, `sampling_params`, `semaphore` and `aborted`."""
 
     def __init__(self, args: Namespace, model_dir: Path | None = None, context_length: int = sys.maxsize) -> None:
         self.args, self._model = args, model_dir or args.hf_checkpoint
@@ -45,7 +45,7 @@ class GenerateState(metaclass=SingletonMeta):
         return cls(args, model_dir, context_length)
 
     def activate(self) -> None:
-        """Makes it the one that plugins find, where a process has had several runners."""
+        """Make this instance the singleton that plugins find. A process may have had several runners."""
         GenerateState._instances[GenerateState] = self
 
     @functools.cached_property
@@ -87,7 +87,10 @@ class GenerateState(metaclass=SingletonMeta):
             del self._busy[key]
 
     async def abort(self) -> None:
-        """Returns when each sample has come back with what it has. The deadline is that of the round."""
+        """Abort all requests, and wait until each sample is back with what it has.
+
+        The deadline is that of the round.
+        """
         self.aborted, polls = True, 0
         while self._busy:
             if polls % _POLLS_PER_ABORT == 0:  # again and again, since a request may have been on its way

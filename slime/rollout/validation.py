@@ -1,4 +1,4 @@
-"""What a sample must be like before it is trained on, wherever it came from."""
+"""Validates samples before they are trained on, wherever they came from."""
 
 import math
 import reprlib
@@ -39,7 +39,7 @@ def check_groups(groups: Any, origin: str) -> None:
 def trajectory_of(
     result: Any, source: Sample, origin: str, is_trained: bool = True, may_be_aborted: bool = True
 ) -> list[Sample]:
-    """Checks what a plugin made of one sample. `source` has the ids of that sample."""
+    """Check what a plugin made of one sample, and return it as a list. `source` has the ids of that sample."""
     samples = result if isinstance(result, list) else [result]
     if not samples or not all(isinstance(sample, Sample) for sample in samples):
         raise RunError(f"{origin} must return a Sample or a list of them, not {reprlib.repr(result)}.")
@@ -55,7 +55,7 @@ def trajectory_of(
 
 
 def check_reward_of(sample: Sample, args: Namespace, origin: str) -> None:
-    """A plugin that post-processes rewards may make sense of anything."""
+    """Check that a sample's reward is usable. With a plugin that post-processes rewards, any value is."""
     if not getattr(args, "custom_reward_post_process_path", None):
         reward_value(sample, args.reward_key, origin)
 

@@ -44,7 +44,7 @@ def test_derived_values(flags, gpus, expected):
         ("--colocate --rollout-temperature 0", "greater than 0"),
         ("--colocate --use-opsm", "not built"),
         ("--colocate --moe-layer-freq [1,0]", "not supported"),
-        ("--colocate --tensor-model-parallel-size 3", "does not divide the 8 trainer"),
+        ("--colocate --tensor-model-parallel-size 3", "does not divide the 8 rank"),
         ("--colocate --expert-model-parallel-size 8 --tensor-model-parallel-size 2", "expert x pipeline make 16"),
         ("--colocate --decoder-last-pipeline-num-layers 3", "Only a pipeline"),
         ("--colocate --rollout-num-gpus-per-engine 3", "does not divide the engines"),
@@ -161,7 +161,7 @@ def test_a_yaml_file_cannot_ask_for_a_critic_by_the_attribute(tmp_path):
         parse(f"--colocate --custom-config-path {tmp_path}/own.yaml")
 
 
-def test_a_run_without_trainers_reserves_nothing_for_them():
+def test_a_run_without_training_ranks_reserves_nothing_for_them():
     config = parse("--debug-rollout-only --rollout-num-gpus 1 --load saved", gpu_count=1)
     assert (config.cluster.trainer_count, config.checkpoint.load) == (1, None)
     assert engine_places(config.cluster) == [EnginePlace(0, range(1))]

@@ -12,8 +12,8 @@ from slime.config.sections import RewardConfig
 from slime.core.errors import RunError, UsageError
 from slime.data.prompt_rows import PromptRow
 from slime.rollout import rm_hub
+from slime.rollout.generation import score_trajectory
 from slime.rollout.rm_hub import remote
-from slime.rollout.scoring import score_trajectory
 from slime.rollout.sglang_rollout import GenerateState, generate, generate_and_rm_group
 from slime.utils.types import Sample
 

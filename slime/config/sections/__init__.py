@@ -64,7 +64,7 @@ class Config(Section):
         return bool(self.eval.eval_interval) and not self.rollout.debug_train_only
 
     def flat(self) -> Namespace:
-        """A fresh, mutable `args` for plugins."""
+        """Return a fresh, mutable `args` for plugins."""
         values: dict[str, Any] = dict(self.inert)
         for name in SECTIONS:
             values |= getattr(self, name).model_dump()
@@ -75,7 +75,7 @@ class Config(Section):
         return Namespace(**values, use_critic=self.algorithm.has_critic)
 
     def shown(self) -> dict[str, Any]:
-        """The same values for a file or a screen, without keys and tokens."""
+        """Return all options for a file or a screen, without API keys and tokens."""
         return without_secrets(vars(self.flat()))
 
     def for_critic(self) -> "Config":
@@ -84,7 +84,7 @@ class Config(Section):
         return self.updated(**folders | self.critic_values, save_hf=None, custom_model_provider_path=None)
 
     def updated(self, **values: Any) -> "Config":
-        """A copy in which the named options have these values. Nothing is derived again."""
+        """Return a copy in which the named options have these values. Nothing is derived again."""
         sections: dict[str, Section] = {}
         for name, value in values.items():
             owner = SECTION_OF[name]
@@ -120,5 +120,5 @@ def without_secrets(value: Any) -> Any:
 
 
 def _is_secret(name: str) -> bool:
-    """Our other options that end in "key" name columns."""
+    """Return whether an option holds a secret. Most of slime's own that end in "key" name columns."""
     return name == "wandb_key" or (name not in SECTION_OF and bool(_SECRET_NAME.search(name)))

@@ -11,26 +11,26 @@ class ClusterConfig(Section):
 
     actor_num_nodes: int = option(1, "Nodes that train.", ge=1)
     actor_num_gpus_per_node: int = option(
-        DERIVED, "Trainers on each node. Default: this machine's GPUs, up to 8; without a GPU, 1 process.", ge=1
+        DERIVED, "Training ranks per node. Default: this machine's GPUs, up to 8; without a GPU, 1 process.", ge=1
     )
-    colocate: bool = option(False, "Engines and trainers take turns on the same GPUs.")
+    colocate: bool = option(False, "Rollout and training take turns on the same GPUs.")
     rollout_num_gpus: int = option(
-        DERIVED, "GPUs of all engines. Default: the trainers' if colocated; without a GPU, those of 1 engine.", ge=0
+        DERIVED, "GPUs of all engines. Default: those of training if colocated; without a GPU, 1 engine's.", ge=0
     )
     rollout_num_gpus_per_engine: int = option(1, "An engine's tensor parallelism, within one node.", ge=1)
     num_gpus_per_node: int = option(
         DERIVED, "Engines with GPUs of their own fill each node up to this many. Default: this machine's.", ge=1
     )
     offload: bool = option(False, "Both --offload-train and --offload-rollout.")
-    offload_train: bool = option(DERIVED, "Idle trainers give up memory. Default: on with --colocate.")
-    offload_rollout: bool = option(DERIVED, "Idle engines give up memory. Default: on with --colocate.")
+    offload_train: bool = option(DERIVED, "Offload the trainer during rollout. Default: on with --colocate.")
+    offload_rollout: bool = option(DERIVED, "Offload the engines during training. Default: on with --colocate.")
     rollout_data_transport: str = option(
-        "object-store", "How batches reach the trainers: object-store, nixl, or the dotted path of a class."
+        "object-store", "How batches reach the training ranks: object-store, nixl, or the dotted path of a class."
     )
-    update_weight_buffer_size: int = option(512 * MIB, "Bytes of the staging area of a weight sync.", ge=1)
+    update_weight_buffer_size: int = option(512 * MIB, "Bytes of a weight sync's staging buffer.", ge=1)
     update_weights_interval: int = option(1, "Rounds between syncs, in train_async.py.", ge=1)
-    check_weight_update_equal: bool = option(False, "Scramble the engines' weights; the first sync must restore them.")
-    train_env_vars: dict[str, str] = option({}, "Environment variables for the trainers, as JSON.")
+    check_weight_update_equal: bool = option(False, "Poison the engines' weights; the first sync must restore them.")
+    train_env_vars: dict[str, str] = option({}, "Environment variables for the training ranks, as JSON.")
     distributed_timeout_minutes: float = option(10, "Deadline of a collective, and of a call to an engine.", gt=0)
 
     @property
@@ -43,22 +43,22 @@ class ClusterConfig(Section):
 
 
 class ParallelConfig(Section):
-    """Layout of the trainers (what these leave is data parallelism)"""
+    """Parallelism of training (the remaining ranks are data-parallel)"""
 
-    tensor_model_parallel_size: int = option(1, "Trainers that share each matrix.", ge=1)
-    sequence_parallel: bool = option(False, "Those also share the tokens between products. Always on with experts.")
-    pipeline_model_parallel_size: int = option(1, "Stages that share the layers.", ge=1)
+    tensor_model_parallel_size: int = option(1, "Tensor parallelism (TP): ranks that shard each matrix.", ge=1)
+    sequence_parallel: bool = option(False, "Shard activations by token among the TP ranks. Always on with MoE.")
+    pipeline_model_parallel_size: int = option(1, "Pipeline parallelism (PP): stages of layers.", ge=1)
     decoder_first_pipeline_num_layers: int | None = option(None, "Layers of the first stage.", ge=1)
     decoder_last_pipeline_num_layers: int | None = option(None, "Layers of the last stage.", ge=1)
-    context_parallel_size: int = option(1, "Trainers that share each sequence.", ge=1)
-    expert_model_parallel_size: int = option(1, "Trainers that share the experts of a layer.", ge=1)
+    context_parallel_size: int = option(1, "Context parallelism (CP): ranks that shard each sequence.", ge=1)
+    expert_model_parallel_size: int = option(1, "Expert parallelism (EP): ranks that divide a layer's experts.", ge=1)
     expert_tensor_parallel_size: int = option(
-        DERIVED, "Trainers that share each expert. Default: --tensor-model-parallel-size.", ge=1
+        DERIVED, "Ranks that shard each expert's matrices. Default: --tensor-model-parallel-size.", ge=1
     )
 
     @property
     def trainers_per_shard(self) -> int:
-        """They read the same samples."""
+        """The model-parallel size: the number of ranks that read the same samples."""
         return self.tensor_model_parallel_size * self.pipeline_model_parallel_size * self.context_parallel_size
 
 
@@ -68,7 +68,7 @@ class EngineConfig(Section):
     rollout_engine: Literal["sglang", "embedded"] = option(DERIVED, "Default: sglang with a GPU, else embedded.")
     sglang_server_concurrency: int = option(512, "Most requests in flight to one engine.", ge=1)
     sglang_mem_fraction_static: float | None = option(
-        None, "Share of the card for weights and KV cache. Default: the plan sizes the cache.", gt=0, lt=1
+        None, "Fraction of the GPU for weights and KV cache. Default: the plan sizes the cache.", gt=0, lt=1
     )
     sglang_max_total_tokens: int | None = option(None, "Tokens of the KV cache. Default: from the plan.", ge=1)
     sglang_max_running_requests: int | None = option(None, "Largest batch. Default: a round's share.", ge=1)
@@ -99,6 +99,6 @@ class FaultConfig(Section):
 class MemoryConfig(Section):
     """Memory"""
 
-    max_gpu_memory_gib: float | None = option(None, "Limit for each card. Default: what is there.", gt=0)
-    max_host_memory_gib: float | None = option(None, "Limit for each node. Default: what is there.", gt=0)
-    memory_guard: Literal["error", "warn", "off"] = option("error", "What a verdict of the guard does.")
+    max_gpu_memory_gib: float | None = option(None, "Limit for each GPU. Default: all of its memory.", gt=0)
+    max_host_memory_gib: float | None = option(None, "Limit for each node. Default: all of its memory.", gt=0)
+    memory_guard: Literal["error", "warn", "off"] = option("error", "What the memory guard does on a violation.")

@@ -9,7 +9,7 @@ SFT = "slime.rollout.sft_rollout.generate_rollout"
 
 
 def fully_async_values(batch_size: int, over_sampling: int) -> dict[str, Any]:
-    """The options that the FULLY_ASYNC function runs with."""
+    """Return the options that the FULLY_ASYNC function runs with."""
     is_own = over_sampling and over_sampling != batch_size
     return {"partial_rollout": True, "over_sampling_batch_size": over_sampling if is_own else 2 * batch_size}
 
@@ -47,15 +47,15 @@ class RolloutConfig(Section):
     custom_generate_function_path: str | None = option(None, "async (args, sample, sampling_params) -> Sample.")
     over_sampling_batch_size: int = option(DERIVED, "Prompts taken at once. Default: --rollout-batch-size.", ge=1)
     partial_rollout: bool = option(False, "Keep the groups that a full round interrupts, and go on with them later.")
-    mask_offpolicy_in_partial_rollout: bool = option(False, "Do not train on their tokens from earlier rounds.")
+    mask_offpolicy_in_partial_rollout: bool = option(False, "Mask the tokens that earlier rounds generated.")
     loss_mask_type: Literal["qwen", "qwen3", "qwen3_5", "distill_qwen"] = option(
         "qwen", "All work alike: SFT finds the assistant's tokens by the chat template."
     )
     debug_train_only: bool = option(False, "Start no engines, as for SFT.")
-    debug_rollout_only: bool = option(False, "Start no trainers.")
+    debug_rollout_only: bool = option(False, "Only generate: start no training ranks.")
     dump_details: str | None = option(None, "A folder for each round's samples and batches, and the tokenizer.")
     save_debug_rollout_data: str | None = option(None, "Dump each round's samples to this path with {rollout_id}.")
-    load_debug_rollout_data: str | None = option(None, "Train on such dumps, with no engine.")
+    load_debug_rollout_data: str | None = option(None, "Train on dumped samples, with no engine.")
 
     @property
     def samples_per_round(self) -> int:
@@ -67,7 +67,7 @@ class RewardConfig(Section):
 
     rm_type: str | None = option(None, "math, deepscaler, dapo, f1, gpqa, random or remote_rm; boxed_ may precede it.")
     custom_rm_path: str | None = option(None, "async (args, sample, **kwargs) -> reward.")
-    group_rm: bool = option(False, "That function takes a whole group, and returns a list.")
+    group_rm: bool = option(False, "The reward function takes a whole group, and returns a list.")
     rm_url: str | None = option(None, "The server of remote_rm, or of an SGLang teacher.")
     reward_key: str | None = option(None, "The entry to use when a reward is a dict.")
 
@@ -97,7 +97,7 @@ class RolloutPluginConfig(Section):
     rollout_function_path: str = option(
         "slime.rollout.sglang_rollout.generate_rollout", "(args, rollout_id, data_source, evaluation) -> groups."
     )
-    eval_function_path: str = option(DERIVED, "The same, for evaluation. Default: --rollout-function-path.")
+    eval_function_path: str = option(DERIVED, "The rollout function of evaluation. Default: --rollout-function-path.")
     data_source_path: str = option(
         "slime.rollout.data_source.RolloutDataSourceWithBuffer", "A class that hands out groups of prompts."
     )

@@ -10,11 +10,11 @@ class LoggingConfig(Section):
 
     use_tensorboard: bool = option(False, "Also log to TensorBoard, in $TENSORBOARD_DIR or the run's folder.")
     tb_project_name: str | None = option(None, "Log under tensorboard_log/, in a folder of this name.")
-    tb_experiment_name: str | None = option(None, "And in that, in one of this name.")
+    tb_experiment_name: str | None = option(None, "The subfolder of --tb-project-name.")
     use_wandb: bool = option(False, "Also log to Weights & Biases.")
     wandb_project: str | None = option(None, "The project.")
     wandb_group: str | None = option(None, "The group, which also names the run.")
-    wandb_random_suffix: bool = option(True, "Add nothing to that name.", flag="--disable-wandb-random-suffix")
+    wandb_random_suffix: bool = option(True, "Add no suffix to the run's name.", flag="--disable-wandb-random-suffix")
     wandb_team: str | None = option(None, "The entity.")
     wandb_key: str | None = option(None, "The API key. It is never logged or stored.", repr=False)
     wandb_host: str | None = option(None, "The address of your own server.")

@@ -20,7 +20,7 @@ class AlgorithmConfig(Section):
     mask_truncated: bool = option(False, "Do not train on a response that ran into the length limit.")
     normalize_advantages: bool = option(False, "Whiten the advantages over all trained tokens of a round.")
     gamma: float = option(1.0, "Discount of PPO and REINFORCE++.", ge=0, le=1)
-    lambd: float = option(1.0, "Lambda of PPO's advantage estimate.", ge=0, le=1)
+    lambd: float = option(1.0, "Lambda of PPO's generalized advantage estimation (GAE).", ge=0, le=1)
     value_clip: float = option(0.2, "How far the critic's values may move in a round without a penalty.", ge=0)
     num_critic_only_steps: int = option(0, "First rounds in which only the critic trains.", ge=0)
     megatron_config_path: str | None = option(None, "A YAML file with settings for the actor or the critic alone.")
@@ -33,19 +33,19 @@ class AlgorithmConfig(Section):
     eps_clip: float = option(0.2, "The ratio is clipped below at 1 minus this.", ge=0)
     eps_clip_high: float = option(DERIVED, "The ratio is clipped above at 1 plus this. Default: --eps-clip.", ge=0)
     eps_clip_c: float | None = option(None, "Dual clip: the largest ratio that a negative advantage counts with.", gt=1)
-    use_tis: bool = option(False, "Weight each token by the trainer's probability over the engine's.")
-    tis_clip: float = option(2.0, "Upper bound of that weight.", gt=0)
-    tis_clip_low: float = option(0.0, "Lower bound of that weight.", ge=0)
+    use_tis: bool = option(False, "Truncated importance sampling (TIS): correct for the trainer-engine mismatch.")
+    tis_clip: float = option(2.0, "Upper bound of the TIS weight.", gt=0)
+    tis_clip_low: float = option(0.0, "Lower bound of the TIS weight.", ge=0)
     use_rollout_logprobs: bool = option(False, "Take the engine's log-probs as those of the old policy.")
     kl_coef: float = option(0.0, "Keep a reference model, and take the KL from it, times this, off the reward.", ge=0)
     use_kl_loss: bool = option(False, "Keep a reference model, and add the KL from it to the loss.")
-    kl_loss_coef: float = option(0.0, "Weight of that term.", ge=0)
-    kl_loss_type: Literal["k1", "k2", "k3", "low_var_kl"] = option("k1", "Estimator of that term.")
-    use_unbiased_kl: bool = option(False, "Weight that term by the ratio.")
+    kl_loss_coef: float = option(0.0, "Weight of the KL loss.", ge=0)
+    kl_loss_type: Literal["k1", "k2", "k3", "low_var_kl"] = option("k1", "The KL estimator.")
+    use_unbiased_kl: bool = option(False, "Weight the KL loss by the importance ratio.")
     ref_update_interval: int | None = option(None, "Rounds between copies of the policy to the reference.", ge=1)
     use_opd: bool = option(False, "On-policy distillation: take the KL from a teacher off the advantage.")
     opd_type: Literal["sglang", "megatron"] | None = option(None, "Where the teacher runs.")
-    opd_kl_coef: float = option(1.0, "Weight of that KL.", ge=0)
+    opd_kl_coef: float = option(1.0, "Weight of the KL from the teacher.", ge=0)
     opd_teacher_load: str | None = option(None, "The weights of a megatron teacher, which has the policy's shape.")
     entropy_coef: float = option(0.0, "Weight of the entropy bonus.")
     calculate_per_token_loss: bool = option(False, "Average the loss over tokens, not over responses.")
@@ -56,7 +56,8 @@ class AlgorithmConfig(Section):
 
     @property
     def frozen_models(self) -> list[str]:
-        return ["reference"] * self.has_reference + ["teacher"] * (self.opd_type == "megatron")
+        needed = {"reference": self.has_reference, "teacher": self.opd_type == "megatron"}
+        return [name for name, is_needed in needed.items() if is_needed]
 
     @property
     def subtracts_group_mean(self) -> bool:
@@ -76,13 +77,13 @@ class OptimizerConfig(Section):
     lr_decay_style: Literal["constant", "linear", "cosine"] = option("linear", "Shape of the decay.")
     lr_decay_iters: int | None = option(None, "Step at which the decay ends. Default: the last.", ge=1)
     lr_warmup_iters: int = option(0, "Steps of linear warm-up.", ge=0)
-    lr_warmup_fraction: float | None = option(None, "The same, as a share of --lr-decay-iters.", ge=0, lt=1)
+    lr_warmup_fraction: float | None = option(None, "Warm-up as a fraction of --lr-decay-iters.", ge=0, lt=1)
     weight_decay: float = option(0.01, "Decoupled decay. Biases and norms have none.", ge=0)
     clip_grad: float = option(1.0, "Largest gradient norm; 0 is off.", ge=0)
     adam_beta1: float = option(0.9, "Decay of the first moment.", ge=0, lt=1)
     adam_beta2: float = option(0.999, "Decay of the second moment.", ge=0, lt=1)
     adam_eps: float = option(1e-8, "Added to the denominator.", gt=0)
-    optimizer_cpu_offload: bool = option(False, "Keep the optimizer's state on the host, and stream it.")
+    optimizer_cpu_offload: bool = option(False, "Offload the optimizer's state to CPU memory, and stream it.")
     use_precision_aware_optimizer: bool = option(False, "Allow --exp-avg-dtype and --exp-avg-sq-dtype.")
     exp_avg_dtype: Literal["fp32", "bf16"] = option("fp32", "How the first moment is stored.")
     exp_avg_sq_dtype: Literal["fp32", "bf16"] = option("fp32", "How the second moment is stored.")
@@ -98,7 +99,7 @@ class TrainingConfig(Section):
         None, "Tokens of a micro-batch, with a shared prompt once. A longer sample goes alone.", ge=1
     )
     micro_batch_size: int = option(1, "Samples of a micro-batch, without --use-dynamic-batch-size.", ge=1)
-    balance_data: bool = option(False, "Even out the work of the trainers.")
+    balance_data: bool = option(False, "Balance the work among the data-parallel ranks.")
     recompute_granularity: Literal["full"] | None = option(
         None, "Recompute activations in the backward pass. Default: only as many layers as memory requires."
     )
@@ -117,7 +118,7 @@ class TrainingConfig(Section):
         "Train with plain torch on a GPU too, without Triton kernels and cuDNN attention.",
         flag="--no-fused-kernels",
     )
-    seed: int = option(1234, "Seed of trainers and engines.", ge=0)
+    seed: int = option(1234, "Seed of training and generation.", ge=0)
 
     @property
     def dtype(self) -> str:
@@ -129,9 +130,9 @@ class TrainingConfig(Section):
 
 
 class TrainerPluginConfig(Section):
-    """Plugins of the trainers, by dotted path"""
+    """Plugins of the trainer, by dotted path"""
 
-    custom_megatron_init_path: str | None = option(None, "(args), called once in each trainer.")
+    custom_megatron_init_path: str | None = option(None, "(args), called once on each training rank.")
     custom_model_provider_path: str | None = option(None, "(pre_process, post_process) -> a Megatron GPTModel.")
     custom_megatron_before_log_prob_hook_path: str | None = option(
         None, "(args, model, store_prefix), called before each pass without gradients."
@@ -151,7 +152,7 @@ class TrainerPluginConfig(Section):
 
     @property
     def read_tokens(self) -> bool:
-        """Whether one is given values for each token."""
+        """Whether any plugin is given per-token values."""
         shard = self.custom_advantage_function_path, self.rollout_data_postprocess_path
         loss = self.custom_loss_function_path, self.custom_tis_function_path, self.custom_pg_loss_reducer_function_path
         return any((*shard, *loss))

@@ -1,4 +1,4 @@
-"""What a dynamic filter says of a group."""
+"""The result type of a dynamic sampling filter."""
 
 from dataclasses import dataclass
 

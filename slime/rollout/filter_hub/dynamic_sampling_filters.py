@@ -1,4 +1,4 @@
-"""A group whose rewards are all equal teaches nothing."""
+"""Filters that drop groups whose rewards are all equal, since their advantages are zero."""
 
 from argparse import Namespace
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The rewards. Importing this loads neither torch nor SymPy: algebra is done in other processes."""
+"""The built-in reward functions. Importing this loads neither torch nor SymPy: algebra runs in other processes."""
 
 from slime.rollout.rm_hub import math_dapo_utils, math_utils
 from slime.rollout.rm_hub.deepscaler import get_deepscaler_rule_based_reward

@@ -22,7 +22,7 @@ _SPECIAL_TOKEN = re.compile(r"<[|\uff5c][^<>\s]{1,40}[|\uff5c]>|</s>|<end_of_tur
 
 
 def extract_answer(passage: str) -> str | None:
-    """What the last `\\boxed{}` holds. A box that the text ends in is no answer."""
+    r"""Return the content of the last `\boxed{}`. A box that is never closed is no answer."""
     start = max((box.end() for box in _BOX.finditer(passage)), default=None)
     if start is None:
         return None
@@ -35,12 +35,12 @@ def extract_answer(passage: str) -> str | None:
 
 
 def without_special_tokens(response: str) -> str:
-    """A response keeps its end-of-turn token, unless --rollout-skip-special-tokens is set."""
+    """Strip special tokens. A response keeps its end-of-turn token without --rollout-skip-special-tokens."""
     return _SPECIAL_TOKEN.sub(" ", response)
 
 
 def label_answer(label: Any) -> str:
-    """Raises ValueError for a label that holds no answer."""
+    """Return the answer in a label, or raise ValueError if it holds none."""
     if hasattr(label, "tolist"):  # NumPy's
         label = label.tolist()
     if isinstance(label, list) and len(label) == 1:
@@ -61,7 +61,7 @@ def label_answer(label: Any) -> str:
 
 
 def tidy(answer: str) -> str:
-    """Rewrites the spellings of a number that LaTeX would read as a pair or as a product with e."""
+    """Normalize the spellings of a number that LaTeX would read as a pair or as a product with e."""
     answer = answer.strip().replace("\N{MINUS SIGN}", "-")
     if inner := _MATH_MODE.fullmatch(answer):
         answer = "".join(inner.groups("")).strip()
@@ -74,8 +74,8 @@ def tidy(answer: str) -> str:
     return number if _DECIMAL.fullmatch(number) else answer
 
 
-def plain_verdict(answer: str, expected: str) -> bool | None:
-    """None if it takes algebra to tell."""
+def equal_as_text(answer: str, expected: str) -> bool | None:
+    """Compare two answers without algebra. Return None if that cannot decide."""
     if not answer or answer == expected:
         return bool(answer)
     if _WHOLE_NUMBER.fullmatch(answer) and _WHOLE_NUMBER.fullmatch(expected):

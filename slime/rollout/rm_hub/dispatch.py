@@ -39,14 +39,14 @@ class _Plugin(Hook):
 
 
 async def async_rm(args: Namespace, sample: Sample, **kwargs: Any) -> Any:
-    """The reward, a number or a dict. The sample is not changed."""
+    """Return a sample's reward, a number or a dict, without changing the sample."""
     if path := _plugin_path(args, sample.custom_rm_path):
         return await _Plugin(path, kwargs).score(args, sample)
     return await _built_in(args, sample)
 
 
 async def batched_async_rm(args: Namespace, samples: list[Sample], **kwargs: Any) -> list[Any]:
-    """--custom-rm-path gets the whole list. Without it, each sample is scored alone."""
+    """Return the samples' rewards. --custom-rm-path gets the whole list; without it, each is scored alone."""
     path = _plugin_path(args)
     if path is None:
         return await asyncio.gather(*(async_rm(args, sample, **kwargs) for sample in samples))

@@ -16,7 +16,7 @@ def f1_reward(response: str, label: Any) -> float:
 
 
 def references(label: Any) -> list[list[str]]:
-    """The words of each answer that the label accepts. Raises ValueError if it has none."""
+    """Return the words of each answer that the label accepts. Raise ValueError if it has none."""
     labels = label if isinstance(label, list) else [label]
     texts = [item if isinstance(item, str) else label_answer(item).removesuffix(".0") for item in labels]
     if not any(text.strip() for text in texts):

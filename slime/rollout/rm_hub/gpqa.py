@@ -23,7 +23,7 @@ def gpqa_reward(response: str, label: Any, metadata: dict[str, Any]) -> float:
 
 
 def right_letter(label: Any, metadata: dict[str, Any]) -> str:
-    """Raises ValueError for a label that names no choice."""
+    """Return the letter of the correct choice. Raise ValueError for a label that names none."""
     choices = _choices(metadata)
     label = metadata.get("correct_letter") or label
     if isinstance(label, str):
@@ -37,7 +37,7 @@ def right_letter(label: Any, metadata: dict[str, Any]) -> str:
 
 
 def _choices(metadata: dict[str, Any]) -> dict[str, str]:
-    """The text of each letter, which is empty if it is unknown."""
+    """Return each choice's text by its letter. An unknown text is empty."""
     texts = metadata.get("choices") or []
     texts = [_plain(str(text)) for text in (texts.values() if isinstance(texts, dict) else texts) if text is not None]
     letters = metadata.get("valid_letters") or string.ascii_uppercase[: len(texts) or 10]
@@ -58,7 +58,7 @@ def _chosen_letter(response: str, choices: dict[str, str]) -> str | None:
 
 
 def _letter_of(text: str, choices: dict[str, str]) -> str | None:
-    """For a text that is nothing but a letter or a choice."""
+    """Return the letter of a text that is nothing but a letter or a choice."""
     plain = _plain(text)
     if plain.upper() in choices:
         return plain.upper()

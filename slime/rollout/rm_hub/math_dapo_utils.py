@@ -11,7 +11,7 @@ _ANSWER_MARK = re.compile(r"answer[\s*]*:[\s*]*", re.IGNORECASE)
 
 
 def compute_score(solution_str: str, ground_truth: Any, strict_box_verify: bool = False) -> dict[str, Any]:
-    """`strict_box_verify` reads the last box instead of the line."""
+    """Score the `Answer:` line against the label, or with `strict_box_verify` the last box."""
     answer = final_answer(solution_str, strict_box_verify)
     return score_of(answer, is_right_blocking(answer, ground_truth))
 

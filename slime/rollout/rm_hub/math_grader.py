@@ -1,4 +1,4 @@
-"""Does algebra in other processes, because an answer such as 9^{9^{9^9}} never returns."""
+"""Compares math answers in worker processes, because an answer such as 9^{9^{9^9}} never returns."""
 
 import contextlib
 import json
@@ -21,7 +21,7 @@ class GraderError(Exception):
 
 
 class MathGrader:
-    """Threads of its own wait for the processes, so it serves any event loop, and plain functions too."""
+    """A pool of grader processes. Its own threads wait for them, so it serves any event loop and plain functions."""
 
     def __init__(self, deadline: float = 10) -> None:
         self._deadline, self._count = deadline, min(4, max(1, (os.cpu_count() or 1) // 4))
@@ -37,7 +37,7 @@ class MathGrader:
         return [self.compare("1", "1") for _ in range(self._count)]
 
     def compare(self, answer: str, expected: str) -> Future[bool]:
-        """Fails with GraderError. The deadline runs from when a process takes the question."""
+        """Return a future of whether the answers are equal, or of GraderError. The deadline starts in the worker."""
         return self._threads.submit(self._compare, answer, expected)
 
     def close(self) -> None:
@@ -96,7 +96,7 @@ class MathGrader:
 
 
 def _read_line(process: Process, seconds: float) -> bytes | None:
-    """None at the deadline, and empty if the process has ended."""
+    """Read a line from a worker. Return None at the deadline, and an empty line if the process has ended."""
     assert process.stdout
     with selectors.PollSelector() as selector:
         selector.register(process.stdout, selectors.EVENT_READ)
@@ -112,7 +112,7 @@ def shared_grader() -> MathGrader:
 
 
 def close_graders() -> None:
-    """Ends the processes. They start again when they are needed."""
+    """End the grader processes. They start again when they are needed."""
     if grader := _graders.pop(os.getpid(), None):
         grader.close()
 
@@ -122,7 +122,7 @@ def note_failure(cause: str) -> None:
 
 
 def take_grader_failures() -> list[str]:
-    """Why there was no verdict, for each such answer since the last call."""
+    """Return the reason for each answer that could not be graded since the last call."""
     taken = _failures[:]
     del _failures[: len(taken)]  # another thread may be appending
     return taken

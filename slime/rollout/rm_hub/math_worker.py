@@ -1,4 +1,4 @@
-"""A grader process: reads `[answer, expected]` as a line of JSON, and writes a line with the verdict."""
+"""A grader process: reads `[answer, expected]` as a line of JSON, and writes a line with the result."""
 
 import ctypes
 import json
@@ -43,7 +43,7 @@ def main() -> None:
 
 
 def _limit_memory() -> None:
-    """A tower of powers can take gigabytes before its deadline."""
+    """Cap this process's memory. A tower of powers can take gigabytes before its deadline."""
     soft, hard = resource.getrlimit(resource.RLIMIT_AS)
     if sys.platform == "linux" and soft == resource.RLIM_INFINITY:
         resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + GIB, hard))

@@ -19,7 +19,7 @@ _IN_FLIGHT = 64
 
 
 async def remote_reward(url: str, sample: Sample, response: str) -> Any:
-    """A failure ends the run: with a server that is down, every reward would be made up."""
+    """Get a sample's reward from --rm-url. A failure ends the run, or every reward would be made up."""
     fields = {"prompt": sample.prompt, "response": response, "label": sample.label}
     payload = json.loads(json.dumps(fields, default=str))  # Parquet has decimals and dates
     return await ask_server(url, payload, sample, "--rm-type remote_rm")

@@ -41,11 +41,11 @@ _TYPES = {
     "remote_rm": _Type("passes on what --rm-url replies: check that server."),
 }
 RM_TYPES = tuple(_TYPES)
-_MEND = f"Use --rm-type {', '.join(RM_TYPES)} (boxed_ may precede each), or your own function with --custom-rm-path."
+_FIX = f"Use --rm-type {', '.join(RM_TYPES)} (boxed_ may precede each), or your own function with --custom-rm-path."
 
 
 def check_reward(reward: RewardConfig, row: PromptRow | None = None) -> None:
-    """Checks the flags of the built-in reward; with a row, also that row's own rm_type and its label."""
+    """Check the flags of the built-in reward, and with a row also that row's own rm_type and its label."""
     own = row.metadata.get("rm_type") if row else None
     rm_type = own or reward.rm_type
     if reward.custom_rm_path or not rm_type:
@@ -67,17 +67,17 @@ def check_reward(reward: RewardConfig, row: PromptRow | None = None) -> None:
 
 
 def parse_rm_type(rm_type: Any, rm_url: str | None, origin: str) -> tuple[str, bool]:
-    """The name without `boxed_`, and whether it had that."""
+    """Return the reward's name without `boxed_`, and whether it had that prefix."""
     name, boxed = _split(rm_type)
     if name not in _TYPES:
-        raise UsageError(f"{origin} is {'not built' if name == 'ifbench' else 'unknown'}. {_MEND}")
+        raise UsageError(f"{origin} is {'not built' if name == 'ifbench' else 'unknown'}. {_FIX}")
     if name == "remote_rm" and not (rm_url or "").startswith(("http://", "https://")):
         raise UsageError(f"{origin} needs --rm-url, the server's address, such as http://localhost:8000/reward.")
     return name, boxed
 
 
 def flat_reward_hint(reward: RewardConfig) -> str:
-    """The end of the warning that every reward has been equal."""
+    """Return the likely cause, for the warning that all rewards have been equal."""
     name, boxed = _split(reward.rm_type)
     if reward.custom_rm_path or name not in _TYPES:
         return "Check the reward, and that the prompts are neither too hard nor too easy."
@@ -85,7 +85,7 @@ def flat_reward_hint(reward: RewardConfig) -> str:
 
 
 async def warm_graders(args: Namespace) -> None:
-    """Starts the processes that the flags call for, so that the first round neither waits nor grows."""
+    """Start the grader processes that the flags call for, so that the first round neither waits nor grows."""
     kind = _TYPES.get(_split(args.rm_type)[0])
     if kind and kind.read_label is _math_label and not args.custom_rm_path:
         await asyncio.gather(*map(asyncio.wrap_future, shared_grader().warm()))

@@ -1,4 +1,4 @@
-"""Calls a rollout function on a thread of its own, so that its deadline and an interruption hold whatever it does."""
+"""Runs a rollout function on its own thread, so that its deadline and an interruption hold whatever it does."""
 
 import contextlib
 import queue
@@ -20,17 +20,17 @@ _CANCEL_SECONDS, _RETURN_SECONDS = 5, 30
 Events = queue.SimpleQueue[list[Sample] | Future[Any]]
 
 
-class Caller:
+class RolloutWatchdog:
     def __init__(self, state: GenerateState, source: Any) -> None:
         self._state, self._source = state, source
-        self._patience = 60 * state.args.distributed_timeout_minutes
+        self._timeout = 60 * state.args.distributed_timeout_minutes
         self._events: Events | None = None
         self._thread: threading.Thread | None = None
 
     def call(
         self, hook: Hook, begin: Callable[[], Round], evaluation: bool, on_sample: Callable[[Sample], None]
     ) -> Any:
-        """`on_sample` is called on this thread."""
+        """Run the rollout function and return its output. `on_sample` is called on this thread."""
         state, own = self._state, Waits()
         self._await_the_last()
         events = self._events = Events()
@@ -46,13 +46,13 @@ class Caller:
         except BaseException:
             own.cancel()
             with contextlib.suppress(TimeoutError):  # a plugin blocks the loop
-                shared_loop().submit(state.cancel()).result(min(_CANCEL_SECONDS, self._patience))
+                shared_loop().submit(state.cancel()).result(min(_CANCEL_SECONDS, self._timeout))
             raise
         finally:
             self._events, state.report, state.round = None, lambda samples: None, Round()
 
     def interrupt(self) -> None:
-        """From another thread. `call` then raises."""
+        """Make `call` raise, from another thread."""
         if events := self._events:
             end: Future[Any] = Future()
             end.set_exception(RunError("The rollout was interrupted."))
@@ -81,12 +81,12 @@ class Caller:
 
     def _next(self, events: Events, hook: Hook) -> list[Sample] | Future[Any]:
         try:
-            return events.get(timeout=self._patience)
+            return events.get(timeout=self._timeout)
         except queue.Empty:
             pool, path = self._state.engines, self._state.args.custom_generate_function_path
             busy = [engine.name for engine in pool.engines if engine.load] if pool else []
             awaited = f"{GENERATE_FLAG} {path}" if busy and path else ", ".join(busy) or f"rewards or {hook.name}"
             raise RunError(
-                f"No sample was finished for {self._patience:g} s, while waiting for {awaited}. "
+                f"No sample was finished for {self._timeout:g} s, while waiting for {awaited}. "
                 "If that is only slow, raise --distributed-timeout-minutes."
             ) from None
