@@ -2,19 +2,20 @@
 
 import torch
 
-from slime.config import Config, ModelShape
+from slime.config import Config
 from slime.core.batch import Batch
 from slime.core.sample import Sample
 from slime.data.schedule import split_round
 from slime.data.train_data import build_train_data, tensorize
+from slime.models import ModelSpec
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
 
-def random_shard(config: Config, shape: ModelShape, prompt: int, response: int, shares_prompt: bool = False) -> Batch:
+def random_shard(config: Config, spec: ModelSpec, prompt: int, response: int, shares_prompt: bool = False) -> Batch:
     """A whole round, as one group. Each sample has an advantage."""
     count = config.rollout.samples_per_round
-    rows = torch.randint(shape.vocab_size, (count, prompt + response))
+    rows = torch.randint(spec.vocab_size, (count, prompt + response))
     if shares_prompt:
         rows[:, :prompt] = rows[0, :prompt].clone()
     rewards = [(-1.0) ** index for index in range(count)]
@@ -23,7 +24,7 @@ def random_shard(config: Config, shape: ModelShape, prompt: int, response: int, 
         for index, tokens in enumerate(rows.tolist())
     ]
     data = build_train_data(samples, list(map(tensorize, samples)), rewards, rewards)
-    shard = split_round(data, config, shape.forward_flops)[0]
+    shard = split_round(data, config, spec.forward_flops)[0]
     for name, dtype in ("tokens", torch.int64), ("loss_masks", torch.int32):
         shard[name] = [torch.tensor(array, dtype=dtype, device=DEVICE) for array in shard[name]]
     return shard | {"rollout_mask_sums": torch.tensor(shard["rollout_mask_sums"], device=DEVICE)}

@@ -18,13 +18,13 @@ SAMPLES = 4
 
 def traffic_in_training(actor: Any) -> float:
     """The reference's pass, in which all weights arrive, and making and dropping the gradients. Less a bare pass."""
-    trainer, shape = actor.trainer, actor._sources.shape
+    trainer, spec = actor.trainer, actor._sources.spec
     config = actor._config.updated(
         rollout_batch_size=1, n_samples_per_prompt=SAMPLES, global_batch_size=SAMPLES, num_steps_per_rollout=1
     )
     learner, length = trainer.actor, config.training.max_tokens_per_gpu or config.rollout.rollout_max_response_len
-    data = open_shard(random_shard(config, shape, length // 2, length - length // 2), config, shape)
-    steps = plan_steps(data, config, shape)
+    data = open_shard(random_shard(config, spec, length // 2, length - length // 2), config, spec)
+    steps = plan_steps(data, config, spec)
 
     def with_traffic() -> None:
         trainer.add_frozen_log_probs(data, steps, RoundLog(config, actor._sources, 0))

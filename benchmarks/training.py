@@ -49,7 +49,7 @@ class Rig:
             --n-samples-per-prompt {SAMPLES} --rollout-max-response-len {response} --max-tokens-per-gpu {micro_batch}"""
         self.config = config = parse_config([*fixed.split(), *flags])
         self.sources = sources = find_sources(config)
-        plan = make_plan(Workload(config, sources.shape, sources.draft, prompt), find_limits(config, True))
+        plan = make_plan(Workload(config, sources.spec, sources.draft, prompt), find_limits(config, True))
         print(plan_verdict(plan), flush=True)
         if not plan.fits:
             sys.exit(1)
@@ -58,7 +58,7 @@ class Rig:
         self.trainer.build(100)
 
     def batch(self, shares_prompt: bool) -> Batch:
-        return random_shard(self.config, self.sources.shape, self.prompt, self.response, shares_prompt)
+        return random_shard(self.config, self.sources.spec, self.prompt, self.response, shares_prompt)
 
 
 def typical(work: Callable[[], object]) -> float:
@@ -67,10 +67,10 @@ def typical(work: Callable[[], object]) -> float:
 
 
 def our_passes(rig: Rig, together: int) -> float:
-    config, shape = rig.config.updated(max_tokens_per_gpu=together * (rig.prompt + rig.response)), rig.sources.shape
-    data = open_shard(random_shard(config, shape, rig.prompt, rig.response), config, shape)
+    config, spec = rig.config.updated(max_tokens_per_gpu=together * (rig.prompt + rig.response)), rig.sources.spec
+    data = open_shard(random_shard(config, spec, rig.prompt, rig.response), config, spec)
     data["advantages"] = [torch.ones_like(mask, dtype=torch.float32) for mask in data["loss_masks"]]
-    [step], objective = plan_steps(data, config, shape), Objectives(config, config.flat()).policy
+    [step], objective = plan_steps(data, config, spec), Objectives(config, config.flat()).policy
     assert len(step.rows) == SAMPLES // together
     return typical(lambda: accumulate_gradients(rig.trainer.actor.policy, step, data, objective))
 
@@ -91,11 +91,11 @@ def flops(flags: list[str], prompt: int = 1, response: int = 4095) -> None:
     """Our passes leave out a sample's last token, which is only a label, so each side is credited with its own work."""
     length = prompt + response
     rig = Rig([*flags, *UNUSED_OPTIMIZER.split()], prompt, response, max(SAMPLES_IN_A_PASS) * length)
-    model, shape = (rig.sources.hf_folder, rig.config.training.dtype), rig.sources.shape
+    model, spec = (rig.sources.hf_folder, rig.config.training.dtype), rig.sources.spec
 
     def show(name: str, times: Iterable[float], tokens: int) -> None:
         for together, taken in zip(SAMPLES_IN_A_PASS, times, strict=True):
-            rate = 3 * SAMPLES * shape.forward_flops(tokens) / taken / 1e12
+            rate = 3 * SAMPLES * spec.forward_flops(tokens) / taken / 1e12
             print(f"| {name} | {together} in a pass | {taken:.3f} s | {rate:.4g} TFLOP/s |", flush=True)
 
     show("ours", map(functools.partial(our_passes, rig), SAMPLES_IN_A_PASS), length - 1)

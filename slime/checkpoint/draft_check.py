@@ -6,32 +6,27 @@ from typing import Any
 import numpy as np
 from safetensors import safe_open
 
-from slime.config.draft_shape import (
-    DraftShape,
-    draft_shape_from_hf,
-    draft_weight_name,
-    draft_weight_shapes,
-    tapped_layers,
-)
-from slime.config.shape import ModelShape, read_hf_config
 from slime.core.errors import UsageError
+from slime.models import ModelSpec
+from slime.models.eagle3 import DraftSpec, aux_layers, draft_weight_name, load_draft_spec
+from slime.models.hf_config import read_hf_config
 
 _VARIANTS = ("bias", "fc_norm", "use_aux_norm", "norm_before_fc", "norm_output")
 _OTHER_DRAFT = "Use a draft that was trained for this model."
 _DOWNLOAD_AGAIN = "Download the draft again."
 
 
-def check_draft(folder: Path, target: ModelShape) -> DraftShape:
+def check_draft(folder: Path, target: ModelSpec) -> DraftSpec:
     config = read_hf_config(folder)
     if "LlamaForCausalLMEagle3" not in (config.get("architectures") or []):  # SGLang knows no other spelling
         raise UsageError(
             f"{folder} is no Eagle3 draft: its architectures are {config.get('architectures')}. "
             "Name a draft whose config.json says LlamaForCausalLMEagle3."
         )
-    shape = draft_shape_from_hf(folder)
+    spec = load_draft_spec(folder)
     _check_config(folder, config, target)
     stored, offsets = _read_index(folder)
-    for name, expected in draft_weight_shapes(config).items():
+    for name, expected in spec.hf_shapes().items():
         if name not in stored:
             raise UsageError(f"The draft in {folder} lacks the weight {name}. {_DOWNLOAD_AGAIN}")
         if stored[name] != expected:
@@ -39,15 +34,15 @@ def check_draft(folder: Path, target: ModelShape) -> DraftShape:
                 f"In the draft in {folder}, {name} is {list(stored[name])}, but its config.json implies "
                 f"{list(expected)}. {_DOWNLOAD_AGAIN}"
             )
-    _check_token_map(folder, offsets, shape.draft_vocab_size, target.vocab_size)
-    return shape
+    _check_token_map(folder, offsets, spec.draft_vocab_size, target.vocab_size)
+    return spec
 
 
-def check_plain(folder: Path, target: ModelShape, user: str, mend: str) -> None:
+def check_plain(folder: Path, target: ModelSpec, user: str, mend: str) -> None:
     """Our own module is the published one. SGLang has later variants too."""
     config = read_hf_config(folder)
     variants = [key for key in _VARIANTS if config.get(key) or (config.get("eagle_config") or {}).get(key)]
-    if config.get("tie_word_embeddings") and target.untie_embeddings_and_output_weights:
+    if config.get("tie_word_embeddings") and not target.head.is_tied:
         variants.append("the embedding as its head")
     if variants or config["num_hidden_layers"] != 1:
         raise UsageError(
@@ -63,7 +58,7 @@ def draft_files(folder: Path) -> list[Path]:
     return files
 
 
-def _check_config(folder: Path, config: dict[str, Any], target: ModelShape) -> None:
+def _check_config(folder: Path, config: dict[str, Any], target: ModelSpec) -> None:
     for key, wanted in {
         "hidden_size": target.hidden_size,
         "target_hidden_size": target.hidden_size,
@@ -71,7 +66,7 @@ def _check_config(folder: Path, config: dict[str, Any], target: ModelShape) -> N
     }.items():
         if config.get(key, wanted) != wanted:
             raise UsageError(f"The draft in {folder} has {key} {config[key]}, the model {wanted}. {_OTHER_DRAFT}")
-    taps = tapped_layers(config, target.num_layers)
+    taps = aux_layers(config, target.num_layers)
     if len(set(taps) & set(range(target.num_layers))) < len(taps):
         raise UsageError(
             f"The draft in {folder} reads the inputs of layers {taps}, which are not {len(taps)} different ones "

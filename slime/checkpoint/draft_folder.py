@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from slime.checkpoint.safetensors_writer import StreamedTensor, Tensors, whole_array, write_config, write_safetensors
-from slime.config.draft_shape import draft_weight_shapes
-from slime.config.shape import read_hf_config
 from slime.core.durable_files import make_folder, sync_folder
 from slime.core.errors import UsageError
+from slime.models.eagle3 import draft_spec
+from slime.models.hf_config import read_hf_config
 
 DRAFT_FOLDER = "draft"  # in a checkpoint, and in an export
 
@@ -34,7 +34,9 @@ def write_blank_draft(folder: Path, config: dict[str, Any], token_ids: np.ndarra
     def zeros(shape: tuple[int, ...]) -> StreamedTensor:
         return StreamedTensor("bfloat16", shape, lambda: [np.zeros(shape, np.uint16)])
 
-    write_draft(folder, config, {name: zeros(shape) for name, shape in draft_weight_shapes(config).items()}, token_ids)
+    write_draft(
+        folder, config, {name: zeros(shape) for name, shape in draft_spec(config).hf_shapes().items()}, token_ids
+    )
 
 
 def common_tokens(model: Path, size: int, counts: np.ndarray | None = None) -> np.ndarray:

@@ -5,9 +5,10 @@ from pathlib import Path
 from slime.checkpoint.draft_check import check_draft, check_plain
 from slime.checkpoint.draft_folder import DRAFT_FOLDER
 from slime.checkpoint.hub import model_folder
-from slime.config import Config, ModelShape
-from slime.config.draft_shape import DraftShape, draft_shape, new_draft_config
+from slime.config import Config
 from slime.core.errors import UsageError
+from slime.models import ModelSpec
+from slime.models.eagle3 import DraftSpec, draft_spec, new_draft_config
 
 _FILES = ("*.json", "*.safetensors", "pytorch_model.bin")
 
@@ -16,12 +17,12 @@ def named_draft_folder(name: str, flag: str) -> Path:
     return model_folder(name, flag, _FILES)
 
 
-def new_draft_shape(config: Config, target: ModelShape) -> DraftShape | None:
+def new_draft_spec(config: Config, target: ModelSpec) -> DraftSpec | None:
     """Of the draft that a run makes if none is named."""
-    return draft_shape(new_draft_config(target, config.draft.draft_vocab_size)) if config.draft.train_draft else None
+    return draft_spec(new_draft_config(target, config.draft.draft_vocab_size)) if config.draft.train_draft else None
 
 
-def find_draft(config: Config, target: ModelShape, resumed: Path | None) -> tuple[Path | None, DraftShape | None]:
+def find_draft(config: Config, target: ModelSpec, resumed: Path | None) -> tuple[Path | None, DraftSpec | None]:
     """`resumed` is the checkpoint that the run goes on from. A draft that is yet to be made has no folder."""
     options, name = config.draft, config.engine.sglang_speculative_draft_model_path
     if options.train_draft and resumed and (resumed / DRAFT_FOLDER).is_dir():
@@ -29,13 +30,13 @@ def find_draft(config: Config, target: ModelShape, resumed: Path | None) -> tupl
     elif name:
         folder = named_draft_folder(name, "--sglang-speculative-draft-model-path")
     else:
-        return None, new_draft_shape(config, target)
-    shape = check_draft(folder, target)
+        return None, new_draft_spec(config, target)
+    spec = check_draft(folder, target)
     if options.train_draft:
         check_plain(folder, target, "--train-draft", "Leave that flag out, or use a plain Eagle3 draft.")
-    if options.draft_vocab_size not in (None, shape.draft_vocab_size):
+    if options.draft_vocab_size not in (None, spec.draft_vocab_size):
         raise UsageError(
-            f"The draft in {folder} knows {shape.draft_vocab_size} tokens, and --draft-vocab-size cannot change that. "
+            f"The draft in {folder} knows {spec.draft_vocab_size} tokens, and --draft-vocab-size cannot change that. "
             "Leave the flag out."
         )
-    return folder, shape
+    return folder, spec

@@ -25,24 +25,25 @@ from slime.checkpoint.safetensors_writer import (
 from slime.checkpoint.torch_dist_index import TorchDistIndex
 from slime.checkpoint.torch_dist_reader import read_boxes
 from slime.checkpoint.weights import boxes_of, row_pieces
-from slime.config.shape import ModelShape, read_hf_config
 from slime.core.durable_files import durable_file, make_folder, write_durably
 from slime.core.errors import UsageError
-from slime.models.weight_map import Part, Weight, model_weights
+from slime.layers.weights import HfSlice, Weight
+from slime.models import ModelSpec
+from slime.models.hf_config import read_hf_config
 
 
 class HuggingFaceExport:
     """One writer calls `begin`, then each its `write`, then one `finish`. The dtype is that of the checkpoint."""
 
-    def __init__(self, index: TorchDistIndex, shape: ModelShape, origin: Path, final: Path) -> None:
-        self._index, self._shape, self._origin, self._final = index, shape, origin, final
-        self._unfinished, weights = unfinished_export(final), model_weights(shape)
+    def __init__(self, index: TorchDistIndex, spec: ModelSpec, origin: Path, final: Path) -> None:
+        self._index, self._spec, self._origin, self._final = index, spec, origin, final
+        self._unfinished, weights = unfinished_export(final), spec.weights()
         self.dtype = index.tensor(weights[0].key).dtype
         if self.dtype not in DTYPES:
             raise UsageError(f"{index.folder} holds {self.dtype}. Name a checkpoint in bfloat16, float16 or float32.")
-        pieces: dict[str, list[tuple[Weight, Part]]] = defaultdict(list)
+        pieces: dict[str, list[tuple[Weight, HfSlice]]] = defaultdict(list)
         for piece in (piece for weight in weights for piece in row_pieces(index.as_stored(weight))):
-            for part in piece.blocks[0].parts:
+            for part in piece.slices[0].hf_slices:
                 pieces[part.name] += [(piece, part)] * bool(part.shape[0])  # else it is all padding
         self._shards = split_into_shards(
             {
@@ -69,13 +70,13 @@ class HuggingFaceExport:
             for path in eagle3.iterdir():
                 with path.open("rb") as source, durable_file(self._unfinished / DRAFT_FOLDER / path.name) as copy:
                     shutil.copyfileobj(source, copy)
-        config = read_hf_config(self._origin) | {"vocab_size": self._shape.vocab_size}
+        config = read_hf_config(self._origin) | {"vocab_size": self._spec.vocab_size}
         write_config(self._unfinished, config, self.dtype)
         write_json(self._unfinished / MARKER, {"checkpoint": self._index.folder.name})
         write_shard_index(self._unfinished, self._shards)
         publish_export(self._final, force)
 
-    def _chunks(self, pieces: list[tuple[Weight, Part]]) -> Iterator[np.ndarray]:
+    def _chunks(self, pieces: list[tuple[Weight, HfSlice]]) -> Iterator[np.ndarray]:
         for piece, part in pieces:
             room = np.empty(piece.numel * DTYPES[self.dtype][1], np.uint8)  # NumPy's, as in the reader
             tensor = torch.from_numpy(room).view(getattr(torch, self.dtype)).view(piece.shape)

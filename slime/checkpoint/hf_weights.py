@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError, safe_open
 
-from slime.config.shape import ModelShape
 from slime.core.errors import UsageError
-from slime.models.weight_map import Weight, hf_shapes
+from slime.layers.weights import Weight
+from slime.models import ModelSpec
 
 if TYPE_CHECKING:
     import torch
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class HuggingFaceWeights:
     """Making one checks that the folder holds every tensor of `shape`. That reads only headers, and needs no torch."""
 
-    def __init__(self, folder: Path, shape: ModelShape) -> None:
+    def __init__(self, folder: Path, spec: ModelSpec) -> None:
         self._files: dict[str, Path] = {}
         stored: dict[str, tuple[int, ...]] = {}
         for path in weight_files(folder):
@@ -27,7 +27,7 @@ class HuggingFaceWeights:
                         self._files[name], stored[name] = path, tuple(file.get_slice(name).get_shape())
             except (OSError, SafetensorError) as error:
                 raise UsageError(f"Cannot read {path}: {error}. Download the model again.") from None
-        for name, size in hf_shapes(shape).items():
+        for name, size in spec.hf_shapes().items():
             if stored.get(name) != size:
                 found = f"has it as {list(stored[name])}" if name in stored else "lacks it"
                 raise UsageError(

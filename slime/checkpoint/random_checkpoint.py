@@ -1,5 +1,6 @@
 """Hugging Face folders with random weights, for tests and for machines with no network."""
 
+import copy
 import math
 import os
 from collections.abc import Iterator
@@ -21,10 +22,12 @@ from slime.checkpoint.safetensors_writer import (
     write_safetensors,
     write_shard_index,
 )
-from slime.config.draft_shape import draft_weight_shapes
-from slime.config.families import families
 from slime.core.errors import UsageError
-from slime.models.presets import PRESETS
+from slime.models import model_families
+from slime.models.eagle3 import draft_spec
+from slime.models.hf_config import read_config_file
+from slime.models.presets import PRESETS, presets
+from slime.models.registry import spec_of
 
 _CHUNK_VALUES = 1 << 19
 _DRAFT_VOCAB_SIZE = 32000
@@ -33,9 +36,12 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 def make_random_checkpoint(
-    preset: str, folder: Path, eagle3_draft: Path | None = None, seed: int = 0, **config_overrides: Any
+    preset: str | Path, folder: Path, eagle3_draft: Path | None = None, seed: int = 0, **config_overrides: Any
 ) -> None:
-    """Writes a bf16 model with its tokenizer, and an Eagle3 draft for it if asked. Overrides go to `config.json`."""
+    """Write a bf16 model with its tokenizer, and an Eagle3 draft for it if asked.
+
+    `preset` is the name of a preset or the path of a `config.json`. Overrides replace its keys.
+    """
     config = _hf_config(preset, config_overrides)
     if seed < 0:
         raise UsageError(f"The seed {seed} is negative. Use 0 or more.")
@@ -55,13 +61,18 @@ def make_random_checkpoint(
     write_json(folder / "config.json", config)  # last, so that an unfinished folder is no model
 
 
-def _hf_config(preset: str, overrides: dict[str, Any]) -> dict[str, Any]:
-    if preset not in PRESETS:
-        raise UsageError(f"There is no preset '{preset}'. Choose one of {', '.join(PRESETS)}.")
-    config = PRESETS[preset] | overrides
-    if not (family := families().get(config["model_type"])):
-        raise UsageError(f"Cannot make a '{config['model_type']}' model. Choose one of {', '.join(families())}.")
-    return {"architectures": [family.architecture]} | special_token_ids(config["vocab_size"]) | config
+def _hf_config(preset: str | Path, overrides: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(preset, Path):
+        config = read_config_file(preset, f"--config {preset} does not exist. Name a model's config.json.")
+    elif preset in presets():
+        config = presets()[preset]
+    else:
+        raise UsageError(f"There is no preset '{preset}'. Choose one of {', '.join(presets())}.")
+    config = {"initializer_range": 0.02} | config | overrides
+    special_tokens = special_token_ids(spec_of(config, preset).vocab_size)  # those of the tokenizer that we write
+    return (
+        {"architectures": [model_families()[config["model_type"]].architecture]} | config | special_tokens | overrides
+    )
 
 
 def _make_empty_folders(folders: list[Path]) -> None:
@@ -78,46 +89,15 @@ def _make_empty_folders(folders: list[Path]) -> None:
 
 
 def _model_shapes(config: dict[str, Any]) -> Shapes:
-    """Not from the weight map, which is tested on these files, and which knows only models that can be trained."""
-    hidden, vocabulary = config["hidden_size"], config["vocab_size"]
-    shapes: Shapes = {"model.embed_tokens.weight": (vocabulary, hidden)}
-    for layer in range(config["num_hidden_layers"]):
-        shapes |= _prefixed(f"model.layers.{layer}.", _layer_shapes(config))
-    shapes["model.norm.weight"] = (hidden,)
-    if not config["tie_word_embeddings"]:
-        shapes["lm_head.weight"] = (vocabulary, hidden)
-    return shapes
+    """Return the tensors that transformers would save. The `ModelSpec` is tested on these files, so it has no say."""
+    import torch  # these take seconds
+    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers.core_model_loading import revert_weight_conversion
 
-
-def _layer_shapes(config: dict[str, Any]) -> Shapes:
-    family, hidden, head = families()[config["model_type"]], config["hidden_size"], _head_dim(config)
-    query, key_value = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
-    shapes: Shapes = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
-    for name, width in ("q", query), ("k", key_value), ("v", key_value):
-        shapes[f"self_attn.{name}_proj.weight"] = (width, hidden)
-        if family.add_qkv_bias:
-            shapes[f"self_attn.{name}_proj.bias"] = (width,)
-    shapes["self_attn.o_proj.weight"] = (hidden, query)
-    if family.qk_layernorm:
-        shapes |= {"self_attn.q_norm.weight": (head,), "self_attn.k_norm.weight": (head,)}
-    if not family.has_experts:
-        return shapes | _prefixed("mlp.", _mlp_shapes(hidden, config["intermediate_size"]))
-    shapes["mlp.gate.weight"] = (config["num_experts"], hidden)
-    for expert in range(config["num_experts"]):
-        shapes |= _prefixed(f"mlp.experts.{expert}.", _mlp_shapes(hidden, config["moe_intermediate_size"]))
-    return shapes
-
-
-def _mlp_shapes(hidden: int, inner: int) -> Shapes:
-    return {"gate_proj.weight": (inner, hidden), "up_proj.weight": (inner, hidden), "down_proj.weight": (hidden, inner)}
-
-
-def _head_dim(config: dict[str, Any]) -> int:
-    return config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-
-
-def _prefixed(prefix: str, shapes: Shapes) -> Shapes:
-    return {prefix + name: shape for name, shape in shapes.items()}
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(config)))
+    tensors = {name: tensor for name, tensor in model.state_dict().items() if name not in model.all_tied_weights_keys}
+    return {name: tuple(tensor.shape) for name, tensor in revert_weight_conversion(model, tensors).items()}
 
 
 def _write_draft(folder: Path, target: dict[str, Any], seed: int) -> None:
@@ -128,11 +108,11 @@ def _write_draft(folder: Path, target: dict[str, Any], seed: int) -> None:
         "architectures": ["LlamaForCausalLMEagle3"],
         "model_type": "llama",
         "num_hidden_layers": 1,
-        "head_dim": _head_dim(target),
+        "head_dim": spec_of(target, folder).layers[-1].attention.head_dim,
         "tie_word_embeddings": False,
         "draft_vocab_size": size,
     }
-    weights = _random_tensors(draft_weight_shapes(config), target["initializer_range"], seed)
+    weights = _random_tensors(draft_spec(config).hf_shapes(), target["initializer_range"], seed)
     write_draft(folder, config, weights, np.sort(np.random.default_rng(seed).choice(vocabulary, size, replace=False)))
 
 

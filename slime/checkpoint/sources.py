@@ -16,17 +16,19 @@ from slime.checkpoint.folder import (
 from slime.checkpoint.hf_weights import HuggingFaceWeights
 from slime.checkpoint.hub import model_folder
 from slime.checkpoint.torch_dist_index import TorchDistIndex
-from slime.config import Config, ModelShape
-from slime.config.draft_shape import DraftShape, new_draft_config
-from slime.config.layout import check_layout
-from slime.config.shape import checked_shape, shape_from_hf
+from slime.config import Config
 from slime.core.durable_files import check_writable
 from slime.core.errors import UsageError
+from slime.layers.embedding import HEAD_WEIGHT
+from slime.models import ModelSpec, load_spec
+from slime.models.eagle3 import DraftSpec, new_draft_config
+from slime.models.flags import checked_spec
+from slime.models.layout import check_layout
 
 
 @dataclass(frozen=True)
 class ModelSources:
-    shape: ModelShape
+    spec: ModelSpec
     hf_folder: Path
     policy: Path
     reference: Path | None = None
@@ -34,24 +36,24 @@ class ModelSources:
     resumed_round: int | None = None  # that of `policy`, which --start-rollout-id does not change
     optimizer_steps: int | None = None  # set if the optimizer's state is to be loaded from `policy`
     draft_folder: Path | None = None
-    draft: DraftShape | None = None
+    draft: DraftSpec | None = None
     draft_is_blank: bool = False
     teacher: Path | None = None
     critic: "ModelSources | None" = None
-    policy_shape: ModelShape | None = None  # of a critic's `policy`, if that is a language model
+    policy_spec: ModelSpec | None = None  # of a critic's `policy`, if that is a language model
 
 
 def find_sources(config: Config) -> ModelSources:
     flags = config.checkpoint
     hf_folder = model_folder(str(flags.hf_checkpoint), "--hf-checkpoint")
-    shape = checked_shape(config.model, hf_folder)
-    check_layout(config, shape)
+    spec = checked_spec(config.model, hf_folder)
+    check_layout(config, spec)
     load = Path(flags.load).expanduser().absolute() if flags.load else None
     iteration, policy = _loaded_iteration(config), None
     if load and flags.ckpt_step is not None:
-        policy = _checked(chosen_folder(load, flags.ckpt_step, "--ckpt-step"), shape)
+        policy = _checked(chosen_folder(load, flags.ckpt_step, "--ckpt-step"), spec)
     elif load and _holds_weights(load):
-        policy = _checked(load, shape)
+        policy = _checked(load, spec)
     elif load and config.rollout.num_rollout == 0:
         raise UsageError(f"--load {load} holds no weights to evaluate. Name a checkpoint, or leave the flag out.")
     reference = None
@@ -59,7 +61,7 @@ def find_sources(config: Config) -> ModelSources:
         folder = hf_folder if flags.ref_load == flags.hf_checkpoint else model_folder(str(flags.ref_load), "--ref-load")
         if flags.ref_ckpt_step is not None:
             folder = chosen_folder(folder, flags.ref_ckpt_step, "--ref-ckpt-step")
-        reference = _checked(folder, shape)
+        reference = _checked(folder, spec)
     policy = policy or reference
     assert policy is not None
     first_round = _round_after(iteration)
@@ -69,11 +71,11 @@ def find_sources(config: Config) -> ModelSources:
         if flags.save_hf:
             _check_exports(config, flags.save_hf, first_round, save, [hf_folder, policy, reference or policy])
     if config.engine.rollout_engine == "embedded" or config.device == "cpu":
-        HuggingFaceWeights(hf_folder, shape)  # these engines boot from it
-    draft_folder, draft = find_draft(config, shape, policy if first_round else None)
+        HuggingFaceWeights(hf_folder, spec)  # these engines boot from it
+    draft_folder, draft = find_draft(config, spec, policy if first_round else None)
     teacher = config.algorithm.opd_teacher_load
     sources = ModelSources(
-        shape=shape,
+        spec=spec,
         hf_folder=hf_folder,
         policy=policy,
         reference=reference if config.algorithm.has_reference else None,
@@ -82,7 +84,7 @@ def find_sources(config: Config) -> ModelSources:
         optimizer_steps=_optimizer_steps(policy, config) if first_round and not flags.no_load_optim else None,
         draft_folder=draft_folder,
         draft=draft,
-        teacher=_checked(model_folder(teacher, "--opd-teacher-load"), shape) if teacher else None,
+        teacher=_checked(model_folder(teacher, "--opd-teacher-load"), spec) if teacher else None,
     )
     return replace(sources, critic=_critic(config, sources)) if config.algorithm.has_critic else sources
 
@@ -90,8 +92,8 @@ def find_sources(config: Config) -> ModelSources:
 def _critic(actor_config: Config, actor: ModelSources) -> ModelSources:
     """It resumes with the actor. Otherwise it starts from a `load` of its own, or else from the actor's weights."""
     config = actor_config.for_critic()
-    flags, actor_flags, shape = config.checkpoint, actor_config.checkpoint, actor.shape.as_critic()
-    critic = ModelSources(shape, actor.hf_folder, actor.policy, first_round=actor.first_round)
+    flags, actor_flags, spec = config.checkpoint, actor_config.checkpoint, actor.spec.as_critic()
+    critic = ModelSources(spec, actor.hf_folder, actor.policy, first_round=actor.first_round)
     load, save = (Path(name or "").expanduser().resolve() for name in (flags.load, flags.save))
     actor_load, actor_save = (Path(name or "").expanduser().resolve() for name in (actor_flags.load, actor_flags.save))
     goes_on_in_place = actor.resumed_round is not None and bool(flags.save) and actor_load == actor_save
@@ -108,14 +110,14 @@ def _critic(actor_config: Config, actor: ModelSources) -> ModelSources:
                 "To start PPO from those weights with a fresh critic, give them as --ref-load."
             )
         steps = None if flags.no_load_optim else _optimizer_steps(folder, config)
-        return replace(critic, policy=_checked(folder, shape), optimizer_steps=steps, resumed_round=number)
+        return replace(critic, policy=_checked(folder, spec), optimizer_steps=steps, resumed_round=number)
     if "load" in actor_config.critic_values and flags.load != flags.save:
         stored = torch_dist_folder(load)
-        head = TorchDistIndex(stored).tensors.get("output_layer.weight") if stored else None
+        head = TorchDistIndex(stored).tensors.get(HEAD_WEIGHT) if stored else None
         if head and head.shape[0] == 1:
-            return replace(critic, policy=_checked(load, shape))
-        critic = replace(critic, policy=_checked(load, actor.shape))
-    return replace(critic, policy_shape=actor.shape)
+            return replace(critic, policy=_checked(load, spec))
+        critic = replace(critic, policy=_checked(load, actor.spec))
+    return replace(critic, policy_spec=actor.spec)
 
 
 def first_round_of(config: Config) -> int:
@@ -143,15 +145,21 @@ def _holds_weights(folder: Path) -> bool:
     return torch_dist_folder(folder) is not None or ((folder / "config.json").is_file() and any(folder.glob("*model*")))
 
 
-def _checked(path: Path, shape: ModelShape) -> Path:
+def _checked(path: Path, spec: ModelSpec) -> Path:
     if folder := torch_dist_folder(path):
-        TorchDistIndex(folder).check(shape)
+        TorchDistIndex(folder).check(spec)
         return folder
-    HuggingFaceWeights(path, shape)
+    HuggingFaceWeights(path, spec)
     if (path / "config.json").is_file():
-        for name, value in vars(shape_from_hf(path)).items():
-            if name != "max_position_embeddings" and value != (wanted := getattr(shape, name)):
-                raise UsageError(f"{path} has {name} {value}, and --hf-checkpoint {wanted}. Name a model of its shape.")
+        found = load_spec(path)
+        if found != spec:
+            theirs, ours = found.flags(), replace(spec, max_position_embeddings=found.max_position_embeddings).flags()
+            differences = (
+                f"{name} {theirs.get(name)}, and --hf-checkpoint {ours[name]}"
+                for name in ours
+                if theirs.get(name) != ours[name]
+            )
+            raise UsageError(f"{path} has {next(differences, 'other layers')}. Name a model of its shape.")
     return path
 
 
@@ -161,7 +169,7 @@ def with_draft_folder(sources: ModelSources, config: Config, folder: Path) -> Mo
         return sources
     size = config.draft.draft_vocab_size
     write_blank_draft(
-        folder, new_draft_config(sources.shape, size), common_tokens(sources.hf_folder, size) if size else None
+        folder, new_draft_config(sources.spec, size), common_tokens(sources.hf_folder, size) if size else None
     )
     return replace(sources, draft_folder=folder, draft_is_blank=True)
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from slime.checkpoint.folder import damaged, read_manifest
-from slime.config.shape import ModelShape
 from slime.core.errors import UsageError
-from slime.models.weight_map import Size, Weight, model_weights
+from slime.layers.weights import Size, Weight
+from slime.models import ModelSpec
 
 _LAYERS = "decoder.layers."
 _MEND = "Name a checkpoint of this model."
@@ -69,25 +69,23 @@ class TorchDistIndex:
 
     def as_stored(self, weight: Weight) -> Weight:
         """`weight` with the key and the place that it has here."""
-        if self._stacks_layers or weight.layer is None:
+        if self._stacks_layers or weight.stacked_layer is None:
             return weight
-        key = weight.key.replace(_LAYERS, f"{_LAYERS}{weight.layer}.")
-        blocks = tuple(replace(block, stored_offset=block.stored_offset[1:]) for block in weight.blocks)
-        return replace(weight, key=key, stored_shape=weight.stored_shape[1:], blocks=blocks)
+        key = weight.key.replace(_LAYERS, f"{_LAYERS}{weight.stacked_layer}.")
+        slices = tuple(replace(item, stored_offset=item.stored_offset[1:]) for item in weight.slices)
+        return replace(weight, key=key, stored_shape=weight.stored_shape[1:], slices=slices)
 
-    def check(self, shape: ModelShape) -> None:
+    def check(self, spec: ModelSpec) -> None:
         """That it holds the weights of such a model and no others, and that its files are all there."""
         manifest = read_manifest(self.folder)
-        if manifest and manifest.vocab_size is not None and manifest.vocab_size < shape.vocab_size:
-            raise UsageError(f"{self.folder} has {manifest.vocab_size} tokens, not {shape.vocab_size}. {_MEND}")
-        weights = {weight.key: weight for weight in map(self.as_stored, model_weights(shape))}
+        if manifest and manifest.vocab_size is not None and manifest.vocab_size < spec.vocab_size:
+            raise UsageError(f"{self.folder} has {manifest.vocab_size} tokens, not {spec.vocab_size}. {_MEND}")
+        weights = {weight.key: weight for weight in map(self.as_stored, spec.weights())}
         for key, weight in weights.items():
             needed = weight.stored_shape
             found = stored = self.tensor(key).shape
-            if (
-                weight.layer is None and len(needed) == len(stored) == 2 and needed[0] > 1
-            ):  # padded for the writer's layout
-                needed, found = (shape.vocab_size, needed[1]), (min(stored[0], shape.vocab_size), stored[1])
+            if weight.is_vocab_padded and len(stored) == len(needed):
+                needed, found = (spec.vocab_size, needed[1]), (min(stored[0], spec.vocab_size), stored[1])
             if found != needed:
                 raise UsageError(
                     f"The model needs {key} as {[*needed]}, but {self.folder} has it as {[*stored]}. {_MEND}"

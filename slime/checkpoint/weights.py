@@ -6,7 +6,7 @@ import operator
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -23,9 +23,9 @@ from slime.checkpoint.hf_weights import HuggingFaceWeights
 from slime.checkpoint.torch_dist import Box, Record, io_threads, write_boxes, write_index, write_object
 from slime.checkpoint.torch_dist_index import TorchDistIndex
 from slime.checkpoint.torch_dist_reader import read_boxes
-from slime.config.shape import ModelShape
 from slime.core.durable_files import write_durably
-from slime.models.weight_map import Block, Weight, model_weights
+from slime.layers.weights import StoredSlice, Weight
+from slime.models import ModelSpec
 
 _PIECE_VALUES = 1 << 22
 _BACKENDS = {
@@ -36,16 +36,16 @@ _BACKENDS = {
 }
 
 
-def load_weights(path: Path, shape: ModelShape, tensors: Mapping[Weight, torch.Tensor]) -> None:
+def load_weights(path: Path, spec: ModelSpec, tensors: Mapping[Weight, torch.Tensor]) -> None:
     """Fills `tensors` from a torch_dist or a Hugging Face folder. Padding rows stay as they are."""
     folder = torch_dist_folder(path)
     if folder is None:
-        source = HuggingFaceWeights(path, shape)
+        source = HuggingFaceWeights(path, spec)
         for weight, tensor in tensors.items():
             source.read_into(weight, tensor)
         return
     index = TorchDistIndex(folder)
-    index.check(shape)
+    index.check(spec)
     flats = ((index.as_stored(weight), tensor.view(-1)) for weight, tensor in tensors.items())
     read_boxes(index, (box for weight, flat in flats for box in boxes_of(weight, flat, padded=False)))
 
@@ -55,7 +55,7 @@ def boxes_of(
 ) -> Iterator[Box]:
     """`flat` holds elements of `weight`, from `start` on. Read without padding: that depends on the writer's layout."""
     first = 0
-    for block in weight.blocks:
+    for block in weight.slices:
         size, columns = math.prod(block.shape), block.shape[-1]
         wanted = size if padded else size // block.shape[0] * block.unpadded_rows
         at, end = max(start, first), min(start + len(flat), first + wanted)
@@ -74,15 +74,15 @@ def boxes_of(
 
 def row_pieces(weight: Weight) -> Iterator[Weight]:
     """`weight` as small ones of one block each. A block in which several tensors alternate stays whole."""
-    for block in weight.blocks:
-        (rows, *columns), (part, *others) = block.shape, block.parts
+    for block in weight.slices:
+        (rows, *columns), (part, *others) = block.shape, block.hf_slices
         step = rows if others else max(1, _PIECE_VALUES // math.prod(columns))
         for start in range(0, rows, step):
             shape, offset = (min(step, rows - start), *columns), list(block.stored_offset)
             offset[-len(shape)] += start
             unpadded = len(range(part.shape[0])[start : start + step])
             own = replace(part, offset=(part.offset[0] + start, *part.offset[1:]), shape=(unpadded, *columns))
-            yield replace(weight, shape=shape, blocks=(block if others else Block(shape, tuple(offset), (own,)),))
+            yield replace(weight, shape=shape, slices=(block if others else StoredSlice(shape, tuple(offset), (own,)),))
 
 
 def write_files(root: Path, iteration: int | str, rank: int, files: Sequence[Iterable[Box]]) -> list[Record]:
@@ -93,44 +93,42 @@ def write_files(root: Path, iteration: int | str, rank: int, files: Sequence[Ite
 
 
 def finish_checkpoint(
-    root: Path, iteration: int | str, records: list[Record], shape: ModelShape, manifest: Manifest
+    root: Path, iteration: int | str, records: list[Record], spec: ModelSpec, manifest: Manifest
 ) -> None:
     folder = unfinished_folder(root, iteration)
-    write_index(folder, records + write_object(folder / "__0_objects.distcp", [None], _extra_state_keys(shape)))
-    args = Namespace(**asdict(shape), padded_vocab_size=shape.padded_vocab_size())
-    args.num_experts = shape.num_experts or None
+    write_index(folder, records + write_object(folder / "__0_objects.distcp", [None], _extra_state_keys(spec)))
+    args = Namespace(**spec.flags(), padded_vocab_size=spec.embedding.padded_vocab_size())
+    args.num_experts = spec.num_experts or None
     args.tensor_model_parallel_size = args.pipeline_model_parallel_size = 1
     number = 0 if iteration == RELEASE else iteration
     write_object(folder / "common.pt", {"args": args, "iteration": number, "checkpoint_version": 3.0})
     write_durably(folder / "metadata.json", json.dumps(_BACKENDS).encode())
-    publish(root, iteration, replace(manifest, vocab_size=shape.vocab_size))
+    publish(root, iteration, replace(manifest, vocab_size=spec.vocab_size))
 
 
-def convert_hf_to_torch_dist(source: HuggingFaceWeights, shape: ModelShape, dtype: str, root: Path) -> None:
+def convert_hf_to_torch_dist(source: HuggingFaceWeights, spec: ModelSpec, dtype: str, root: Path) -> None:
     """Holds a few rows for each thread, never the model."""
 
     def boxes(weights: list[Weight]) -> Iterator[Box]:
         for weight in weights:
             tensor = torch.empty(weight.shape, dtype=getattr(torch, dtype))
-            for block, view in weight.block_views(tensor):
+            for block, view in weight.slice_views(tensor):
                 view[block.unpadded_rows :] = 0
             source.read_into(weight, tensor)
             yield from boxes_of(weight, tensor.flatten())
 
     begin_checkpoint(root, RELEASE)
-    weights, count = [piece for weight in model_weights(shape) for piece in row_pieces(weight)], io_threads()
+    weights, count = [piece for weight in spec.weights() for piece in row_pieces(weight)], io_threads()
     weights.sort(key=lambda weight: -weight.numel)
     records = write_files(root, RELEASE, 0, [boxes(weights[index::count]) for index in range(count)])
-    finish_checkpoint(root, RELEASE, records, shape, Manifest(dtype))
+    finish_checkpoint(root, RELEASE, records, spec, Manifest(dtype))
 
 
-def _extra_state_keys(shape: ModelShape) -> Iterator[str]:
-    """Megatron's loader asks for Transformer Engine's extra state of each product, though it is empty."""
-    for weight in model_weights(shape):
-        if weight.layer is not None and ".linear_" in weight.key and len(weight.shape) > 1:
-            stem = f"{weight.key.removesuffix('weight')}_extra_state/shard_{weight.layer}"
-            if weight.is_expert:
-                count = shape.num_experts
-                yield from (f"{stem}.{expert}_{shape.num_layers}.{count}" for expert in range(count))
-            else:
-                yield f"{stem}_{shape.num_layers}"
+def _extra_state_keys(spec: ModelSpec) -> Iterator[str]:
+    """Yield the keys of Transformer Engine's extra state, which Megatron's loader asks of each linear layer."""
+    for weight in spec.weights():
+        if ".linear_" in weight.key and len(weight.shape) > 1:
+            stacked = len(weight.stored_shape) - 2  # the axes of layers and experts
+            sizes = ".".join(map(str, weight.stored_shape[:stacked])) or "1"
+            for index in dict.fromkeys(item.stored_offset[:stacked] for item in weight.slices):
+                yield f"{weight.key.removesuffix('weight')}_extra_state/shard_{'.'.join(map(str, index)) or 0}_{sizes}"

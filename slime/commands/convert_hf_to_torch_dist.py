@@ -10,9 +10,9 @@ from slime.config.flags import parse_flags
 from slime.config.help import wants_help
 from slime.config.section import flag_name
 from slime.config.sections import ModelConfig
-from slime.config.shape import checked_shape
 from slime.core.errors import UsageError
 from slime.core.folder_claim import claimed
+from slime.models.flags import checked_spec
 
 _USAGE = "slime convert-hf-to-torch-dist --hf-checkpoint IN --save OUT [--fp32] [SHAPE FLAGS]"
 _OPTIONS = {*ModelConfig.model_fields, "hf_checkpoint", "save", "fp32", "bf16"}
@@ -43,15 +43,15 @@ def _convert(name: str, shape_flags: ModelConfig, dtype: str, root: Path) -> Non
     if latest_iteration(root) is not None:
         raise UsageError(f"--save {root} already holds a checkpoint. Remove it, or name another folder.")
     folder = model_folder(name, "--hf-checkpoint")
-    shape = checked_shape(shape_flags, folder)
-    source = HuggingFaceWeights(folder, shape)
+    spec = checked_spec(shape_flags, folder)
+    source = HuggingFaceWeights(folder, spec)
 
     from slime.checkpoint.weights import convert_hf_to_torch_dist
 
     try:
-        convert_hf_to_torch_dist(source, shape, dtype, root)
+        convert_hf_to_torch_dist(source, spec, dtype, root)
     except OSError as error:
         raise UsageError(f"Cannot write {root}: {error}. Make room, or name another folder.") from None
     finally:
         discard_unfinished(root)
-    print(f"Wrote {shape.parameter_count:,} parameters to {root}. Train from them with --ref-load {root}")
+    print(f"Wrote {spec.parameter_count:,} parameters to {root}. Train from them with --ref-load {root}")

@@ -1,15 +1,14 @@
 """Converts a checkpoint in Megatron's torch_dist format to a Hugging Face model. Needs no GPU, and little memory."""
 
 import argparse
-from dataclasses import replace
 from pathlib import Path
 
 from slime.checkpoint.export_folder import check_destination, discard_unfinished_export
 from slime.checkpoint.folder import torch_dist_folder
 from slime.checkpoint.hub import BESIDE_WEIGHTS, model_folder
 from slime.checkpoint.torch_dist_index import TorchDistIndex
-from slime.config.shape import shape_from_hf
 from slime.core.errors import UsageError
+from slime.models import load_spec
 
 
 def main(argv: list[str]) -> int:
@@ -17,21 +16,21 @@ def main(argv: list[str]) -> int:
     if not (folder := torch_dist_folder(args.input_dir.expanduser())):
         raise UsageError(f"--input-dir {args.input_dir} holds no checkpoint. Name a --save folder, or an iter_ in one.")
     origin = model_folder(args.origin_hf_dir, "--origin-hf-dir", BESIDE_WEIGHTS)
-    shape, output = shape_from_hf(origin), args.output_dir.expanduser().resolve()
+    spec, output = load_spec(origin), args.output_dir.expanduser().resolve()
     if args.vocab_size is not None:
         if args.vocab_size < 1:
             raise UsageError(f"--vocab-size {args.vocab_size} leaves no token. Leave it out, or use 1 or more.")
-        shape = replace(shape, vocab_size=args.vocab_size)
+        spec = spec.with_vocab_size(args.vocab_size)
     check_destination(output, "--output-dir", in_use=[folder, origin])
     if output.exists() and any(output.iterdir()) and not args.force:
         raise UsageError(f"--output-dir {output} is not empty. Add --force to replace the model in it.")
     index = TorchDistIndex(folder)
-    index.check(shape)
+    index.check(spec)
 
     from slime.checkpoint.hf_export import HuggingFaceExport
     from slime.checkpoint.torch_dist import io_threads
 
-    export = HuggingFaceExport(index, shape, origin, output)
+    export = HuggingFaceExport(index, spec, origin, output)
     try:
         export.begin()
         export.write(io_threads())

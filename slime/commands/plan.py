@@ -2,18 +2,19 @@
 
 import json
 
-from slime.checkpoint.draft_source import new_draft_shape
+from slime.checkpoint.draft_source import new_draft_spec
 from slime.checkpoint.hub import model_folder
-from slime.config import Config, ModelShape, parse_config
-from slime.config.draft_shape import DraftShape, draft_shape_from_hf
+from slime.config import Config, parse_config
 from slime.config.flags import parse_flags
 from slime.config.hardware import gpu_sizes
 from slime.config.help import help_text, wants_help
-from slime.config.shape import checked_shape, shape_from_flags
 from slime.memory.limits import find_limits
 from slime.memory.plan import make_plan
 from slime.memory.plan_text import plan_json, plan_table, plan_verdict
 from slime.memory.workload import Workload
+from slime.models import ModelSpec
+from slime.models.eagle3 import DraftSpec, load_draft_spec
+from slime.models.flags import checked_spec, spec_from_flags
 
 _USUAL_PROMPT_TOKENS = 512
 _ONLY_CONFIG = ("config.json",)
@@ -32,8 +33,8 @@ def main(argv: list[str]) -> int:
         notes.append(f"Prompts are taken to have {prompt_tokens} tokens; --rollout-max-prompt-len sets that.")
     if config.device == "cpu":
         notes.append("This plan is for a machine without a GPU; --max-gpu-memory-gib makes it one for cards.")
-    shape = _shape(config)
-    workload = Workload(config, shape, _draft(config, shape), prompt_tokens)
+    spec = _spec(config)
+    workload = Workload(config, spec, _draft(config, spec), prompt_tokens)
     plan = make_plan(workload, find_limits(config, for_this_machine=False))
     if "--json" in argv:
         print(json.dumps(plan_json(plan) | {"notes": notes}, indent=2))
@@ -42,13 +43,13 @@ def main(argv: list[str]) -> int:
     return 0 if plan.fits else 1
 
 
-def _shape(config: Config) -> ModelShape:
+def _spec(config: Config) -> ModelSpec:
     if name := config.checkpoint.hf_checkpoint:
-        return checked_shape(config.model, model_folder(name, "--hf-checkpoint", _ONLY_CONFIG))
-    return shape_from_flags(config.model)
+        return checked_spec(config.model, model_folder(name, "--hf-checkpoint", _ONLY_CONFIG))
+    return spec_from_flags(config.model)
 
 
-def _draft(config: Config, target: ModelShape) -> DraftShape | None:
+def _draft(config: Config, target: ModelSpec) -> DraftSpec | None:
     if name := config.engine.sglang_speculative_draft_model_path:
-        return draft_shape_from_hf(model_folder(name, "--sglang-speculative-draft-model-path", _ONLY_CONFIG))
-    return new_draft_shape(config, target)
+        return load_draft_spec(model_folder(name, "--sglang-speculative-draft-model-path", _ONLY_CONFIG))
+    return new_draft_spec(config, target)

@@ -13,11 +13,11 @@ from slime.checkpoint.draft_check import check_draft, check_plain
 from slime.checkpoint.draft_folder import common_tokens, write_blank_draft
 from slime.checkpoint.draft_source import named_draft_folder
 from slime.checkpoint.hub import model_folder
-from slime.config.draft_shape import new_draft_config
-from slime.config.shape import ModelShape, shape_from_hf
 from slime.core.durable_files import check_writable
 from slime.core.errors import UsageError
 from slime.data.tokenizer import load_tokenizer
+from slime.models import ModelSpec, load_spec
+from slime.models.eagle3 import new_draft_config
 
 if TYPE_CHECKING:
     from slime.speculative.warm_up import Passage
@@ -31,13 +31,13 @@ def main(argv: list[str]) -> int:
     if args.save.exists() and any(args.save.iterdir()):
         raise UsageError(f"--save {args.save} holds files. Name a new or empty folder.")
     model = model_folder(args.hf_checkpoint, "--hf-checkpoint")
-    shape, start = shape_from_hf(model), args.draft and named_draft_folder(args.draft, "--draft")
+    spec, start = load_spec(model), args.draft and named_draft_folder(args.draft, "--draft")
     if start:
-        check_draft(start, shape)
-        check_plain(start, shape, "training", "Name a plain Eagle3 draft.")
-    config = None if start else new_draft_config(shape, args.draft_vocab_size)
-    length = min(args.max_length, shape.max_position_embeddings)
-    passages = _passages(args, model, shape, length)
+        check_draft(start, spec)
+        check_plain(start, spec, "training", "Name a plain Eagle3 draft.")
+    config = None if start else new_draft_config(spec, args.draft_vocab_size)
+    length = min(args.max_length, spec.max_position_embeddings)
+    passages = _passages(args, model, spec, length)
 
     import torch
 
@@ -47,11 +47,11 @@ def main(argv: list[str]) -> int:
 
     with tempfile.TemporaryDirectory() as blank:
         if config:
-            counts = np.bincount(np.concatenate([item.tokens for item in passages]), minlength=shape.vocab_size)
+            counts = np.bincount(np.concatenate([item.tokens for item in passages]), minlength=spec.vocab_size)
             kept = common_tokens(model, args.draft_vocab_size, counts) if args.draft_vocab_size else None
             write_blank_draft(Path(blank), config, kept)
-        draft = Eagle3Draft(start or Path(blank), shape, torch.float32, length)
-    rate, results = args.lr or default_learning_rate(shape.hidden_size, is_new=not start), []
+        draft = Eagle3Draft(start or Path(blank), spec, torch.float32, length)
+    rate, results = args.lr or default_learning_rate(spec.hidden_size, is_new=not start), []
     steps = WarmUp(model, draft, not start, args.seed).steps(passages, args.steps, args.batch_tokens, rate, args.depth)
     for number, result in enumerate(steps, 1):
         results.append(result)
@@ -92,12 +92,12 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     return args
 
 
-def _passages(args: argparse.Namespace, model: Path, shape: ModelShape, length: int) -> list["Passage"]:
+def _passages(args: argparse.Namespace, model: Path, spec: ModelSpec, length: int) -> list["Passage"]:
     from slime.speculative.warm_up import Passage
 
     pieces = (
         Passage(tokens[start : start + length], is_label[start : start + length])
-        for tokens, is_label in (_text(args.text, model) if args.text else _responses(args.rollouts, shape))
+        for tokens, is_label in (_text(args.text, model) if args.text else _responses(args.rollouts, spec))
         for start in range(0, len(tokens), length)
     )
     if not (passages := [piece for piece in pieces if any(piece.is_label[1:])]):
@@ -118,12 +118,12 @@ def _text(path: Path, model: Path) -> Iterator[tuple[list[int], list[bool]]]:
     yield tokens, [True] * len(tokens)
 
 
-def _responses(paths: list[Path], shape: ModelShape) -> Iterator[tuple[list[int], list[bool]]]:
+def _responses(paths: list[Path], spec: ModelSpec) -> Iterator[tuple[list[int], list[bool]]]:
     from slime.rollout.dumps import load_dump
 
     for path in paths:
         for sample in load_dump(path.expanduser()):
-            if not 0 <= min(sample.tokens) <= max(sample.tokens) < shape.vocab_size:
-                raise UsageError(f"{path} has tokens that {shape.vocab_size} ids do not cover. Use this model's dumps.")
+            if not 0 <= min(sample.tokens) <= max(sample.tokens) < spec.vocab_size:
+                raise UsageError(f"{path} has tokens that {spec.vocab_size} ids do not cover. Use this model's dumps.")
             mask = [1] * sample.response_length if sample.loss_mask is None else sample.loss_mask
             yield list(sample.tokens[:-1]), [False] * (len(sample.tokens) - len(mask) - 1) + list(map(bool, mask))

@@ -2,6 +2,5 @@
 
 from slime.config.derive import parse_config
 from slime.config.sections import Config
-from slime.config.shape import ModelShape
 
-__all__ = ["Config", "ModelShape", "parse_config"]
+__all__ = ["Config", "parse_config"]

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from slime.config.layout import Cut
+from slime.config.layout import Shard
 from slime.core.units import round_up
 
-_UNCUT = Cut()
+_UNCUT = Shard()
 
 
 @dataclass(frozen=True)
@@ -60,11 +60,11 @@ class _Segment(NamedTuple):
     context: range  # the rows of a shared prompt
 
 
-def pack(sequences: Sequences, samples: Sequence[int], context: Cut = _UNCUT, multiple: int = 1) -> PackedRow:
+def pack(sequences: Sequences, samples: Sequence[int], context: Shard = _UNCUT, multiple: int = 1) -> PackedRow:
     """All trainers of a `context` get rows of one length, which `multiple` divides."""
     segments, responses = _segments(sequences, samples)
     device, order = sequences.tokens[samples[0]].device, list(responses)
-    shares = [_share(segments, Cut(rank, context.count)) for rank in range(context.count)]
+    shares = [_share(segments, Shard(rank, context.count)) for rank in range(context.count)]
     rows = [_joined(piece for _, piece in share) for share in shares]
     length = round_up(max(map(len, rows)), multiple)
     place = torch.empty(segments[-1].rows.stop, dtype=torch.int64)
@@ -134,10 +134,10 @@ def _families(sequences: Sequences, samples: Sequence[int]) -> list[list[int]]:
     return [family for families in by_group.values() for family in families]
 
 
-def _share(segments: Sequence[_Segment], context: Cut) -> list[tuple[_Segment, range]]:
+def _share(segments: Sequence[_Segment], context: Shard) -> list[tuple[_Segment, range]]:
     """An early piece of each segment and the matching late one, so that all trainers attend to as many keys."""
     count = 2 * context.count
-    cuts = [Cut(context.index, count), Cut(count - 1 - context.index, count)] if context.count > 1 else [context]
+    cuts = [Shard(context.index, count), Shard(count - 1 - context.index, count)] if context.count > 1 else [context]
     pieces = ((segment, cut.of(len(segment.rows))) for segment in segments for cut in cuts)
     return [(segment, segment.rows[piece.start : piece.stop]) for segment, piece in pieces if piece]
 

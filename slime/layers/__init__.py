@@ -1,1 +1,25 @@
-"""The blocks that models are made of."""
+"""The blocks that models are made of.
+
+A block is a frozen description that needs no torch. It gives its weights, FLOPs and memory, and builds its module for
+the trainer (`megatron/`) and for the embedded engine (`inference.py`).
+"""
+
+from slime.layers.attention import Attention
+from slime.layers.decoder import DecoderLayer
+from slime.layers.embedding import Embedding, LMHead, ValueHead
+from slime.layers.mlp import MLP, MoE
+from slime.layers.norm import RMSNorm
+from slime.layers.rope import Llama3Scaling, RoPE
+
+__all__ = [
+    "MLP",
+    "Attention",
+    "DecoderLayer",
+    "Embedding",
+    "LMHead",
+    "Llama3Scaling",
+    "MoE",
+    "RMSNorm",
+    "RoPE",
+    "ValueHead",
+]

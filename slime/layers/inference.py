@@ -1,6 +1,6 @@
-"""The parts of a Llama-like decoder, for the embedded engine and drafts, with Hugging Face's names.
+"""The modules that the blocks build for the embedded engine and for drafts, with Hugging Face's names.
 
-Weights start out unset. Activations are packed, one row for each token. The caller supplies the attention itself.
+Weights start out unset. Activations are packed, one row for each token. The caller supplies the attention kernel.
 """
 
 from collections.abc import Callable
@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from slime.config.shape import ModelShape
+from slime import layers
 from slime.layers.kernels.rope import Rotation
 
-# (layer, queries, keys, values) -> what the queries read. Each tensor is [tokens, heads, head width].
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+# (queries, keys, values) -> the attention's output. Each tensor is [tokens, heads, head dim].
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+
 # For so few tokens, MKL gains nothing from a second thread unless the weight is the left factor.
 _FEW_ROWS = range(8, 64)
 
@@ -22,7 +23,7 @@ def _unset(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape), requires_grad=False)
 
 
-class Matrix(nn.Module):
+class Linear(nn.Module):
     def __init__(self, rows: int, columns: int, bias: bool = False) -> None:
         super().__init__()
         self.weight = _unset(rows, columns)
@@ -36,68 +37,85 @@ class Matrix(nn.Module):
 
 
 class Norm(nn.Module):
-    def __init__(self, width: int, epsilon: float) -> None:
+    def __init__(self, size: int, eps: float) -> None:
         super().__init__()
-        self.weight, self._epsilon = _unset(width), epsilon
+        self.weight, self._eps = _unset(size), eps
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return functional.rms_norm(inputs, self.weight.shape, self.weight, self._epsilon)
+        return functional.rms_norm(inputs, self.weight.shape, self.weight, self._eps)
 
 
-class Mlp(nn.Module):
-    def __init__(self, width: int, inner: int) -> None:
+class MLP(nn.Module):
+    def __init__(self, block: layers.MLP) -> None:
         super().__init__()
-        self.gate_proj = Matrix(inner, width)
-        self.up_proj = Matrix(inner, width)
-        self.down_proj = Matrix(width, inner)
+        self.gate_proj = Linear(block.ffn_size, block.hidden_size)
+        self.up_proj = Linear(block.ffn_size, block.hidden_size)
+        self.down_proj = Linear(block.hidden_size, block.ffn_size)
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.down_proj(functional.silu(self.gate_proj(inputs), inplace=True).mul_(self.up_proj(inputs)))
 
 
-class Experts(nn.Module):
-    def __init__(self, shape: ModelShape) -> None:
+class MoE(nn.Module):
+    def __init__(self, block: layers.MoE) -> None:
         super().__init__()
-        self._top_k, self._normalizes = shape.moe_router_topk, shape.normalizes_topk
-        self.gate = Matrix(shape.num_experts, shape.hidden_size)
-        self.experts = nn.ModuleList(
-            Mlp(shape.hidden_size, shape.moe_ffn_hidden_size) for _ in range(shape.num_experts)
-        )
+        self._block = block
+        self.gate = Linear(block.num_experts, block.expert.hidden_size)
+        self.experts = nn.ModuleList(MLP(block.expert) for _ in range(block.num_experts))
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """The outputs, and each token's experts, the likeliest first."""
-        shares, chosen = self.gate(inputs).softmax(-1, dtype=torch.float32).topk(self._top_k)
-        if self._normalizes:
-            shares /= shares.sum(-1, keepdim=True)
+        """Return the outputs, and each token's experts, the likeliest first."""
+        weights, chosen = self.gate(inputs).softmax(-1, dtype=torch.float32).topk(self._block.top_k)
+        if self._block.normalizes_top_k:
+            weights /= weights.sum(-1, keepdim=True)
         outputs = torch.zeros_like(inputs, dtype=torch.float32)
         for expert in chosen.unique().tolist():
             rows, places = torch.where(chosen == expert)
-            outputs.index_add_(0, rows, self.experts[expert](inputs[rows]) * shares[rows, places, None])
+            outputs.index_add_(0, rows, self.experts[expert](inputs[rows]) * weights[rows, places, None])
         return outputs.to(inputs.dtype), chosen
 
 
 class Attention(nn.Module):
-    def __init__(self, shape: ModelShape, layer: int, input_width: int) -> None:
+    def __init__(self, block: layers.Attention) -> None:
         super().__init__()
-        self._layer, self._head_width = layer, shape.kv_channels
-        self.q_proj = Matrix(shape.query_width, input_width, shape.add_qkv_bias)
-        self.k_proj = Matrix(shape.kv_width, input_width, shape.add_qkv_bias)
-        self.v_proj = Matrix(shape.kv_width, input_width, shape.add_qkv_bias)
-        self.o_proj = Matrix(shape.hidden_size, shape.query_width)
-        self.q_norm = Norm(shape.kv_channels, shape.norm_epsilon) if shape.qk_layernorm else nn.Identity()
-        self.k_norm = Norm(shape.kv_channels, shape.norm_epsilon) if shape.qk_layernorm else nn.Identity()
+        self._block, eps = block, block.qk_norm_eps
+        self.q_proj = Linear(block.q_size, block.input_size, block.qkv_bias)
+        self.k_proj = Linear(block.kv_size, block.input_size, block.qkv_bias)
+        self.v_proj = Linear(block.kv_size, block.input_size, block.qkv_bias)
+        self.o_proj = Linear(block.hidden_size, block.q_size)
+        self.q_norm = nn.Identity() if eps is None else Norm(block.head_dim, eps)
+        self.k_norm = nn.Identity() if eps is None else Norm(block.head_dim, eps)
 
-    def forward(self, inputs: Tensor, rotation: Tensor, attend: Attend) -> Tensor:
-        """`rotation` holds each token's row of the `rotary_cache`."""
-        queries = _rotate(self.q_norm(self._heads(self.q_proj(inputs))), rotation)
-        return self.o_proj(attend(self._layer, queries, *self.keys_and_values(inputs, rotation)).flatten(1))
+    def forward(self, inputs: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
+        queries = rotation.apply(self.q_norm(self._heads(self.q_proj(inputs))))
+        return self.o_proj(attend(queries, *self.keys_and_values(inputs, rotation)).flatten(1))
 
-    def keys_and_values(self, inputs: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor]:
-        return _rotate(self.k_norm(self._heads(self.k_proj(inputs))), rotation), self._heads(self.v_proj(inputs))
+    def keys_and_values(self, inputs: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
+        return rotation.apply(self.k_norm(self._heads(self.k_proj(inputs)))), self._heads(self.v_proj(inputs))
+
+    def copy_keys_to_queries(self) -> None:
+        """Give each query head the weights of its key head, so that a token attends mostly to itself."""
+        keys = self.k_proj.weight.view(self._block.num_kv_heads, 1, -1)
+        self.q_proj.weight.view(len(keys), -1, keys.shape[2]).copy_(keys)
 
     def _heads(self, rows: Tensor) -> Tensor:
-        return rows.unflatten(1, (-1, self._head_width))
+        return rows.unflatten(1, (-1, self._block.head_dim))
 
 
-def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
-    return Rotation(rotation[:, :1], rotation[:, 1:]).apply(heads)
+class DecoderLayer(nn.Module):
+    input_layernorm: Norm
+    self_attn: Attention
+    post_attention_layernorm: Norm
+    mlp: MLP | MoE
+
+    def __init__(self, block: layers.DecoderLayer) -> None:
+        super().__init__()
+        for child in block.children():
+            self.add_module(child.hf_name, child.block.build_inference())
+
+    def forward(self, hidden: Tensor, rotation: Rotation, attend: Attend) -> tuple[Tensor, Tensor | None]:
+        """Return the new hidden states, and each token's experts if the layer has any."""
+        hidden = hidden + self.self_attn(self.input_layernorm(hidden), rotation, attend)
+        inputs = self.post_attention_layernorm(hidden)
+        outputs, experts = self.mlp(inputs) if isinstance(self.mlp, MoE) else (self.mlp(inputs), None)
+        return hidden + outputs, experts

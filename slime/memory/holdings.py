@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from slime.config.layout import engine_places, model_slice, stage_layers
+from slime.config.layout import engine_places
 from slime.core.units import GIB, MIB
 from slime.memory import sizes
 from slime.memory.activations import draft_step_bytes, engine_activation_bytes, lesson_bytes, trainer_activation_bytes
 from slime.memory.sizes import ITEM_BYTES, Placement
 from slime.memory.workload import Workload
+from slime.models.layout import model_shard, stage_layers
 
 PHASES = ("generate", "reference", "train", "sync")
 CARD, ENGINE_CARD, HOST = "card", "engine card", "host"
@@ -49,7 +50,7 @@ def holdings(workload: Workload, placement: Placement, kv_tokens: int) -> list[H
 
 def _trainer(workload: Workload, placement: Placement) -> Iterator[Holding]:
     """The card is that of the most burdened pipeline stage, and the host holds a node of such trainers."""
-    layers = stage_layers(workload.config.parallel, workload.shape)
+    layers = stage_layers(workload.config.parallel, workload.spec)
     stages = [list(_stage(workload, placement, stage)) for stage in range(len(layers))]
     for on_host in False, True:
         kinds = ([item for item in stage if (item.place == HOST) == on_host] for stage in stages)
@@ -59,8 +60,8 @@ def _trainer(workload: Workload, placement: Placement) -> Iterator[Holding]:
 def _stage(workload: Workload, placement: Placement, stage: int) -> Iterator[Holding]:
     config, cluster, parallel = workload.config, workload.config.cluster, workload.config.parallel
     stage_trainers = cluster.trainer_count // parallel.pipeline_model_parallel_size
-    held = model_slice(config, workload.shape, stage * stage_trainers)
-    size = sizes.trainer_size(config, workload.shape, held)
+    held = model_shard(config, workload.spec, stage * stage_trainers)
+    size = sizes.trainer_size(config, workload.spec, held)
     weight_bytes, share = size.length * workload.item_bytes, size.share
     state_item_bytes = sum(ITEM_BYTES[dtype] for dtype in sizes.optimizer_dtypes(config).values())
 
@@ -72,7 +73,7 @@ def _stage(workload: Workload, placement: Placement, stage: int) -> Iterator[Hol
 
     learners = {"": size}
     if config.algorithm.has_critic:
-        learners["critic's "] = sizes.trainer_size(config, workload.shape.as_critic(), held)
+        learners["critic's "] = sizes.trainer_size(config, workload.spec.as_critic(), held)
     for whose, own in learners.items():
         awake = _AWAKE if placement.weights_sleep_on_host else PHASES
         yield on_device(f"{whose}weights", own.length * workload.item_bytes, awake)
@@ -113,13 +114,13 @@ def _stage(workload: Workload, placement: Placement, stage: int) -> Iterator[Hol
 
 def _shared_reference_length(workload: Workload) -> int:
     """Each different slice of a node's trainers, once. Of the nodes on which a stage begins, the one with most."""
-    config, shape, width = workload.config, workload.shape, workload.config.cluster.actor_num_gpus_per_node
+    config, spec, width = workload.config, workload.spec, workload.config.cluster.actor_num_gpus_per_node
     count, lengths = config.cluster.trainer_count, []
     stage_starts = range(0, count, count // config.parallel.pipeline_model_parallel_size)
     for first in {rank - rank % width for rank in stage_starts}:
         buffers: dict[object, int] = {}
-        for held in (model_slice(config, shape, rank) for rank in range(first, first + width)):
-            size = sizes.trainer_size(config, shape, held)
+        for held in (model_shard(config, spec, rank) for rank in range(first, first + width)):
+            size = sizes.trainer_size(config, spec, held)
             buffers[held.layers, held.tensor] = size.dense
             buffers[held.layers, held.experts, held.expert_tensor] = size.experts
         lengths.append(sum(buffers.values()))
@@ -131,7 +132,7 @@ def _nccl_groups(workload: Workload) -> int:
     config, parallel = workload.config, workload.config.parallel
     tensors, stages = parallel.tensor_model_parallel_size, parallel.pipeline_model_parallel_size
     members = [tensors, stages, parallel.context_parallel_size, config.cluster.trainer_count // (tensors * stages)]
-    if workload.shape.num_experts:
+    if workload.spec.num_experts:
         cuts = parallel.expert_model_parallel_size * parallel.expert_tensor_parallel_size
         members += [cuts, config.cluster.trainer_count // (cuts * stages), cuts * stages]
     syncs = config.cluster.rollout_num_gpus > 0 and (tensors * stages > 1 or not config.cluster.colocate)

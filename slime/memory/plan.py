@@ -5,12 +5,12 @@ import functools
 import itertools
 from dataclasses import dataclass, replace
 
-from slime.config.layout import check_layout, stage_layers
 from slime.core.errors import UsageError
 from slime.core.units import GIB
 from slime.memory.holdings import CARD, ENGINE_CARD, HOST, PHASES, Holding, holdings
 from slime.memory.sizes import Placement, spare_tokens
 from slime.memory.workload import Workload
+from slime.models.layout import check_layout, stage_layers
 
 # The KV cache and stored activations take what is left, less this share of the limit, which absorbs errors.
 _HEADROOM = 0.04
@@ -86,7 +86,7 @@ class Plan:
 
 def make_plan(workload: Workload, limits: Limits) -> Plan:
     """Of the placements that fit, the one with the largest useful KV cache, and then the fastest."""
-    check_layout(workload.config, workload.shape)
+    check_layout(workload.config, workload.spec)
     plans = [_with_kv_cache(workload, limits, placement) for placement in _placements(workload)]
     if not (fitting := [plan for plan in plans if plan.fits]):
         return min(plans, key=lambda plan: sum(shortfall.nbytes for shortfall in plan.shortfalls))
@@ -98,7 +98,7 @@ def _placements(workload: Workload) -> list[Placement]:
     """Each recomputes all layers, if that is the plan's to say."""
     config = workload.config
     forced, has_reference = config.optimizer.optimizer_cpu_offload, bool(config.algorithm.frozen_models)
-    longest_stage = max(map(len, stage_layers(config.parallel, workload.shape)))
+    longest_stage = max(map(len, stage_layers(config.parallel, workload.spec)))
     is_named = config.training.recompute_granularity or config.trainer_plugins.custom_model_provider_path
     layers = 0 if is_named or config.rollout.debug_rollout_only else longest_stage
     if not workload.on_gpu:
@@ -125,7 +125,7 @@ def _lost_time(plan: Plan) -> float:
     peers = config.data_parallel_size * config.parallel.context_parallel_size
     optimizer = 10 * config.training.num_steps_per_rollout / peers * placement.optimizer_on_host
     travel = optimizer + 2 * placement.reference_on_host + 4 / peers * placement.weights_sleep_on_host
-    share = placement.recomputed_layers * config.parallel.pipeline_model_parallel_size / plan.workload.shape.num_layers
+    share = placement.recomputed_layers * config.parallel.pipeline_model_parallel_size / plan.workload.spec.num_layers
     flops = 2 * share * config.rollout.samples_per_round * plan.workload.sample_tokens / peers
     return travel + flops / _FLOPS_PER_LINK_BYTE
 

@@ -86,7 +86,7 @@ def _changes(workload: Workload) -> Iterator[_Change]:
 
 
 def _layouts(workload: Workload) -> Iterator[_Change]:
-    config, has_experts = workload.config, workload.shape.num_experts > 0
+    config, has_experts = workload.config, workload.spec.num_experts > 0
     kinds = ["tensor_model", "context", "pipeline_model"] + ["expert_model"] * has_experts
     for name, factor in itertools.product((f"{kind}_parallel_size" for kind in kinds), (2, 4, 8)):
         if (config.cluster.trainer_count if name.startswith("expert") else config.data_parallel_size) % factor == 0:

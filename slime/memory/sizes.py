@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
-from slime.config import Config, ModelShape
-from slime.config.layout import ModelSlice
+from slime.config import Config
+from slime.config.layout import ModelShard
 from slime.core.units import MIB
+from slime.layers.block import WEIGHT_ALIGNMENT
+from slime.models import ModelSpec
 
-WEIGHT_ALIGNMENT = 64  # elements; Megatron aligns each parameter so
-_BUCKET_ALIGNMENT = 128  # and each trainer's share of the dense weights, a tied table and the experts
+_BUCKET_ALIGNMENT = 128  # elements; Megatron pads so each shard of the dense weights, a tied embedding, the experts
 OPTIMIZER_PIECE = 1 << 24  # elements that are stepped at once
 OPTIMIZER_SLOTS = 3
 DRAFT_LESSONS = 4  # the parts of a round that a draft's steps take in turn
@@ -42,19 +43,11 @@ class TrainerSize:
         return self.dense + self.experts
 
 
-def trainer_size(config: Config, shape: ModelShape, held: ModelSlice) -> TrainerSize:
-    hidden, layers, tensors = shape.hidden_size, len(held.layers), held.tensor.count
-    is_first, is_last = held.layers.start == 0, held.layers.stop == shape.num_layers
-    has_head = is_last and not shape.has_value_head and (shape.untie_embeddings_and_output_weights or not is_first)
-    tables = is_first + has_head
-    cut = hidden * (2 * shape.query_width + 2 * shape.kv_width + 3 * shape.ffn_hidden_size * (not shape.num_experts))
-    cut += shape.add_qkv_bias * (shape.query_width + 2 * shape.kv_width)
-    uncut = hidden * (2 + shape.num_experts) + shape.qk_layernorm * 2 * shape.kv_channels + 10 * WEIGHT_ALIGNMENT
-    dense = (layers * cut + tables * shape.padded_vocab_size(tensors) * hidden) // tensors + layers * uncut
-    dense += 2 * hidden + 3 * WEIGHT_ALIGNMENT
-    expert_cuts = held.experts.count * held.expert_tensor.count
-    expert = 3 * hidden * shape.moe_ffn_hidden_size * shape.num_experts // expert_cuts
-    experts = layers * (expert + 2 * WEIGHT_ALIGNMENT * bool(expert))
+def trainer_size(config: Config, spec: ModelSpec, held: ModelShard) -> TrainerSize:
+    dense, experts = spec.count_elements(held, WEIGHT_ALIGNMENT)
+    dense += 2 * _BUCKET_ALIGNMENT
+    experts += _BUCKET_ALIGNMENT if experts else 0
+    tensors, expert_cuts = held.tensor.count, held.experts.count * held.expert_tensor.count
     stage = config.cluster.trainer_count // config.parallel.pipeline_model_parallel_size
     share = dense * tensors // stage + experts * expert_cuts // stage + 3 * _BUCKET_ALIGNMENT
     return TrainerSize(dense, experts, share)
@@ -88,11 +81,11 @@ def optimizer_dtypes(config: Config) -> dict[str, str]:
     return moments | ({"remainder": "int16"} if config.training.bf16 else {})
 
 
-def context_length(config: Config, shape: ModelShape) -> int:
+def context_length(config: Config, spec: ModelSpec) -> int:
     """Most tokens of prompt and response together. An engine keeps a few positions for itself."""
     words = config.sglang_options.get("context_length", [])
-    positions = int(words[0]) if words and words[0].isdecimal() else shape.max_position_embeddings
-    positions = min(positions, shape.max_position_embeddings) - spare_tokens(config)
+    positions = int(words[0]) if words and words[0].isdecimal() else spec.max_position_embeddings
+    positions = min(positions, spec.max_position_embeddings) - spare_tokens(config)
     return min(positions, config.data.rollout_max_context_len or positions)
 
 

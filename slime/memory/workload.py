@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-from slime.config import Config, ModelShape
-from slime.config.draft_shape import DraftShape
+from slime.config import Config
 from slime.config.sections.rollout import SFT
 from slime.memory import sizes
 from slime.memory.sizes import ITEM_BYTES
+from slime.models import ModelSpec
+from slime.models.eagle3 import DraftSpec
 
 _EVAL_REQUESTS = 64  # however small a round is
 
@@ -14,8 +15,8 @@ _EVAL_REQUESTS = 64  # however small a round is
 @dataclass(frozen=True)
 class Workload:
     config: Config
-    shape: ModelShape
-    draft: DraftShape | None
+    spec: ModelSpec
+    draft: DraftSpec | None
     prompt_tokens: int  # of the longest prompt
     eval_sample_tokens: int = 0  # of the longest sample of an evaluation
 
@@ -48,7 +49,7 @@ class Workload:
     def sample_tokens(self) -> int:
         if self.is_supervised:
             return self.prompt_tokens
-        context = sizes.context_length(self.config, self.shape)
+        context = sizes.context_length(self.config, self.spec)
         return min(context, self.prompt_tokens + (self.config.rollout.rollout_max_response_len or context))
 
     @property
@@ -76,33 +77,28 @@ class Workload:
 
     @property
     def engine_weight_bytes(self) -> int:
-        return self.shape.parameter_count * self.item_bytes // self.config.cluster.rollout_num_gpus_per_engine
+        return self.spec.parameter_count * self.item_bytes // self.config.cluster.rollout_num_gpus_per_engine
 
     @property
     def draft_bytes(self) -> int:
         """SGLang gives a draft tables of its own before it shares the target's, and that room is never returned."""
-        table, draft = self.shape.vocab_size * self.shape.hidden_size * self.on_gpu, self.draft
+        table, draft = self.spec.vocab_size * self.spec.hidden_size * self.on_gpu, self.draft
         whole = (draft.parameter_count + draft.borrowed_tables * table) * self.item_bytes if draft else 0
         return whole // self.config.cluster.rollout_num_gpus_per_engine
 
     @property
-    def trained_draft(self) -> DraftShape | None:
+    def trained_draft(self) -> DraftSpec | None:
         return self.draft if self.config.draft.train_draft else None
 
     @property
     def kv_token_bytes(self) -> int:
-        width = self.shape.num_layers * self.shape.kv_width + (self.draft.kv_width if self.draft else 0)
-        return (
-            2
-            * width
-            * self.item_bytes
-            // min(self.config.cluster.rollout_num_gpus_per_engine, self.shape.num_query_groups)
-        )
+        tp_size = self.config.cluster.rollout_num_gpus_per_engine
+        return sum(model.cache_size(tp_size) for model in (self.spec, self.draft) if model) * self.item_bytes
 
     @property
     def routing_token_bytes(self) -> int:
         replays = self.config.training.use_rollout_routing_replay
-        return 4 * self.shape.num_layers * self.shape.moe_router_topk * replays
+        return 4 * self.spec.num_layers * self.spec.router_top_k * replays
 
     @property
     def host_token_bytes(self) -> int:
@@ -112,4 +108,4 @@ class Workload:
     def staging_bytes(self) -> int:
         limit, draft = self.config.cluster.update_weight_buffer_size, self.trained_draft
         for_draft = min(limit, sizes.DRAFT_STAGING_BYTES, draft.parameter_count * self.item_bytes) if draft else 0
-        return min(limit, self.shape.parameter_count * self.item_bytes) + for_draft
+        return min(limit, self.spec.parameter_count * self.item_bytes) + for_draft

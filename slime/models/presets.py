@@ -1,6 +1,8 @@
-"""Hugging Face configs for random checkpoints: two tiny ones, and one for each file in `scripts/models/`."""
+"""Hugging Face configs for random checkpoints: tiny ones, and one for each file in `scripts/models/`."""
 
 from typing import Any
+
+from slime.models.registry import model_families
 
 
 def _model(
@@ -64,3 +66,11 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
     "llama3.1-8B-Instruct": _model("llama", 32, 4096, 14336, 32, 8, **_LLAMA3_1, tie_word_embeddings=False),
 }
+
+
+def presets() -> dict[str, dict[str, Any]]:
+    """Return `PRESETS`, and a `tiny-<model_type>` for each family."""
+    tiny = {
+        f"tiny-{name}": PRESETS["tiny"] | {"model_type": name, **item.tiny} for name, item in model_families().items()
+    }
+    return PRESETS | tiny

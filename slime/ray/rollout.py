@@ -66,8 +66,8 @@ class RolloutManager:
 
         config, sources = self._config, self._sources
         # Plugins and the routed experts need these two, whether or not a flag gave them.
-        config = config.updated(num_layers=sources.shape.num_layers, moe_router_topk=sources.shape.moe_router_topk)
-        self._runner = RolloutRunner(config, sources.hf_folder, context_length(config, sources.shape))
+        config = config.updated(num_layers=sources.spec.num_layers, moe_router_topk=sources.spec.router_top_k)
+        self._runner = RolloutRunner(config, sources.hf_folder, context_length(config, sources.spec))
         self._sender = BatchSender(config.cluster.rollout_data_transport)
         if sources.first_round:
             self._runner.load(sources.first_round - 1)
@@ -113,7 +113,7 @@ class RolloutManager:
             data = result.train_data or build_train_data(
                 samples, [arrays[id(sample)] for sample in samples], result.raw_rewards, result.rewards
             )
-            handles = self._sender.send(rollout_id, split_round(data, self._config, self._sources.shape.forward_flops))
+            handles = self._sender.send(rollout_id, split_round(data, self._config, self._sources.spec.forward_flops))
             tokens = sum(map(len, data["tokens"]))
             metrics = metrics | {
                 "perf/transport_bytes": sum(handle.nbytes for handle in handles),

@@ -4,7 +4,6 @@ It is one Llama layer. It reads a token's embedding beside a state, and its outp
 and the next state. For a token that the target has produced, the state is made from the target's own features.
 """
 
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -14,28 +13,30 @@ from torch import Tensor, nn
 from slime.checkpoint.draft_check import check_draft, check_plain, draft_files
 from slime.checkpoint.draft_folder import write_draft
 from slime.checkpoint.safetensors_writer import StreamedTensor
-from slime.config.draft_shape import draft_weight_name, draft_weight_shapes, tapped_layers
-from slime.config.shape import ModelShape, read_hf_config, shape_from_hf
-from slime.layers.inference import Attend, Attention, Matrix, Mlp, Norm
-from slime.models.rotary import rotary_cache
+from slime.layers import DecoderLayer
+from slime.layers.inference import Attend, Linear
+from slime.layers.kernels.rope import Rotation, cos_sin_cache, look_up
+from slime.models import ModelSpec
+from slime.models.eagle3 import aux_layers, draft_spec, draft_weight_name, plain_draft_layer
+from slime.models.hf_config import read_hf_config
 
 _SAVED_AT_ONCE = 1 << 22  # elements; the guard would take a whole matrix on the host for a leak
 _NEARLY_ZERO = 0.01  # of a usual first weight, where the size of the input is not known
 
 
 class _Layer(nn.Module):
-    def __init__(self, shape: ModelShape) -> None:
+    def __init__(self, block: DecoderLayer) -> None:
         super().__init__()
-        self.input_layernorm = Norm(shape.hidden_size, shape.norm_epsilon)
-        self.hidden_norm = Norm(shape.hidden_size, shape.norm_epsilon)
-        self.self_attn = Attention(shape, 0, 2 * shape.hidden_size)
-        self.post_attention_layernorm = Norm(shape.hidden_size, shape.norm_epsilon)
-        self.mlp = Mlp(shape.hidden_size, shape.ffn_hidden_size)
+        self.input_layernorm = block.norm.build_inference()
+        self.hidden_norm = block.norm.build_inference()
+        self.self_attn = block.attention.build_inference()
+        self.post_attention_layernorm = block.norm.build_inference()
+        self.mlp = block.mlp.build_inference()
 
     def attention_inputs(self, embeddings: Tensor, states: Tensor) -> Tensor:
         return torch.cat([self.input_layernorm(embeddings), self.hidden_norm(states)], -1)
 
-    def forward(self, embeddings: Tensor, states: Tensor, rotation: Tensor, attend: Attend) -> Tensor:
+    def forward(self, embeddings: Tensor, states: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
         states = states + self.self_attn(self.attention_inputs(embeddings, states), rotation, attend)
         return states + self.mlp(self.post_attention_layernorm(states))
 
@@ -45,33 +46,33 @@ class Eagle3Draft(nn.Module):
 
     hot_token_id: Tensor  # the target's id of each token of the draft
     cos_sin_cache: Tensor
-    embed_tokens: Matrix
-    lm_head: Matrix
+    embed_tokens: Linear
+    lm_head: Linear
 
-    def __init__(self, folder: Path, target: ModelShape, dtype: torch.dtype, length: int) -> None:
+    def __init__(self, folder: Path, target: ModelSpec, dtype: torch.dtype, length: int) -> None:
         super().__init__()
         size, self._config = check_draft(folder, target).draft_vocab_size, read_hf_config(folder)
         check_plain(
             folder, target, "the embedded engine", "Use --rollout-engine sglang on a GPU, or a plain Eagle3 draft."
         )
-        self.shape = replace(shape_from_hf(folder), qk_layernorm=False, add_qkv_bias=False)  # whatever its model_type
-        self.taps = tapped_layers(self._config, target.num_layers)
-        own, hidden = draft_weight_shapes(self._config), target.hidden_size
+        self.block = plain_draft_layer(folder)
+        self.taps = aux_layers(self._config, target.num_layers)
+        own, hidden = draft_spec(self._config).hf_shapes(), target.hidden_size
         self.load_lm_head_from_target = "lm_head.weight" not in own  # SGLang's name, which the door reads
-        self.fc = Matrix(hidden, len(self.taps) * hidden)
-        self.layers = nn.ModuleList([_Layer(self.shape)])
-        self.norm = Norm(hidden, self.shape.norm_epsilon)
+        self.fc = Linear(hidden, len(self.taps) * hidden)
+        self.layers = nn.ModuleList([_Layer(self.block)])
+        self.norm = self.block.norm.build_inference()
         if not self.load_lm_head_from_target:
-            self.lm_head = Matrix(size, hidden)
+            self.lm_head = Linear(size, hidden)
         stored = _read_tensors(folder)
         self.weights = {name: self.get_parameter(name) for name in own}
         for name, weight in self.weights.items():
             weight.data = stored[name].to(dtype, copy=True)  # a copy lets go of the file
         self._has_token_map = "d2t" in stored
         self.register_buffer("hot_token_id", torch.arange(size) + stored.get("d2t", 0))
-        self.register_buffer("cos_sin_cache", rotary_cache(self.shape, length, dtype))
+        self.register_buffer("cos_sin_cache", cos_sin_cache(self.block.attention.rope, length, dtype))
 
-    def borrow(self, embedding: Matrix, head: Matrix) -> None:
+    def borrow(self, embedding: Linear, head: Linear) -> None:
         """The target's, which `follow` and `guess` need."""
         self.embed_tokens = embedding
         if self.load_lm_head_from_target:
@@ -79,7 +80,7 @@ class Eagle3Draft(nn.Module):
 
     def forward(self, embeddings: Tensor, states: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """The next states. `self.fc` turns the target's features into first ones."""
-        return self.layers[0](embeddings, states, self.cos_sin_cache[positions], attend)
+        return self._layer(embeddings, states, look_up(self.cos_sin_cache, positions), attend)
 
     def follow(self, tokens: Tensor, states: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         return self(self.embed_tokens.weight[tokens], states, positions, attend)
@@ -89,11 +90,14 @@ class Eagle3Draft(nn.Module):
 
     def keys_and_values(self, embeddings: Tensor, states: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Only what `forward` would leave in a cache."""
+        inputs = self._layer.attention_inputs(embeddings, states)
+        return self._layer.self_attn.keys_and_values(inputs, look_up(self.cos_sin_cache, positions))
+
+    @property
+    def _layer(self) -> _Layer:
         [layer] = self.layers
         assert isinstance(layer, _Layer)
-        return layer.self_attn.keys_and_values(
-            layer.attention_inputs(embeddings, states), self.cos_sin_cache[positions]
-        )
+        return layer
 
     def rows_of(self, target_head: Tensor) -> Tensor:
         """Those for the draft's tokens."""
@@ -108,9 +112,7 @@ class Eagle3Draft(nn.Module):
             weight.copy_(random if weight.dim() > 1 else torch.ones_like(random))
         self.fc.weight.mul_(_NEARLY_ZERO)
         # A token's embedding gets in only through attention. With queries that equal the keys, it does from the start.
-        keys, queries = (self.weights[f"layers.0.self_attn.{side}_proj.weight"] for side in "kq")
-        groups, width = self.shape.num_query_groups, keys.numel() // self.shape.num_query_groups
-        queries.view(groups, -1, width).copy_(keys.view(groups, 1, width))
+        self._layer.self_attn.copy_keys_to_queries()
         self.norm.weight.copy_(target_norm)
         if not self.load_lm_head_from_target:
             self.lm_head.weight.copy_(self.rows_of(target_head))

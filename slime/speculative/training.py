@@ -88,7 +88,7 @@ def unrolled(
     in_prompt = (rows >= prompts[anchors, None]) & (rows < prompt_stops[anchors, None])
     visible = (in_run | in_prompt) & (lesson.positions > 0)  # a sequence's first token has no entry
 
-    def attend(_layer: int, queries: Tensor, own_keys: Tensor, own_values: Tensor) -> Tensor:
+    def attend(queries: Tensor, own_keys: Tensor, own_values: Tensor) -> Tensor:
         nonlocal keys, values, visible
         keys, values = torch.cat([keys, own_keys]), torch.cat([values, own_values])
         visible = torch.cat([visible, torch.eye(len(anchors), dtype=torch.bool, device=anchors.device)], 1)

@@ -119,7 +119,7 @@ class Checkpoints:
         with self._failing_as(f"Cannot save round {iteration} in {root}", "Earlier checkpoints are whole.", clean_up):
             self._on_first(lambda: checkpoint_folder.begin_checkpoint(root, iteration))
             records = list(itertools.chain(*self._together(write_own)))
-            self._on_first(lambda: finish_checkpoint(root, iteration, records, self._sources.shape, manifest))
+            self._on_first(lambda: finish_checkpoint(root, iteration, records, self._sources.spec, manifest))
         if template := self._config.checkpoint.save_hf:
             self._export(iteration_folder(root, iteration), export_path(template, iteration), threads=len(files))
 
@@ -128,7 +128,7 @@ class Checkpoints:
 
         @functools.cache  # made within the first step, since that can fail too
         def export() -> HuggingFaceExport:
-            return HuggingFaceExport(TorchDistIndex(folder), self._sources.shape, self._sources.hf_folder, final)
+            return HuggingFaceExport(TorchDistIndex(folder), self._sources.spec, self._sources.hf_folder, final)
 
         state = f"{folder} is whole, and `slime convert-torch-dist-to-hf` can export it."
         with self._failing_as(f"Cannot export to {final}", state, lambda: discard_unfinished_export(final)):

@@ -31,9 +31,9 @@ class DraftLearner:
         self._share = draft_share(sources.draft.parameter_count, dist.get_world_size())
         self._host_state = self._adam_state(on_host=True) if placement.optimizer_on_host else None
         is_new = not config.engine.sglang_speculative_draft_model_path
-        self._peak_rate = config.draft.draft_lr or default_learning_rate(sources.shape.hidden_size, is_new)
-        dtype, positions = getattr(torch, config.training.dtype), sources.shape.max_position_embeddings
-        self.model = Eagle3Draft(sources.draft_folder, sources.shape, dtype, positions)
+        self._peak_rate = config.draft.draft_lr or default_learning_rate(sources.spec.hidden_size, is_new)
+        dtype, positions = getattr(torch, config.training.dtype), sources.spec.max_position_embeddings
+        self.model = Eagle3Draft(sources.draft_folder, sources.spec, dtype, positions)
 
     def build(self) -> None:
         self.optimizer = DraftOptimizer(self.model, self._host_state or self._adam_state(on_host=False), self._device)

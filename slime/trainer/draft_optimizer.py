@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 
 from slime.core.errors import RunError
+from slime.layers.weights import HfSlice, StoredSlice, Weight
 from slime.memory.sizes import draft_share
-from slime.models.weight_map import Block, Part, Weight
 from slime.speculative.eagle3 import Eagle3Draft
 from slime.speculative.training import ADAM_BETAS, LARGEST_GRADIENT_NORM, parameter_groups
 from slime.trainer.adam_state import AdamState
@@ -25,16 +25,16 @@ class DraftOptimizer:
         self._values = torch.zeros(trainers * self._share, dtype=draft.fc.weight.dtype, device=device)
         self._grad = torch.zeros_like(self._values, dtype=torch.float32)
         self.gradients = Droppable([self._grad])
-        self.views: dict[Part, torch.Tensor] = {}
+        self.views: dict[HfSlice, torch.Tensor] = {}
         self._spans: dict[Weight, slice] = {}
         used = 0
         for name, parameter in draft.weights.items():
             shape, origin, span = tuple(parameter.shape), (0,) * parameter.dim(), slice(used, used + parameter.numel())
             parameter.data = self._values[span].view(shape).copy_(parameter)
             parameter.requires_grad_()
-            part, used = Part(name, shape, origin, shape), span.stop
+            part, used = HfSlice(name, shape, origin, shape), span.stop
             self.views[part] = parameter.data
-            self._spans[Weight(name, shape, f"draft.{name}", shape, (Block(shape, origin, (part,)),))] = span
+            self._spans[Weight(name, shape, f"draft.{name}", shape, (StoredSlice(shape, origin, (part,)),))] = span
         self._grads = [self._grad[span].view(weight.shape) for weight, span in self._spans.items()]
         self.adam = PiecewiseAdamW(parameter_groups(draft), 0, ADAM_BETAS, weight_decay=0)
         self.adam.pieces, self.adam.adam_state = list(self._pieces()), state

@@ -8,11 +8,12 @@ import torch.distributed as dist
 from slime.checkpoint.sources import ModelSources
 from slime.checkpoint.weights import load_weights
 from slime.config import Config
-from slime.config.layout import model_slice
 from slime.core.batch import Batch
 from slime.core.plugins import load_function
+from slime.layers.embedding import HEAD_WEIGHT
 from slime.memory.host import private_buffer
 from slime.memory.sizes import Placement, drops_gradients, optimizer_dtypes, trainer_size
+from slime.models.layout import model_shard
 from slime.trainer.adam_state import AdamState
 from slime.trainer.checkpoint import Checkpoints
 from slime.trainer.data_parallel import DataParallelPolicy
@@ -31,8 +32,8 @@ class Learner:
 
     def __init__(self, config: Config, sources: ModelSources, placement: Placement, device: torch.device) -> None:
         self._config, self._sources, self._placement, self._device = config, sources, placement, device
-        self.held = model_slice(config, sources.shape, dist.get_rank())
-        self._share = trainer_size(config, sources.shape, self.held).share
+        self.held = model_shard(config, sources.spec, dist.get_rank())
+        self._share = trainer_size(config, sources.spec, self.held).share
         self._host_state = self._adam_state() if placement.optimizer_on_host else None
         if placement.weights_sleep_on_host:
             nbytes = self._share * getattr(torch, config.training.dtype).itemsize
@@ -41,7 +42,7 @@ class Learner:
     def build(self, rounds: int, uplink: Uplink, draft: DraftLearner | None = None) -> None:
         """A `draft` is saved and restored along with this model."""
         config, steps_per_round = self._config, self._config.training.num_steps_per_rollout
-        self.model = PolicyModel(config, self._sources.shape, self.held, self._placement, self._device)
+        self.model = PolicyModel(config, self._sources.spec, self.held, self._placement, self._device)
         self.policy = DataParallelPolicy(self.model)
         self.optimizer = PolicyOptimizer(self.policy, config.optimizer, self._host_state or self._adam_state())
         self.gradients = Droppable([flat.grad_data for flat in self.policy.flats])
@@ -58,11 +59,11 @@ class Learner:
         if reference and reference.source == self._sources.policy:
             for weight, tensor in reference.tensors().items():
                 tensors[weight].copy_(tensor)
-        elif policy_shape := self._sources.policy_shape:  # the value head starts at zero
-            body = {weight: tensor for weight, tensor in tensors.items() if weight.name != "output_layer.weight"}
-            load_weights(self._sources.policy, policy_shape, body)
+        elif policy_spec := self._sources.policy_spec:  # the value head starts at zero
+            body = {weight: tensor for weight, tensor in tensors.items() if weight.name != HEAD_WEIGHT}
+            load_weights(self._sources.policy, policy_spec, body)
         else:
-            load_weights(self._sources.policy, self._sources.shape, tensors)
+            load_weights(self._sources.policy, self._sources.spec, tensors)
         self.checkpoints.restore()
 
     @property

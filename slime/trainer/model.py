@@ -1,6 +1,7 @@
 """One trainer's slice of Megatron's GPTModel, run on a packed row and giving log-probs or values."""
 
 import functools
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,26 +9,26 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-from megatron.core.transformer import ModuleSpec, TransformerConfig
-from megatron.core.transformer.mlp import MLP
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
-from slime.config import Config, ModelShape
-from slime.config.layout import ModelSlice, splits_sequences
+from slime.config import Config
+from slime.config.layout import ModelShard
+from slime.core.errors import UsageError
+from slime.core.plugins import load_function
 from slime.data.packing import PackedRow
-from slime.layers.kernels.attention import has_fast_dense_attention
+from slime.layers import MoE
 from slime.layers.kernels.log_probs import Softmax, token_log_probs
 from slime.layers.kernels.plain import Kernels
-from slime.layers.kernels.tiled_attention import Block, are_faster, cut_into_blocks
-from slime.layers.megatron.attention import PackedAttention, RowLayout, self_attention
-from slime.layers.megatron.moe import MixtureOfExperts
+from slime.layers.megatron.attention import AttentionMetadata
+from slime.layers.megatron.decoder import BuildContext, RMSNormModule, config_options, layer_spec
+from slime.layers.weights import Weight
 from slime.memory.sizes import Placement, recomputation
-from slime.models.rotary import rotary_frequencies
-from slime.models.weight_map import Weight, model_weights
+from slime.models import ModelSpec
+from slime.models.layout import uses_sequence_parallel
 from slime.trainer.compat import accumulate_gradients_with
-from slime.trainer.provider import provided_decoder
 
+_MUST_AGREE = ("params_dtype", "sequence_parallel", "hidden_dropout", "attention_dropout")
 _PADDING_LOGIT = -1e9  # has no probability, and gives no NaN in an entropy
 
 
@@ -37,41 +38,37 @@ class PolicyModel(GPTModel):
     decoder: Any
 
     def __init__(
-        self, config: Config, shape: ModelShape, held: ModelSlice, placement: Placement, device: torch.device
+        self, config: Config, spec: ModelSpec, held: ModelShard, placement: Placement, device: torch.device
     ) -> None:
-        padded, kernels = shape.padded_vocab_size(held.tensor.count), _kernels(config)
+        padded, kernels = spec.embedding.padded_vocab_size(held.tensor.count), _kernels(config)
         accumulate_gradients_with(kernels.accumulate_product)
+        training, layers = config.training, [spec.layers[number] for number in held.layers]
+        may_use_cudnn = training.fused_kernels and training.bf16 and config.parallel.context_parallel_size == 1
+        context = BuildContext(_transformer_config(config, spec, placement), held, kernels, device, may_use_cudnn)
         super().__init__(
-            _transformer_config(config, shape, placement),
-            TransformerBlockSubmodules([_layer_spec(shape, held, kernels)] * len(held.layers), layer_norm=_RmsNorm),
+            context.config,
+            TransformerBlockSubmodules([layer_spec(layer, context) for layer in layers], layer_norm=RMSNormModule),
             vocab_size=padded,
-            max_sequence_length=shape.max_position_embeddings,
+            max_sequence_length=spec.max_position_embeddings,
             pre_process=held.layers.start == 0,
-            post_process=held.layers.stop == shape.num_layers,
-            position_embedding_type="none",  # a `RowLayout` has the rotation
-            share_embeddings_and_output_weights=not shape.untie_embeddings_and_output_weights,
+            post_process=held.layers.stop == spec.num_layers,
+            position_embedding_type="none",  # each attention block rotates its own heads
+            share_embeddings_and_output_weights=spec.head.is_tied,
         )
-        for layer in self.decoder.layers:
-            layer.self_attention.forward = functools.partial(self_attention, layer.self_attention, kernels)
-            if not shape.num_experts:
-                layer.mlp.forward = functools.partial(_gated_mlp, layer.mlp, kernels)
-        may_cut = config.training.fused_kernels and config.training.bf16 and config.parallel.context_parallel_size == 1
-        key_heads = shape.num_query_groups // held.tensor.count
-        self._cuts_rows = may_cut and has_fast_dense_attention(device, key_heads, shape.kv_channels)
-        self._is_critic = shape.has_value_head
+        self._is_critic = spec.is_critic
         if self._is_critic and self.post_process:
-            self.output_layer = torch.nn.Linear(shape.hidden_size, 1, bias=False)
+            self.output_layer = torch.nn.Linear(spec.hidden_size, 1, bias=False)
         if path := config.trainer_plugins.custom_model_provider_path:
-            self.decoder = provided_decoder(path, self)
+            self.decoder = _provided_decoder(path, self)
         for parameter in self.parameters():
             parameter.data = torch.zeros(1, dtype=self.config.params_dtype, device=device).expand(parameter.shape)
         self.weights: dict[Weight, torch.Tensor] = {
-            weight: self.get_parameter(weight.name) for weight in model_weights(shape, held)
+            weight: self.get_parameter(weight.name) for weight in spec.weights(held)
         }
-        self._frequencies, self._tensor = rotary_frequencies(shape).to(device), held.tensor
-        rows, self._tokens = held.tensor.of(padded), shape.vocab_size
+        self._tensor = held.tensor
+        rows, self._tokens = held.tensor.of(padded), spec.vocab_size
         self._softmax = Softmax(
-            range(shape.vocab_size)[rows.start : rows.stop],
+            range(spec.vocab_size)[rows.start : rows.stop],
             parallel_state.get_tensor_model_parallel_group(),
             config.rollout.rollout_temperature,
             config.training.logit_chunk_tokens,
@@ -80,7 +77,8 @@ class PolicyModel(GPTModel):
         self.replays = True
         if config.training.use_rollout_routing_replay and not self._is_critic:
             for number, layer in zip(held.layers, self.decoder.layers, strict=True):
-                layer.register_forward_pre_hook(functools.partial(self._replay, number), with_kwargs=True)
+                if isinstance(spec.layers[number].mlp, MoE):
+                    layer.register_forward_pre_hook(functools.partial(self._replay, number), with_kwargs=True)
 
     def setup_embeddings_and_output_layer(self) -> None:
         """Megatron would also send a tied table to the last stage, which here loads it like any other weight."""
@@ -92,9 +90,8 @@ class PolicyModel(GPTModel):
 
         Those are log-probs and entropy, or a critic's values, or logits. They are 0 for a token that is not trained.
         """
-        layout = RowLayout(row, self._frequencies, self.config.params_dtype, self._blocks(row))
         embedded = self._embed(row.tokens)[:, None] if self.pre_process else None
-        hidden = self.decoder(embedded, attention_mask=None, packed_seq_params=layout)
+        hidden = self.decoder(embedded, attention_mask=None, packed_seq_params=AttentionMetadata(row))
         if not self.post_process:
             return hidden
         if self.config.sequence_parallel:  # all trainers have the whole of a critic's head, and so the same gradient
@@ -120,12 +117,6 @@ class PolicyModel(GPTModel):
     def whole_head(self) -> torch.Tensor:
         """Without padding, on each trainer that shares it."""
         return tensor_parallel.gather_from_sequence_parallel_region(self._head().data)[: self._tokens]
-
-    def _blocks(self, row: PackedRow) -> list[Block]:
-        """None where the packed kernel is to take the whole row."""
-        lengths, heads = (row.query_lengths, row.key_lengths), self.config.num_attention_heads // self._tensor.count
-        blocks = cut_into_blocks(*lengths) if self._cuts_rows else []
-        return blocks if are_faster(blocks, *lengths, heads) else []
 
     def _head(self) -> Any:
         return (
@@ -178,12 +169,22 @@ def _look_up(table: Any, tokens: torch.Tensor) -> torch.Tensor:
     return embedded
 
 
-class _RmsNorm(torch.nn.RMSNorm):
-    """Megatron's own wrapper refuses sequence parallelism, and prefers Transformer Engine or Apex if it finds them."""
-
-    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> None:
-        super().__init__(hidden_size, eps)
-        vars(self.weight)["sequence_parallel"] = config.sequence_parallel
+def _provided_decoder(path: str, ours: GPTModel) -> Any:
+    """Return the layers that a user's function builds. Checkpoints and engines know only the weights of `ours`."""
+    provider, stage = load_function(path), {"pre_process": ours.pre_process, "post_process": ours.post_process}
+    model = provider(**stage, **({"vp_stage": None} if "vp_stage" in inspect.signature(provider).parameters else {}))
+    flag = f"--custom-model-provider-path {path}"
+    if not isinstance(model, GPTModel) or type(model).forward is not GPTModel.forward:
+        raise UsageError(f"{flag} must return a GPTModel with Megatron's own forward. Put changes in its layers.")
+    for name in _MUST_AGREE:
+        if (value := getattr(model.config, name)) != (wanted := getattr(ours.config, name)):
+            raise UsageError(f"{flag} gives a model with {name}={value}, and this run needs {wanted}.")
+    found, expected = ({(name, item.shape) for name, item in each.decoder.named_parameters()} for each in (model, ours))
+    if different := sorted(found ^ expected):
+        raise UsageError(f"{flag} gives layers whose weights are not those of --hf-checkpoint: see {different[0][0]}.")
+    for layer, own in zip(model.decoder.layers, ours.decoder.layers, strict=True):
+        layer.self_attention.core_attention = own.self_attention.core_attention
+    return model.decoder
 
 
 def _kernels(config: Config) -> Kernels:
@@ -194,38 +195,17 @@ def _kernels(config: Config) -> Kernels:
     return FusedKernels()
 
 
-def _gated_mlp(mlp: MLP, kernels: Kernels, hidden: torch.Tensor, **_: Any) -> tuple[torch.Tensor, None]:
-    return mlp.linear_fc2(kernels.swiglu(mlp.linear_fc1(hidden)[0]))
-
-
-def _layer_spec(shape: ModelShape, held: ModelSlice, kernels: Kernels) -> ModuleSpec:
-    layer = get_gpt_layer_local_spec(qk_layernorm=shape.qk_layernorm, normalization="RMSNorm")
-    parts, attention = layer.submodules, layer.submodules.self_attention.submodules
-    attention.core_attention = PackedAttention
-    parts.input_layernorm = parts.pre_mlp_layernorm = _RmsNorm
-    if shape.qk_layernorm:
-        attention.q_layernorm = attention.k_layernorm = _RmsNorm
-    if shape.num_experts:
-        parts.mlp = ModuleSpec(MixtureOfExperts, params={"shape": shape, "held": held, "kernels": kernels})
-    return layer
-
-
-def _transformer_config(config: Config, shape: ModelShape, placement: Placement) -> TransformerConfig:
+def _transformer_config(config: Config, spec: ModelSpec, placement: Placement) -> TransformerConfig:
     training, parallel = config.training, config.parallel
     recompute: dict[str, Any] = {}
     if chosen := recomputation(config, placement):
         recompute = {"recompute_granularity": "full", "recompute_method": chosen[0], "recompute_num_layers": chosen[1]}
     return TransformerConfig(
-        num_layers=shape.num_layers,
-        hidden_size=shape.hidden_size,
-        ffn_hidden_size=shape.ffn_hidden_size,
-        num_attention_heads=shape.num_attention_heads,
-        num_query_groups=shape.num_query_groups,
-        kv_channels=shape.kv_channels,
+        num_layers=spec.num_layers,
+        hidden_size=spec.hidden_size,
+        **config_options(spec.flags()),
         normalization="RMSNorm",
-        layernorm_epsilon=shape.norm_epsilon,
-        qk_layernorm=shape.qk_layernorm,
-        add_qkv_bias=shape.add_qkv_bias,
+        layernorm_epsilon=spec.norm.eps,
         add_bias_linear=False,
         gated_linear_unit=True,
         activation_func=torch.nn.functional.silu,
@@ -235,7 +215,7 @@ def _transformer_config(config: Config, shape: ModelShape, placement: Placement)
         params_dtype=getattr(torch, training.dtype),
         pipeline_dtype=getattr(torch, training.dtype),
         tensor_model_parallel_size=parallel.tensor_model_parallel_size,
-        sequence_parallel=splits_sequences(parallel, shape),
+        sequence_parallel=uses_sequence_parallel(parallel, spec),
         context_parallel_size=parallel.context_parallel_size,
         pipeline_model_parallel_size=parallel.pipeline_model_parallel_size,
         num_layers_in_first_pipeline_stage=parallel.decoder_first_pipeline_num_layers,

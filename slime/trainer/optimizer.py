@@ -11,8 +11,8 @@ from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from slime.config import sections
 from slime.core.errors import RunError
+from slime.layers.weights import Weight
 from slime.memory.sizes import OPTIMIZER_PIECE
-from slime.models.weight_map import Weight
 from slime.trainer.adam_state import AdamState, State
 from slime.trainer.compat import make_no_masters, typed_as_cuda
 from slime.trainer.data_parallel import DataParallelPolicy

@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 
 from slime.checkpoint.weights import load_weights
-from slime.config import ModelShape
 from slime.core.collectives import from_all_trainers
 from slime.core.units import round_up
+from slime.layers.block import WEIGHT_ALIGNMENT
+from slime.layers.weights import Weight
 from slime.memory.host import SharedBuffer, open_shared_buffer
-from slime.memory.sizes import WEIGHT_ALIGNMENT
-from slime.models.weight_map import Weight
+from slime.models import ModelSpec
 from slime.trainer.model import PolicyModel
 from slime.trainer.uplink import Uplink
 
@@ -23,8 +23,8 @@ from slime.trainer.uplink import Uplink
 class ReferenceWeights:
     """Of one trainer's slice: the experts in one flat buffer, and all else in another."""
 
-    def __init__(self, source: Path, shape: ModelShape, weights: Sequence[Weight], dtype: torch.dtype) -> None:
-        self.source, self._shape, self._dtype = source, shape, dtype
+    def __init__(self, source: Path, spec: ModelSpec, weights: Sequence[Weight], dtype: torch.dtype) -> None:
+        self.source, self._spec, self._dtype = source, spec, dtype
         kinds = ([weight for weight in weights if weight.is_expert == is_expert] for is_expert in (False, True))
         self._kinds = [kind for kind in kinds if kind]
         self._flats: list[torch.Tensor] = []
@@ -42,7 +42,7 @@ class ReferenceWeights:
         """All trainers call this. Of those on a node that need the same buffer, the first loads it."""
         self.travels = pin
         for kind in self._kinds:
-            key = node, [(weight.name, weight.blocks[0].stored_offset) for weight in kind]
+            key = node, [(weight.name, weight.slices[0].stored_offset) for weight in kind]
             first, path = from_all_trainers(key).index(key), ""
             if first == dist.get_rank():
                 self._owned.append(buffer := SharedBuffer(sum(_lengths(kind)) * self._dtype.itemsize, pin))
@@ -89,7 +89,7 @@ class ReferenceWeights:
         return {weight: view for kind, flat in pairs for weight, view in _views(kind, flat).items()}
 
     def _load(self, tensors: dict[Weight, torch.Tensor]) -> None:
-        load_weights(self.source, self._shape, tensors)
+        load_weights(self.source, self._spec, tensors)
         self._written |= tensors
 
 

@@ -41,7 +41,7 @@ class RoundLog:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         lengths = [length for step in steps for row in step.rows if row.samples for length in row.sample_lengths]
-        work = torch.tensor([sum(lengths), sum(map(self._sources.shape.forward_flops, lengths))], dtype=torch.float64)
+        work = torch.tensor([sum(lengths), sum(map(self._sources.spec.forward_flops, lengths))], dtype=torch.float64)
         tokens, flops = sum_over_trainers(work / self._config.parallel.trainers_per_shard)
         seconds = self._round[f"perf/{name}_time"] = time.perf_counter() - started
         if passes:

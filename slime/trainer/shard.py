@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
-from slime.config import Config, ModelShape
+from slime.config import Config
 from slime.core.batch import COLUMNS, Batch, Layout
 from slime.core.errors import RunError
+from slime.models import ModelSpec
 
 _UNUSABLE_COLUMNS = {
     "multimodal_train_inputs": "this model reads only text",
@@ -15,7 +16,7 @@ _UNUSABLE_COLUMNS = {
 _NOT_PER_SAMPLE = {"raw_reward", *(name for name, column in COLUMNS.items() if column.layout is Layout.SCHEDULE)}
 
 
-def open_shard(batch: Batch, config: Config, shape: ModelShape) -> Batch:
+def open_shard(batch: Batch, config: Config, spec: ModelSpec) -> Batch:
     """Checks that this run can train on it."""
     for column, reason in _UNUSABLE_COLUMNS.items():
         if any(value is not None and len(value) for value in batch.get(column, ())):
@@ -31,8 +32,8 @@ def open_shard(batch: Batch, config: Config, shape: ModelShape) -> Batch:
             raise RunError(f"{flag} needs Sample.{column}, and the samples have none. Mend the plugin or the dump.")
     if "teacher_log_probs" in batch and not (algorithm.opd_type == "sglang" or config.trainer_plugins.read_tokens):
         raise RunError("The samples have teacher_log_probs, which nothing reads. Add --use-opd --opd-type sglang.")
-    _check_tokens(batch["tokens"], shape.vocab_size)
-    _check_experts(batch.get("rollout_routed_experts", []), shape, config.training.use_rollout_routing_replay)
+    _check_tokens(batch["tokens"], spec.vocab_size)
+    _check_experts(batch.get("rollout_routed_experts", []), spec, config.training.use_rollout_routing_replay)
     data = batch | {"total_lengths": [len(tokens) for tokens in batch["tokens"]]}
     if "raw_reward" in batch:
         data["local_raw_reward"] = [batch["raw_reward"][position] for position in batch["partition"]]
@@ -62,14 +63,14 @@ def _check_tokens(tokens: list[torch.Tensor], vocab_size: int) -> None:
         )
 
 
-def _check_experts(experts: list[torch.Tensor], shape: ModelShape, is_wanted: bool) -> None:
+def _check_experts(experts: list[torch.Tensor], spec: ModelSpec, is_wanted: bool) -> None:
     if experts and not is_wanted:
-        mend = "Add --use-rollout-routing-replay" if shape.num_experts else "This model has no experts: leave it unset"
+        mend = "Add --use-rollout-routing-replay" if spec.num_experts else "This model has no experts: leave it unset"
         raise RunError(f"The samples have rollout_routed_experts, which this run would not use. {mend}.")
-    expected = shape.num_layers, shape.moe_router_topk
+    expected = spec.num_layers, spec.router_top_k
     for chosen in experts:
-        if chosen.shape[1:] != expected or ((chosen < 0) | (chosen >= shape.num_experts)).any():
+        if chosen.shape[1:] != expected or ((chosen < 0) | (chosen >= spec.num_experts)).any():
             raise RunError(
                 f"A sample's rollout_routed_experts are not, for each token, {list(expected)} ids below "
-                f"{shape.num_experts}. Use samples that this model generated."
+                f"{spec.num_experts}. Use samples that this model generated."
             )

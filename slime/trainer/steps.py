@@ -9,11 +9,13 @@ from megatron.core import parallel_state
 
 from slime.algorithms.objectives import may_skip_zero_rewards, needs_masked_tokens
 from slime.algorithms.responses import Responses
-from slime.config import Config, ModelShape
-from slime.config.layout import Cut, splits_sequences
+from slime.config import Config
+from slime.config.layout import Shard
 from slime.core.batch import Batch
 from slime.data.packing import PackedRow, Sequences, pack
 from slime.memory.sizes import lesson_tokens
+from slime.models import ModelSpec
+from slime.models.layout import uses_sequence_parallel
 from slime.trainer.process_group import most_of_trainers, sum_over_trainers
 
 
@@ -26,7 +28,7 @@ class Step:
 
 
 def plan_steps(
-    data: Batch, config: Config, shape: ModelShape, whole_samples: bool = False, for_draft: bool = False
+    data: Batch, config: Config, spec: ModelSpec, whole_samples: bool = False, for_draft: bool = False
 ) -> list[Step]:
     """All trainers call this. With `whole_samples`, each token of each sample counts as one of a response.
 
@@ -35,8 +37,8 @@ def plan_steps(
     parallel, per_token = config.parallel, config.algorithm.calculate_per_token_loss
     packed = functools.partial(
         pack,
-        context=Cut(parallel_state.get_context_parallel_rank(), parallel.context_parallel_size),
-        multiple=parallel.tensor_model_parallel_size if splits_sequences(parallel, shape) else 1,
+        context=Shard(parallel_state.get_context_parallel_rank(), parallel.context_parallel_size),
+        multiple=parallel.tensor_model_parallel_size if uses_sequence_parallel(parallel, spec) else 1,
     )
     sequences, responses = _sequences(data, config, whole_samples), Responses(data["loss_masks"])
     sums = responses.sums(responses.mask)
@@ -55,8 +57,8 @@ def plan_steps(
         kept = ([sample for sample in micro_batch if sample in needed] for micro_batch in planned)
         rows = [packed(sequences, micro_batch) for micro_batch in kept if micro_batch]
         # Trainers that exchange tokens for their experts must run as many passes, and each step ends in a collective.
-        if missing := max(1, most_of_trainers(len(rows)) if shape.num_experts else len(rows)) - len(rows):
-            rows += [replace(packed(_filler(shape, sums.device), [0]), samples=[])] * missing
+        if missing := max(1, most_of_trainers(len(rows)) if spec.num_experts else len(rows)) - len(rows):
+            rows += [replace(packed(_filler(spec, sums.device), [0]), samples=[])] * missing
         steps.append(Step(rows, divisor, *(sum(weights[sample] for sample in some) for some in (samples, needed))))
     return steps
 
@@ -88,6 +90,6 @@ def _sequences(data: Batch, config: Config, whole_samples: bool) -> Sequences:
     return Sequences(tokens, masks, data.get("group_indices") or range(len(masks)), experts)
 
 
-def _filler(shape: ModelShape, device: torch.device) -> Sequences:
+def _filler(spec: ModelSpec, device: torch.device) -> Sequences:
     zeros = functools.partial(torch.zeros, dtype=torch.int64, device=device)
-    return Sequences([zeros(2)], [zeros(1)], [0], [zeros(1, shape.num_layers, shape.moe_router_topk)])
+    return Sequences([zeros(2)], [zeros(1)], [0], [zeros(1, spec.num_layers, spec.router_top_k)])

@@ -15,9 +15,9 @@ from slime.config import Config
 from slime.core.batch import Batch
 from slime.core.errors import RunError
 from slime.core.plugins import load_function
+from slime.layers.weights import HfSlice
 from slime.memory.process import settled_allocator_bytes
 from slime.memory.sizes import Placement
-from slime.models.weight_map import Part, model_weights
 from slime.trainer.compat import claim_cublas_workspaces
 from slime.trainer.draft_learner import DraftLearner
 from slime.trainer.learner import Learner
@@ -35,7 +35,7 @@ from slime.trainer.uplink import Uplink
 class WeightShare:
     """Live views of a trainer's weights. Those of all trainers in `group` hold each element once."""
 
-    views: dict[Part, torch.Tensor]
+    views: dict[HfSlice, torch.Tensor]
     group: dist.ProcessGroup
 
 
@@ -47,7 +47,7 @@ class Trainer:
 
     def __init__(self, config: Config, sources: ModelSources, placement: Placement, device: torch.device) -> None:
         self._config, self._sources, self._placement, self._device = config, sources, placement, device
-        self._shape, self._args, self._plugins = sources.shape, config.flat(), config.trainer_plugins
+        self._spec, self._args, self._plugins = sources.spec, config.flat(), config.trainer_plugins
         form_groups(config.parallel, config.cluster.distributed_timeout_minutes)
         seed_generators(config.training.seed, 0)
         if path := self._plugins.custom_megatron_init_path:
@@ -56,10 +56,10 @@ class Trainer:
         self.critic = sources.critic and Learner(config.for_critic(), sources.critic, placement, device)
         self._learners = [learner for learner in (self.critic, self.actor) if learner]
         self.draft = DraftLearner(config, sources, placement, device) if config.draft.train_draft else None
-        weights, dtype = model_weights(self._shape, self.actor.held), getattr(torch, config.training.dtype)
+        weights, dtype = self._spec.weights(self.actor.held), getattr(torch, config.training.dtype)
         # By the prefix of their log-probs.
         self.frozen = {
-            prefix: ReferenceWeights(source, self._shape, weights, dtype)
+            prefix: ReferenceWeights(source, self._spec, weights, dtype)
             for prefix, source in (("ref_", sources.reference), ("teacher_", sources.teacher))
             if source
         }
@@ -104,16 +104,16 @@ class Trainer:
     def train(self, rollout_id: int, batch: Batch) -> list[dict[str, float]]:
         """The trainer must be awake. Returns the metrics of each step, and last those of the round."""
         config, algorithm = self._config, self._config.algorithm
-        log, data = RoundLog(config, self._sources, rollout_id), open_shard(batch, config, self._shape)
+        log, data = RoundLog(config, self._sources, rollout_id), open_shard(batch, config, self._spec)
         for_draft = config.draft.learns_in(rollout_id)
-        steps = plan_steps(data, config, self._shape, for_draft=for_draft)
+        steps = plan_steps(data, config, self._spec, for_draft=for_draft)
         self.add_frozen_log_probs(data, steps, log)
         if algorithm.compute_advantages_and_returns:
             self._add_advantages(data, steps, log)
         if path := self._plugins.rollout_data_postprocess_path:
             load_function(path)(self._args, rollout_id, data)
             data["step_token_counts"] = count_step_tokens(data, config)
-            steps = plan_steps(data, config, self._shape, for_draft=for_draft)
+            steps = plan_steps(data, config, self._spec, for_draft=for_draft)
         log.add_shard(data, steps)
         if self.critic:
             with log.timed("critic_train"):
@@ -146,7 +146,7 @@ class Trainer:
     def weight_shares(self) -> list[WeightShare]:
         """The actor's dense weights and, if there are any, its experts."""
         groups = [parallel_state.get_model_parallel_group()]
-        groups += [parallel_state.get_expert_tensor_model_pipeline_parallel_group()] * bool(self._shape.num_experts)
+        groups += [parallel_state.get_expert_tensor_model_pipeline_parallel_group()] * bool(self._spec.num_experts)
         shares = [WeightShare({}, group) for group in groups]
         for weight, parameter in self.actor.model.weights.items():
             if not weight.is_copy:
@@ -183,7 +183,7 @@ class Trainer:
         algorithm, objectives, later = self._config.algorithm, Objectives(self._config, self._args), data
         objective: Objective = objectives.sft
         if algorithm.loss_type == "custom_loss":
-            steps = plan_steps(data, self._config, self._shape, whole_samples=True)
+            steps = plan_steps(data, self._config, self._spec, whole_samples=True)
             objective = lambda batch, logits: objectives.custom(with_packed_columns(batch), logits)  # noqa: E731
         elif algorithm.loss_type == "policy_loss":
             objective = objectives.policy

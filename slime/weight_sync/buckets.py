@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from slime.core.units import round_up
-from slime.models.weight_map import Part
+from slime.layers.weights import HfSlice
 from slime.weight_sync.staging import ALIGNMENT
 
 
@@ -14,7 +14,7 @@ from slime.weight_sync.staging import ALIGNMENT
 class Piece:
     """A box of a Hugging Face tensor, as a view of the trainer's weights."""
 
-    part: Part
+    part: HfSlice
     view: torch.Tensor
 
     @property
@@ -22,7 +22,7 @@ class Piece:
         return round_up(self.view.nbytes, ALIGNMENT)
 
 
-def cut_into_buckets(views: Mapping[Part, torch.Tensor], limit: int) -> list[list[Piece]]:
+def cut_into_buckets(views: Mapping[HfSlice, torch.Tensor], limit: int) -> list[list[Piece]]:
     """A bucket exceeds `limit` only if a single slice along a view's first axis does."""
     buckets: list[list[Piece]] = []
     room = 0
@@ -35,7 +35,7 @@ def cut_into_buckets(views: Mapping[Part, torch.Tensor], limit: int) -> list[lis
     return buckets
 
 
-def _pieces(views: Mapping[Part, torch.Tensor], limit: int) -> Iterator[Piece]:
+def _pieces(views: Mapping[HfSlice, torch.Tensor], limit: int) -> Iterator[Piece]:
     for part, view in views.items():
         rows = part.shape[0] // len(view)  # of a slice, which may be a group of heads
         step = max(1, limit // ALIGNMENT * ALIGNMENT // view[0].nbytes) if view.dim() > 1 else len(view)

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from slime.config.draft_shape import draft_weight_name
 from slime.core.errors import RunError
+from slime.models.eagle3 import draft_weight_name
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from slime.core.collectives import from_all_trainers
+from slime.layers.weights import HfSlice
 from slime.memory.fingerprint import word_sums
-from slime.models.weight_map import Part
 from slime.weight_sync.buckets import Piece, cut_into_buckets
 from slime.weight_sync.checksum import Sent
 from slime.weight_sync.staging import Staging, create_staging, staged_views
@@ -21,7 +21,7 @@ class Share(Protocol):
     """Live views of weights. Those of all trainers in `group` hold each element once. None stands for all trainers."""
 
     @property
-    def views(self) -> Mapping[Part, torch.Tensor]: ...
+    def views(self) -> Mapping[HfSlice, torch.Tensor]: ...
     @property
     def group(self) -> dist.ProcessGroup | None: ...
 
@@ -33,7 +33,7 @@ class Bucket:
     share: int
     holder: int  # its rank in the share's group
     nbytes: int
-    parts: list[Part]
+    parts: list[HfSlice]
 
 
 class WeightSource:

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from slime.engines.client import EngineClient
 from slime.engines.process import EngineProcess
-from slime.models.weight_map import Part
+from slime.layers.weights import HfSlice
 from slime.weight_sync.sender import WeightSender
 from slime.weight_sync.source import WeightSource
 
@@ -102,7 +102,7 @@ def weights_of(model):
 def source_of(weights, buffer_bytes=1 << 20, shapes=None):
     """As one trainer with the whole model. `shapes` are those of the tensors whose views have another."""
     shapes = {name: tuple(weight.shape) for name, weight in weights.items()} | (shapes or {})
-    views = {Part(name, shape, (0,) * len(shape), shape): weights[name] for name, shape in shapes.items()}
+    views = {HfSlice(name, shape, (0,) * len(shape), shape): weights[name] for name, shape in shapes.items()}
     return WeightSource([SimpleNamespace(views=views, group=None)], buffer_bytes)
 
 

@@ -9,16 +9,18 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from slime.checkpoint.draft_check import check_draft
-from slime.config.draft_shape import DraftShape
-from slime.config.shape import shape_from_hf
 from slime.core.errors import UsageError
-from slime.layers.inference import Matrix
+from slime.layers import LMHead
+from slime.layers.inference import Linear
+from slime.models import load_spec
+from slime.models.presets import PRESETS
+from slime.models.registry import spec_of
 from slime.speculative.eagle3 import Eagle3Draft
 
 
 @pytest.fixture
 def target(tiny_model):
-    return shape_from_hf(tiny_model)
+    return load_spec(tiny_model)
 
 
 @pytest.fixture
@@ -36,15 +38,17 @@ def edited(tiny_draft, tmp_path):
 @pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
 def test_a_good_draft(edited, tiny_draft, target, file):
     own = sum(each.numel() for each in load_file(tiny_draft / "model.safetensors").values() if each.is_floating_point())
-    assert check_draft(edited(file=file), target) == DraftShape(own, 64, draft_vocab_size=250, borrowed_tables=1)
+    draft = check_draft(edited(file=file), target)
+    assert (draft.parameter_count, draft.cache_size(1)) == (own, 2 * 64)
+    assert (draft.draft_vocab_size, draft.borrowed_tables) == (250, 1)
 
 
 def test_a_draft_that_borrows_the_head(edited, target):
     folder = edited({"lm_head.weight": None, "d2t": None}, draft_vocab_size=None)
     assert check_draft(folder, target).draft_vocab_size == 500
-    head = Matrix(500, 64)
+    head = Linear(500, 64)
     draft = Eagle3Draft(folder, target, torch.float32, 16)
-    draft.borrow(Matrix(500, 64), head)
+    draft.borrow(Linear(500, 64), head)
     assert draft.lm_head is head
     assert draft.hot_token_id.tolist() == list(range(500))
 
@@ -54,12 +58,12 @@ def test_a_draft_that_borrows_the_head(edited, target):
     [
         ({"hidden_size": 128}, "hidden_size 64, the model 128"),
         ({"vocab_size": 600}, "vocab_size 500, the model 600"),
-        ({"num_layers": 6}, r"layers \[2, 3, 3\]"),
+        ({"num_hidden_layers": 6}, r"layers \[2, 3, 3\]"),
     ],
 )
 def test_a_draft_for_another_model(tiny_draft, target, change, message):
     with pytest.raises(UsageError, match=message):
-        check_draft(tiny_draft, replace(target, **change))
+        check_draft(tiny_draft, spec_of(PRESETS["tiny"] | change, "config.json"))
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
@@ -108,7 +112,7 @@ def test_the_embedded_engine_refuses_a_variant(edited, target):
 def test_a_tied_head_is_refused_where_the_targets_is_not(edited, target):
     folder = edited({"lm_head.weight": None, "d2t": None}, draft_vocab_size=None, tie_word_embeddings=True)
     with pytest.raises(UsageError, match="the embedding as its head"):
-        Eagle3Draft(folder, replace(target, untie_embeddings_and_output_weights=True), torch.float32, 16)
+        Eagle3Draft(folder, replace(target, head=LMHead(is_tied=False)), torch.float32, 16)
 
 
 def test_a_draft_has_the_same_layer_whatever_its_model_type(edited, target):
@@ -120,9 +124,9 @@ def test_the_check_does_not_import_torch(tiny_model, tiny_draft):
     code = f"""
 import sys
 from pathlib import Path
-from slime.config.shape import shape_from_hf
+from slime.models import load_spec
 from slime.checkpoint.draft_check import check_draft
-check_draft(Path("{tiny_draft}"), shape_from_hf(Path("{tiny_model}")))
+check_draft(Path("{tiny_draft}"), load_spec(Path("{tiny_model}")))
 print("torch" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60) == "False\n"

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from slime.checkpoint.draft_folder import common_tokens, write_blank_draft
-from slime.config.draft_shape import new_draft_config, tapped_layers
-from slime.config.shape import shape_from_hf
 from slime.core.errors import RunError
 from slime.engines.client import CACHES, WEIGHTS
 from slime.engines.spec import EngineSpec, Speculation
+from slime.models import load_spec
+from slime.models.eagle3 import aux_layers, new_draft_config
 from slime.speculative.eagle3 import Eagle3Draft
 from slime.weight_sync.sender import WeightSender
 from tests.engines.drafts import sglang_without_kernels
@@ -21,9 +21,9 @@ ON_SGLANG = [pytest.mark.slow, needs_sglang]
 
 def make_drafts(model, size, folder):
     """Writes a blank one and a random one. Returns the weights of the second."""
-    shape, target = shape_from_hf(model), load_model(model)
-    write_blank_draft(folder / "blank", new_draft_config(shape, size), common_tokens(model, size) if size else None)
-    draft = Eagle3Draft(folder / "blank", shape, torch.float32, 8)
+    spec, target = load_spec(model), load_model(model)
+    write_blank_draft(folder / "blank", new_draft_config(spec, size), common_tokens(model, size) if size else None)
+    draft = Eagle3Draft(folder / "blank", spec, torch.float32, 8)
     draft.initialize(target.model.norm.weight, target.lm_head.weight, seed=0)
     draft.save(folder / "random")
     return {name: weight.data for name, weight in draft.weights.items()}
@@ -64,7 +64,7 @@ def test_a_sent_draft_equals_a_loaded_one_and_the_target_stays(kind, preset, siz
         client.resume(CACHES)
         assert client.audit_draft() == loaded
     if kind == "sglang":
-        assert (tmp_path / "taps").read_text() == str(tapped_layers({}, shape_from_hf(model).num_layers))
+        assert (tmp_path / "taps").read_text() == str(aux_layers({}, load_spec(model).num_layers))
 
 
 @pytest.mark.slow

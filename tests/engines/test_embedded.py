@@ -13,13 +13,12 @@ import torch
 from safetensors.torch import save_file
 
 from slime.checkpoint.random_checkpoint import make_random_checkpoint
-from slime.config.shape import shape_from_hf
 from slime.core.errors import RunError
 from slime.core.units import MIB
 from slime.engines.client import CACHES, WEIGHTS
 from slime.engines.spec import EngineSpec, Speculation
+from slime.models import load_spec
 from slime.models.presets import PRESETS
-from slime.models.weight_map import hf_shapes
 from slime.weight_sync import engine_side
 from tests.engines.harness import PROMPT, expected_log_probs, load_model, log_prob_gap, sender_of, started, weights_of
 
@@ -91,7 +90,7 @@ def test_experts_and_their_routes_match_transformers(speculates, tmp_path):
         with ThreadPoolExecutor(len(asked)) as pool:
             replies = list(pool.map(ask, *zip(*asked, strict=True)))
         assert "routed_experts" not in server.generate()["meta_info"]
-        assert server.checksums().keys() >= hf_shapes(shape_from_hf(folder)).keys()
+        assert server.checksums().keys() >= load_spec(folder).hf_shapes().keys()
     for (prompt, length), reply in zip(asked, replies, strict=True):
         assert not length or log_prob_gap(model, reply, prompt) < 1e-4
         logits = model(torch.tensor([prompt + reply["output_ids"]])[:, :-1], output_router_logits=True).router_logits

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from slime.config.draft_shape import draft_shape_from_hf
 from slime.engines.client import CACHES, WEIGHTS
 from slime.engines.spec import EngineSpec, Speculation
+from slime.models.eagle3 import load_draft_spec
 from tests.engines.drafts import PlainDraft, make_echo_pair
 from tests.engines.harness import (
     PROMPT,
@@ -131,7 +131,7 @@ def test_the_draft_survives_release_and_sync(trained, tiny_model, tiny_draft, re
     assert before["borrowed"] == ["embed_tokens.weight"]
     assert {"hot_token_id", "cos_sin_cache", "norm.weight", "lm_head.weight"} <= before["fingerprints"].keys()
     buffers = 250 * 8 + 8192 * 2 * 32 * 4
-    assert before["nbytes"] == 4 * draft_shape_from_hf(tiny_draft).parameter_count + buffers
+    assert before["nbytes"] == 4 * load_draft_spec(tiny_draft).parameter_count + buffers
     for model in perturbed(tiny_model, 0), reference:
         trained.client.release()
         assert audit(trained) == before

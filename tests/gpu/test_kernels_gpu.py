@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from slime.layers.kernels.tiled_attention import BlockAttention, cut_into_blocks
+from slime.layers.kernels.tiled_attention import TiledAttention, cut_into_tiles
 from tests.training.attending import ROWS, errors_of
 
 
@@ -23,6 +23,6 @@ def test_fused_kernels_give_the_plain_result_and_compile_once(dtype, monkeypatch
 
 @pytest.mark.parametrize("lengths", ROWS.values(), ids=ROWS)
 def test_cudnn_in_blocks_gives_the_plain_result(lengths):
-    blocks = cut_into_blocks(*lengths)
-    errors = errors_of(lambda *inputs: BlockAttention.apply(*inputs, blocks), lengths, torch.bfloat16, "cuda", 128)
+    blocks = cut_into_tiles(*lengths)
+    errors = errors_of(lambda *inputs: TiledAttention.apply(*inputs, blocks), lengths, torch.bfloat16, "cuda", 128)
     assert errors.max() < 0.01

@@ -3,10 +3,14 @@ from unittest import mock
 import pytest
 import torch
 
+from slime.checkpoint.random_checkpoint import make_random_checkpoint
 from slime.core.units import MIB
 from slime.layers.kernels import attention as attention_kernels
+from slime.layers.megatron import attention
 from slime.memory.sizes import Placement
-from slime.trainer import model
+from slime.models import model_families
+from slime.models.presets import presets
+from slime.models.registry import spec_of
 from slime.trainer.offload import Droppable
 from slime.trainer.uplink import Uplink
 from tests.training.harness import (
@@ -22,6 +26,8 @@ from tests.training.harness import (
 
 FLAGS = "--use-kl-loss --kl-loss-type k3 --kl-loss-coef 0.3 --recompute-granularity full"
 DEVICE = "cuda:0"
+# In bfloat16 a router picks other experts than in float32; test_layouts_gpu.py covers those.
+DENSE_FAMILIES = [name for name in model_families() if not spec_of(presets()[f"tiny-{name}"], name).num_experts]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -44,10 +50,12 @@ def test_float32_matches_transformers(placement, tiny_model, monkeypatch):
 
 
 @pytest.mark.parametrize("kernels", ["", "--no-fused-kernels"])
-def test_flash_attention_over_shared_prompts_gives_the_gradient(kernels, tiny_model):
+@pytest.mark.parametrize("family", DENSE_FAMILIES)
+def test_flash_attention_over_shared_prompts_gives_the_gradient(family, kernels, tmp_path):
+    make_random_checkpoint(f"tiny-{family}", tmp_path)
     flags = f"--no-offload-train --clip-grad 0 --max-tokens-per-gpu 999 {kernels}"
-    trainer, config = make_trainer(tiny_model, flags, device=DEVICE)
-    plain, samples = PlainTrainer(tiny_model, config), make_samples(0)
+    trainer, config = make_trainer(tmp_path, flags, device=DEVICE)
+    plain, samples = PlainTrainer(tmp_path, config), make_samples(0)
     trainer.train(0, shard_of(samples, config, DEVICE))
     plain.train(samples)
     for name, gradient in gradients_of(trainer).items():
@@ -61,7 +69,7 @@ def test_long_samples_take_cudnn_and_give_the_gradient(tiny_model, monkeypatch):
     prompt = torch.randint(500, (1100,), generator=torch.Generator().manual_seed(0)).tolist()
     for sample in samples:
         sample.tokens = prompt + sample.tokens
-    monkeypatch.setattr(model, "are_faster", lambda *_: True)  # a model this narrow would never gain
+    monkeypatch.setattr(attention, "are_faster", lambda *_: True)  # a model this narrow would never gain
     with mock.patch.object(attention_kernels, "dense_attention", wraps=attention_kernels.dense_attention) as dense:
         trainer.train(0, shard_of(samples, config, DEVICE))
     assert dense.called

@@ -3,13 +3,13 @@
 import pytest
 
 from slime.config import parse_config
-from slime.config.shape import shape_from_flags
 from slime.core.units import GIB, MIB
 from slime.memory.draft_watch import DraftWatch
 from slime.memory.guard import Guard
 from slime.memory.plan import Limits, make_plan
 from slime.memory.snapshot import DraftAudit, PoolSnapshot, ProcessSnapshot, Snapshot
 from slime.memory.workload import Workload
+from slime.models.flags import spec_from_flags
 from tests.memory.test_plan import SHORT
 
 PHASES = ("generate", "release", "train", "resume_weights", "sync", "resume_cache")
@@ -21,7 +21,7 @@ class FakeGPU:
 
     def __init__(self, fault, exact=True):
         config = parse_config(SHORT.split(), gpu_count=1)
-        workload = Workload(config, shape_from_flags(config.model), None, 256)
+        workload = Workload(config, spec_from_flags(config.model), None, 256)
         self.plan = make_plan(workload, Limits(79 * GIB, 125 * GIB))
         weights, cache = workload.engine_weight_bytes, self.plan.kv_tokens * workload.kv_token_bytes
         self._changes = {"release": -weights - cache, "resume_weights": weights, "resume_cache": cache}

@@ -16,8 +16,8 @@ from slime.checkpoint.random_checkpoint import make_random_checkpoint
 from slime.checkpoint.torch_dist import Box, write_boxes, write_index
 from slime.checkpoint.torch_dist_index import Chunk, StoredTensor, TorchDistIndex
 from slime.commands import convert_hf_to_torch_dist, convert_torch_dist_to_hf
-from slime.config.families import families
 from slime.core.errors import UsageError
+from slime.models import model_families
 from tests.engines.harness import load_model
 from tests.mock_hub import mock_hub
 
@@ -43,11 +43,11 @@ def converted(tiny_model, tmp_path_factory):
 
 
 @pytest.mark.parametrize("tied", [True, False])
-@pytest.mark.parametrize("family", families())
+@pytest.mark.parametrize("family", model_families())
 def test_there_and_back_is_bit_exact(family, tied, tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoint_io, "_PIECE_VALUES", 5 * 64)  # a table then ends in pieces of nothing but padding
-    model, preset = tmp_path / "model", "tiny-moe" if families()[family].has_experts else "tiny"
-    make_random_checkpoint(preset, model, model_type=family, tie_word_embeddings=tied, num_hidden_layers=2)
+    model = tmp_path / "model"
+    make_random_checkpoint(f"tiny-{family}", model, tie_word_embeddings=tied, num_hidden_layers=2)
     output = to_hf(to_torch_dist(model, tmp_path / "dist"), tmp_path / "out", model)
     torch.testing.assert_close(tensors_in(output), tensors_in(model), atol=0, rtol=0)
     torch.testing.assert_close(load_model(output).state_dict(), load_model(model).state_dict(), atol=0, rtol=0)

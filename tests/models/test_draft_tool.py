@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from slime.commands.train_eagle3_draft import main
-from slime.config.shape import shape_from_hf
 from slime.core.errors import UsageError
 from slime.data.tokenizer import load_tokenizer
+from slime.models import load_spec
 from slime.speculative.eagle3 import Eagle3Draft
 from slime.speculative.warm_up import Passage, WarmUp
 
@@ -36,7 +36,7 @@ def test_a_reduced_vocabulary_has_the_texts_tokens_and_a_second_run_goes_on(tiny
     losses = [float(line.split()[4]) for line in capsys.readouterr().out.splitlines() if line.startswith("step")]
     assert losses[10] < 0.7 * losses[0]
     tokenizer = load_tokenizer(tiny_model)
-    known = Eagle3Draft(tmp_path / "second", shape_from_hf(tiny_model), torch.float32, 8).hot_token_id.tolist()
+    known = Eagle3Draft(tmp_path / "second", load_spec(tiny_model), torch.float32, 8).hot_token_id.tolist()
     assert {*tokenizer("zyx wvu\n" * 3)["input_ids"], tokenizer.eos_token_id} <= set(known)
     with pytest.raises(UsageError, match="holds files"):
         main(f"{flags} --save {tmp_path}/first".split())
@@ -51,6 +51,6 @@ def test_a_failed_write_is_named(tiny_model, tmp_path, monkeypatch):
 
 
 def test_packed_passages_do_not_see_each_other(tiny_model, tiny_draft):
-    warm_up = WarmUp(tiny_model, Eagle3Draft(tiny_draft, shape_from_hf(tiny_model), torch.float32, 8), False, 0)
+    warm_up = WarmUp(tiny_model, Eagle3Draft(tiny_draft, load_spec(tiny_model), torch.float32, 8), False, 0)
     first, second = Passage([5, 6, 7], [True] * 3), Passage([9, 300, 11, 12], [True] * 4)
     torch.testing.assert_close(warm_up._lesson([first, second]).hidden[3:], warm_up._lesson([second]).hidden)

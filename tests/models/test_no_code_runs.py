@@ -21,11 +21,11 @@ from slime.checkpoint.torch_dist_reader import read_boxes
 from slime.commands import convert_hf_to_torch_dist, convert_torch_dist_to_hf
 from slime.config import parse_config
 from slime.config.sections import DataConfig
-from slime.config.shape import shape_from_hf
 from slime.core.errors import UsageError
 from slime.data.cursor import PromptCursor
 from slime.engines.sglang.options import sglang_environment, sglang_options
 from slime.engines.spec import EngineSpec, Speculation
+from slime.models import load_spec
 from slime.rollout.dumps import load_dump
 from slime.rollout.runner import RolloutRunner
 from slime.speculative.eagle3 import Eagle3Draft
@@ -83,11 +83,11 @@ def test_a_model_without_safetensors(trap, tiny_model, tmp_path):
 def test_a_draft(trap, tiny_model, tiny_draft, tmp_path):
     shutil.copy(tiny_draft / "config.json", tmp_path)
     torch.save({"fc.weight": trap}, tmp_path / "pytorch_model.bin")
-    shape = shape_from_hf(tiny_model)
+    spec = load_spec(tiny_model)
     with pytest.raises(UsageError, match=r"Cannot read .*pytorch_model\.bin"):
-        check_draft(tmp_path, shape)
+        check_draft(tmp_path, spec)
     with pytest.raises((UsageError, pickle.UnpicklingError)):
-        Eagle3Draft(tmp_path, shape, torch.float32, 16)
+        Eagle3Draft(tmp_path, spec, torch.float32, 16)
 
 
 @pytest.mark.slow

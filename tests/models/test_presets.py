@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import subprocess
 from pathlib import Path
@@ -6,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from slime.config import parse_config
-from slime.config.shape import checked_shape, shape_from_flags
 from slime.core.errors import UsageError
+from slime.models.flags import checked_spec, spec_from_flags
 from slime.models.presets import PRESETS
 
 SCRIPTS = Path(__file__).parents[2] / "scripts" / "models"
@@ -32,12 +31,10 @@ def test_each_real_preset_has_a_script():
 @pytest.mark.parametrize("name", NAMES)
 def test_a_script_describes_its_preset(name, tmp_path):
     flags = flags_of(name)
-    shape = checked_shape(flags, folder_of(name, tmp_path))
-    # The positions are left open where releases of one shape differ in them.
-    alone = dataclasses.replace(shape_from_flags(flags), max_position_embeddings=shape.max_position_embeddings)
-    assert alone == shape
+    spec = checked_spec(flags, folder_of(name, tmp_path))
+    assert spec_from_flags(flags) == spec
 
 
 def test_another_models_script_is_refused(tmp_path):
     with pytest.raises(UsageError, match="--hidden-size"):
-        checked_shape(flags_of("qwen3-1.7B"), folder_of("qwen3-0.6B", tmp_path))
+        checked_spec(flags_of("qwen3-1.7B"), folder_of("qwen3-0.6B", tmp_path))

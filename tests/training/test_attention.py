@@ -4,8 +4,8 @@ import weakref
 import pytest
 import torch
 
-from slime.layers.kernels import tiled_attention as block_attention
-from slime.layers.kernels.tiled_attention import BlockAttention, are_faster, cut_into_blocks
+from slime.layers.kernels import tiled_attention
+from slime.layers.kernels.tiled_attention import TiledAttention, are_faster, cut_into_tiles
 from slime.layers.megatron.attention import gathered
 from tests.training.attending import ROWS, errors_of
 
@@ -15,32 +15,32 @@ def group(prompt, responses):
 
 
 @pytest.mark.parametrize("lengths", ROWS.values(), ids=ROWS)
-def test_blocks_give_the_plain_result(lengths):
-    blocks = cut_into_blocks(*lengths)
-    assert errors_of(lambda *inputs: BlockAttention.apply(*inputs, blocks), lengths).max() < 1e-5
+def test_tiles_give_the_plain_result(lengths):
+    tiles = cut_into_tiles(*lengths)
+    assert errors_of(lambda *inputs: TiledAttention.apply(*inputs, tiles), lengths).max() < 1e-5
 
 
 def test_responses_that_fill_several_windows_all_read_their_prompt(monkeypatch):
-    monkeypatch.setattr(block_attention, "_PROMPT_WINDOWS", (512, 128))
+    monkeypatch.setattr(tiled_attention, "_PROMPT_WINDOWS", (512, 128))
     lengths = group(1030, [500, 300])
-    blocks = cut_into_blocks(*lengths)
-    assert [block.length for block in blocks if not block.is_causal] == [512, 128, 128, 128]
-    assert errors_of(lambda *inputs: BlockAttention.apply(*inputs, blocks), lengths).max() < 1e-5
+    tiles = cut_into_tiles(*lengths)
+    assert [tile.length for tile in tiles if not tile.is_causal] == [512, 128, 128, 128]
+    assert errors_of(lambda *inputs: TiledAttention.apply(*inputs, tiles), lengths).max() < 1e-5
 
 
 def test_any_lengths_need_few_shapes():
     draw = random.Random(0).randint
     rows = (group(draw(1, 5500), [draw(1, 4096) for _ in range(8)]) for _ in range(2000))
-    blocks = [block for lengths in rows for block in cut_into_blocks(*lengths)]
-    assert len({(block.length, 0 if block.is_causal else len(block.shared)) for block in blocks}) < 40
+    tiles = [tile for lengths in rows for tile in cut_into_tiles(*lengths)]
+    assert len({(tile.length, 0 if tile.is_causal else len(tile.shared)) for tile in tiles}) < 40
 
 
 @pytest.mark.parametrize(
     ("lengths", "expected"),
     [(([4095], [4095]), True), (group(5499, [4096] * 8), True), (group(100, [300] * 30), False)],
 )
-def test_only_long_segments_are_cut_into_blocks(lengths, expected):
-    assert are_faster(cut_into_blocks(*lengths), *lengths, heads=32) == expected
+def test_only_long_segments_are_cut_into_tiles(lengths, expected):
+    assert are_faster(cut_into_tiles(*lengths), *lengths, heads=32) == expected
 
 
 def test_gathered_keys_are_not_kept_for_the_backward_pass():

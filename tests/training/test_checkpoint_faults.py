@@ -58,7 +58,7 @@ def resume(trainer, config):
     tensors = {weight: parameter.data for weight, parameter in trainer.actor.model.weights.items()}
     for tensor in *tensors.values(), *adam.adam_state.flat.values():
         tensor.zero_()
-    load_weights(sources.policy, sources.shape, tensors)
+    load_weights(sources.policy, sources.spec, tensors)
     trainer.actor.checkpoints._sources = sources
     trainer.actor.checkpoints.restore()
 

@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,9 +17,9 @@ from megatron.core.transformer import TransformerConfig
 
 from slime.checkpoint.folder import latest_iteration
 from slime.checkpoint.random_checkpoint import make_random_checkpoint
-from slime.config.shape import shape_from_hf
 from slime.core.errors import RunError, UsageError
 from slime.memory.sizes import Placement
+from slime.models import load_spec
 from slime.trainer import checkpoint
 from tests.models.test_conversion import tensors_in, to_hf, to_torch_dist
 from tests.training.harness import make_samples, make_trainer, shard_of, weights_of
@@ -59,7 +60,7 @@ def test_we_load_what_megatron_saves(tiny_model, tmp_path, megatron_on_the_cpu):
 
 def stock_model(folder, per_layer=False, padded_vocabulary=512):
     """Megatron's own modules, with the keys that they have under Transformer Engine."""
-    shape = shape_from_hf(folder)
+    shape = SimpleNamespace(**{"num_experts": None, "moe_ffn_hidden_size": None} | load_spec(folder).flags())
     names = "num_layers hidden_size ffn_hidden_size num_attention_heads num_query_groups kv_channels qk_layernorm"
     config = TransformerConfig(
         **{name: getattr(shape, name) for name in names.split()},

@@ -7,13 +7,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from slime.config.draft_shape import draft_weight_name
-from slime.config.shape import shape_from_hf
 from slime.core.errors import UsageError
 from slime.engines.embedded.kv_cache import KvCache, PromptPass
 from slime.engines.embedded.policy import Policy
 from slime.engines.embedded.speculator import Speculator
 from slime.memory.sizes import Placement
+from slime.models import load_spec
+from slime.models.eagle3 import draft_weight_name
 from slime.speculative.eagle3 import Eagle3Draft
 from slime.speculative.training import add_gradients, unrolled
 from slime.trainer.draft_batches import kept_lessons
@@ -41,9 +41,9 @@ def state_of(trainer):
 def lesson(tiny_model, tiny_draft):
     """Of one row with shared prompts. Also each anchor's sample and position, and the trainer's draft."""
     trainer, config = make_trainer(tiny_model, f"{named(tiny_draft)} {ONE_ROW}")
-    samples, model, shape = make_samples(0), trainer.actor.model, shape_from_hf(tiny_model)
+    samples, model, spec = make_samples(0), trainer.actor.model, load_spec(tiny_model)
     shard = shard_of(samples, config)
-    [[row]] = (step.rows for step in plan_steps(open_shard(shard, config, shape), config, shape))
+    [[row]] = (step.rows for step in plan_steps(open_shard(shard, config, spec), config, spec))
     with kept_lessons(model, trainer.draft.model.taps, [row]) as lessons, torch.no_grad():
         model(row)
     places = [
@@ -67,16 +67,16 @@ def test_logits_are_those_of_the_engine(lesson, tiny_model, tiny_draft):
     lesson, places, model, draft = lesson
     chains = list(unrolled(draft, lesson, model.embeddings(lesson.tokens), lesson.anchors, DEPTH))
     policy = Policy(tiny_model, torch.float32, 64)
-    served = Eagle3Draft(tiny_draft, policy.shape, torch.float32, 64)
+    served = Eagle3Draft(tiny_draft, policy.spec, torch.float32, 64)
     served.borrow(policy.model.embed_tokens, policy.lm_head)
     speculator, table = Speculator(served, DEPTH, 64), torch.arange(64)
     assert len(places) == len(lesson.anchors) > 40
     for index, (sample, position) in enumerate(places):
         tokens, step = (
             torch.tensor(sample.tokens),
-            PromptPass(KvCache(policy.shape, 64, torch.float32), [table[:position]]),
+            PromptPass(KvCache(policy.spec.layers, 64, torch.float32), [table[:position]]),
         )
-        _, features, _ = policy(tokens[:position], step.positions, step.attend, served.taps)
+        _, features, _ = policy(tokens[:position], step, served.taps)
         speculator.read_prompt(sample.tokens[:position], features, table[:position])
         state = speculator.follow(tokens[None, position : position + 1], features[-1:], [table], [position])[0]
         assert [ahead for ahead, chain in enumerate(chains) if chain[1][index]] == labelled(sample, position)
@@ -143,9 +143,9 @@ def test_samples_without_an_advantage_stay_for_the_draft(tiny_model):
     trainer.train(0, shard_of(samples, config))
     assert trainer.draft.optimizer.adam.steps == config.draft.draft_steps
     assert not any(gradient.any() for gradient in gradients_of(trainer).values())
-    shape = shape_from_hf(tiny_model)
-    data = open_shard(shard_of(samples, config), config, shape)
-    [step] = plan_steps(data, config.updated(draft_steps=1, draft_batch_tokens=20), shape, for_draft=True)
+    spec = load_spec(tiny_model)
+    data = open_shard(shard_of(samples, config), config, spec)
+    [step] = plan_steps(data, config.updated(draft_steps=1, draft_batch_tokens=20), spec, for_draft=True)
     assert 20 <= sum(row.response_tokens for row in step.rows) < 20 + 13
 
 
@@ -170,7 +170,7 @@ def test_a_resumed_draft_goes_on_as_if_the_run_had(flags, tiny_model, tmp_path):
     torch.testing.assert_close(state_of(trainer), saved, atol=0, rtol=0)
     found = untimed(trainer.train(1, shard_of(make_samples(1), config))), state_of(trainer)
     torch.testing.assert_close(found, expected, atol=0, rtol=0)
-    exported = Eagle3Draft(tmp_path / "hf/draft", shape_from_hf(tiny_model), saved["fc.weight"].dtype, 8)
+    exported = Eagle3Draft(tmp_path / "hf/draft", load_spec(tiny_model), saved["fc.weight"].dtype, 8)
     assert all(torch.equal(weight, saved[name]) for name, weight in exported.weights.items())
     with pytest.raises(UsageError, match="--draft-vocab-size cannot change that"):
         make_trainer(tiny_model, f"{flags} --draft-vocab-size 100")

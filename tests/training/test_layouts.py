@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 from slime.checkpoint.random_checkpoint import make_random_checkpoint
 from slime.checkpoint.sources import find_sources
-from slime.config.layout import model_slice
 from slime.memory.sizes import Placement, trainer_size
+from slime.models.layout import model_shard
 from slime.rollout.dumps import load_dump, save_dump
 from tests.training.harness import PlainTrainer, make_samples, make_trainer, shard_of, untimed, weights_of
 from tests.training.ranks import EP2, LAYOUTS, PP2, TP2, UNEVEN, on_trainers
@@ -30,8 +30,8 @@ def dump(tmp_path_factory):
 def replay(model, flags, dump, placement=None):
     """The metrics of both steps, and the weights after them."""
     trainer, config = make_trainer(model, flags, placement)
-    shape = find_sources(config).shape
-    planned = trainer_size(config, shape, model_slice(config, shape, dist.get_rank()))
+    spec = find_sources(config).spec
+    planned = trainer_size(config, spec, model_shard(config, spec, dist.get_rank()))
     assert 0.95 < sum(flat.numel for flat in trainer.actor.policy.flats) / planned.length <= 1
     assert 0.9 < sum(len(piece.values) for piece in trainer.actor.optimizer.adam.pieces) / planned.share <= 1
     trainer.sleep()

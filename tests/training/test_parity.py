@@ -6,41 +6,22 @@ import pytest
 import torch
 
 from slime.checkpoint.random_checkpoint import make_random_checkpoint
-from slime.config.families import families
 from slime.data.packing import Sequences, pack
 from slime.layers.kernels import attention as attention_kernels
-from slime.layers.kernels.tiled_attention import cut_into_blocks
+from slime.layers.kernels.tiled_attention import cut_into_tiles
+from slime.layers.megatron.attention import CoreAttention
 from slime.memory.sizes import Placement
-from slime.trainer.model import PolicyModel
+from slime.models import model_families
 from tests.training.harness import PlainTrainer, gradients_of, make_samples, make_trainer, train_both
 
 KL = "--use-kl-loss --kl-loss-type k3 --kl-loss-coef 0.3"
 RECOMPUTE = "--recompute-granularity full --recompute-method"
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 32,
-}
-# A line for each family, with what its config.json needs beyond that of the tiny preset.
-FAMILIES = {
-    "llama": {"rope_scaling": LLAMA3_ROPE},
-    "qwen2": {},
-    "qwen3": {},
-    "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "norm_topk_prob": False},
-}
-
-
-def test_each_family_has_its_line():
-    assert FAMILIES.keys() == families().keys()
 
 
 @pytest.mark.parametrize("tied", [True, False])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", model_families())
 def test_log_probs_gradients_and_weights_match(family, tied, tmp_path):
-    settings = {"model_type": family, "tie_word_embeddings": tied, "num_hidden_layers": 2} | FAMILIES[family]
-    make_random_checkpoint("tiny", tmp_path, **settings)
+    make_random_checkpoint(f"tiny-{family}", tmp_path, tie_word_embeddings=tied, num_hidden_layers=2)
     trainer, config = make_trainer(tmp_path, f"{KL} --no-offload-train --clip-grad 0")
     plain = PlainTrainer(tmp_path, config)
 
@@ -77,8 +58,8 @@ def test_options_give_the_plain_result(flags, tiny_model):
     assert steps[0]["train/grad_norm"] > config.optimizer.clip_grad
 
 
-def test_rows_in_blocks_give_the_plain_result(tiny_model, monkeypatch):
-    monkeypatch.setattr(PolicyModel, "_blocks", lambda _, row: cut_into_blocks(row.query_lengths, row.key_lengths))
+def test_tiled_attention_gives_the_plain_result(tiny_model, monkeypatch):
+    monkeypatch.setattr(CoreAttention, "_tiles", lambda _, row: cut_into_tiles(row.query_lengths, row.key_lengths))
     trainer, config = make_trainer(tiny_model, KL)
     with mock.patch.object(attention_kernels, "dense_attention", wraps=attention_kernels.dense_attention) as dense:
         train_both(trainer, PlainTrainer(tiny_model, config), range(1))

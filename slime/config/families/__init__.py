@@ -1,6 +1,9 @@
-"""What sets the model families apart. Each is a file here, named after the `model_type` in its `config.json`."""
+"""The short way to add a model family that differs from Llama only by a few switches.
 
-import functools
+Put a file here that is named after the `model_type` and has a `Family` as `FAMILY`. All other families, and the
+built-in ones, are in `slime/models/families/`.
+"""
+
 import importlib
 import pkgutil
 from dataclasses import dataclass
@@ -17,7 +20,6 @@ class Family:
     default_head_dim: int | None = None  # without one, the heads share the hidden size
 
 
-@functools.cache
-def families() -> dict[str, Family]:
+def switch_families() -> dict[str, Family]:
     names = [module.name for module in pkgutil.iter_modules(__path__)]
     return {name: importlib.import_module(f"{__name__}.{name}").FAMILY for name in names}

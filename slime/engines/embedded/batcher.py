@@ -47,12 +47,12 @@ class Batcher:
     def __init__(self, policy: Policy, speculator: Speculator | None, capacity: int, max_rows: int, seed: int) -> None:
         self._policy, self._speculator, self._max_rows = policy, speculator, max_rows
         self._taps, self._lookahead = (speculator.draft.taps, speculator.steps) if speculator else ([], 0)
-        self.cache = KvCache(policy.shape, capacity, policy.lm_head.weight.dtype)
-        self.longest = min(policy.shape.max_position_embeddings, capacity - self._lookahead)
+        self.cache = KvCache(policy.spec.layers, capacity, policy.lm_head.weight.dtype)
+        self.longest = min(policy.spec.max_position_embeddings, capacity - self._lookahead)
         self._slots = SlotPool(capacity)
         self._random = random.Random(seed)
         # By slot, as keys and values are: a shared prompt's are shared, and a wrong guess's are overwritten.
-        self._experts = torch.zeros(capacity, policy.shape.num_layers, policy.shape.moe_router_topk, dtype=torch.int32)
+        self._experts = torch.zeros(capacity, policy.spec.num_layers, policy.spec.router_top_k, dtype=torch.int32)
         self._prompts: dict[tuple[tuple[int, ...], bool], _Prompt] = {}  # by tokens and `is_scored`
         self.running: dict[Generation, _Row] = {}
 
@@ -95,7 +95,7 @@ class Batcher:
         for generation in [generation for generation in self.running if generation.done]:
             row = self.running.pop(generation)
             generation.prompt_log_probs = row.prompt.log_probs
-            if generation.wants_experts and self._policy.shape.num_experts:
+            if generation.wants_experts and self._policy.spec.num_experts:
                 generation.experts = self._experts[row.table[: row.last]].numpy().tobytes()
             self._slots.give_back(row.table[len(row.prompt.tokens) :])
             row.prompt.users -= 1
@@ -131,9 +131,9 @@ class Batcher:
         self._extend(rows, hidden, features, guesses=tokens[:, 1:])
 
     def _forward(self, tokens: Tensor, step: PromptPass | DecodePass) -> tuple[Tensor, Tensor]:
-        hidden, features, experts = self._policy(tokens, step.positions, step.attend, self._taps)
-        if experts:
-            self._experts[step.slots] = torch.stack(experts, 1).int()
+        hidden, features, experts = self._policy(tokens, step, self._taps)
+        for layer, chosen in experts.items():
+            self._experts[step.slots, layer] = chosen.int()
         return hidden, features
 
     def _extend(self, rows: Sequence[_Row], hidden: Tensor, features: Tensor, guesses: Tensor) -> None:

@@ -24,7 +24,7 @@ class Engine:
         self.policy = policy = Policy(options.model_path, getattr(torch, options.dtype), capacity)
         self.draft = speculator = None
         if folder := options.speculative_draft_model_path:
-            self.draft = Eagle3Draft(folder, policy.shape, policy.lm_head.weight.dtype, capacity)
+            self.draft = Eagle3Draft(folder, policy.spec, policy.lm_head.weight.dtype, capacity)
             self.draft.borrow(policy.model.embed_tokens, policy.lm_head)
             speculator = Speculator(self.draft, options.speculative_num_steps, capacity)
         self.batcher = Batcher(policy, speculator, capacity, options.max_running_requests, options.random_seed)

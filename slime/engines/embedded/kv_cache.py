@@ -10,14 +10,14 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
 
-from slime.config.shape import ModelShape
 from slime.engines.embedded.region import Region
+from slime.layers import DecoderLayer
 
 
 class KvCache:
-    def __init__(self, shape: ModelShape, capacity: int, dtype: torch.dtype) -> None:
-        self.region = Region([(shape.num_layers, capacity, 2, shape.num_query_groups, shape.kv_channels)], dtype)
-        (self.entries,) = self.region.tensors
+    def __init__(self, layers: Sequence[DecoderLayer], capacity: int, dtype: torch.dtype) -> None:
+        self.region = Region([(capacity, *layer.attention.cache_shape) for layer in layers], dtype)
+        self.entries = self.region.tensors
 
 
 class SlotPool:

@@ -3,6 +3,7 @@
 Importing transformers would take longer than the rest of the start-up, and its caches grow as they go.
 """
 
+import functools
 from collections.abc import Collection
 from pathlib import Path
 
@@ -11,67 +12,51 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from slime.checkpoint.hf_weights import weight_files
-from slime.config.shape import ModelShape, shape_from_hf
 from slime.core.errors import UsageError
+from slime.engines.embedded.kv_cache import DecodePass, PromptPass
 from slime.engines.embedded.region import Region
-from slime.layers.inference import Attend, Attention, Experts, Matrix, Mlp, Norm
-from slime.models.rotary import rotary_cache
-
-
-class _Layer(nn.Module):
-    def __init__(self, shape: ModelShape, index: int) -> None:
-        super().__init__()
-        self.self_attn = Attention(shape, index, shape.hidden_size)
-        self.mlp = Experts(shape) if shape.num_experts else Mlp(shape.hidden_size, shape.ffn_hidden_size)
-        self.input_layernorm = Norm(shape.hidden_size, shape.norm_epsilon)
-        self.post_attention_layernorm = Norm(shape.hidden_size, shape.norm_epsilon)
-
-    def forward(self, hidden: Tensor, rotation: Tensor, attend: Attend) -> tuple[Tensor, Tensor | None]:
-        hidden = hidden + self.self_attn(self.input_layernorm(hidden), rotation, attend)
-        inputs = self.post_attention_layernorm(hidden)
-        outputs, experts = self.mlp(inputs) if isinstance(self.mlp, Experts) else (self.mlp(inputs), None)
-        return hidden + outputs, experts
+from slime.layers.inference import Linear
+from slime.layers.kernels.rope import cos_sin_cache, look_up
+from slime.models import ModelSpec, load_spec
 
 
 class _Decoder(nn.Module):
-    def __init__(self, shape: ModelShape) -> None:
+    def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        self.embed_tokens = Matrix(shape.vocab_size, shape.hidden_size)
-        self.layers = nn.ModuleList(_Layer(shape, index) for index in range(shape.num_layers))
-        self.norm = Norm(shape.hidden_size, shape.norm_epsilon)
+        self.embed_tokens = Linear(spec.vocab_size, spec.hidden_size)
+        self.layers = nn.ModuleList(layer.build_inference() for layer in spec.layers)
+        self.norm = spec.norm.build_inference()
 
 
 class Policy(nn.Module):
-    """Takes positions below `length`. All its weights live in `region`."""
+    """The model, for positions below `length`. All its weights live in `region`."""
 
     def __init__(self, folder: Path, dtype: torch.dtype, length: int) -> None:
         super().__init__()
-        self.shape = shape = shape_from_hf(folder)
-        self.model = _Decoder(shape)
-        untied = shape.untie_embeddings_and_output_weights
-        self.lm_head = Matrix(shape.vocab_size, shape.hidden_size) if untied else self.model.embed_tokens
-        self._rotary_cache = rotary_cache(shape, length, dtype)
+        self.spec = spec = load_spec(folder)
+        self.model = _Decoder(spec)
+        self.lm_head = self.model.embed_tokens if spec.head.is_tied else Linear(spec.vocab_size, spec.hidden_size)
+        ropes = {layer.attention.rope for layer in spec.layers}
+        self._cos_sin_caches = {rope: cos_sin_cache(rope, length, dtype) for rope in ropes}
         self.region = Region([weight.shape for weight in self.parameters()], dtype)
-        for weight, home in zip(self.parameters(), self.region.tensors, strict=True):
-            weight.data = home
+        for weight, view in zip(self.parameters(), self.region.tensors, strict=True):
+            weight.data = view
         self._load(folder)
 
     def forward(
-        self, tokens: Tensor, positions: Tensor, attend: Attend, taps: Collection[int]
-    ) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """The last layer's output, the features for a draft, and the experts that each layer chose, if it has any.
-
-        The features are the inputs of the layers in `taps`, side by side.
-        """
-        hidden, rotation = self.model.embed_tokens.weight[tokens], self._rotary_cache[positions]
-        features, experts = [hidden[:, :0]], []
-        for index, layer in enumerate(self.model.layers):
-            if index in taps:
-                features.append(hidden)
-            hidden, chosen = layer(hidden, rotation, attend)
+        self, tokens: Tensor, step: PromptPass | DecodePass, aux_layers: Collection[int]
+    ) -> tuple[Tensor, Tensor, dict[int, Tensor]]:
+        """Return the last layer's output, the inputs of `aux_layers` side by side, and the chosen experts by layer."""
+        hidden = self.model.embed_tokens.weight[tokens]
+        rotations = {rope: look_up(cache, step.positions) for rope, cache in self._cos_sin_caches.items()}
+        aux_hidden, experts = [hidden[:, :0]], {}
+        for number, (block, layer) in enumerate(zip(self.spec.layers, self.model.layers, strict=True)):
+            if number in aux_layers:
+                aux_hidden.append(hidden)
+            hidden, chosen = layer(hidden, rotations[block.attention.rope], functools.partial(step.attend, number))
             if chosen is not None:
-                experts.append(chosen)
-        return hidden, torch.cat(features, 1), experts
+                experts[number] = chosen
+        return hidden, torch.cat(aux_hidden, 1), experts
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head(self.model.norm(hidden)).float()

@@ -62,7 +62,7 @@ class Routes:
         engine = self._engine
         if len(body.text or "") > (limit := _CHARACTERS_PER_TOKEN * engine.batcher.longest):
             raise Refusal(f"The text has more than {limit} characters, which is the limit. Shorten it.")
-        generation = Generation(body, engine.tokenizer, engine.policy.shape.vocab_size, engine.batcher.longest)
+        generation = Generation(body, engine.tokenizer, engine.policy.spec.vocab_size, engine.batcher.longest)
         await self._scheduler.generate(generation)
         return generation.reply()
 

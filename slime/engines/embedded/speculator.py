@@ -5,6 +5,7 @@ token's slot, so a shared prompt shares these entries too. The first token has n
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,12 +17,14 @@ from slime.speculative.eagle3 import Eagle3Draft
 class Speculator:
     def __init__(self, draft: Eagle3Draft, steps: int, capacity: int) -> None:
         self.draft, self.steps = draft, steps
-        self.cache = KvCache(draft.shape, capacity, draft.fc.weight.dtype)
+        self.cache = KvCache([draft.block], capacity, draft.fc.weight.dtype)
 
     def read_prompt(self, tokens: Sequence[int], features: Tensor, table: Tensor) -> None:
         if len(tokens) > 1:
             step = PromptPass(self.cache, [table[1:]])
-            self.draft.follow(torch.tensor(tokens[1:]), self.draft.fc(features[:-1]), step.positions, step.attend)
+            self.draft.follow(
+                torch.tensor(tokens[1:]), self.draft.fc(features[:-1]), step.positions, partial(step.attend, 0)
+            )
 
     def follow(self, tokens: Tensor, features: Tensor, tables: Sequence[Tensor], starts: Sequence[int]) -> Tensor:
         """The states after the target's `tokens`, [sequences, width], the first of which are at `starts`."""
@@ -37,4 +40,4 @@ class Speculator:
 
     def _advance(self, tokens: Tensor, states: Tensor, tables: Sequence[Tensor], starts: Sequence[int]) -> Tensor:
         step = DecodePass(self.cache, [table[1:] for table in tables], [start - 1 for start in starts], tokens.shape[1])
-        return self.draft.follow(tokens.flatten(), states, step.positions, step.attend)
+        return self.draft.follow(tokens.flatten(), states, step.positions, partial(step.attend, 0))

@@ -1,13 +1,16 @@
-"""How rotary positions turn a head, in the trainer and in the embedded engine."""
+"""Computes rotary position embeddings, for the trainer and the embedded engine."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from slime.layers.rope import RoPE
+
 
 class Rotation(NamedTuple):
-    """Both are [tokens, 1, width]."""
+    """The rotation of each token's heads. Both tensors are [tokens, 1, rotary dim]."""
 
     cos: Tensor
     signed_sin: Tensor
@@ -20,3 +23,25 @@ class Rotation(NamedTuple):
 
     def apply(self, heads: Tensor) -> Tensor:
         return torch.addcmul(heads * self.cos, heads.roll(heads.shape[-1] // 2, -1), self.signed_sin)
+
+
+def inverse_frequencies(rope: RoPE) -> Tensor:
+    frequencies = 1.0 / rope.base ** (torch.arange(0, rope.dim, 2).float() / rope.dim)
+    if (scaling := rope.scaling) is None:
+        return frequencies
+    # Llama 3 slows the waves that turn only a few times within the original context, and blends in between.
+    turns = scaling.original_max_position_embeddings * frequencies / (2 * math.pi)
+    kept = ((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1)
+    return torch.lerp(frequencies / scaling.factor, frequencies, kept)
+
+
+def cos_sin_cache(rope: RoPE, length: int, dtype: torch.dtype) -> Tensor:
+    """Return the rotations of the first `length` positions, as [position, cosine or signed sine, rotary dim]."""
+    rotation = Rotation.at(torch.arange(length), inverse_frequencies(rope), dtype)
+    return torch.cat([rotation.cos, rotation.signed_sin], 1)
+
+
+def look_up(cache: Tensor, positions: Tensor) -> Rotation:
+    """Return the rotations at `positions` from a `cos_sin_cache`."""
+    rows = cache[positions]
+    return Rotation(rows[:, :1], rows[:, 1:])

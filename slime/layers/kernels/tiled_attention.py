@@ -1,6 +1,6 @@
-"""Attention over a packed row by a dense kernel, which on a Hopper card is much faster than the packed one.
+"""Attention over a packed row by a dense kernel, which on a Hopper GPU is much faster than the packed one.
 
-That kernel compiles a plan for each new shape. So a row is cut into blocks, and each is computed in a window of one of
+That kernel compiles a plan for each new shape. So a row is cut into tiles, and each is computed in a window of one of
 a few lengths. The queries that fill up a window are those next to it in the row, and their results are dropped.
 """
 
@@ -23,7 +23,7 @@ _LOG_OF_TOO_MUCH = 1e9  # as the log of a query's sum, it leaves that query no w
 
 
 @dataclass(frozen=True)
-class Block:
+class Tile:
     """Queries that see all of `shared`. If it is causal, they then see each other."""
 
     queries: range
@@ -51,8 +51,8 @@ class Block:
         return torch.cat([_rows(tensor, self.shared), own]) if self.shared else own
 
 
-def cut_into_blocks(query_lengths: Sequence[int], key_lengths: Sequence[int]) -> list[Block]:
-    """A segment with more keys than queries continues the last one that had not. Causal blocks come first."""
+def cut_into_tiles(query_lengths: Sequence[int], key_lengths: Sequence[int]) -> list[Tile]:
+    """A segment with more keys than queries continues the last one that had not. Causal tiles come first."""
     causal, readers, start, prompt = [], {}, 0, range(0)
     for queries, keys in zip(query_lengths, key_lengths, strict=True):
         own, start = range(start, start + queries), start + queries
@@ -61,31 +61,31 @@ def cut_into_blocks(query_lengths: Sequence[int], key_lengths: Sequence[int]) ->
         # All responses read the first part together. The rest, of any length, goes before each one's own keys.
         cut = len(context) - len(context) % _step(len(context), _PROMPT_STEP)
         length = len(context) - cut + queries
-        causal.append(Block(own, context[cut:], True, round_up(length, _step(length, _SMALLEST_STEP))))
+        causal.append(Tile(own, context[cut:], True, round_up(length, _step(length, _SMALLEST_STEP))))
         if cut:
             readers[context[:cut]] = range(context.stop, own.stop)
-    return causal + [block for shared, rows in readers.items() for block in _prompt_blocks(rows, shared)]
+    return causal + [tile for shared, rows in readers.items() for tile in _prompt_tiles(rows, shared)]
 
 
-def are_faster(blocks: Sequence[Block], query_lengths: Sequence[int], key_lengths: Sequence[int], heads: int) -> bool:
+def are_faster(tiles: Sequence[Tile], query_lengths: Sequence[int], key_lengths: Sequence[int], heads: int) -> bool:
     """Than the packed kernel, which short segments suit better."""
     pairs = sum(queries * (keys - queries / 2) for queries, keys in zip(query_lengths, key_lengths, strict=True))
-    return sum(heads * block.pairs + _CALL_COST for block in blocks) < _SPEED_UP * heads * pairs
+    return sum(heads * tile.pairs + _CALL_COST for tile in tiles) < _SPEED_UP * heads * pairs
 
 
-class BlockAttention(torch.autograd.Function):
+class TiledAttention(torch.autograd.Function):
     """Tensors are [tokens, heads, width]."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[Block]) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, tiles: Sequence[Tile]) -> Tensor:
         result, log_totals = torch.empty_like(query), query.new_empty(query.shape[:2], dtype=torch.float32)
-        for block in blocks:
-            inputs = block.of_queries(query), block.of_keys(key), block.of_keys(value)
+        for tile in tiles:
+            inputs = tile.of_queries(query), tile.of_keys(key), tile.of_keys(value)
             part, part_totals = (
-                tensor[block.kept] for tensor in attention_kernels.dense_attention(*inputs, block.is_causal)
+                tensor[tile.kept] for tensor in attention_kernels.dense_attention(*inputs, tile.is_causal)
             )
-            own, totals = _rows(result, block.queries), _rows(log_totals, block.queries)
-            if block.is_causal:
+            own, totals = _rows(result, tile.queries), _rows(log_totals, tile.queries)
+            if tile.is_causal:
                 own.copy_(part)
                 totals.copy_(part_totals)
             else:
@@ -93,42 +93,42 @@ class BlockAttention(torch.autograd.Function):
                 own.mul_(odds.neg().sigmoid_()).addcmul_(part, odds.sigmoid())
                 torch.logaddexp(totals, part_totals, out=totals)
         ctx.save_for_backward(query, key, value, result, log_totals)
-        ctx.blocks = blocks
+        ctx.tiles = tiles
         return result
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, result, log_totals = ctx.saved_tensors
         gradient, by_query = grads[0].contiguous(), torch.empty_like(query)
-        dtype = torch.float32 if any(block.shared for block in ctx.blocks) else key.dtype  # for sums of many parts
+        dtype = torch.float32 if any(tile.shared for tile in ctx.tiles) else key.dtype  # for sums of many parts
         by_keys = key.new_zeros(2, *key.shape, dtype=dtype)
-        for block in ctx.blocks:
-            margins = 0, 0, block.kept.start, block.length - block.kept.stop
+        for tile in ctx.tiles:
+            margins = 0, 0, tile.kept.start, tile.length - tile.kept.stop
             part, *key_parts = attention_kernels.dense_attention_gradients(
-                block.of_queries(gradient),
-                block.of_queries(query),
-                block.of_keys(key),
-                block.of_keys(value),
-                block.of_queries(result),
-                pad(_rows(log_totals, block.queries), margins, value=_LOG_OF_TOO_MUCH),
-                block.is_causal,
+                tile.of_queries(gradient),
+                tile.of_queries(query),
+                tile.of_keys(key),
+                tile.of_keys(value),
+                tile.of_queries(result),
+                pad(_rows(log_totals, tile.queries), margins, value=_LOG_OF_TOO_MUCH),
+                tile.is_causal,
             )
-            own = _rows(by_query, block.queries)
-            (own.copy_ if block.is_causal else own.add_)(part[block.kept])
+            own = _rows(by_query, tile.queries)
+            (own.copy_ if tile.is_causal else own.add_)(part[tile.kept])
             for total, key_part in zip(by_keys, key_parts, strict=True):
-                _rows(total, block.shared).add_(key_part[: len(block.shared)])
-                if block.is_causal:
-                    _rows(total, block.queries).add_(key_part[block.kept])
+                _rows(total, tile.shared).add_(key_part[: len(tile.shared)])
+                if tile.is_causal:
+                    _rows(total, tile.queries).add_(key_part[tile.kept])
         return by_query, *by_keys.to(key.dtype), None
 
 
-def _prompt_blocks(rows: range, shared: range) -> list[Block]:
-    blocks = []
+def _prompt_tiles(rows: range, shared: range) -> list[Tile]:
+    tiles = []
     while rows:
         length = next(size for size in _PROMPT_WINDOWS if size <= round_up(len(rows), _PROMPT_WINDOWS[-1]))
-        blocks.append(Block(rows[:length], shared, False, length))
+        tiles.append(Tile(rows[:length], shared, False, length))
         rows = rows[length:]
-    return blocks
+    return tiles
 
 
 def _step(length: int, smallest: int) -> int:

@@ -1,4 +1,4 @@
-"""Attention over a packed row, with rotary positions. Megatron has it only through Transformer Engine."""
+"""The trainer's attention over packed sequences, which Megatron has only through Transformer Engine."""
 
 import contextlib
 import itertools
@@ -9,54 +9,52 @@ from typing import Any
 import torch
 from megatron.core import parallel_state
 from megatron.core.packed_seq_params import PackedSeqParams
-from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
-from megatron.core.transformer.attention import SelfAttention
+from megatron.core.tensor_parallel import (
+    ColumnParallelLinear,
+    RowParallelLinear,
+    gather_from_sequence_parallel_region,
+)
+from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.identity_op import IdentityOp
 from torch.nn.functional import scaled_dot_product_attention
 
 from slime.data.packing import PackedRow
-from slime.layers.kernels.attention import flash_attention
-from slime.layers.kernels.plain import Kernels
-from slime.layers.kernels.rope import Rotation
-from slime.layers.kernels.tiled_attention import Block, BlockAttention
+from slime.layers.attention import Attention
+from slime.layers.kernels.attention import flash_attention, has_fast_dense_attention
+from slime.layers.kernels.rope import Rotation, inverse_frequencies
+from slime.layers.kernels.tiled_attention import Tile, TiledAttention, are_faster, cut_into_tiles
+from slime.layers.megatron.decoder import BuildContext, RMSNormModule
+from slime.layers.rope import RoPE
 
 
-class RowLayout(PackedSeqParams):
-    """Computed once for a micro-batch. Megatron hands it to every layer, and again when it recomputes one."""
+class AttentionMetadata(PackedSeqParams):
+    """The layout of one micro-batch. Megatron hands it to every layer, and again when it recomputes one."""
 
-    def __init__(self, row: PackedRow, frequencies: torch.Tensor, dtype: torch.dtype, blocks: list[Block]) -> None:
+    def __init__(self, row: PackedRow) -> None:
         super().__init__(
             qkv_format="thd",
-            cu_seqlens_q=_edges(row.query_lengths, row.tokens.device),
-            cu_seqlens_kv=_edges(row.key_lengths, row.tokens.device),
+            cu_seqlens_q=_cu_seqlens(row.query_lengths, row.tokens.device),
+            cu_seqlens_kv=_cu_seqlens(row.key_lengths, row.tokens.device),
             max_seqlen_q=max(row.query_lengths),
             max_seqlen_kv=max(row.key_lengths),
         )
-        self.row, self._blocks = row, blocks
-        self.rotation = Rotation.at(row.positions, frequencies, dtype)
-
-    def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-        """Tensors are [tokens, heads, width]."""
-        if self._blocks:
-            return BlockAttention.apply(query.contiguous(), key.contiguous(), value.contiguous(), self._blocks)
-        if (group := parallel_state.get_context_parallel_group()).size() > 1:
-            key, value = gather_from_sequence_parallel_region(torch.stack([key, value], 1), group=group).unbind(1)
-        row = self.row
-        if query.is_cuda and query.dtype == torch.bfloat16:
-            sizes = self.cu_seqlens_q, self.cu_seqlens_kv, self.max_seqlen_q, self.max_seqlen_kv
-            with gathered(row.key_rows, key, value.contiguous()) as (key, value):
-                return flash_attention(query, key, value, *sizes)
-        if row.key_rows is not None:
-            key, value = key[row.key_rows], value[row.key_rows]
-        # On a CPU too, float32 is the quicker.
-        keys, values = key.float().split(row.key_lengths), value.float().split(row.key_lengths)
-        return torch.cat(list(map(_attend, query.float().split(row.query_lengths), keys, values))).to(query.dtype)
+        self.row = row
+        # The first layer that needs an entry computes it for all that are like it.
+        self.rotations: dict[RoPE, Rotation] = {}
+        self.tiles: dict[Attention, list[Tile]] = {}
 
 
-class PackedAttention(torch.nn.Module):
-    """Megatron's `core_attention`, for layers that keep Megatron's own forward."""
+class CoreAttention(torch.nn.Module):
+    """Megatron's `core_attention`, with the rotary positions. Tensors are [tokens, heads, head dim]."""
 
-    def __init__(self, **_: Any) -> None:
+    def __init__(self, block: Attention, context: BuildContext) -> None:
         super().__init__()
+        tp_size = context.shard.tensor.count
+        self._block, self._dtype, self._heads = block, context.config.params_dtype, block.num_heads // tp_size
+        self._frequencies = inverse_frequencies(block.rope).to(context.device)
+        has_kernel = has_fast_dense_attention(context.device, block.num_kv_heads // tp_size, block.head_dim)
+        self._may_tile = context.may_use_cudnn and has_kernel
 
     def forward(
         self,
@@ -65,32 +63,76 @@ class PackedAttention(torch.nn.Module):
         value: torch.Tensor,
         _mask: None,
         *,
-        packed_seq_params: RowLayout,
+        packed_seq_params: AttentionMetadata,
         **_: Any,
     ) -> torch.Tensor:
-        rotation = packed_seq_params.rotation
-        return packed_seq_params.attend(rotation.apply(query), rotation.apply(key), value)
+        """Rotate and attend, for a provider's layers, which keep Megatron's own forward."""
+        rotation = self.rotation(packed_seq_params)
+        return self.attend(rotation.apply(query), rotation.apply(key), value, packed_seq_params)
+
+    def rotation(self, metadata: AttentionMetadata) -> Rotation:
+        rope = self._block.rope
+        if rope not in metadata.rotations:
+            metadata.rotations[rope] = Rotation.at(metadata.row.positions, self._frequencies, self._dtype)
+        return metadata.rotations[rope]
+
+    def attend(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, metadata: AttentionMetadata
+    ) -> torch.Tensor:
+        row = metadata.row
+        if self._block not in metadata.tiles:
+            metadata.tiles[self._block] = self._tiles(row)
+        if tiles := metadata.tiles[self._block]:
+            return TiledAttention.apply(query.contiguous(), key.contiguous(), value.contiguous(), tiles)
+        if (group := parallel_state.get_context_parallel_group()).size() > 1:
+            key, value = gather_from_sequence_parallel_region(torch.stack([key, value], 1), group=group).unbind(1)
+        if query.is_cuda and query.dtype == torch.bfloat16:
+            sizes = metadata.cu_seqlens_q, metadata.cu_seqlens_kv, metadata.max_seqlen_q, metadata.max_seqlen_kv
+            with gathered(row.key_rows, key, value.contiguous()) as (key, value):
+                return flash_attention(query, key, value, *sizes)
+        if row.key_rows is not None:
+            key, value = key[row.key_rows], value[row.key_rows]
+        # On a CPU too, float32 is the quicker.
+        keys, values = key.float().split(row.key_lengths), value.float().split(row.key_lengths)
+        segments = zip(query.float().split(row.query_lengths), keys, values, strict=True)
+        return torch.cat([_attend(*segment) for segment in segments]).to(query.dtype)
+
+    def _tiles(self, row: PackedRow) -> list[Tile]:
+        """Return the tiles for cuDNN, or none if the variable-length kernel is to take the whole micro-batch."""
+        if not self._may_tile:
+            return []
+        tiles = cut_into_tiles(row.query_lengths, row.key_lengths)
+        return tiles if are_faster(tiles, row.query_lengths, row.key_lengths, self._heads) else []
 
 
-def self_attention(
-    attention: SelfAttention, kernels: Kernels, hidden: torch.Tensor, *, packed_seq_params: RowLayout, **_: Any
-) -> tuple[torch.Tensor, None]:
-    """Stands in for Megatron's forward, so that one kernel can split, norm and rotate the heads."""
-    sizes = (
-        len(packed_seq_params.row.tokens),
-        attention.num_query_groups_per_partition,
-        -1,
-        attention.config.kv_channels,
-    )
-    norms = (getattr(norm, "weight", None) for norm in (attention.q_layernorm, attention.k_layernorm))
-    mixed, epsilon = attention.linear_qkv(hidden)[0].view(sizes), attention.config.layernorm_epsilon
-    heads = kernels.heads(mixed, next(norms), next(norms), epsilon, packed_seq_params.rotation)
-    return attention.linear_proj(packed_seq_params.attend(*heads).flatten(1)[:, None])
+class AttentionModule(SelfAttention):
+    """Megatron's SelfAttention, with a forward in which one kernel splits, normalises and rotates the heads."""
+
+    def __init__(self, block: Attention, context: BuildContext) -> None:
+        norm = None if block.qk_norm_eps is None else RMSNormModule
+        submodules = SelfAttentionSubmodules(
+            linear_qkv=ColumnParallelLinear,
+            core_attention=IdentityOp,
+            linear_proj=RowParallelLinear,
+            q_layernorm=norm,
+            k_layernorm=norm,
+        )
+        super().__init__(context.config_for(block), submodules, context.layer_number, AttnMaskType.causal)
+        self.core_attention = CoreAttention(block, context)
+        self._block, self._kernels = block, context.kernels
+
+    def forward(self, hidden: torch.Tensor, *, packed_seq_params: AttentionMetadata, **_: Any) -> tuple[Any, None]:
+        block, tokens = self._block, len(packed_seq_params.row.tokens)
+        mixed = self.linear_qkv(hidden)[0].view(tokens, self.num_query_groups_per_partition, -1, block.head_dim)
+        q_norm, k_norm = (getattr(norm, "weight", None) for norm in (self.q_layernorm, self.k_layernorm))
+        rotation = self.core_attention.rotation(packed_seq_params)
+        query, key, value = self._kernels.heads(mixed, q_norm, k_norm, block.qk_norm_eps or 0.0, rotation)
+        return self.linear_proj(self.core_attention.attend(query, key, value, packed_seq_params).flatten(1)[:, None])
 
 
 @contextlib.contextmanager
 def gathered(rows: torch.Tensor | None, *tensors: torch.Tensor) -> Iterator[Sequence[torch.Tensor]]:
-    """Those rows of each. A backward pass gathers them again, or each layer would keep a prompt for each response."""
+    """Yield `rows` of each tensor. The backward pass gathers again, or layers would keep a prompt per response."""
     if rows is None:
         yield tensors
         return
@@ -114,5 +156,5 @@ def _attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torc
     return result[0].transpose(0, 1)
 
 
-def _edges(lengths: list[int], device: torch.device) -> torch.Tensor:
+def _cu_seqlens(lengths: list[int], device: torch.device) -> torch.Tensor:
     return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32).to(device, non_blocking=True)

@@ -1,42 +1,51 @@
-"""A layer's mixture of experts: routing, the exchange between trainers, and the grouped products."""
+"""The trainer's feed-forward modules: Megatron's MLP, and a mixture of experts with grouped GEMMs."""
 
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
-from megatron.core.tensor_parallel import all_to_all
-from megatron.core.transformer import TransformerConfig
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, all_to_all
+from megatron.core.transformer import mlp as megatron_mlp
 from torch import Tensor, nn
 from torch.nn import functional
 
-from slime.config import ModelShape
-from slime.config.layout import ModelSlice
-from slime.layers.kernels.plain import Kernels
+from slime.layers.megatron.decoder import BuildContext
+from slime.layers.mlp import MLP, MoE
+
+
+class MLPModule(megatron_mlp.MLP):
+    def __init__(self, block: MLP, context: BuildContext) -> None:
+        linears = megatron_mlp.MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
+        group = parallel_state.get_tensor_model_parallel_group()
+        super().__init__(context.config_for(block), linears, ffn_hidden_size=block.ffn_size, tp_group=group)
+        self._swiglu = context.kernels.swiglu
+
+    def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
+        return self.linear_fc2(self._swiglu(self.linear_fc1(hidden)[0]))
 
 
 def _matrix(*size: int, **attributes: bool) -> nn.Module:
+    """Return a module with one weight, which takes no memory yet."""
     module = nn.Module()
     module.weight = nn.Parameter(torch.empty(()).expand(size))
     vars(module.weight).update(attributes)
     return module
 
 
-class MixtureOfExperts(nn.Module):
-    """Megatron's `mlp`. No token is dropped.
+class MoEModule(nn.Module):
+    """Routes tokens, exchanges them between ranks, and runs the local experts.
 
-    An expert that is cut by tensor parallelism is several narrower ones whose outputs add up, so a token goes to each.
+    Under tensor parallelism an expert is several narrower ones whose outputs add up, so a token goes to each.
     """
 
-    def __init__(
-        self, config: TransformerConfig, shape: ModelShape, held: ModelSlice, kernels: Kernels, **_: Any
-    ) -> None:
+    def __init__(self, block: MoE, context: BuildContext) -> None:
         super().__init__()
-        self._shape, self._cuts, self._swiglu = shape, held.expert_tensor.count, kernels.swiglu
-        self._count = len(held.experts.of(shape.num_experts))
+        self._block, self._etp_size, self._swiglu = block, context.shard.expert_tensor.count, context.kernels.swiglu
+        self._count = len(context.shard.experts.of(block.num_experts))
         self._group = parallel_state.get_expert_tensor_and_model_parallel_group()
-        hidden, inner = shape.hidden_size, shape.moe_ffn_hidden_size // self._cuts
-        self.router = _matrix(shape.num_experts, hidden, sequence_parallel=config.sequence_parallel)
+        hidden, inner = block.expert.hidden_size, block.expert.ffn_size // self._etp_size
+        self.router = _matrix(block.num_experts, hidden, sequence_parallel=context.config.sequence_parallel)
         self.experts = nn.ModuleDict(
             {  # `allreduce=False` is Megatron's mark for a weight that only the holders of these experts have
                 "linear_fc1": _matrix(self._count, 2 * inner, hidden, allreduce=False),
@@ -48,36 +57,38 @@ class MixtureOfExperts(nn.Module):
     def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
         tokens = hidden.squeeze(1)
         chosen, weights = self._route(tokens)
-        holders = (chosen // self._count * self._cuts)[:, :, None] + torch.arange(self._cuts, device=chosen.device)
+        holders = (chosen // self._count * self._etp_size)[:, :, None] + torch.arange(
+            self._etp_size, device=chosen.device
+        )
         destinations = (holders * self._count + chosen[:, :, None] % self._count).flatten()
         counts = destinations.new_zeros(self._group.size() * self._count)
         counts.index_add_(0, destinations, torch.ones_like(destinations))
         order = destinations.argsort(stable=True)
         rows = _Permute.apply(tokens.repeat_interleave(len(order) // len(tokens), 0), order)
-        rows = self._exchanged_products(rows, counts) if self._group.size() > 1 else self._products(rows, counts)
+        rows = self._run_across_ranks(rows, counts) if self._group.size() > 1 else self._run_experts(rows, counts)
         outputs = _Permute.apply(rows, order.argsort()).view(len(tokens), -1, tokens.shape[1])
-        return weights.repeat_interleave(self._cuts, 1)[:, None].to(outputs.dtype) @ outputs, None
+        return weights.repeat_interleave(self._etp_size, 1)[:, None].to(outputs.dtype) @ outputs, None
 
     def _route(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         logits = functional.linear(tokens.float(), self.get_parameter("router.weight").float())
-        chosen = logits.topk(self._shape.moe_router_topk).indices if self.replayed is None else self.replayed.long()
+        chosen = logits.topk(self._block.top_k).indices if self.replayed is None else self.replayed.long()
         self.replayed = None
-        if self._shape.normalizes_topk:
+        if self._block.normalizes_top_k:
             return chosen, logits.gather(1, chosen).softmax(1)
         return chosen, logits.softmax(1).gather(1, chosen)
 
-    def _exchanged_products(self, rows: Tensor, counts: Tensor) -> Tensor:
+    def _run_across_ranks(self, rows: Tensor, counts: Tensor) -> Tensor:
         arriving = torch.empty_like(counts)
         dist.all_to_all_single(arriving, counts, group=self._group)
         sent, received = torch.stack([counts, arriving]).view(2, -1, self._count).sum(2).tolist()
         rows = all_to_all(self._group, rows, received, sent)
         experts = torch.arange(len(arriving), device=rows.device) % self._count
         order = experts.repeat_interleave(arriving, output_size=len(rows)).argsort(stable=True)
-        rows = self._products(_Permute.apply(rows, order), arriving.view(-1, self._count).sum(0))
+        rows = self._run_experts(_Permute.apply(rows, order), arriving.view(-1, self._count).sum(0))
         return all_to_all(self._group, _Permute.apply(rows, order.argsort()), sent, received)
 
-    def _products(self, rows: Tensor, counts: Tensor) -> Tensor:
-        """`rows` are sorted by expert."""
+    def _run_experts(self, rows: Tensor, counts: Tensor) -> Tensor:
+        """Run the local experts on `rows`, which are sorted by expert."""
         if not len(rows):
             return rows
         first, second = (weight.transpose(1, 2) for weight in self.experts.parameters())
@@ -86,7 +97,7 @@ class MixtureOfExperts(nn.Module):
 
 
 class _Permute(torch.autograd.Function):
-    """As indexing, but the backward pass knows that no row is taken twice, and need not accumulate."""
+    """Permutes rows. Unlike that of indexing, its backward pass need not accumulate."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, order: Tensor) -> Tensor:

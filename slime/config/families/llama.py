@@ -1,3 +1,0 @@
-from slime.config.families import Family
-
-FAMILY = Family("LlamaForCausalLM")

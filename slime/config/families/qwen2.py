@@ -1,3 +1,0 @@
-from slime.config.families import Family
-
-FAMILY = Family("Qwen2ForCausalLM", add_qkv_bias=True)

@@ -1,0 +1,70 @@
+"""A pre-norm decoder layer: attention and then an MLP, each added to the residual stream."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from slime.config.layout import ModelShard
+from slime.layers.attention import Attention
+from slime.layers.block import Block, Divisor, PassLayout
+from slime.layers.mlp import MLP, MoE
+from slime.layers.norm import RMSNorm
+from slime.layers.weights import Weight
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from slime.layers import inference
+    from slime.layers.megatron.decoder import BuildContext
+
+
+class Child(NamedTuple):
+    """A block of a layer, with the names that Megatron and Hugging Face give it."""
+
+    name: str
+    hf_name: str
+    block: Block
+    fused_into: str | None = None  # checkpoints name such a norm after the GEMM that Transformer Engine fuses it with
+
+
+@dataclass(frozen=True)
+class DecoderLayer(Block):
+    norm: RMSNorm  # each of the layer's norms is like this one
+    attention: Attention
+    mlp: MLP | MoE
+
+    def children(self) -> Iterator[Child]:
+        yield Child("input_layernorm", "input_layernorm", self.norm, "self_attention.linear_qkv")
+        yield Child("self_attention", "self_attn", self.attention)
+        fused_into = "mlp.linear_fc1" if isinstance(self.mlp, MLP) else None
+        yield Child("pre_mlp_layernorm", "post_attention_layernorm", self.norm, fused_into)
+        yield Child("mlp", "mlp", self.mlp)
+
+    def weights(self, shard: ModelShard) -> Iterator[Weight]:
+        for child in self.children():
+            for weight in child.block.weights(shard):
+                named = weight.within(child.name, child.hf_name)
+                yield replace(named, key=f"{child.fused_into}.layer_norm_weight") if child.fused_into else named
+
+    def flags(self) -> dict[str, Any]:
+        return self.norm.flags() | self.attention.flags() | self.mlp.flags()
+
+    def flops(self, length: int) -> int:
+        return self.attention.flops(length) + self.mlp.flops(length)
+
+    def saved_activations(self, layout: PassLayout) -> float:
+        return sum(child.block.saved_activations(layout) for child in self.children())
+
+    def divisors(self, engine_tp_size: int) -> Iterator[Divisor]:
+        for child in self.children():
+            yield from child.block.divisors(engine_tp_size)
+
+    def build(self, context: "BuildContext") -> "nn.Module":
+        from slime.layers.megatron.decoder import DecoderLayerModule
+
+        return DecoderLayerModule(self, context)
+
+    def build_inference(self) -> "inference.DecoderLayer":
+        from slime.layers import inference
+
+        return inference.DecoderLayer(self)

@@ -1,0 +1,84 @@
+"""Megatron's TransformerLayer, filled with the modules that a layer's blocks build."""
+
+import copy
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+
+from slime.config.layout import ModelShard
+from slime.layers.block import Block
+from slime.layers.decoder import DecoderLayer
+from slime.layers.kernels.plain import Kernels
+
+# The flags of a block that Megatron's modules read from a TransformerConfig.
+_CONFIG_FLAGS = (
+    "ffn_hidden_size",
+    "num_attention_heads",
+    "num_query_groups",
+    "kv_channels",
+    "add_qkv_bias",
+    "qk_layernorm",
+)
+
+
+@dataclass(frozen=True)
+class BuildContext:
+    """What a block needs to build its module on one rank."""
+
+    config: TransformerConfig
+    shard: ModelShard
+    kernels: Kernels
+    device: torch.device
+    may_use_cudnn: bool
+    layer_number: int = 1  # within the pipeline stage, from 1
+
+    def config_for(self, block: Block) -> TransformerConfig:
+        """Return the model's config with this block's sizes, which need not be those of other layers."""
+        config = copy.copy(self.config)
+        vars(config).update(config_options(block.flags()))
+        return config
+
+
+def config_options(flags: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments of a TransformerConfig that these flags give."""
+    return {name: flags[name] for name in _CONFIG_FLAGS if name in flags}
+
+
+def layer_spec(layer: DecoderLayer, context: BuildContext) -> ModuleSpec:
+    """Return the ModuleSpec from which Megatron's TransformerBlock builds `layer`."""
+
+    def build(layer_number: int, **_: Any) -> torch.nn.Module:
+        return layer.build(replace(context, layer_number=layer_number))
+
+    return ModuleSpec(_Built, params={"build": build})
+
+
+class _Built:
+    """Lets a function stand where Megatron wants a class to call."""
+
+    def __new__(cls, build: Any, **options: Any) -> Any:
+        return build(**options)
+
+
+class RMSNormModule(torch.nn.RMSNorm):
+    """Torch's RMS norm. Megatron's wrapper refuses sequence parallelism, and prefers Transformer Engine or Apex."""
+
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> None:
+        super().__init__(hidden_size, eps)
+        vars(self.weight)["sequence_parallel"] = config.sequence_parallel
+
+
+class DecoderLayerModule(TransformerLayer):
+    def __init__(self, block: DecoderLayer, context: BuildContext) -> None:
+        children = list(block.children())
+        keys = {f"{child.name}.": f"{child.fused_into}.layer_norm_" for child in children if child.fused_into}
+        submodules = TransformerLayerSubmodules(
+            self_attn_bda=get_bias_dropout_add, mlp_bda=get_bias_dropout_add, sharded_state_dict_keys_map=keys
+        )
+        super().__init__(context.config, submodules, context.layer_number)
+        for child in children:  # in place of Megatron's identities
+            setattr(self, child.name, child.block.build(context))

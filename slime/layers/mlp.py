@@ -1,0 +1,144 @@
+"""The feed-forward blocks: a SwiGLU MLP, and a mixture of such MLPs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from slime.config.layout import ModelShard, Shard
+from slime.layers.block import Block, Divisor, PassLayout
+from slime.layers.weights import StoredSlice, Weight, replicated, row_parallel, slice_of, weight_of
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from slime.layers import inference
+    from slime.layers.megatron.decoder import BuildContext
+
+_ALIGNED_COLUMNS = 4  # a sync's checksums add up 8-byte words, which no shard may split
+_ROUTING_SKEW = 2  # a rank's experts may get this many times their even share of the tokens
+
+
+@dataclass(frozen=True)
+class MLP(Block):
+    hidden_size: int
+    ffn_size: int
+
+    @property
+    def active_ffn_size(self) -> int:
+        return self.ffn_size
+
+    def weights(self, shard: ModelShard) -> Iterator[Weight]:
+        yield from self.sharded_weights(shard.tensor)
+
+    def sharded_weights(self, shard: Shard) -> tuple[Weight, Weight]:
+        size = self.ffn_size, self.hidden_size
+        gate, up = slice_of("gate_proj.weight", size, shard, 0), slice_of("up_proj.weight", size, shard, 0)
+        # A rank holds its gate rows and then its up rows, while a checkpoint holds all gate rows first.
+        up_offset = self.ffn_size + gate.offset[0], 0
+        slices = StoredSlice(gate.shape, gate.offset, (gate,)), StoredSlice(up.shape, up_offset, (up,))
+        first = weight_of(slice_of("linear_fc1.weight", (2 * self.ffn_size, self.hidden_size), shard, 0), *slices)
+        return first, row_parallel("linear_fc2.weight", "down_proj.weight", size[::-1], shard)
+
+    def flags(self) -> dict[str, Any]:
+        return {"ffn_hidden_size": self.ffn_size}
+
+    def flops(self, length: int) -> int:
+        return 2 * 3 * self.hidden_size * self.ffn_size
+
+    def saved_activations(self, layout: PassLayout) -> float:
+        return (3 if layout.is_fused else 4) * self.ffn_size / layout.shard.tensor.count
+
+    def backward_buffers(self, tokens: int, layout: PassLayout) -> float:
+        """Return the gradients that flow through the block, and that of its largest weight before it is added up."""
+        return (3 * tokens + 2 * self.hidden_size) * self.ffn_size / layout.shard.tensor.count
+
+    def prefill_activations(self, engine_tp_size: int) -> float:
+        """Return what one engine rank holds for each token of a prefill."""
+        return 3 * self.ffn_size / engine_tp_size
+
+    def divisors(self, engine_tp_size: int) -> Iterator[Divisor]:
+        for option in "tensor_model_parallel_size", "rollout_num_gpus_per_engine":
+            yield Divisor(option, "MLP width", self.ffn_size // _ALIGNED_COLUMNS)
+
+    def build(self, context: "BuildContext") -> "nn.Module":
+        from slime.layers.megatron.mlp import MLPModule
+
+        return MLPModule(self, context)
+
+    def build_inference(self) -> "inference.MLP":
+        from slime.layers import inference
+
+        return inference.MLP(self)
+
+
+@dataclass(frozen=True)
+class MoE(Block):
+    """A mixture of experts with a softmax router. No token is dropped."""
+
+    expert: MLP
+    num_experts: int
+    top_k: int
+    normalizes_top_k: bool = True  # the weights of a token's experts add up to 1
+
+    @property
+    def active_ffn_size(self) -> int:
+        """The width of all the experts that one token passes."""
+        return self.top_k * self.expert.ffn_size
+
+    def weights(self, shard: ModelShard) -> Iterator[Weight]:
+        yield replicated("router.weight", "gate.weight", (self.num_experts, self.expert.hidden_size), shard)
+        local = shard.experts.of(self.num_experts)
+        for weight in self.expert.sharded_weights(shard.expert_tensor):
+            experts = [
+                weight.within("experts", f"experts.{index}", "experts.experts").stacked(index, self.num_experts)
+                for index in local
+            ]
+            slices = tuple(item for expert in experts for item in expert.slices)
+            yield replace(experts[0], shape=(len(local), *weight.shape), slices=slices, is_expert=True)
+
+    def flags(self) -> dict[str, Any]:
+        return {
+            "num_experts": self.num_experts,
+            "moe_router_topk": self.top_k,
+            "moe_ffn_hidden_size": self.expert.ffn_size,
+            "moe_router_pre_softmax": not self.normalizes_top_k,
+        }
+
+    def flops(self, length: int) -> int:
+        return self.top_k * self.expert.flops(length) + 2 * self.expert.hidden_size * self.num_experts
+
+    def saved_activations(self, layout: PassLayout) -> float:
+        return self.top_k * _skew(layout) * self.expert.saved_activations(layout) + self._dispatched(layout)
+
+    def backward_buffers(self, tokens: int, layout: PassLayout) -> float:
+        shard = layout.shard
+        flowing = 3 * _skew(layout) * self.active_ffn_size / shard.tensor.count + self._dispatched(layout)
+        largest = 2 * self.expert.hidden_size * self.expert.ffn_size * len(shard.experts.of(self.num_experts))
+        return tokens * flowing + largest / shard.expert_tensor.count
+
+    def prefill_activations(self, engine_tp_size: int) -> float:
+        return self.top_k * (self.expert.prefill_activations(engine_tp_size) + self.expert.hidden_size)
+
+    def divisors(self, engine_tp_size: int) -> Iterator[Divisor]:
+        yield Divisor("expert_model_parallel_size", "experts", self.num_experts)
+        for option in "expert_tensor_parallel_size", "rollout_num_gpus_per_engine":
+            yield Divisor(option, "MLP width", self.expert.ffn_size // _ALIGNED_COLUMNS)
+
+    def build(self, context: "BuildContext") -> "nn.Module":
+        from slime.layers.megatron.mlp import MoEModule
+
+        return MoEModule(self, context)
+
+    def build_inference(self) -> "inference.MoE":
+        from slime.layers import inference
+
+        return inference.MoE(self)
+
+    def _dispatched(self, layout: PassLayout) -> float:
+        """Return the size of a token's copies on their way to the experts and back."""
+        copies = (1 + _skew(layout)) * self.top_k * layout.shard.expert_tensor.count
+        return copies * self.expert.hidden_size / layout.sequence_parallel_size
+
+
+def _skew(layout: PassLayout) -> int:
+    return _ROUTING_SKEW if layout.shard.experts.count > 1 else 1

@@ -1,0 +1,62 @@
+"""Megatron's shape flags. With a `config.json` they are only checked against it; `slime plan` can also run on them."""
+
+from pathlib import Path
+
+from slime.config.section import flag_name
+from slime.config.sections import ModelConfig
+from slime.core.errors import UsageError
+from slime.layers import MLP, Attention, DecoderLayer, Embedding, Llama3Scaling, LMHead, MoE, RMSNorm, RoPE
+from slime.models.registry import load_spec
+from slime.models.spec import ModelSpec
+
+_DIMENSIONS = ("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "vocab_size")
+_SWITCHES = [name for name, option in ModelConfig.model_fields.items() if option.annotation is bool]
+
+
+def checked_spec(flags: ModelConfig, folder: Path) -> ModelSpec:
+    """Return the model in `folder`, with which every given shape flag must agree."""
+    spec = load_spec(folder)
+    actual, given = spec.flags(), flags.model_dump(exclude_unset=True)
+    if all(name in given for name in _DIMENSIONS):
+        given = dict.fromkeys(_SWITCHES, False) | given  # in a full description, a missing switch means "off"
+    given.pop("group_query_attention", None)  # --num-query-groups says it all
+    conflicts = [
+        f"  {flag_name(name)}: the flags say {value}, config.json says {actual.get(name, 'none')}"
+        for name, value in given.items()
+        if value != actual.get(name, False)
+    ]
+    if conflicts:
+        fix = "Leave the shape flags out, since config.json is enough, or correct them."
+        raise UsageError("\n".join([f"The shape flags disagree with {folder / 'config.json'}:", *conflicts, fix]))
+    return spec
+
+
+def spec_from_flags(flags: ModelConfig) -> ModelSpec:
+    """Return the model that the flags alone describe, with Megatron's defaults for what is not given."""
+    given = flags.model_dump()
+    if missing := [flag_name(name) for name in _DIMENSIONS if given[name] is None]:
+        raise UsageError(f"The model's shape is unknown. Give --hf-checkpoint, or add {', '.join(missing)}.")
+    num_layers, hidden, ffn, heads, vocab_size = (given[name] for name in _DIMENSIONS)
+    norm, head_dim = RMSNorm(hidden, flags.norm_epsilon or 1e-5), flags.kv_channels or hidden // heads
+    scaling = Llama3Scaling(flags.rotary_scaling_factor or 8.0) if flags.use_rope_scaling else None
+    attention = Attention(
+        input_size=hidden,
+        hidden_size=hidden,
+        num_heads=heads,
+        num_kv_heads=(flags.num_query_groups or 1) if flags.group_query_attention else heads,
+        head_dim=head_dim,
+        rope=RoPE(head_dim, flags.rotary_base or 10000.0, scaling),
+        qkv_bias=flags.add_qkv_bias,
+        qk_norm_eps=norm.eps if flags.qk_layernorm else None,
+    )
+    mlp: MLP | MoE = MLP(hidden, ffn)
+    if flags.num_experts:
+        mlp = MoE(MLP(hidden, flags.moe_ffn_hidden_size or ffn), flags.num_experts, flags.moe_router_topk or 2)
+    return ModelSpec(
+        Embedding(vocab_size, hidden),
+        (DecoderLayer(norm, attention, mlp),) * num_layers,
+        norm,
+        LMHead(is_tied=not flags.untie_embeddings_and_output_weights),
+        flags.max_position_embeddings or 32768,
+        {"ffn_hidden_size": ffn},
+    )

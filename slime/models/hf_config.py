@@ -1,0 +1,145 @@
+"""Reads a Hugging Face `config.json` into blocks, and refuses a key that nothing has read."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from slime.core.errors import UsageError
+from slime.layers import MLP, Attention, DecoderLayer, Embedding, Llama3Scaling, LMHead, RMSNorm, RoPE
+from slime.models.spec import ModelSpec
+
+# Keys that change no model's forward pass: provenance, special tokens, initialisation, and defaults of generation.
+_IRRELEVANT = re.compile(
+    r"""_.* | .*_token_ids? | .*_version | unsloth_.* | transformers\.js_config | is_llama_config | model_name
+    | architectures | model_type | auto_map | (torch_)?dtype | tokenizer_class | torchscript | use_bfloat16
+    | use_cache | cache_implementation | return_dict(_in_generate)? | output_(attentions|hidden_states|scores)
+    | attn_implementation | use_flash_attn | gradient_checkpointing | chunk_size_feed_forward | pretraining_tp
+    | initializer_range | attention_dropout | id2label | label2id | num_labels | problem_type | finetuning_task
+    | task_specific_params | prefix | is_decoder | tie_encoder_decoder | (max|min)_(length|new_tokens) | do_sample
+    | temperature | top_[kp] | typical_p | num_(beams|beam_groups|return_sequences) | early_stopping
+    | (diversity|repetition|length)_penalty | (encoder_)?no_repeat_ngram_size | bad_words_ids | remove_invalid_values
+    | (begin_)?suppress_tokens | tf_legacy_loss""",
+    re.VERBOSE,
+)
+_REQUIRED: Any = object()
+
+
+def read_hf_config(folder: Path) -> dict[str, Any]:
+    return read_config_file(folder / "config.json", f"{folder} has no config.json. Name a Hugging Face model folder.")
+
+
+def read_config_file(path: Path, if_absent: str) -> dict[str, Any]:
+    try:
+        config = json.loads(path.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        raise UsageError(if_absent) from None
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Cannot read {path}: {error}. Download the model again.") from None
+    if not isinstance(config, dict):
+        raise UsageError(f"{path} does not hold a JSON object. Download the model again.")
+    return config
+
+
+class HfConfig:
+    """The keys of a `config.json`, with a record of which have been read. A null counts as absent."""
+
+    def __init__(
+        self, values: Mapping[str, Any], source: object, if_lacking: str = "Download the model again."
+    ) -> None:
+        self._values, self.source, self._if_lacking = values, source, if_lacking
+        self._read: set[str] = set()
+        self._sections: list[HfConfig] = []
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._values
+
+    def get(self, key: str, default: Any = _REQUIRED) -> Any:
+        self._read.add(key)
+        if (value := self._values.get(key)) is not None:
+            return value
+        if default is _REQUIRED:
+            raise UsageError(f"{self.source} lacks '{key}'. {self._if_lacking}")
+        return default
+
+    def size(self, key: str, default: Any = _REQUIRED) -> int:
+        value = self.get(key, default)
+        if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+            raise UsageError(f"{self.source} sets {key} to {value!r}. Make it a whole number of 1 or more.")
+        return value
+
+    def section(self, *keys: str) -> "HfConfig":
+        """Return the first of these nested objects that is set, or an empty one."""
+        values: Mapping[str, Any] = next(filter(None, [self.get(key, None) for key in keys]), {})
+        self._sections.append(HfConfig(values, self.source, self._if_lacking))
+        return self._sections[-1]
+
+    def expect(self, **supported: Any) -> None:
+        """Refuse the model if one of these keys is set to another value than the one that is supported."""
+        for key, only in supported.items():
+            if (value := self.get(key, only)) != only:
+                raise UsageError(
+                    f"{self.source} sets {key} to {json.dumps(value)[:80]}, which the trainer does not support. "
+                    "Use a model without it."
+                )
+
+    def ignore(self, *keys: str) -> None:
+        """Declare that these keys do not change the forward pass."""
+        self._read.update(keys)
+
+    def unread(self) -> Iterable[str]:
+        for key, value in self._values.items():
+            if key not in self._read and value is not None and not _IRRELEVANT.fullmatch(key):
+                yield key
+        for section in self._sections:
+            yield from section.unread()
+
+    def norm(self, default_eps: float = 1e-6) -> RMSNorm:
+        return RMSNorm(self.size("hidden_size"), self.get("rms_norm_eps", default_eps))
+
+    def head_dim(self, default: int | None = None) -> int:
+        return self.size("head_dim", default or self.size("hidden_size") // self.size("num_attention_heads"))
+
+    def rope(self, head_dim: int) -> RoPE:
+        rope = self.section("rope_parameters", "rope_scaling")
+        for config in self, rope:
+            config.expect(partial_rotary_factor=1.0, rope_interleaved=False)
+        base = float(rope.get("rope_theta", self.get("rope_theta", 10000)))
+        kind = rope.get("rope_type", rope.get("type", "default"))
+        if kind == "default":
+            return RoPE(head_dim, base)
+        if kind != "llama3":
+            raise UsageError(f"{self.source} asks for '{kind}' rotary scaling; the trainer supports none, or llama3.")
+        return RoPE(head_dim, base, Llama3Scaling(*(rope.get(item.name) for item in fields(Llama3Scaling))))
+
+    def attention(self, head_dim: int, rope: RoPE | None = None, **options: Any) -> Attention:
+        hidden, heads = self.size("hidden_size"), self.size("num_attention_heads")
+        kv_heads = self.size("num_key_value_heads", heads)
+        return Attention(hidden, hidden, heads, kv_heads, head_dim, rope or self.rope(head_dim), **options)
+
+    def mlp(self, key: str = "intermediate_size", **options: Any) -> MLP:
+        self.expect(hidden_act="silu", mlp_bias=False)
+        return MLP(self.size("hidden_size"), self.size(key), **options)
+
+    def model(self, layers: DecoderLayer | Sequence[DecoderLayer], **family_flags: Any) -> ModelSpec:
+        """Return the model around `layers`. A single layer stands for all."""
+        count = self.size("num_hidden_layers")
+        layers = (layers,) * count if isinstance(layers, DecoderLayer) else tuple(layers)
+        self.expect(quantization_config={}, is_encoder_decoder=False, add_cross_attention=False, pruned_heads={})
+        return ModelSpec(
+            Embedding(self.size("vocab_size"), self.size("hidden_size")),
+            layers,
+            layers[-1].norm,
+            LMHead(is_tied=bool(self.get("tie_word_embeddings", False))),
+            self.size("max_position_embeddings"),
+            family_flags,
+        )
+
+    def expect_full_attention(self) -> None:
+        """Refuse a model that turns on the optional sliding window of Qwen's configs."""
+        self.expect(use_sliding_window=False)
+        self.ignore("sliding_window", "max_window_layers")
+        if set(self.get("layer_types", ())) - {"full_attention"}:
+            self.expect(layer_types=None)

@@ -1,0 +1,62 @@
+"""Splits a model among the ranks of a parallel layout, and refuses a layout that does not fit the model."""
+
+import itertools
+
+from slime.config.layout import ModelShard, Shard
+from slime.config.section import flag_name
+from slime.config.sections import Config, ParallelConfig
+from slime.core.errors import UsageError
+from slime.models.spec import ModelSpec
+
+
+def model_shard(config: Config, spec: ModelSpec, rank: int) -> ModelShard:
+    """Return what a rank holds. Ranks are in Megatron's order: TP, CP, DP, PP; or for experts ETP, EP, DP, PP."""
+    parallel = config.parallel
+    stage, rank = divmod(rank, config.cluster.trainer_count // parallel.pipeline_model_parallel_size)
+    tp, ep = parallel.tensor_model_parallel_size, parallel.expert_model_parallel_size
+    etp = parallel.expert_tensor_parallel_size
+    layers = stage_layers(parallel, spec)[stage]
+    return ModelShard(layers, Shard(rank % tp, tp), Shard(rank // etp % ep, ep), Shard(rank % etp, etp))
+
+
+def uses_sequence_parallel(parallel: ParallelConfig, spec: ModelSpec) -> bool:
+    """Return whether it is on. Experts need it, or all TP ranks would send them the same tokens."""
+    return parallel.tensor_model_parallel_size > 1 and (parallel.sequence_parallel or spec.num_experts > 0)
+
+
+def stage_layers(parallel: ParallelConfig, spec: ModelSpec) -> list[range]:
+    """Return the layers of each pipeline stage."""
+    counts = [0] * parallel.pipeline_model_parallel_size
+    counts[-1] = parallel.decoder_last_pipeline_num_layers or 0
+    counts[0] = parallel.decoder_first_pipeline_num_layers or 0
+    left, stages = spec.num_layers - sum(counts), counts.count(0)
+    if (left < stages or left % stages) if stages else left:
+        raise UsageError(
+            f"Of the model's {spec.num_layers} layers, {left} are left for {stages} pipeline stages to share evenly. "
+            "Change --pipeline-model-parallel-size, --decoder-first-pipeline-num-layers or "
+            "--decoder-last-pipeline-num-layers."
+        )
+    bounds = itertools.accumulate((count or left // stages for count in counts), initial=0)
+    return list(itertools.starmap(range, itertools.pairwise(bounds)))
+
+
+def check_layout(config: Config, spec: ModelSpec) -> None:
+    """Check the rules of a layout that depend on the model."""
+    training = config.training
+    for layers in stage_layers(config.parallel, spec):
+        if training.recompute_method == "uniform" and len(layers) % training.recompute_num_layers:
+            raise UsageError(
+                f"--recompute-num-layers {training.recompute_num_layers} does not divide a rank's {len(layers)} "
+                "layers. Choose a number that does, or --recompute-method block."
+            )
+    args = vars(config.flat())
+    for name, unset in ("expert_model_parallel_size", 1), ("use_rollout_routing_replay", False):
+        if not spec.num_experts and args[name] != unset:
+            raise UsageError(f"{flag_name(name)} is for a mixture of experts, and this is none. Leave it out.")
+    for layer, _ in spec.runs():
+        for option, what, size in layer.divisors(config.cluster.rollout_num_gpus_per_engine):
+            if size % args[option]:
+                raise UsageError(
+                    f"{flag_name(option)} {args[option]} does not divide the model's {what} evenly. "
+                    f"Use a divisor of {size}."
+                )

@@ -1,0 +1,144 @@
+"""The one description of a model: an embedding, a list of layers, a norm and a head."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from slime.config.layout import ModelShard
+from slime.core.units import round_up
+from slime.layers import DecoderLayer, Embedding, LMHead, MoE, RMSNorm, ValueHead
+from slime.layers.weights import Size, Weight, hf_shapes
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    embedding: Embedding
+    layers: tuple[DecoderLayer, ...]
+    norm: RMSNorm
+    head: LMHead | ValueHead
+    max_position_embeddings: int = field(compare=False)  # releases of one model differ in it
+    family_flags: Mapping[str, Any] = field(default_factory=dict, compare=False)  # shape flags that no block gives
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.layers)
+
+    @property
+    def hidden_size(self) -> int:
+        return self.embedding.hidden_size
+
+    @property
+    def vocab_size(self) -> int:
+        return self.embedding.vocab_size
+
+    @functools.cached_property
+    def num_experts(self) -> int:
+        """The experts of a layer that has any; 0 in a dense model."""
+        return max((layer.mlp.num_experts for layer in self.layers if isinstance(layer.mlp, MoE)), default=0)
+
+    @functools.cached_property
+    def router_top_k(self) -> int:
+        return max((layer.mlp.top_k for layer in self.layers if isinstance(layer.mlp, MoE)), default=0)
+
+    @property
+    def is_critic(self) -> bool:
+        return isinstance(self.head, ValueHead)
+
+    @property
+    def unsharded(self) -> ModelShard:
+        return ModelShard(range(self.num_layers))
+
+    @functools.cached_property
+    def parameter_count(self) -> int:
+        """The number of parameters on a single rank, with the vocabulary padded."""
+        return sum(self.count_elements(self.unsharded))
+
+    def as_critic(self) -> "ModelSpec":
+        return replace(self, head=ValueHead())
+
+    def with_vocab_size(self, vocab_size: int) -> "ModelSpec":
+        return replace(self, embedding=replace(self.embedding, vocab_size=vocab_size))
+
+    def runs(self, numbers: range | None = None) -> list[tuple[DecoderLayer, int]]:
+        """Return each run of equal layers among `numbers`, or among all, with its length."""
+        layers = self.layers if numbers is None else self.layers[numbers.start : numbers.stop]
+        return [(layer, len(list(run))) for layer, run in itertools.groupby(layers)]
+
+    def weights(self, shard: ModelShard | None = None) -> list[Weight]:
+        """Return the parameters of one rank, or of the whole model."""
+        shard = shard or self.unsharded
+        weights = list(self._end_weights(shard))
+        stacks_layers = len(self._all_runs) == 1  # as Megatron does, and only if all are alike
+        for number in shard.layers:
+            module, hf_module = f"decoder.layers.{number - shard.layers.start}", f"model.layers.{number}"
+            for weight in self.layers[number].weights(shard):
+                if stacks_layers:
+                    stacked = weight.within(module, hf_module, "decoder.layers").stacked(number, self.num_layers)
+                    weights.append(replace(stacked, stacked_layer=number))
+                else:
+                    weights.append(weight.within(module, hf_module, f"decoder.layers.{number}"))
+        return weights
+
+    def hf_shapes(self) -> dict[str, Size]:
+        return hf_shapes(self.weights())
+
+    def count_elements(self, shard: ModelShard, alignment: int = 1) -> tuple[int, int]:
+        """Return one rank's number of dense and of expert parameters, with each weight padded to `alignment`."""
+        if (shard, alignment) not in self._element_counts:
+            dense, experts = _count(self._end_weights(shard), alignment)
+            for layer, count in self.runs(shard.layers):
+                own_dense, own_experts = _count_in_layer(layer, replace(shard, layers=range(0)), alignment)
+                dense, experts = dense + count * own_dense, experts + count * own_experts
+            self._element_counts[shard, alignment] = dense, experts
+        return self._element_counts[shard, alignment]
+
+    def forward_flops(self, length: int) -> int:
+        """Return the FLOPs of a forward pass over one causal sequence, the LM head included."""
+        layers = sum(count * layer.flops(length) for layer, count in self._all_runs)
+        return length * (layers + 2 * self.vocab_size * self.hidden_size)
+
+    def cache_size(self, engine_tp_size: int) -> int:
+        """Return the elements of KV cache that one token takes on one engine rank."""
+        return sum(count * layer.attention.cache_size(engine_tp_size) for layer, count in self._all_runs)
+
+    def flags(self) -> dict[str, Any]:
+        """Return the values of the Megatron flags that describe this model."""
+        flags = dict(self.family_flags)
+        for layer, _ in self._all_runs:
+            flags |= layer.flags()
+        return flags | {
+            "num_layers": self.num_layers,
+            "hidden_size": self.hidden_size,
+            "vocab_size": self.vocab_size,
+            "max_position_embeddings": self.max_position_embeddings,
+            "untie_embeddings_and_output_weights": not self.head.is_tied,
+        }
+
+    @functools.cached_property
+    def _all_runs(self) -> list[tuple[DecoderLayer, int]]:
+        return self.runs()
+
+    @functools.cached_property
+    def _element_counts(self) -> dict[tuple[ModelShard, int], tuple[int, int]]:
+        return {}  # a search for a plan that fits asks thousands of times
+
+    def _end_weights(self, shard: ModelShard) -> Iterator[Weight]:
+        if shard.layers.start == 0:
+            yield self.embedding.weight(shard.tensor)
+        if shard.layers.stop == self.num_layers:
+            yield from (weight.within("decoder.final_layernorm", "model.norm") for weight in self.norm.weights(shard))
+            yield from self.head.weights(self.embedding, shard)
+
+
+@functools.cache
+def _count_in_layer(layer: DecoderLayer, shard: ModelShard, alignment: int) -> tuple[int, int]:
+    return _count(layer.weights(shard), alignment)
+
+
+def _count(weights: Iterator[Weight], alignment: int) -> tuple[int, int]:
+    counts = [0, 0]
+    for weight in weights:
+        counts[weight.is_expert] += round_up(weight.numel, alignment)
+    return counts[0], counts[1]

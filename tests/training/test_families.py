@@ -1,0 +1,193 @@
+"""Each registered family in every layout, in a sync and in the plan. Parity and conversion have their own files."""
+
+import json
+import math
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoModelForCausalLM
+
+import slime.config.families
+from slime.checkpoint.random_checkpoint import make_random_checkpoint
+from slime.commands import make_random_checkpoint as make_command
+from slime.commands import plan as plan_command
+from slime.core.errors import UsageError
+from slime.engines.process import EngineProcess
+from slime.engines.spec import EngineSpec
+from slime.layers import DecoderLayer
+from slime.memory.sizes import trainer_size
+from slime.models import load_spec, model_families
+from slime.models.families import qwen3_moe
+from slime.models.presets import presets
+from slime.models.registry import spec_of
+from slime.weight_sync.source import WeightSource
+from tests.engines.harness import ONE_THREAD, Server, load_model, log_prob_gap, needs_sglang, started
+from tests.models.test_conversion import tensors_in, to_hf, to_torch_dist
+from tests.training.harness import PlainTrainer, make_samples, make_trainer, shard_of, train_both, weights_of
+from tests.training.ranks import CP2, PP2, TP2, on_trainers
+from tests.training.syncing import colocated
+
+LAYOUTS = TP2, f"{TP2} --sequence-parallel", PP2, f"{CP2} --recompute-granularity full"
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("families")
+    for name in model_families():
+        make_random_checkpoint(f"tiny-{name}", folder / name, num_hidden_layers=2)
+    return {name: folder / name for name in model_families()}
+
+
+def trained(model, flags):
+    trainer, config = make_trainer(model, flags)
+    trainer.train(0, shard_of(make_samples(0), config))
+    planned = trainer_size(config, load_spec(model), trainer.actor.held).length
+    assert 0.95 < sum(flat.numel for flat in trainer.actor.policy.flats) / planned <= 1
+    return trainer
+
+
+def train_and_sync(models, engines):
+    """By family, the weights after a step in each layout. Each engine ends with those of the first layout."""
+    weights = {}
+    for name, model in models.items():
+        for flags in reversed(LAYOUTS):
+            trainer = trained(model, flags)
+            weights.setdefault(name, []).insert(0, weights_of(trainer))
+        colocated(WeightSource(trainer.weight_shares(), 20_000), [engines[name]])(1)
+    return weights
+
+
+def with_weights(model, weights, folder):
+    (folder / "config.json").write_text((model / "config.json").read_text())
+    save_file(weights, folder / "model.safetensors")
+    return load_model(folder)
+
+
+@pytest.fixture(scope="module")
+def synced(models, tmp_path_factory):
+    logs = tmp_path_factory.mktemp("engines")
+    processes = {
+        name: EngineProcess(EngineSpec("embedded", model), logs / name, name, environment=ONE_THREAD)
+        for name, model in models.items()
+    }
+    try:
+        servers = {name: Server(process) for name, process in processes.items()}
+        yield on_trainers(2, train_and_sync, models, {name: item.address for name, item in processes.items()}), servers
+    finally:
+        for process in processes.values():
+            process.stop()
+
+
+@pytest.mark.parametrize("family", model_families())
+def test_each_layout_trains_as_one_rank_does(family, models, synced):
+    alone = weights_of(trained(models[family], ""))
+    for weights in synced[0][family]:
+        torch.testing.assert_close(weights, alone, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("family", model_families())
+def test_after_a_sync_the_engine_gives_the_log_probs_of_transformers(family, models, synced, tmp_path):
+    prompt = list(range(5, 25))
+    reply = synced[1][family].generate(prompt, temperature=1, max_new_tokens=20)
+    assert log_prob_gap(with_weights(models[family], synced[0][family][0], tmp_path), reply, prompt) < 1e-4
+    assert log_prob_gap(load_model(models[family]), reply, prompt) > 1e-3
+
+
+@pytest.mark.slow
+@needs_sglang
+@pytest.mark.parametrize("family", model_families())
+def test_after_a_sync_sglang_gives_the_log_probs_of_transformers(family, models, tmp_path):
+    prompt = [5, 300, 17]
+    with started(EngineSpec("sglang", models[family]), tmp_path) as server:
+        weights = on_trainers(2, train_and_sync, {family: models[family]}, {family: server.process.address})
+        reply = server.generate(prompt, temperature=1, max_new_tokens=4)
+    assert log_prob_gap(with_weights(models[family], weights[family][0], tmp_path), reply, prompt) < 1e-4
+    assert log_prob_gap(load_model(models[family]), reply, prompt) > 1e-4
+
+
+@pytest.mark.parametrize("family", model_families())
+def test_the_plan_counts_the_weights_cache_and_flops_of_transformers(family, models, capsys):
+    spec, length = load_spec(models[family]), 4
+    model = AutoModelForCausalLM.from_pretrained(
+        models[family], dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
+    padding = (spec.embedding.padded_vocab_size() - spec.vocab_size) * spec.hidden_size
+    assert spec.parameter_count - padding == model.num_parameters()
+    with FlopCounterMode(display=False) as counter:
+        cache = model(torch.arange(length)[None], use_cache=True).past_key_values
+    assert length * spec.cache_size(1) == sum(layer.keys.numel() + layer.values.numel() for layer in cache.layers)
+    assert spec.forward_flops(length) == pytest.approx(counter.get_total_flops(), rel=0.01)
+
+    flags = f"--hf-checkpoint {models[family]} --colocate --rollout-batch-size 2 --rollout-max-response-len 8 --json"
+    assert plan_command.main(flags.split()) == 0
+    assert json.loads(capsys.readouterr().out)["fits"]
+
+
+@pytest.mark.parametrize("family", model_families())
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"attn_logit_softcapping": 30.0}, "attn_logit_softcapping"),
+        ({"rope_parameters": {"rope_type": "default", "mrope_section": [4, 6, 6]}}, "mrope_section"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"hidden_size": "64"}, "hidden_size"),
+    ],
+)
+def test_a_key_that_might_change_the_model_is_refused_by_name(family, change, named):
+    with pytest.raises(UsageError, match=named):
+        spec_of(presets()[f"tiny-{family}"] | change, "config.json")
+
+
+def test_partial_rotary_positions_are_refused_where_the_family_has_none():
+    with pytest.raises(UsageError, match="partial_rotary_factor"):
+        spec_of(presets()["tiny"] | {"partial_rotary_factor": 0.5}, "config.json")
+
+
+@pytest.mark.parametrize("family", model_families())
+def test_a_config_as_transformers_saves_it_gives_the_same_model(family, models, tmp_path):
+    load_model(models[family]).config.save_pretrained(tmp_path)
+    make_command.main(["--config", str(tmp_path / "config.json"), "--save", str(tmp_path / "random")])
+    assert load_spec(tmp_path / "random") == load_spec(models[family])
+    assert {name: tuple(item.shape) for name, item in tensors_in(tmp_path / "random").items()} == load_spec(
+        tmp_path
+    ).hf_shapes()
+
+
+def test_published_configs_of_these_families_are_read(shared):
+    configs = {path.stem: json.loads(path.read_text()) for path in (shared / "data/configs").glob("*.json")}
+    for name, billions in ("Qwen3-14B", 14.8), ("Qwen3-235B-A22B", 235.1):
+        assert spec_of(configs[name], name).parameter_count / 1e9 == pytest.approx(billions, abs=0.05)
+    for name, config in configs.items():
+        if config["model_type"] in model_families() and "quantization_config" not in config:
+            assert math.prod(spec_of(config, name).hf_shapes()["model.embed_tokens.weight"]) > 1e7
+
+
+def test_layers_may_differ_within_a_model(tmp_path, monkeypatch):
+    def read(config):
+        spec = qwen3_moe.read(config)
+        layer = spec.layers[0]
+        return replace(spec, layers=(DecoderLayer(layer.norm, layer.attention, config.mlp()), layer))
+
+    monkeypatch.setitem(model_families(), "qwen3_moe", replace(qwen3_moe.FAMILY, read=read))
+    monkeypatch.setattr("slime.models.hf_config.HfConfig.expect", lambda config, **keys: config.ignore(*keys))
+    make_random_checkpoint("tiny-moe", model := tmp_path / "model", num_hidden_layers=2, mlp_only_layers=[0])
+    trainer, config = make_trainer(model)
+    train_both(trainer, PlainTrainer(model, config), range(1))
+    output = to_hf(to_torch_dist(model, tmp_path / "dist"), tmp_path / "out", model)
+    torch.testing.assert_close(tensors_in(output), tensors_in(model), atol=0, rtol=0)
+
+
+def test_a_family_of_switches_is_still_found(models, tmp_path, monkeypatch, request):
+    text = 'from slime.config.families import Family\nFAMILY = Family("OwnForCausalLM", add_qkv_bias=True)'
+    (tmp_path / "own.py").write_text(text)
+    monkeypatch.setattr(slime.config.families, "__path__", [str(tmp_path)])
+    model_families.cache_clear()
+    request.addfinalizer(model_families.cache_clear)
+    spec = spec_of(presets()["tiny"] | {"model_type": "own", "num_hidden_layers": 2, "own_key": 1}, "config.json")
+    del sys.modules["slime.config.families.own"]
+    assert spec == load_spec(models["qwen2"])
