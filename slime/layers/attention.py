@@ -26,6 +26,7 @@ class Attention(Block):
     rope: RoPE
     qkv_bias: bool = False
     qk_norm_eps: float | None = None  # set if each head's queries and keys go through an RMS norm
+    window: int | None = None  # a sliding window: how many tokens a query sees, its own included
 
     @property
     def q_size(self) -> int:
@@ -64,7 +65,7 @@ class Attention(Block):
 
     def flops(self, length: int) -> int:
         gemms = self.input_size * (self.q_size + 2 * self.kv_size) + self.q_size * self.hidden_size
-        return 2 * (gemms + length * self.q_size)
+        return 2 * (gemms + self._twice_mean_keys(length) * self.q_size)
 
     def saved_activations(self, layout: PassLayout) -> float:
         unfused = 0 if layout.is_fused else 1
@@ -87,6 +88,11 @@ class Attention(Block):
         from slime.layers import inference
 
         return inference.Attention(self)
+
+    def _twice_mean_keys(self, length: int) -> int:
+        """Return twice the mean number of keys that a query of a causal sequence sees."""
+        window = min(self.window or length, length)
+        return 2 * window - window * window // max(length, 1)
 
     def _qkv(self, kind: str, columns: Size, shard: ModelShard) -> Weight:
         """Return Megatron's fused QKV weight or bias: for each KV head, its queries, its key and its value."""

@@ -49,6 +49,12 @@ def check_layout(config: Config, spec: ModelSpec) -> None:
                 f"--recompute-num-layers {training.recompute_num_layers} does not divide a rank's {len(layers)} "
                 "layers. Choose a number that does, or --recompute-method block."
             )
+    limit, context = spec.sglang_max_length, config.data.rollout_max_context_len or spec.max_position_embeddings
+    if limit and context > limit and config.engine.rollout_engine == "sglang" and config.cluster.rollout_num_gpus:
+        raise UsageError(
+            f"SGLang ignores this model's sliding window, so beyond {limit} tokens it would sample from another model "
+            f"than the one that is trained. Add --rollout-max-context-len {limit}."
+        )
     args = vars(config.flat())
     for name, unset in ("expert_model_parallel_size", 1), ("use_rollout_routing_replay", False):
         if not spec.num_experts and args[name] != unset:

@@ -20,6 +20,7 @@ class ModelSpec:
     head: LMHead | ValueHead
     max_position_embeddings: int = field(compare=False)  # releases of one model differ in it
     family_flags: Mapping[str, Any] = field(default_factory=dict, compare=False)  # shape flags that no block gives
+    sglang_max_length: int | None = field(default=None, compare=False)  # beyond it, SGLang runs another model
 
     @property
     def num_layers(self) -> int:

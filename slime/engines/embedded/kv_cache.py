@@ -3,6 +3,7 @@
 Attention is in float32, in which a CPU does it several times faster than in bfloat16.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -12,12 +13,14 @@ from torch.nn.utils.rnn import pad_sequence
 
 from slime.engines.embedded.region import Region
 from slime.layers import DecoderLayer
+from slime.layers.kernels.attention import causal_mask
 
 
 class KvCache:
     def __init__(self, layers: Sequence[DecoderLayer], capacity: int, dtype: torch.dtype) -> None:
         self.region = Region([(capacity, *layer.attention.cache_shape) for layer in layers], dtype)
         self.entries = self.region.tensors
+        self.windows = [layer.attention.window for layer in layers]
 
 
 class SlotPool:
@@ -42,12 +45,12 @@ class PromptPass:
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         self._cache.entries[layer][self.slots] = torch.stack([keys, values], 1)
-        split = [tensor.float().transpose(0, 1)[None].split(self._lengths, 2) for tensor in (queries, keys, values)]
-        read = [
-            scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-            for q, k, v in zip(*split, strict=True)
-        ]
-        return torch.cat(read, 2)[0].transpose(0, 1).to(queries.dtype)
+        outputs = []
+        for prompt in zip(*(tensor.float().split(self._lengths) for tensor in (queries, keys, values)), strict=True):
+            mask = causal_mask(prompt[0], prompt[1], self._cache.windows[layer])
+            q, k, v = (tensor.transpose(0, 1)[None] for tensor in prompt)
+            outputs.append(scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True))
+        return torch.cat(outputs, 2)[0].transpose(0, 1).to(queries.dtype)
 
 
 class DecodePass:
@@ -59,7 +62,8 @@ class DecodePass:
         context = torch.arange(max(starts) + width)
         # A short row is padded with its own last slot: masking another's NaN would still give NaN.
         self._context = pad_sequence(used, batch_first=True).gather(1, context.minimum(positions[:, -1:]))
-        self._visible = (context <= positions[:, :, None])[:, None]
+        distances = (positions[:, :, None] - context)[:, None]
+        self._masks = {window: (distances >= 0) & (distances < (window or math.inf)) for window in set(cache.windows)}
         self._cache, self.slots = cache, self._context.gather(1, positions).flatten()
         self.positions = positions.flatten()
 
@@ -70,5 +74,6 @@ class DecodePass:
             entries.index_select(0, self._context.flatten()).float().unflatten(0, rows).permute(2, 0, 3, 1, 4)
         )
         queries = queries.float().unflatten(0, rows).transpose(1, 2)
-        read = scaled_dot_product_attention(queries, keys, values, self._visible, enable_gqa=True)
+        mask = self._masks[self._cache.windows[layer]]
+        read = scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True)
         return read.transpose(1, 2).flatten(0, 1).to(entries.dtype)

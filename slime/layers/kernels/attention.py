@@ -3,6 +3,15 @@
 import torch
 
 
+def causal_mask(query: torch.Tensor, key: torch.Tensor, window: int | None) -> torch.Tensor | None:
+    """Return which keys each query sees, with the last query at the last key. None stands for SDPA's `is_causal`."""
+    context, is_sliding = len(key) - len(query), window is not None and len(key) > window
+    if not (context or is_sliding):
+        return None
+    mask = query.new_ones(len(query), len(key), dtype=torch.bool).tril_(context)
+    return mask if window is None else mask.triu_(context - window + 1)
+
+
 def flash_attention(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -11,13 +20,15 @@ def flash_attention(
     key_edges: torch.Tensor,
     longest_query: int,
     longest_key: int,
+    window: int | None = None,
 ) -> torch.Tensor:
     """Causal, with a segment's last query at its last key.
 
     This is the kernel under `torch.nn.attention.varlen`, whose arguments change with each release of torch.
     """
+    sliding = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
     return torch.ops.aten._flash_attention_forward(
-        query, key, value, query_edges, key_edges, longest_query, longest_key, 0.0, True, False
+        query, key, value, query_edges, key_edges, longest_query, longest_key, 0.0, True, False, **sliding
     )[0]
 
 

@@ -21,7 +21,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from slime.data.packing import PackedRow
 from slime.layers.attention import Attention
-from slime.layers.kernels.attention import flash_attention, has_fast_dense_attention
+from slime.layers.kernels.attention import causal_mask, flash_attention, has_fast_dense_attention
 from slime.layers.kernels.rope import Rotation, inverse_frequencies
 from slime.layers.kernels.tiled_attention import Tile, TiledAttention, are_faster, cut_into_tiles
 from slime.layers.megatron.decoder import BuildContext, RMSNormModule
@@ -89,17 +89,18 @@ class CoreAttention(torch.nn.Module):
         if query.is_cuda and query.dtype == torch.bfloat16:
             sizes = metadata.cu_seqlens_q, metadata.cu_seqlens_kv, metadata.max_seqlen_q, metadata.max_seqlen_kv
             with gathered(row.key_rows, key, value.contiguous()) as (key, value):
-                return flash_attention(query, key, value, *sizes)
+                return flash_attention(query, key, value, *sizes, self._block.window)
         if row.key_rows is not None:
             key, value = key[row.key_rows], value[row.key_rows]
         # On a CPU too, float32 is the quicker.
         keys, values = key.float().split(row.key_lengths), value.float().split(row.key_lengths)
         segments = zip(query.float().split(row.query_lengths), keys, values, strict=True)
-        return torch.cat([_attend(*segment) for segment in segments]).to(query.dtype)
+        return torch.cat([_attend(*segment, self._block.window) for segment in segments]).to(query.dtype)
 
     def _tiles(self, row: PackedRow) -> list[Tile]:
         """Return the tiles for cuDNN, or none if the variable-length kernel is to take the whole micro-batch."""
-        if not self._may_tile:
+        window = self._block.window
+        if not self._may_tile or (window and max(row.key_lengths) > window):
             return []
         tiles = cut_into_tiles(row.query_lengths, row.key_lengths)
         return tiles if are_faster(tiles, row.query_lengths, row.key_lengths, self._heads) else []
@@ -146,13 +147,12 @@ def gathered(rows: torch.Tensor | None, *tensors: torch.Tensor) -> Iterator[Sequ
         yield copies
 
 
-def _attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-    context = len(key) - len(query)
-    mask = query.new_ones(len(query), len(key), dtype=torch.bool).tril_(context) if context else None
+def _attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, window: int | None) -> torch.Tensor:
+    mask = causal_mask(query, key, window)
     if query.is_cuda:  # the only float32 kernel that saves memory there cannot share heads
         key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
-    result = scaled_dot_product_attention(query, key, value, mask, is_causal=not context, enable_gqa=not query.is_cuda)
+    result = scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, enable_gqa=not query.is_cuda)
     return result[0].transpose(0, 1)
 
 
