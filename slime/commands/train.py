@@ -24,6 +24,7 @@ from slime.memory.limits import check_allocator_settings, find_limits
 from slime.memory.plan import Plan, make_plan
 from slime.memory.plan_text import plan_json, plan_table, plan_verdict
 from slime.memory.workload import Workload
+from slime.models.flags import check_spec_flag
 from slime.observability.run_files import PLAN
 from slime.observability.run_folder import RunFolder
 from slime.observability.sinks import check_sinks
@@ -40,6 +41,7 @@ def main(argv: list[str], is_async: bool = False) -> int:
         print(help_text(f"slime {command} FLAGS", __doc__, argv))
         return 0
     config = parse_config(argv, is_async=is_async)
+    check_spec_flag(config.model)
     check_option_names(config.sglang_options)
     check_router(config)
     if config.run.dry_run:

@@ -9,7 +9,6 @@ FIXED: dict[str, Any] = {
     "--sglang-tokenizer-worker-num": 1,  # further workers would serve without the admin key
     "--attention-dropout": 0.0,
     "--hidden-dropout": 0.0,
-    "--rotary-percent": 1.0,
     "--moe-layer-freq": 1,
     "--moe-aux-loss-coeff": 0,
     "--moe-router-score-function": "softmax",
@@ -52,7 +51,7 @@ NOT_BUILT: dict[str, list[str]] = {
         "float16 training": "--fp16",
         "this evaluation option": "--eval-max-prompt-len --eval-min-new-tokens --eval-max-context-len",
         "multimodal training": "--multimodal-keys",
-        "this model option": "--spec --model-name --qwen-gdn-backend --freeze-indexer --allgather-cp --release-train",
+        "this model option": "--model-name --qwen-gdn-backend --freeze-indexer --allgather-cp --release-train",
         "this algorithm option": """
             --use-opsm --opsm-delta --keep-old-actor --get-mismatch-metrics --use-rollout-entropy --use-stateless-adam
             --reset-optimizer-states --only-train-params-name-list --freeze-params-name-list --opd-teacher-ckpt-step""",

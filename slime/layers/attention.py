@@ -59,6 +59,7 @@ class Attention(Block):
             "num_attention_heads": self.num_heads,
             "num_query_groups": self.num_kv_heads,
             "kv_channels": self.head_dim,
+            "rotary_percent": self.rope.dim / self.head_dim,
             "add_qkv_bias": self.qkv_bias,
             "qk_layernorm": self.qk_norm_eps is not None,
         }
@@ -68,7 +69,8 @@ class Attention(Block):
         return 2 * (gemms + self._twice_mean_keys(length) * self.q_size)
 
     def saved_activations(self, layout: PassLayout) -> float:
-        unfused = 0 if layout.is_fused else 1
+        has_kernel = self.rope.dim == self.head_dim and not self.rope.interleaved
+        unfused = 0 if layout.is_fused and has_kernel else 1
         # Context parallelism gathers all keys and values, and each of a rank's two slices takes those before it.
         kv_copies = unfused + 4 * layout.context_parallel_size
         return ((3 + unfused) * self.q_size + kv_copies * self.kv_size) / layout.shard.tensor.count

@@ -32,6 +32,9 @@ class DecoderLayer(Block):
     norm: RMSNorm  # each of the layer's norms is like this one
     attention: Attention
     mlp: MLP | MoE
+    # Sandwich norms, on a branch's output before it joins the residual stream.
+    has_post_attention_norm: bool = False
+    has_post_mlp_norm: bool = False
 
     def children(self) -> Iterator[Child]:
         yield Child("input_layernorm", "input_layernorm", self.norm, "self_attention.linear_qkv")
@@ -39,6 +42,10 @@ class DecoderLayer(Block):
         fused_into = "mlp.linear_fc1" if isinstance(self.mlp, MLP) else None
         yield Child("pre_mlp_layernorm", "post_attention_layernorm", self.norm, fused_into)
         yield Child("mlp", "mlp", self.mlp)
+        if self.has_post_attention_norm:
+            yield Child("post_self_attn_layernorm", "post_self_attn_layernorm", self.norm)
+        if self.has_post_mlp_norm:
+            yield Child("post_mlp_layernorm", "post_mlp_layernorm", self.norm)
 
     def weights(self, shard: ModelShard) -> Iterator[Weight]:
         for child in self.children():
@@ -47,7 +54,8 @@ class DecoderLayer(Block):
                 yield replace(named, key=f"{child.fused_into}.layer_norm_weight") if child.fused_into else named
 
     def flags(self) -> dict[str, Any]:
-        return self.norm.flags() | self.attention.flags() | self.mlp.flags()
+        own = {"post_self_attn_layernorm": self.has_post_attention_norm, "post_mlp_layernorm": self.has_post_mlp_norm}
+        return self.norm.flags() | self.attention.flags() | self.mlp.flags() | own
 
     def flops(self, length: int) -> int:
         return self.attention.flops(length) + self.mlp.flops(length)

@@ -48,12 +48,20 @@ class Norm(nn.Module):
 class MLP(nn.Module):
     def __init__(self, block: layers.MLP) -> None:
         super().__init__()
-        self.gate_proj = Linear(block.ffn_size, block.hidden_size)
-        self.up_proj = Linear(block.ffn_size, block.hidden_size)
+        self._is_fused = block.hf_fused
+        if block.hf_fused:
+            self.gate_up_proj = Linear(2 * block.ffn_size, block.hidden_size)
+        else:
+            self.gate_proj = Linear(block.ffn_size, block.hidden_size)
+            self.up_proj = Linear(block.ffn_size, block.hidden_size)
         self.down_proj = Linear(block.hidden_size, block.ffn_size)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.down_proj(functional.silu(self.gate_proj(inputs), inplace=True).mul_(self.up_proj(inputs)))
+        if self._is_fused:
+            gate, up = self.gate_up_proj(inputs).chunk(2, -1)
+        else:
+            gate, up = self.gate_proj(inputs), self.up_proj(inputs)
+        return self.down_proj(functional.silu(gate, inplace=True).mul_(up))
 
 
 class MoE(nn.Module):
@@ -110,12 +118,13 @@ class DecoderLayer(nn.Module):
 
     def __init__(self, block: layers.DecoderLayer) -> None:
         super().__init__()
+        self.post_self_attn_layernorm, self.post_mlp_layernorm = nn.Identity(), nn.Identity()
         for child in block.children():
             self.add_module(child.hf_name, child.block.build_inference())
 
     def forward(self, hidden: Tensor, rotation: Rotation, attend: Attend) -> tuple[Tensor, Tensor | None]:
         """Return the new hidden states, and each token's experts if the layer has any."""
-        hidden = hidden + self.self_attn(self.input_layernorm(hidden), rotation, attend)
+        hidden = hidden + self.post_self_attn_layernorm(self.self_attn(self.input_layernorm(hidden), rotation, attend))
         inputs = self.post_attention_layernorm(hidden)
         outputs, experts = self.mlp(inputs) if isinstance(self.mlp, MoE) else (self.mlp(inputs), None)
-        return hidden + outputs, experts
+        return hidden + self.post_mlp_layernorm(outputs), experts

@@ -22,6 +22,7 @@ _ROUTING_SKEW = 2  # a rank's experts may get this many times their even share o
 class MLP(Block):
     hidden_size: int
     ffn_size: int
+    hf_fused: bool = False  # Hugging Face stores the gate and up projections as one tensor
 
     @property
     def active_ffn_size(self) -> int:
@@ -34,9 +35,12 @@ class MLP(Block):
         size = self.ffn_size, self.hidden_size
         gate, up = slice_of("gate_proj.weight", size, shard, 0), slice_of("up_proj.weight", size, shard, 0)
         # A rank holds its gate rows and then its up rows, while a checkpoint holds all gate rows first.
-        up_offset = self.ffn_size + gate.offset[0], 0
+        fused_size, up_offset = (2 * self.ffn_size, self.hidden_size), (self.ffn_size + gate.offset[0], 0)
+        if self.hf_fused:
+            gate = replace(gate, name="gate_up_proj.weight", whole_shape=fused_size)
+            up = replace(gate, offset=up_offset)
         slices = StoredSlice(gate.shape, gate.offset, (gate,)), StoredSlice(up.shape, up_offset, (up,))
-        first = weight_of(slice_of("linear_fc1.weight", (2 * self.ffn_size, self.hidden_size), shard, 0), *slices)
+        first = weight_of(slice_of("linear_fc1.weight", fused_size, shard, 0), *slices)
         return first, row_parallel("linear_fc2.weight", "down_proj.weight", size[::-1], shard)
 
     def flags(self) -> dict[str, Any]:

@@ -16,12 +16,14 @@ class Llama3Scaling:
 
 @dataclass(frozen=True)
 class RoPE:
-    dim: int
+    dim: int  # the first so many channels of a head rotate
     base: float
     scaling: Llama3Scaling | None = None
+    interleaved: bool = False  # neighbouring channels are paired, not those of the two halves
 
     def flags(self) -> dict[str, Any]:
         return {
+            "rotary_interleaved": self.interleaved,
             "rotary_base": self.base,
             "use_rope_scaling": self.scaling is not None,
             "rotary_scaling_factor": self.scaling.factor if self.scaling else 1.0,

@@ -6,11 +6,18 @@ from slime.config.section import flag_name
 from slime.config.sections import ModelConfig
 from slime.core.errors import UsageError
 from slime.layers import MLP, Attention, DecoderLayer, Embedding, Llama3Scaling, LMHead, MoE, RMSNorm, RoPE
-from slime.models.registry import load_spec
+from slime.models.registry import load_spec, model_families
 from slime.models.spec import ModelSpec
 
 _DIMENSIONS = ("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "vocab_size")
 _SWITCHES = [name for name, option in ModelConfig.model_fields.items() if option.annotation is bool]
+
+
+def check_spec_flag(flags: ModelConfig) -> None:
+    """Refuse a --spec that names no family. This needs no model, so a dry run does it too."""
+    known = [" ".join(family.spec_flag) for family in model_families().values() if family.spec_flag]
+    if flags.spec and (words := " ".join(flags.spec)) not in known:
+        raise UsageError(f"--spec {words} is refused: that architecture is not built. Known: {'; '.join(known)}.")
 
 
 def checked_spec(flags: ModelConfig, folder: Path) -> ModelSpec:
@@ -33,6 +40,7 @@ def checked_spec(flags: ModelConfig, folder: Path) -> ModelSpec:
 
 def spec_from_flags(flags: ModelConfig) -> ModelSpec:
     """Return the model that the flags alone describe, with Megatron's defaults for what is not given."""
+    check_spec_flag(flags)
     given = flags.model_dump()
     if missing := [flag_name(name) for name in _DIMENSIONS if given[name] is None]:
         raise UsageError(f"The model's shape is unknown. Give --hf-checkpoint, or add {', '.join(missing)}.")
@@ -45,7 +53,9 @@ def spec_from_flags(flags: ModelConfig) -> ModelSpec:
         num_heads=heads,
         num_kv_heads=(flags.num_query_groups or 1) if flags.group_query_attention else heads,
         head_dim=head_dim,
-        rope=RoPE(head_dim, flags.rotary_base or 10000.0, scaling),
+        rope=RoPE(
+            int(head_dim * flags.rotary_percent), flags.rotary_base or 10000.0, scaling, flags.rotary_interleaved
+        ),
         qkv_bias=flags.add_qkv_bias,
         qk_norm_eps=norm.eps if flags.qk_layernorm else None,
     )
@@ -54,7 +64,7 @@ def spec_from_flags(flags: ModelConfig) -> ModelSpec:
         mlp = MoE(MLP(hidden, flags.moe_ffn_hidden_size or ffn), flags.num_experts, flags.moe_router_topk or 2)
     return ModelSpec(
         Embedding(vocab_size, hidden),
-        (DecoderLayer(norm, attention, mlp),) * num_layers,
+        (DecoderLayer(norm, attention, mlp, flags.post_self_attn_layernorm, flags.post_mlp_layernorm),) * num_layers,
         norm,
         LMHead(is_tied=not flags.untie_embeddings_and_output_weights),
         flags.max_position_embeddings or 32768,

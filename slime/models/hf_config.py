@@ -102,17 +102,21 @@ class HfConfig:
     def head_dim(self, default: int | None = None) -> int:
         return self.size("head_dim", default or self.size("hidden_size") // self.size("num_attention_heads"))
 
-    def rope(self, head_dim: int) -> RoPE:
+    def rope(self, head_dim: int, default_share: float | None = None) -> RoPE:
+        """Return the rotary embedding. Only a family that gives a `default_share` may rotate a part of each head."""
         rope = self.section("rope_parameters", "rope_scaling")
-        for config in self, rope:
-            config.expect(partial_rotary_factor=1.0, rope_interleaved=False)
+        self.expect(rope_interleaved=False)
+        if default_share is None:
+            self.expect(partial_rotary_factor=1.0)
+            rope.expect(partial_rotary_factor=1.0)
+        dim = int(head_dim * rope.get("partial_rotary_factor", self.get("partial_rotary_factor", default_share or 1)))
         base = float(rope.get("rope_theta", self.get("rope_theta", 10000)))
         kind = rope.get("rope_type", rope.get("type", "default"))
         if kind == "default":
-            return RoPE(head_dim, base)
+            return RoPE(dim, base)
         if kind != "llama3":
             raise UsageError(f"{self.source} asks for '{kind}' rotary scaling; the trainer supports none, or llama3.")
-        return RoPE(head_dim, base, Llama3Scaling(*(rope.get(item.name) for item in fields(Llama3Scaling))))
+        return RoPE(dim, base, Llama3Scaling(*(rope.get(item.name) for item in fields(Llama3Scaling))))
 
     def attention(self, head_dim: int, rope: RoPE | None = None, **options: Any) -> Attention:
         hidden, heads = self.size("hidden_size"), self.size("num_attention_heads")

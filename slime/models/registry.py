@@ -4,7 +4,7 @@ import functools
 import importlib
 import pkgutil
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ class ModelFamily:
     architecture: str  # its class in transformers and SGLang
     read: Callable[[HfConfig], ModelSpec]
     tiny: Mapping[str, Any] = field(default_factory=dict)  # what its tiny preset sets beyond the common keys
+    spec_flag: tuple[str, ...] = ()  # the words of --spec in THUDM/slime's scripts for it
 
 
 @functools.cache
@@ -47,7 +48,7 @@ def spec_of(values: Mapping[str, Any], source: object) -> ModelSpec:
             f"{source} sets {', '.join(unread)}, which slime does not know for a '{kind}' model, so it might train "
             "another model than this one. If such a key does not change the forward pass, remove it from the file."
         )
-    return spec
+    return replace(spec, family_flags={**spec.family_flags, "spec": list(family.spec_flag) or None})
 
 
 def _from_switches(family: Family) -> ModelFamily:

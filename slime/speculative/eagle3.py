@@ -80,7 +80,9 @@ class Eagle3Draft(nn.Module):
 
     def forward(self, embeddings: Tensor, states: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """The next states. `self.fc` turns the target's features into first ones."""
-        return self._layer(embeddings, states, look_up(self.cos_sin_cache, positions), attend)
+        return self._layer(
+            embeddings, states, look_up(self.block.attention.rope, self.cos_sin_cache, positions), attend
+        )
 
     def follow(self, tokens: Tensor, states: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         return self(self.embed_tokens.weight[tokens], states, positions, attend)
@@ -91,7 +93,9 @@ class Eagle3Draft(nn.Module):
     def keys_and_values(self, embeddings: Tensor, states: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Only what `forward` would leave in a cache."""
         inputs = self._layer.attention_inputs(embeddings, states)
-        return self._layer.self_attn.keys_and_values(inputs, look_up(self.cos_sin_cache, positions))
+        return self._layer.self_attn.keys_and_values(
+            inputs, look_up(self.block.attention.rope, self.cos_sin_cache, positions)
+        )
 
     @property
     def _layer(self) -> _Layer:

@@ -81,7 +81,7 @@ def _homes_in(layer: Any, path: str, kind: str, weight: torch.Tensor) -> Iterato
         rank, ranks = _place(layer)
         for part, view, each in zip("qkv", weight.split(rows), (1, copies, copies), strict=True):
             yield _cut(f"{parent}.{part}_proj.{kind}", view, rank // each, ranks // each)
-    elif role == "gate_up_proj":
+    elif role == "gate_up_proj" and hasattr(layer, "output_sizes"):
         for part, view in zip(("gate", "up"), weight.chunk(2), strict=True):
             yield _cut(f"{parent}.{part}_proj.{kind}", view, *_place(layer))
     elif hasattr(layer, "shard_indices"):  # the embedding and the head, whose last rows are padding

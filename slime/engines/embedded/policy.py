@@ -48,7 +48,7 @@ class Policy(nn.Module):
     ) -> tuple[Tensor, Tensor, dict[int, Tensor]]:
         """Return the last layer's output, the inputs of `aux_layers` side by side, and the chosen experts by layer."""
         hidden = self.model.embed_tokens.weight[tokens]
-        rotations = {rope: look_up(cache, step.positions) for rope, cache in self._cos_sin_caches.items()}
+        rotations = {rope: look_up(rope, cache, step.positions) for rope, cache in self._cos_sin_caches.items()}
         aux_hidden, experts = [hidden[:, :0]], {}
         for number, (block, layer) in enumerate(zip(self.spec.layers, self.model.layers, strict=True)):
             if number in aux_layers:

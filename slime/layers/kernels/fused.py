@@ -20,6 +20,8 @@ class FusedKernels(Kernels):
     def heads(
         self, mixed: Tensor, query_norm: Tensor | None, key_norm: Tensor | None, epsilon: float, rotation: Rotation
     ) -> tuple[Tensor, Tensor, Tensor]:
+        if rotation.interleaved or rotation.cos.shape[-1] < mixed.shape[-1]:  # the kernel pairs the halves of a head
+            return super().heads(mixed, query_norm, key_norm, epsilon, rotation)
         return _Heads.apply(mixed.contiguous(), query_norm, key_norm, epsilon, rotation)
 
     def softmax(self, hidden: Tensor, columns: Tensor, weight: Tensor, temperature: float) -> tuple[Tensor, ...]:
@@ -99,5 +101,5 @@ def _heads(
     if norm is not None and gradient is not None:
         by_norm = mixed.new_empty(grid, width, dtype=torch.float32)
     sizes = groups, all_slots, slots.start, len(slots), width, _HEADS_AT_ONCE, next_power_of_2(width // 2)
-    programs.heads[(grid,)](mixed, norm, *ctx.rotation, gradient, result, by_norm, count, ctx.epsilon, *sizes)
+    programs.heads[(grid,)](mixed, norm, *ctx.rotation[:2], gradient, result, by_norm, count, ctx.epsilon, *sizes)
     return None if by_norm is None else by_norm.sum(0)

@@ -14,15 +14,21 @@ class Rotation(NamedTuple):
 
     cos: Tensor
     signed_sin: Tensor
+    interleaved: bool = False
 
     @classmethod
-    def at(cls, positions: Tensor, frequencies: Tensor, dtype: torch.dtype) -> "Rotation":
+    def at(cls, positions: Tensor, frequencies: Tensor, dtype: torch.dtype, interleaved: bool) -> "Rotation":
         angles = positions[:, None, None] * frequencies
         cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
-        return cls(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
+        axis = -1 if interleaved else -2
+        return cls(torch.stack([cos, cos], axis).flatten(-2), torch.stack([-sin, sin], axis).flatten(-2), interleaved)
 
     def apply(self, heads: Tensor) -> Tensor:
-        return torch.addcmul(heads * self.cos, heads.roll(heads.shape[-1] // 2, -1), self.signed_sin)
+        dim = self.cos.shape[-1]
+        if dim < heads.shape[-1]:
+            return torch.cat([self.apply(heads[..., :dim]), heads[..., dim:]], -1)
+        partners = heads.unflatten(-1, (-1, 2)).flip(-1).flatten(-2) if self.interleaved else heads.roll(dim // 2, -1)
+        return torch.addcmul(heads * self.cos, partners, self.signed_sin)
 
 
 def inverse_frequencies(rope: RoPE) -> Tensor:
@@ -37,11 +43,11 @@ def inverse_frequencies(rope: RoPE) -> Tensor:
 
 def cos_sin_cache(rope: RoPE, length: int, dtype: torch.dtype) -> Tensor:
     """Return the rotations of the first `length` positions, as [position, cosine or signed sine, rotary dim]."""
-    rotation = Rotation.at(torch.arange(length), inverse_frequencies(rope), dtype)
+    rotation = Rotation.at(torch.arange(length), inverse_frequencies(rope), dtype, rope.interleaved)
     return torch.cat([rotation.cos, rotation.signed_sin], 1)
 
 
-def look_up(cache: Tensor, positions: Tensor) -> Rotation:
+def look_up(rope: RoPE, cache: Tensor, positions: Tensor) -> Rotation:
     """Return the rotations at `positions` from a `cos_sin_cache`."""
     rows = cache[positions]
-    return Rotation(rows[:, :1], rows[:, 1:])
+    return Rotation(rows[:, :1], rows[:, 1:], rope.interleaved)

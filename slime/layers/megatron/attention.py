@@ -73,7 +73,9 @@ class CoreAttention(torch.nn.Module):
     def rotation(self, metadata: AttentionMetadata) -> Rotation:
         rope = self._block.rope
         if rope not in metadata.rotations:
-            metadata.rotations[rope] = Rotation.at(metadata.row.positions, self._frequencies, self._dtype)
+            metadata.rotations[rope] = Rotation.at(
+                metadata.row.positions, self._frequencies, self._dtype, rope.interleaved
+            )
         return metadata.rotations[rope]
 
     def attend(

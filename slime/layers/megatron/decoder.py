@@ -1,6 +1,7 @@
 """Megatron's TransformerLayer, filled with the modules that a layer's blocks build."""
 
 import copy
+import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -82,3 +83,14 @@ class DecoderLayerModule(TransformerLayer):
         super().__init__(context.config, submodules, context.layer_number)
         for child in children:  # in place of Megatron's identities
             setattr(self, child.name, child.block.build(context))
+        # Megatron's forward has no step for sandwich norms.
+        if block.has_post_attention_norm:
+            self.self_attention.register_forward_hook(functools.partial(_normalized, self.post_self_attn_layernorm))
+        if block.has_post_mlp_norm:
+            self.mlp.register_forward_hook(functools.partial(_normalized, self.post_mlp_layernorm))
+
+
+def _normalized(
+    norm: torch.nn.Module, _module: Any, _inputs: Any, output: tuple[torch.Tensor, None]
+) -> tuple[Any, None]:
+    return norm(output[0]), None
