@@ -1,4 +1,4 @@
-"""Stores a short run, for later releases to open: python -m tests.stored.make NAME
+"""Stores a short run, for later releases to open: python -m tests.stored.make NAME [dense|moe]
 
 Run it when a format gets a new version. An archive that is committed never changes.
 """
@@ -19,8 +19,15 @@ FLAGS = """--hf-checkpoint model --prompt-data prompts.jsonl --input-key prompt 
     --custom-rm-path tests.plugins.even_tokens --colocate --rollout-batch-size 2 --n-samples-per-prompt 4
     --rollout-max-response-len 8 --lr 1e-2 --lr-decay-style constant --use-kl-loss --kl-loss-coef 0.01
     --train-draft --num-rollout 3"""
+MOE_FLAGS = """--bf16 --actor-num-gpus-per-node 2 --expert-model-parallel-size 2 --use-rollout-routing-replay
+    --advantage-estimator ppo --use-tis --num-steps-per-rollout 2"""
 OUTPUTS = "--run-dir run --save saved --save-interval 2 --save-hf exported --save-debug-rollout-data {rollout_id}.pt"
 SMALL = {"hidden_size": 8, "intermediate_size": 8, "head_dim": 4, "num_attention_heads": 2, "num_key_value_heads": 1}
+# The preset, its changes, and the flags. Both experts of a layer get each token, so rounding cannot change a route.
+RECIPES = {
+    "dense": ("tiny", SMALL, FLAGS),
+    "moe": ("tiny-moe", SMALL | {"num_experts": 2, "moe_intermediate_size": 8}, f"{FLAGS}\n    {MOE_FLAGS}"),
+}
 
 
 def _without_owner(member):
@@ -28,18 +35,29 @@ def _without_owner(member):
     return member
 
 
-def main(name):
+def _check_no_local_paths(folder):
+    local = [str(path).encode() for path in (folder, runs.ROOT, sys.prefix)]
+    for file in filter(Path.is_file, folder.rglob("*")):
+        if any(path in file.read_bytes() for path in local):
+            sys.exit(f"{file.relative_to(folder)} holds a path of this machine.")
+
+
+def main(name, recipe="dense"):
+    preset, changes, flags = RECIPES[recipe]
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        make_random_checkpoint("tiny", folder / "model", vocab_size=272, **SMALL)
+        make_random_checkpoint(preset, folder / "model", vocab_size=272, **changes)
         rows = (json.dumps({"prompt": f"{number} + 1 =", "label": str(number + 1)}) for number in range(16))
         (folder / "prompts.jsonl").write_text("\n".join(rows))
-        subprocess.run(runs.command("train.py", f"{FLAGS} {OUTPUTS}"), env=runs.environment(), cwd=folder, check=True)
-        (folder / "flags.txt").write_text(FLAGS)
-        for unread in "run/logs", "run/blank_draft", "saved/iter_0000002":
+        subprocess.run(runs.command("train.py", f"{flags} {OUTPUTS}"), env=runs.environment(), cwd=folder, check=True)
+        (folder / "flags.txt").write_text(flags)
+        for unread in "run/logs", "run/blank_draft":
             shutil.rmtree(folder / unread)
         (folder / "run/report.html").unlink()
-        (folder / "saved/latest_checkpointed_iteration.txt").write_text("1")
+        for tracker in list(folder.rglob("latest_checkpointed_iteration.txt")):  # the critic has its own
+            shutil.rmtree(tracker.with_name("iter_0000002"))
+            tracker.write_text("1")
+        _check_no_local_paths(folder)
         with tarfile.open(Path(__file__).with_name(f"{name}.tar.xz"), "x:xz") as archive:
             archive.add(folder, ".", filter=_without_owner)
 
