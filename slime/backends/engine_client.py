@@ -1,0 +1,3 @@
+from slime.engines.client import EngineClient
+
+__all__ = ["EngineClient"]

@@ -1,0 +1,3 @@
+from slime.trainer.data_parallel import DataParallelPolicy
+
+__all__ = ["DataParallelPolicy"]

@@ -1,0 +1,3 @@
+from slime.trainer.model import PolicyModel
+
+__all__ = ["PolicyModel"]

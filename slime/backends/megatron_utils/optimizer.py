@@ -1,0 +1,3 @@
+from slime.trainer.optimizer import PiecewiseAdamW, PolicyOptimizer
+
+__all__ = ["PiecewiseAdamW", "PolicyOptimizer"]
