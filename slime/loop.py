@@ -133,6 +133,7 @@ class Loop:
                 job.sync(self.weight_version, "draft")
         with phase("sync"):
             checksum = job.sync(self.weight_version)
+        self.supervisor.warn(job.take_sync_warnings())
         with phase("sleep"):
             job.sleep_trainers()
         with phase("resume_cache"):

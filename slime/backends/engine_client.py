@@ -1,3 +1,3 @@
-from slime.engines.client import EngineClient
+from slime.engines.client import CACHES, WEIGHTS, EngineClient
 
-__all__ = ["EngineClient"]
+__all__ = ["CACHES", "WEIGHTS", "EngineClient"]

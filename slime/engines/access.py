@@ -1,4 +1,4 @@
-"""Which requests an engine of either kind turns away, before it reads their bodies."""
+"""Access control for both engines: which requests they reject before they read the body."""
 
 import hmac
 import re
@@ -12,8 +12,8 @@ _OPEN_ROUTES = re.compile(
 )
 
 
-def objection(path: str, headers: Mapping[str, str], admin_key: str | None) -> tuple[int, str] | None:
-    """A status and its cause. Without an `admin_key`, the routes that need one are closed to all."""
+def rejection(path: str, headers: Mapping[str, str], admin_key: str | None) -> tuple[int, str] | None:
+    """Return the HTTP status and reason for a rejected request. Without `admin_key`, admin routes are closed."""
     given = headers.get("authorization", "").encode(errors="replace")
     if not (_OPEN_ROUTES.fullmatch(path) or (admin_key and hmac.compare_digest(given, f"Bearer {admin_key}".encode()))):
         return 401, "Unauthorized: send the engine's admin key as a Bearer token."

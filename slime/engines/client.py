@@ -1,4 +1,4 @@
-"""The control routes of an engine. Both engines serve SGLang's."""
+"""The client for an engine's control routes, which are SGLang's in both engines, and for its worker RPC."""
 
 import base64
 import contextlib
@@ -12,27 +12,35 @@ import requests
 
 from slime.core.errors import RunError
 from slime.engines.spec import EngineAddress
-from slime.weight_sync.rpc import Conversation, Doorstep, NoVisit, Role
+from slime.weight_sync.rpc import Listener, NoSession, Role, Session
 
-DOOR_LOADERS = {role: f"slime.engines.sglang.weight_loader.{role}" for role in get_args(Role)}
+WEIGHT_LOADERS = {role: f"slime.engines.sglang.weight_loader.{role}" for role in get_args(Role)}
 WEIGHTS = ("weights",)
 CACHES = ("kv_cache", "cuda_graph")
-_PARTING_SECONDS = 2
+_CLOSING_SECONDS = 2
 _NO_TENSORS = base64.b64encode(pickle.dumps([])).decode()
 
 
 class EngineClient:
     def __init__(self, address: EngineAddress, timeout: float = 600) -> None:
         self.address, self._timeout = address, timeout
-        self._session = requests.Session()
-        self._session.trust_env = False  # a proxy must never see these calls
-        self._session.headers["Authorization"] = f"Bearer {address.admin_key}"
-        self._knocker = ThreadPoolExecutor(1, thread_name_prefix="door")
-        self._has_bracket = True  # until the engine says that it has no such route
+        self._http = requests.Session()
+        self._http.trust_env = False  # a proxy must never see these calls
+        self._http.headers["Authorization"] = f"Bearer {address.admin_key}"
+        self._trigger_thread = ThreadPoolExecutor(1, thread_name_prefix="trigger")
+        self._has_update_sessions = True  # until the engine says that it has no such route
+
+    @property
+    def name(self) -> str:
+        return self.address.name
+
+    @property
+    def tp_size(self) -> int:
+        return self.address.tp_size
 
     def is_up(self) -> bool:
         try:
-            return self._session.get(f"{self.address.url}/model_info", timeout=5).ok
+            return self._http.get(f"{self.address.url}/model_info", timeout=5).ok
         except requests.RequestException:
             return False
 
@@ -41,7 +49,7 @@ class EngineClient:
         return reply.json() if reply.content else None
 
     def flush_cache(self) -> None:
-        """Also waits until the engine is idle: a release while it is busy would kill SGLang."""
+        """Empty the prefix cache. This waits until the engine is idle: a release while it is busy would kill SGLang."""
         deadline = time.monotonic() + min(self._timeout, 60)
         while (reply := self._send("GET", "flush_cache")).status_code == 400 and time.monotonic() < deadline:
             time.sleep(0.02)
@@ -54,80 +62,81 @@ class EngineClient:
         self.post("resume_memory_occupation", tags=list(tags))
 
     def name_version(self, version: int) -> None:
+        """Set the `weight_version` that the engine reports."""
         self.post("update_weight_version", new_version=str(version), abort_all_requests=False)
 
     def allocator_bytes(self) -> list[int]:
-        """By TP rank: the card memory that torch has handed out."""
+        """Return the GPU memory that torch has allocated in each TP rank."""
         return self.ask_ranks("allocator_bytes")
 
     def audit_draft(self) -> dict[str, Any] | None:
-        """The fields of a `DraftAudit`, or None without a draft. The engine must have its weights."""
+        """Return the fields of a `DraftAudit`, or None without a draft. The engine must have its weights."""
         borrowed = [{"borrowed": addresses} for addresses in self.ask_ranks("addresses")]
         try:
             return _merged(self.ask_ranks("audit", borrowed, role="draft"))
-        except NoVisit:
+        except NoSession:
             return None
 
     def ask_ranks(
         self, command: str, each: Sequence[dict[str, Any]] = (), role: Role = "target", **common: Any
     ) -> list[Any]:
-        """Gives a command to one model on all TP ranks at once. `each` has further arguments by rank."""
-        with self.visits(role) as conversations:
-            for rank, conversation in enumerate(conversations):
-                conversation.begin(command, **common, **(each[rank] if each else {}))
-            return [conversation.result() for conversation in conversations]
+        """Run a worker command on one model in all TP ranks at once. `each` has further arguments by rank."""
+        with self.sessions(role) as sessions:
+            for rank, session in enumerate(sessions):
+                session.begin(command, **common, **(each[rank] if each else {}))
+            return [session.result() for session in sessions]
 
     @contextlib.contextmanager
-    def visits(self, role: Role = "target") -> Iterator[list[Conversation]]:
-        """Has each rank come to its door with that model."""
+    def sessions(self, role: Role = "target") -> Iterator[list[Session]]:
+        """Open a worker RPC session with that model in each rank."""
         with contextlib.ExitStack() as stack:
-            doors = [stack.enter_context(self.doorstep(rank)) for rank in range(self.address.tp_size)]
-            request = stack.enter_context(self.knock(*doors, role=role))
-            yield [door.admit(request, role) for door in doors]
+            listeners = [stack.enter_context(self.listen(rank)) for rank in range(self.tp_size)]
+            request = stack.enter_context(self.trigger(*listeners, role=role))
+            yield [listener.accept(request, role) for listener in listeners]
 
-    def doorstep(self, rank: int) -> Doorstep:
-        return Doorstep(f"{self.address.door}{rank}", self.address.name, self._timeout)
+    def listen(self, rank: int) -> Listener:
+        return Listener(f"{self.address.rpc_path}{rank}", self.name, self._timeout)
 
     @contextlib.contextmanager
-    def knock(self, *doors: Doorstep, role: Role = "target") -> Iterator[Future[Any]]:
-        """Somebody must listen at the door of every rank. At the end, closes `doors` and waits for the engine."""
-        request = self._knocker.submit(self._call_to_door, role)
+    def trigger(self, *listeners: Listener, role: Role = "target") -> Iterator[Future[Any]]:
+        """Make every rank connect to its listener. On exit, close `listeners` and wait for the engine's reply."""
+        request = self._trigger_thread.submit(self._post_empty_update, role)
         try:
             yield request
         finally:
-            for door in doors:
-                door.close()
-            wait([request], _PARTING_SECONDS)  # after an error too, or a late rank would walk into the next call
+            for listener in listeners:
+                listener.close()
+            wait([request], _CLOSING_SECONDS)  # after an error too, or a late rank would join the next session
         request.result()
 
-    def _call_to_door(self, role: Role) -> None:
-        """The request carries no tensors, so there is no handle that the engine could open twice or never."""
-        is_bracketed = self._begin_update(role)
-        # Without `selector`, SGLang offers a draft's loader the target too, which that loader passes over.
-        choice = {"selector": role} if is_bracketed else {"disable_draft_model": role == "target"}
+    def _post_empty_update(self, role: Role) -> None:
+        """Call slime's weight loader. With no tensors, there is no IPC handle that could be opened twice or never."""
+        in_update_session = self._begin_update(role)
+        # Without `selector`, SGLang also offers the target to the draft's loader, which ignores it.
+        choice = {"selector": role} if in_update_session else {"disable_draft_model": role == "target"}
         self.post(
             "update_weights_from_tensor",
-            serialized_named_tensors=[_NO_TENSORS] * self.address.tp_size,
-            load_format=DOOR_LOADERS[role],
+            serialized_named_tensors=[_NO_TENSORS] * self.tp_size,
+            load_format=WEIGHT_LOADERS[role],
             flush_cache=False,
             **choice,
         )
-        if is_bracketed:
+        if in_update_session:
             self.post("end_weight_update")
 
     def _begin_update(self, role: Role) -> bool:
-        """False if the engine has no bracket around updates. The releases that have it also have `selector`."""
-        if self._has_bracket:
+        """Open an update session, or return False if the engine has none. Releases that do also take `selector`."""
+        if self._has_update_sessions:
             reply = self._send("POST", "begin_weight_update", {"selector": role})
-            self._has_bracket = reply.status_code != 404
-            if self._has_bracket and not reply.ok:  # a call that failed has left its bracket open
+            self._has_update_sessions = reply.status_code != 404
+            if self._has_update_sessions and not reply.ok:  # a call that failed has left its session open
                 self._send("POST", "end_weight_update", {})
                 self.post("begin_weight_update", selector=role)
-        return self._has_bracket
+        return self._has_update_sessions
 
     def _send(self, method: str, route: str, body: dict[str, Any] | None = None) -> requests.Response:
         try:
-            return self._session.request(method, f"{self.address.url}/{route}", json=body, timeout=self._timeout)
+            return self._http.request(method, f"{self.address.url}/{route}", json=body, timeout=self._timeout)
         except requests.RequestException as error:
             raise RunError(
                 f"{self.address.name} did not answer /{route} ({type(error).__name__}). See {self.address.log_path}."
@@ -142,9 +151,10 @@ class EngineClient:
 
 
 def _merged(audits: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Combine the draft audits of an engine's ranks."""
     return {
         "fingerprints": {
-            name + f" (rank {rank})" * bool(rank): value
+            f"{name} (rank {rank})" if rank else name: value
             for rank, audit in enumerate(audits)
             for name, value in audit["fingerprints"].items()
         },

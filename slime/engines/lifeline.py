@@ -1,4 +1,4 @@
-"""Ends an engine when its owner goes, however the owner goes."""
+"""Kills an engine when the process that started it ends, even by SIGKILL."""
 
 import contextlib
 import os
@@ -9,23 +9,24 @@ from collections.abc import Callable
 
 import psutil
 
+from slime.weight_sync.rpc import RPC_PATH_VARIABLE
+
 LIFELINE_VARIABLE = "SLIME_LIFELINE_FD"
-DOOR_VARIABLE = "SLIME_DOOR"
 ADMIN_KEY_VARIABLE = "SLIME_ADMIN_KEY"
 
 
 def exit_with_parent() -> None:
-    """The owner holds one end of a pipe. When that closes, this process group is killed. Without an owner, a no-op.
+    """Kill this process group when the parent's end of a pipe closes. A server that was started by hand has none.
 
     The server's children watch the server: Ray kills an actor's own children before they can act.
     """
     if descriptor := os.environ.pop(LIFELINE_VARIABLE, None):
         _kill_group_after(lambda: os.read(int(descriptor), 1))
-    elif DOOR_VARIABLE in os.environ:
-        _kill_group_after(_server_has_gone)
+    elif RPC_PATH_VARIABLE in os.environ:
+        _kill_group_after(_wait_for_server_exit)
 
 
-def _server_has_gone() -> None:
+def _wait_for_server_exit() -> None:
     with contextlib.suppress(psutil.NoSuchProcess):
         server = psutil.Process(os.getpgrp())
         while server.status() != psutil.STATUS_ZOMBIE:

@@ -11,11 +11,12 @@ from pathlib import Path
 
 from slime.core.errors import RunError
 from slime.engines.client import EngineClient
-from slime.engines.lifeline import ADMIN_KEY_VARIABLE, DOOR_VARIABLE, LIFELINE_VARIABLE
+from slime.engines.lifeline import ADMIN_KEY_VARIABLE, LIFELINE_VARIABLE
 from slime.engines.server_process import ServerProcess, reserve_port
 from slime.engines.sglang.options import sglang_environment, sglang_options
 from slime.engines.spec import EngineAddress, EngineSpec
 from slime.engines.sweeper import Sweeper
+from slime.weight_sync.rpc import RPC_PATH_VARIABLE
 
 # For the embedded engine, and for trainers.
 COMPUTE_ENVIRONMENT = {
@@ -28,7 +29,7 @@ COMPUTE_ENVIRONMENT = {
 
 
 class EngineProcess:
-    """The server is a process group of its own, which dies with this object's process."""
+    """Runs an engine's server in a process group of its own, which dies with this object's process."""
 
     def __init__(
         self,
@@ -41,7 +42,7 @@ class EngineProcess:
         self._folder = tempfile.mkdtemp(prefix="slime-", dir="/tmp")  # private, and short enough for a socket
         port, self._port_holder = reserve_port(host)
         self.address = EngineAddress(
-            name, f"http://{host}:{port}", f"{self._folder}/door", secrets.token_hex(16), log_path, spec.tp_size
+            name, f"http://{host}:{port}", f"{self._folder}/rpc", secrets.token_hex(16), log_path, spec.tp_size
         )
         if spec.kind == "sglang":
             module, options, defaults = "sglang.server", sglang_options(spec), sglang_environment(spec, host)
@@ -53,7 +54,7 @@ class EngineProcess:
         read_end, self._lifeline = os.pipe()
         private = {
             LIFELINE_VARIABLE: str(read_end),
-            DOOR_VARIABLE: self.address.door,
+            RPC_PATH_VARIABLE: self.address.rpc_path,
             ADMIN_KEY_VARIABLE: self.address.admin_key,
         }
         self._process = ServerProcess(
@@ -89,7 +90,7 @@ class EngineProcess:
         self._process.check_alive()
 
     def kill(self) -> None:
-        """For any thread. `stop` still has to clean up."""
+        """Kill the server, from any thread. `stop` still has to clean up."""
         self._process.kill()
 
     def stop(self) -> None:

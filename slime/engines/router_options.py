@@ -44,7 +44,7 @@ def router_options(config: Config) -> dict[str, list[str]]:
 
 
 def check_router(config: Config) -> None:
-    """What can be checked of the flags on this machine, whether or not a run follows."""
+    """Check the router's flags, as far as that is possible without starting it."""
     given, router = [flag_name(f"router_{name}") for name in config.router_options], config.router
     if config.training.use_rollout_routing_replay and (given or router != type(router)()):
         raise UsageError(

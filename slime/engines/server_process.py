@@ -18,7 +18,7 @@ _LOG_TAIL_LINES = 25
 
 
 class ServerProcess:
-    """A process group of its own, whose output goes to a log. `streams` are arguments of `Popen`."""
+    """Runs a server in its own process group, with output to a log. `streams` are arguments of `Popen`."""
 
     def __init__(
         self,
@@ -50,13 +50,13 @@ class ServerProcess:
             os.killpg(self.pid, signal.SIGKILL)
 
     def stop(self) -> None:
-        """These servers have no state worth a graceful end."""
+        """Kill the server and wait for it. It has no state worth a graceful shutdown."""
         self.kill()
         self._process.communicate(timeout=60)
 
 
 def reserve_port(host: str) -> tuple[int, socket.socket]:
-    """A server takes many seconds to bind. Linux gives a held port to nobody else, yet lets the server listen on it."""
+    """Hold a free port while a server starts. Linux gives it to nobody else, yet lets the server listen on it."""
     holder = socket.socket()
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind((host, 0))
@@ -67,7 +67,7 @@ def reserve_port(host: str) -> tuple[int, socket.socket]:
 
 
 def allow_open_files(count: int) -> None:
-    """For this process and those that it starts. Each request in flight is a socket, and the usual limit is 1,024."""
+    """Raise the limit on open files, also for child processes. Each request in flight is a socket."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < count:
         resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))

@@ -29,7 +29,7 @@ class EngineSpec:
     sglang_options: dict[str, list[str]] = field(default_factory=dict)
 
     def common_options(self) -> dict[str, list[str]]:
-        """The server options that both engines take."""
+        """Return the server options that both engines take."""
         options: dict[str, object] = {
             "model_path": self.model_dir,
             "dtype": self.dtype,
@@ -47,7 +47,7 @@ class EngineSpec:
 class EngineAddress:
     name: str
     url: str
-    door: str  # with a rank after it, a socket path; so it works on the engine's node only
+    rpc_path: str  # with a rank appended, the worker RPC's socket; so it works on the engine's node only
     admin_key: str = field(repr=False)
     log_path: Path
     tp_size: int = 1

@@ -1,4 +1,4 @@
-"""Removes what some processes leave behind, even if their owner is killed. The sweeper runs this file as a script."""
+"""Cleans up processes and their files, even if their owner is killed. The sweeper runs this file as a script."""
 
 import contextlib
 import os
@@ -36,8 +36,8 @@ class Sweeper:
         self._process.communicate(b"\n", timeout=_SECONDS_TO_SWEEP)  # a fork of this process may hold the pipe open
 
 
-class _Family:
-    """A dead process maps nothing, so its files must be noted while it lives."""
+class _ProcessTree:
+    """Tracks processes, their descendants and the shared-memory files that they map while they live."""
 
     def __init__(self, pids: Iterable[int]) -> None:
         self._processes: set[psutil.Process] = set()
@@ -70,12 +70,13 @@ class _Family:
         alive = []
         for process in self._processes:
             with contextlib.suppress(psutil.Error):
-                alive += [process] * (process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+                if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                    alive.append(process)
         return alive
 
 
 def _shared_files() -> dict[int, Path]:
-    """By inode, because a lock is mapped under another name than it has."""
+    """Return the candidate files by inode, because a lock is mapped under another name than it has."""
     files = {}
     for path in (path for pattern in _OWN_SHARED_FILES for path in _SHARED_MEMORY.glob(pattern)):
         with contextlib.suppress(FileNotFoundError):
@@ -83,16 +84,16 @@ def _shared_files() -> dict[int, Path]:
     return files
 
 
-def _wait_and_sweep(folder: str, family: _Family) -> None:
-    family.note(known := _shared_files())
+def _wait_and_sweep(folder: str, tree: _ProcessTree) -> None:
+    tree.note(known := _shared_files())
     while not select.select([sys.stdin], [], [], _SECONDS_BETWEEN_LOOKS)[0]:
         if (files := _shared_files()) != known:
-            family.note(known := files)
-    family.note(_shared_files())
-    family.end()
+            tree.note(known := files)
+    tree.note(_shared_files())
+    tree.end()
     shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__" and not os.fork():
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler sends it to all processes of a job at once
-    _wait_and_sweep(sys.argv[1], _Family(map(int, sys.argv[2:])))
+    _wait_and_sweep(sys.argv[1], _ProcessTree(map(int, sys.argv[2:])))

@@ -159,6 +159,8 @@ def _engine(workload: Workload, kv_tokens: int) -> Iterator[Holding]:
     yield on_device("activations", engine_activation_bytes(workload), serving)
     if not cluster.colocate:
         yield on_device("sync staging", workload.staging_bytes)
+    if config.engine.rollout_engine == "sglang":
+        yield on_device("sync assembly", workload.assembly_bytes, ("sync",))
     if workload.routing_token_bytes:
         yield on_host("routing", kv_tokens * workload.routing_token_bytes)
     if workload.draft:

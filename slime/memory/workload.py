@@ -109,3 +109,10 @@ class Workload:
         limit, draft = self.config.cluster.update_weight_buffer_size, self.trained_draft
         for_draft = min(limit, sizes.DRAFT_STAGING_BYTES, draft.parameter_count * self.item_bytes) if draft else 0
         return min(limit, self.spec.parameter_count * self.item_bytes) + for_draft
+
+    @property
+    def assembly_bytes(self) -> int:
+        """The whole tensors in an engine's general loader: those being assembled, and the one it was last given."""
+        largest = self.spec.largest_tensor * self.item_bytes
+        assembling = max(largest, self.config.cluster.update_weight_buffer_size)
+        return min(self.spec.parameter_count * self.item_bytes, largest + assembling)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -55,6 +56,12 @@ class ModelSpec:
     def parameter_count(self) -> int:
         """The number of parameters on a single rank, with the vocabulary padded."""
         return sum(self.count_elements(self.unsharded))
+
+    @functools.cached_property
+    def largest_tensor(self) -> int:
+        """The number of elements of the largest Hugging Face tensor."""
+        groups = [self._end_weights(self.unsharded), *(layer.weights(self.unsharded) for layer in set(self.layers))]
+        return max(math.prod(shape) for weights in groups for shape in hf_shapes(list(weights)).values())
 
     def as_critic(self) -> "ModelSpec":
         return replace(self, head=ValueHead())

@@ -134,6 +134,9 @@ class Job(contextlib.AbstractContextManager["Job"]):
         """Send the policy's or the draft's weights to the engines. Return the checksum of what they now hold."""
         return self._sync.send(version, role)
 
+    def take_sync_warnings(self) -> list[str]:
+        return self._sync.take_warnings()
+
     def sleep_trainers(self) -> None:
         self.trainers.call("sleep")
 

@@ -16,8 +16,8 @@ from slime.memory.snapshot import SelfReport
 from slime.ray.placement_group import ActorContext
 from slime.transport import Ticket
 from slime.weight_sync.checksum import Sent
-from slime.weight_sync.outcomes import attempt
-from slime.weight_sync.rpc import Role
+from slime.weight_sync.control import Loader
+from slime.weight_sync.rpc import Role, attempt
 
 if TYPE_CHECKING:
     from slime.weight_sync.source import WeightSource
@@ -70,8 +70,8 @@ class TrainRayActor:
 
     def connect_engine(self, engine: EngineAddress | None, rank: int) -> None:
         """Set up this rank's weight sync. If colocated, `rank` of `engine` shares its GPU."""
-        from slime.weight_sync.broadcaster import Broadcaster
-        from slime.weight_sync.sender import WeightSender
+        from slime.weight_sync.broadcast import Broadcaster
+        from slime.weight_sync.colocated import WeightSender
         from slime.weight_sync.source import WeightSource
 
         # A hung engine must be given up before the other trainers give this one up.
@@ -90,9 +90,11 @@ class TrainRayActor:
         sources = self._sources
         return str(sources.hf_folder) if sources.policy in (sources.hf_folder, sources.reference) else None
 
-    def sync(self, version: int, role: Role) -> str | RunError:
-        """To colocated engines. Returns the checksum of the weights."""
-        return attempt(self._senders[role].send, self.engine, version, self._engine_rank)
+    def sync(self, version: int, role: Role) -> tuple[str, str | None] | RunError:
+        """Sync to colocated engines. Return the checksum, and the reason if they use the general loader."""
+        sender = self._senders[role]
+        checksum = attempt(sender.send, self.engine, version, self._engine_rank)
+        return checksum if isinstance(checksum, RunError) else (checksum, sender.fallback)
 
     def offer_broadcast(self, host: str, role: Role) -> tuple[int, dict[str, Any], int]:
         """Open a rendezvous store on rank 0, and return its port with the result of `Broadcaster.offer`."""
@@ -104,8 +106,8 @@ class TrainRayActor:
     def join_broadcast(self, rendezvous: dict[str, Any], role: Role) -> RunError | None:
         return attempt(self._broadcasters[role].join, rendezvous)
 
-    def broadcast(self, role: Role) -> Sent | RunError:
-        return attempt(self._broadcasters[role].send)
+    def broadcast(self, loader: Loader, role: Role) -> Sent | RunError:
+        return attempt(self._broadcasters[role].send, loader)
 
     def train(self, rollout_id: int, handle: Ticket) -> tuple[list[dict[str, float]], float]:
         """Receive this rank's shard and train on it. Return the metric records, and the seconds it took to arrive."""
@@ -145,7 +147,7 @@ class TrainRayActor:
 
         allocated, on_gpu = settled_allocator_bytes(), self._device.type == "cuda"
         movable = self.trainer.movable_bytes if self._is_built else 0
-        staged = sum(source.card_bytes for source in self._weights.values())
+        staged = sum(source.gpu_bytes for source in self._weights.values())
         return SelfReport(
             pid=os.getpid(),
             allocated=allocated,

@@ -58,7 +58,7 @@ class Eagle3Draft(nn.Module):
         self.block = plain_draft_layer(folder)
         self.taps = aux_layers(self._config, target.num_layers)
         own, hidden = draft_spec(self._config).hf_shapes(), target.hidden_size
-        self.load_lm_head_from_target = "lm_head.weight" not in own  # SGLang's name, which the door reads
+        self.load_lm_head_from_target = "lm_head.weight" not in own  # SGLang's name, which the direct loader reads
         self.fc = Linear(hidden, len(self.taps) * hidden)
         self.layers = nn.ModuleList([_Layer(self.block)])
         self.norm = self.block.norm.build_inference()

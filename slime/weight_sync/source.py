@@ -1,24 +1,29 @@
-"""A trainer's side of any sync: the buckets of the whole model in order, and the packing of its own."""
+"""The source of a sync: a trainer rank's weights as shards of Hugging Face tensors, and the buckets that carry them."""
 
 import functools
+import itertools
 import uuid
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from slime.core.collectives import from_all_trainers
+from slime.core.units import round_up
 from slime.layers.weights import HfSlice
 from slime.memory.fingerprint import word_sums
-from slime.weight_sync.buckets import Piece, cut_into_buckets
 from slime.weight_sync.checksum import Sent
-from slime.weight_sync.staging import Staging, create_staging, staged_views
+from slime.weight_sync.control import Loader
+from slime.weight_sync.staging import ALIGNMENT, Staging, create_staging
+
+T = TypeVar("T")
 
 
-class Share(Protocol):
-    """Live views of weights. Those of all trainers in `group` hold each element once. None stands for all trainers."""
+class ShardedWeights(Protocol):
+    """Live views of a rank's weights. The ranks of `group` (None: all) hold each element exactly once."""
 
     @property
     def views(self) -> Mapping[HfSlice, torch.Tensor]: ...
@@ -27,75 +32,131 @@ class Share(Protocol):
 
 
 @dataclass(frozen=True)
-class Bucket:
-    """Boxes that one trainer holds. Every replica of the model has the same list of buckets."""
+class Shard:
+    """A slice of a Hugging Face tensor that fits a bucket. Every replica of the model has the same list of shards."""
 
-    share: int
-    holder: int  # its rank in the share's group
+    hf_slice: HfSlice
+    nbytes: int  # in the staging buffer
+    group: int  # index into `WeightSource.groups`
+    owner: int  # rank within that group
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """Shards of one rank that pass through the staging buffer together."""
+
+    group: int
+    owner: int
     nbytes: int
-    parts: list[HfSlice]
+    shards: list[int]  # indices into `WeightSource.shards`
 
 
 class WeightSource:
-    """All trainers make one together."""
+    """Plans the buckets of the whole model, and packs those of this rank. Creating one is a collective call.
 
-    def __init__(self, shares: Sequence[Share], buffer_bytes: int) -> None:
+    The views are read only by `pack` and `sums`, so a transform of the weights belongs in front of those two.
+    """
+
+    def __init__(self, weights: Sequence[ShardedWeights], buffer_bytes: int) -> None:
         self.id, self.rank = uuid.uuid4().hex, dist.get_rank() if dist.is_initialized() else 0
-        self.groups = [share.group for share in shares]
-        self.members: list[list[int]] = []  # of each group
-        self.buckets: list[Bucket] = []
-        self._own: dict[int, list[Piece]] = {}  # by the bucket's index
-        for number, share in enumerate(shares):
-            own = cut_into_buckets(share.views, buffer_bytes)
-            lists = from_all_trainers(
-                [(sum(p.staged_bytes for p in pieces), [p.part for p in pieces]) for pieces in own]
-            )
-            members = dist.get_process_group_ranks(share.group) if share.group else list(range(len(lists)))
-            for holder, rank in enumerate(members):
+        self.groups = [each.group for each in weights]
+        self.members: list[list[int]] = []  # the global ranks of each group
+        self.shards: list[Shard] = []
+        self._views: dict[int, torch.Tensor] = {}  # of this rank's shards
+        for group, each in enumerate(weights):
+            own = dict(_split_by_rows(each.views, buffer_bytes))
+            by_rank = from_all_trainers([(key, round_up(view.nbytes, ALIGNMENT)) for key, view in own.items()])
+            members = dist.get_process_group_ranks(each.group) if each.group else list(range(len(by_rank)))
+            for owner, rank in enumerate(members):
                 if rank == self.rank:
-                    self._own |= enumerate(own, len(self.buckets))
-                self.buckets += [Bucket(number, holder, *contents) for contents in lists[rank]]
+                    self._views |= enumerate(own.values(), len(self.shards))
+                self.shards += [Shard(hf_slice, nbytes, group, owner) for hf_slice, nbytes in by_rank[rank]]
             self.members.append(members)
-        self._pieces = [piece for pieces in self._own.values() for piece in pieces]
-        holders = (index for index, bucket in enumerate(self.buckets) for _ in bucket.parts)
-        self._numbers = [number for number, index in enumerate(holders) if index in self._own]
-        self._dtype, self.on_card = self._pieces[0].view.dtype, self._pieces[0].view.is_cuda
+        fewest = self._buckets(range(len(self.shards)), buffer_bytes)
+        self._staging_bytes = max(bucket.nbytes for bucket in fewest)
+        self.buckets: dict[Loader, list[Bucket]] = {"direct": fewest, "general": self._buckets_by_tensor()}
+        first = next(iter(self._views.values()))
+        self._dtype, self._on_gpu = first.dtype, first.is_cuda
+        self._copies: dict[tuple[Loader, int], list[tuple[torch.Tensor, torch.Tensor]]] = {}
 
     @functools.cached_property
     def staging(self) -> Staging:
-        """Made on first use: not every trainer needs one."""
-        return create_staging(max(bucket.nbytes for bucket in self.buckets), self.on_card)
+        """The staging buffer. It is allocated on first use, since not every rank sends."""
+        return create_staging(self._staging_bytes, self._on_gpu)
 
     @property
-    def card_bytes(self) -> int:
-        """What this holds on the card, unknown to torch's allocator."""
-        return len(self.staging.bytes) if self.on_card and "staging" in vars(self) else 0
+    def gpu_bytes(self) -> int:
+        """The GPU memory that this holds outside torch's allocator."""
+        return self._staging_bytes if self._on_gpu and "staging" in vars(self) else 0
 
-    def manifest(self, roots: Sequence[int]) -> dict[str, Any]:
-        """For `WeightReceiver.prepare`. `roots` has the rank from which each bucket is broadcast."""
+    def manifest(self, roots: Sequence[Sequence[int]] | None = None) -> dict[str, Any]:
+        """Return the arguments of `WeightReceiver.prepare`. `roots[group][owner]` broadcasts that rank's buckets."""
+        slices = [shard.hf_slice for shard in self.shards]
         return {
             "sender_id": self.id,
             "dtype": str(self._dtype).removeprefix("torch."),
-            "shapes": {part.name: part.whole_shape for bucket in self.buckets for part in bucket.parts},
-            "buckets": [
-                (root, bucket.nbytes, [(part.name, part.offset, part.shape) for part in bucket.parts])
-                for root, bucket in zip(roots, self.buckets, strict=True)
-            ],
+            "shapes": {each.name: each.whole_shape for each in slices},
+            "shards": [(each.name, each.offset, each.shape) for each in slices],
+            "buckets": {
+                loader: [(roots[each.group][each.owner] if roots else 0, each.nbytes, each.shards) for each in buckets]
+                for loader, buckets in self.buckets.items()
+            },
         }
 
-    def pack(self, index: int) -> None:
-        """Starts to copy a bucket into the staging area, if it is this trainer's."""
-        for staged, view in self._copies.get(index, ()):
-            staged.copy_(view, non_blocking=True)
+    def pack(self, loader: Loader, index: int) -> None:
+        """Start to copy a bucket into the staging buffer, if this rank owns it."""
+        if (loader, index) not in self._copies:
+            views = [self._views[number] for number in self.buckets[loader][index].shards if number in self._views]
+            staged = self.staging.views(self._dtype, [view.shape for view in views])
+            self._copies[loader, index] = list(zip(staged, views, strict=True))
+        for destination, view in self._copies[loader, index]:
+            destination.copy_(view, non_blocking=True)
 
     def sums(self) -> Sent:
-        sums = word_sums([piece.view for piece in self._pieces])
-        return list(zip(self._numbers, (piece.part.name for piece in self._pieces), sums, strict=True))
+        """Return the word sums of this rank's shards."""
+        sums = zip(self._views, word_sums(list(self._views.values())), strict=True)
+        return [(number, self.shards[number].hf_slice.name, total) for number, total in sums]
 
-    @functools.cached_property
-    def _copies(self) -> dict[int, list[tuple[torch.Tensor, torch.Tensor]]]:
-        views = {index: [piece.view for piece in pieces] for index, pieces in self._own.items()}
-        return {
-            index: list(zip(staged_views(self.staging, self._dtype, [view.shape for view in own]), own, strict=True))
-            for index, own in views.items()
-        }
+    def _buckets(self, numbers: Iterable[int], limit: int) -> list[Bucket]:
+        """Pack these shards into buckets, rank by rank."""
+        buckets, shards = [], self.shards
+        for (group, owner), own in itertools.groupby(sorted(numbers), lambda n: (shards[n].group, shards[n].owner)):
+            for batch in _batches({number: shards[number].nbytes for number in own}, limit):
+                buckets.append(Bucket(group, owner, sum(shards[number].nbytes for number in batch), batch))
+        return buckets
+
+    def _buckets_by_tensor(self) -> list[Bucket]:
+        """Order the shards so that the incomplete tensors never exceed the staging buffer's size, or are just one."""
+        numbers: dict[str, list[int]] = {}
+        sizes: Counter[str] = Counter()
+        for number, shard in enumerate(self.shards):
+            numbers.setdefault(shard.hf_slice.name, []).append(number)
+            sizes[shard.hf_slice.name] += shard.nbytes
+        buckets = []
+        for names in _batches(sizes, self._staging_bytes):
+            buckets += self._buckets([number for name in names for number in numbers[name]], self._staging_bytes)
+        return buckets
+
+
+def _batches(sizes: Mapping[T, int], limit: int) -> list[list[T]]:
+    """Group consecutive keys. A group exceeds `limit` only if it has a single key."""
+    batches: list[list[T]] = []
+    room = 0
+    for key, size in sizes.items():
+        if size > room:
+            batches.append([])
+            room = limit
+        batches[-1].append(key)
+        room -= size
+    return batches
+
+
+def _split_by_rows(views: Mapping[HfSlice, torch.Tensor], limit: int) -> Iterator[tuple[HfSlice, torch.Tensor]]:
+    """Split the views that exceed `limit` along their first axis, whose entries may be groups of heads."""
+    for whole, view in views.items():
+        rows = whole.shape[0] // len(view)  # in each entry
+        step = max(1, limit // ALIGNMENT * ALIGNMENT // view[0].nbytes) if view.dim() > 1 else len(view)
+        for first in range(0, len(view), step):
+            entries = view[first : first + step]
+            offset, shape = (whole.offset[0] + first * rows, *whole.offset[1:]), (len(entries) * rows, *whole.shape[1:])
+            yield replace(whole, offset=offset, shape=shape), entries

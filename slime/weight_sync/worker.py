@@ -1,4 +1,4 @@
-"""The engine's side of the door."""
+"""The engine's side of the worker RPC: the commands that a rank runs on its models."""
 
 import os
 import socket
@@ -10,59 +10,56 @@ from typing import Any
 import torch
 
 from slime.core.errors import RunError
-from slime.engines.lifeline import DOOR_VARIABLE
 from slime.memory.fingerprint import ordered_fingerprints
 from slime.memory.process import settled_allocator_bytes
-from slime.weight_sync.poison import scramble, unrestored
+from slime.weight_sync.equality_check import poison, unrestored
+from slime.weight_sync.general_loader import LoadWeights
 from slime.weight_sync.receiver import WeightReceiver
-from slime.weight_sync.wire import Wire
+from slime.weight_sync.rpc import RPC_PATH_VARIABLE, Connection
 
-# They outlive a visit, so that each staging area is opened once.
-_receivers = {"target": WeightReceiver(), "draft": WeightReceiver(is_draft=True)}
+_receivers: dict[torch.nn.Module, WeightReceiver] = {}  # they outlive a session, so each buffer is opened once
 
 
 @torch.no_grad()
-def visit(
+def serve_session(
     model: torch.nn.Module,
     role: str,
-    loose_tensors: Mapping[str, torch.Tensor] | None = None,
+    extra_tensors: Mapping[str, torch.Tensor] | None = None,
     released: bool = False,
     rank: int = 0,
+    load_weights: LoadWeights | None = None,
 ) -> None:
-    """Serves one caller. Never raises: in SGLang that would kill the server. `loose_tensors` are audited too."""
+    """Connect to the caller, and answer its commands. Never raise: in SGLang that would kill the server.
+
+    A draft's audit also covers `extra_tensors`. `load_weights` is the engine's own loader, if it has one.
+    """
+    if model not in _receivers:
+        _receivers[model] = WeightReceiver(model, load_weights, is_draft=role == "draft")
+    receiver = _receivers[model]
+    connection = Connection(client := socket.socket(socket.AF_UNIX))
     commands: dict[str, Callable[..., Any]] = {"allocator_bytes": settled_allocator_bytes}
-    syncing = _sync_commands(model, _receivers[role])
+    syncing: dict[str, Callable[..., Any]] = {
+        "status": receiver.status,
+        "prepare": receiver.prepare,
+        "join": receiver.join,
+        "receive_broadcast": receiver.receive_broadcast,
+        "receive_staged": partial(receiver.receive_staged, wait_for_sender=partial(_wait_for_next, connection)),
+    }
     if role == "draft":
-        commands["audit"] = lambda borrowed: _audit(model, set(borrowed), loose_tensors or {})
+        commands["audit"] = lambda borrowed: _audit(model, set(borrowed), extra_tensors or {})
     else:
         commands["addresses"] = lambda: [weight.data_ptr() for weight in model.parameters()]
-        syncing |= {"scramble": partial(scramble, model), "unrestored": partial(unrestored, model)}
+        syncing |= {"poison": partial(poison, model, load_weights), "unrestored": partial(unrestored, model)}
     commands |= dict.fromkeys(syncing, _refuse_sync) if released else syncing
-    wire = Wire(connection := socket.socket(socket.AF_UNIX))
     try:
-        connection.connect(f"{os.environ[DOOR_VARIABLE]}{rank}")
-        wire.send({"result": role})
-        while (message := wire.receive()) is not None:
-            wire.send(_answer(commands, message))
+        client.connect(f"{os.environ[RPC_PATH_VARIABLE]}{rank}")
+        connection.send({"result": role})
+        while (message := connection.receive()) is not None:
+            connection.send(_answer(commands, message))
     except OSError:
         traceback.print_exc()  # the caller is gone, and has its own error to report
     finally:
-        wire.close()
-
-
-def _sync_commands(model: torch.nn.Module, receiver: WeightReceiver) -> dict[str, Callable[..., Any]]:
-    def receive() -> Any:
-        receiver.receive()
-        return receiver.fingerprints(model)
-
-    return {
-        "prepared_for": lambda: receiver.sender_id,
-        "prepare": partial(receiver.prepare, model),
-        "copy_bucket": receiver.copy_bucket,
-        "fingerprints": partial(receiver.fingerprints, model),
-        "join": receiver.join,
-        "receive": receive,
-    }
+        connection.close()
 
 
 def _answer(commands: Mapping[str, Callable[..., Any]], message: dict[str, Any]) -> dict[str, Any]:
@@ -74,13 +71,20 @@ def _answer(commands: Mapping[str, Callable[..., Any]], message: dict[str, Any])
         return {"error": traceback.format_exc()}
 
 
+def _wait_for_next(connection: Connection) -> None:
+    """Tell the sender that its staging buffer is free, and wait for its "next"."""
+    connection.send({"result": None})
+    if connection.receive() is None:
+        raise RunError("The trainer closed the session in the middle of a sync.")
+
+
 def _refuse_sync(**_: Any) -> None:
     raise RunError("The weights are released. Resume them before a sync.")
 
 
-def _audit(model: torch.nn.Module, borrowed: set[int], loose_tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
-    """`borrowed` holds the addresses of the target's weights: a draft shares the embedding, and may share the head."""
-    tensors = {**dict(model.named_parameters()), **dict(model.named_buffers()), **loose_tensors}
+def _audit(model: torch.nn.Module, borrowed: set[int], extra_tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+    """Fingerprint a draft's own tensors. `borrowed` has the addresses of the target's, some of which it shares."""
+    tensors = {**dict(model.named_parameters()), **dict(model.named_buffers()), **extra_tensors}
     own = {name: tensor for name, tensor in tensors.items() if tensor.data_ptr() not in borrowed}
     return {
         "borrowed": [name for name in tensors if name not in own],

@@ -5,7 +5,7 @@ import pytest
 import requests
 
 from slime.config.hardware import gpu_sizes
-from slime.engines.router_process import RouterProcess
+from slime.engines.router import RouterProcess
 from tests import runs
 
 

@@ -73,7 +73,7 @@ class WatchedRun(contextlib.AbstractContextManager):
         names, inodes = [], set()
         for process in self.processes:
             with contextlib.suppress(OSError, psutil.Error):
-                names += [*process.cmdline(), process.environ().get("SLIME_DOOR", "")]
+                names += [*process.cmdline(), process.environ().get("SLIME_WORKER_RPC", "")]
                 mappings = Path(f"/proc/{process.pid}/maps").read_text().splitlines()
                 inodes |= {int(line.split()[4]) for line in mappings if " /dev/shm/" in line}
         self._files |= set(map(Path, re.findall(r"/tmp/slime-\w+", " ".join(names))))

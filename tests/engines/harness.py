@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 from slime.engines.client import EngineClient
 from slime.engines.process import EngineProcess
 from slime.layers.weights import HfSlice
-from slime.weight_sync.sender import WeightSender
+from slime.weight_sync.colocated import WeightSender
 from slime.weight_sync.source import WeightSource
 
 PROMPT = [5, 300, 17, 260, 411, 98, 333]

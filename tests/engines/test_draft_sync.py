@@ -10,7 +10,8 @@ from slime.engines.spec import EngineSpec, Speculation
 from slime.models import load_spec
 from slime.models.eagle3 import aux_layers, new_draft_config
 from slime.speculative.eagle3 import Eagle3Draft
-from slime.weight_sync.sender import WeightSender
+from slime.weight_sync import control
+from slime.weight_sync.colocated import WeightSender
 from tests.engines.drafts import sglang_without_kernels
 from tests.engines.harness import load_model, needs_sglang, source_of, started
 from tests.training.harness import join_alone
@@ -55,6 +56,7 @@ def test_a_sent_draft_equals_a_loaded_one_and_the_target_stays(kind, preset, siz
             with pytest.raises(RunError, match=f"no tensor named {name}|{name} is sent as"):
                 WeightSender(source_of(weights | {name: torch.ones(shape)}), "draft").send(client, 1)
         WeightSender(source_of(weights, 1 << 14), "draft").send(client, 1)
+        assert control.get_ready(client, "draft")[0]["loader"] == "direct"
         changed = {name for name, value in server.checksums().items() if value != before[name]}
         assert all(name.startswith("draft.") and "embed" not in name for name in changed)
         assert any("lm_head" in name for name in changed) == bool(size)
@@ -75,6 +77,6 @@ def test_a_broadcast_reaches_each_rank_of_sglangs_draft(tiny_model, tmp_path):
     spec = EngineSpec("sglang", tiny_model, speculation=Speculation(tmp_path / "blank"), tp_size=2)
     with started(spec, tmp_path, variables) as server:
         before = server.client.audit_draft()["fingerprints"]
-        separate(source_of(weights), [server.process.address], role="draft")(1)  # which proves each piece
+        separate(source_of(weights), [server.process.address], role="draft")(1)  # which verifies each shard
         changed = {name for name, value in server.client.audit_draft()["fingerprints"].items() if value != before[name]}
         assert changed == {name for name in before if ".weight" in name}

@@ -19,7 +19,7 @@ from slime.engines.client import CACHES, WEIGHTS
 from slime.engines.spec import EngineSpec, Speculation
 from slime.models import load_spec
 from slime.models.presets import PRESETS
-from slime.weight_sync import engine_side
+from slime.weight_sync import control
 from tests.engines.harness import PROMPT, expected_log_probs, load_model, log_prob_gap, sender_of, started, weights_of
 
 
@@ -130,7 +130,7 @@ def test_nothing_is_generated_from_released_memory(embedded, reference):
     assert log_prob_gap(reference, embedded.generate()) < 1e-4
 
 
-def test_diverged_weights_are_an_error_that_a_sync_mends(embedded, reference):
+def test_diverged_weights_are_an_error_that_a_sync_fixes(embedded, reference):
     weights = weights_of(reference)
     embedded.sync(weights | {"model.layers.0.input_layernorm.weight": torch.full((64,), torch.nan)}, 1)
     assert "not finite" in refusal(embedded, "generate", input_ids=list(range(200)))
@@ -185,9 +185,9 @@ def test_weights_that_the_index_does_not_name_are_not_read(tiny_model, reference
         save_file({"model.norm.weight": weights["model.norm.weight"] * 2}, folder / f"{stale}.safetensors")
     with started(EngineSpec("embedded", folder), tmp_path) as server:
         assert log_prob_gap(reference, server.generate(temperature=1)) < 1e-4
-        expected = {server.client.address.name: engine_side.scramble(server.client, str(folder))}
+        expected = {server.client.address.name: control.poison(server.client, str(folder))}
         server.sync(weights, 1)
-        engine_side.check_restored(server.client, expected)
+        control.check_restored(server.client, expected)
 
 
 def test_bfloat16(tiny_model, reference, tmp_path):

@@ -27,7 +27,7 @@ from pathlib import Path
 from slime.engines.process import EngineProcess
 from slime.engines.spec import EngineSpec
 process = EngineProcess(EngineSpec(sys.argv[1], Path(sys.argv[2])), Path(sys.argv[3]))
-print(process.pid, process.address.door, flush=True)
+print(process.pid, process.address.rpc_path, flush=True)
 sys.stdin.read()
 """
 
@@ -44,7 +44,7 @@ def test_engine_dies_with_its_owner(kind, tiny_model, tmp_path):
     log = tmp_path / "engine.log"
     command = [sys.executable, "-c", OWNER, kind, tiny_model, log]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as owner:
-        pid, door = owner.stdout.readline().split()
+        pid, rpc_path = owner.stdout.readline().split()
         server = psutil.Process(int(pid))
         wait_for(lambda: len(server.children()) >= 3 if kind == "sglang" else "Serving" in log.read_text(), 300)
         family = [server, *server.children(recursive=True)]
@@ -52,7 +52,7 @@ def test_engine_dies_with_its_owner(kind, tiny_model, tmp_path):
             server.kill()
         owner.kill()
     wait_for(lambda: not any(map(is_alive, family)))
-    wait_for(lambda: not Path(door).parent.exists())
+    wait_for(lambda: not Path(rpc_path).parent.exists())
 
 
 def test_a_failed_start_shows_its_cause(tmp_path):
@@ -84,7 +84,7 @@ def test_a_stopped_engine_is_a_clear_error(tiny_model, tmp_path):
     client = EngineClient(process.address)
     with pytest.raises(RunError, match="engine-0 did not answer /flush_cache"):
         client.flush_cache()
-    with pytest.raises(RunError, match="engine-0 has stopped"), client.visits():
+    with pytest.raises(RunError, match="engine-0 has stopped"), client.sessions():
         pass
 
 

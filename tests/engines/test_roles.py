@@ -9,11 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from slime.engines.client import CACHES, DOOR_LOADERS, WEIGHTS
+from slime.engines.client import CACHES, WEIGHT_LOADERS, WEIGHTS
 from slime.engines.spec import EngineSpec, Speculation
-from slime.weight_sync import engine_side
-from slime.weight_sync.rpc import Doorstep, NoVisit
-from slime.weight_sync.wire import Wire
+from slime.weight_sync import control
+from slime.weight_sync.rpc import Connection, Listener, NoSession
 from tests.engines.drafts import sglang_without_kernels
 from tests.engines.harness import needs_sglang, perturbed, started, weights_of
 
@@ -71,12 +70,12 @@ def test_a_sync_leaves_sglangs_draft_alone_and_the_stock_route_does_not(speculat
 @needs_sglang
 @pytest.mark.parametrize(("role", "other"), [("target", "draft"), ("draft", "target")])
 def test_a_loader_brings_its_own_model_only_even_if_sglang_offers_both(speculating, role, other):
-    with speculating.client.doorstep(0) as door, ThreadPoolExecutor(1) as pool:
-        request = pool.submit(offer_to_both_models, speculating, DOOR_LOADERS[role])
-        with pytest.raises(NoVisit):
-            door.admit(request, other)
-        door.admit(pool.submit(offer_to_both_models, speculating, DOOR_LOADERS[role]), role)
-        door.close()
+    with speculating.client.listen(0) as listener, ThreadPoolExecutor(1) as pool:
+        request = pool.submit(offer_to_both_models, speculating, WEIGHT_LOADERS[role])
+        with pytest.raises(NoSession):
+            listener.accept(request, other)
+        listener.accept(pool.submit(offer_to_both_models, speculating, WEIGHT_LOADERS[role]), role)
+        listener.close()
 
 
 @pytest.mark.slow
@@ -85,34 +84,34 @@ def test_each_rank_of_sglang_tells_its_draft_from_its_target(start):
     with start(2) as server:
         before = server.client.audit_draft()
         assert before["fingerprints"]["lm_head.weight"] != before["fingerprints"]["lm_head.weight (rank 1)"]
-        engine_side.scramble(server.client, None)
+        control.poison(server.client, None)
         assert all(server.client.ask_ranks("unrestored", expected={}))
         assert server.client.audit_draft() == before
 
 
 def test_an_engine_without_a_draft_says_so(engine):
-    with pytest.raises(NoVisit, match="engine-0 has no draft model"):
+    with pytest.raises(NoSession, match="engine-0 has no draft model"):
         engine.client.ask_ranks("allocator_bytes", role="draft")
     assert engine.client.allocator_bytes() == [0]
 
 
-def test_a_bracket_that_was_left_open_does_not_block_the_next_call(engine):
+def test_an_update_session_that_was_left_open_does_not_block_the_next_call(engine):
     if engine.call("begin_weight_update", admin=True).status_code == 404:
-        pytest.skip("this engine has no bracket")
+        pytest.skip("this engine has no update sessions")
     assert engine.client.allocator_bytes() == [0]
     assert engine.call("end_weight_update", admin=True).status_code == 400  # none is open
 
 
 @pytest.mark.parametrize(("role", "other"), [("target", "draft"), ("draft", "target")])
-def test_a_visit_of_the_other_role_is_dismissed_without_a_command(role, other, tmp_path, monkeypatch):
+def test_a_session_of_the_other_role_is_closed_without_a_command(role, other, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # a socket's path has to be short
-    with Doorstep("door", "engine-0", timeout=5) as door:
-        wires = {}
+    with Listener("rpc", "engine-0", timeout=5) as listener:
+        connections = {}
         for name in other, role:
-            (connection := socket.socket(socket.AF_UNIX)).connect("door")
-            connection.settimeout(5)
-            wires[name] = Wire(connection)
-            wires[name].send({"result": name})
-        door.admit(role=role).begin("allocator_bytes")
-        assert wires[other].receive() is None
-        assert wires[role].receive()["command"] == "allocator_bytes"
+            (client := socket.socket(socket.AF_UNIX)).connect("rpc")
+            client.settimeout(5)
+            connections[name] = Connection(client)
+            connections[name].send({"result": name})
+        listener.accept(role=role).begin("allocator_bytes")
+        assert connections[other].receive() is None
+        assert connections[role].receive()["command"] == "allocator_bytes"

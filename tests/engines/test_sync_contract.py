@@ -5,7 +5,7 @@ import torch
 
 from slime.core.errors import RunError
 from slime.engines.client import CACHES, WEIGHTS, EngineClient
-from slime.weight_sync import engine_side
+from slime.weight_sync import control
 from tests.engines.harness import info_of, log_prob_gap, perturbed, sender_of, weights_of
 
 KEY = "model.layers.3.self_attn.k_proj.weight"
@@ -22,7 +22,10 @@ def restored(engine, reference):
 def test_sync_brings_the_new_model(engine, tiny_model, reference, buffer_bytes):
     model, before = perturbed(tiny_model, buffer_bytes), engine.checksums()
     engine.generate()
-    engine.sync(weights_of(model), 7, buffer_bytes)
+    sender = sender_of(weights_of(model), buffer_bytes)
+    sender.send(engine.client, 7)
+    assert sender.fallback is None
+    assert [status["loader"] for status in control.get_ready(engine.client)] == ["direct"]
     reply = engine.generate(temperature=1)
     assert log_prob_gap(model, reply) < 1e-4
     assert log_prob_gap(reference, reply) > 0.1
@@ -92,28 +95,29 @@ def test_a_sync_in_another_dtype(engine, reference):
 
 def test_a_sync_that_does_not_arrive_is_noticed(engine, tiny_model):
     sender = sender_of(weights_of(perturbed(tiny_model, 5)), 50_000)
-    sender._source._copies[3].pop()  # the engine copies stale bytes for this piece
+    sender._source.pack("direct", 3)
+    sender._source._copies["direct", 3].pop()  # the engine copies stale bytes for this shard
     with pytest.raises(RunError, match="Sync 55 did not arrive"):
         sender.send(engine.client, 55)
     assert info_of(engine.client.address)["weight_version"] != "55"
 
 
-def test_the_equality_check_sees_what_the_proof_cannot(engine, tiny_model, reference):
+def test_the_equality_check_sees_what_checksums_cannot(engine, tiny_model, reference):
     """The sums cannot show that the trainer's weights are in a wrong order."""
     weights, name = weights_of(reference), engine.client.address.name
-    expected = {name: engine_side.scramble(engine.client, str(tiny_model))}
+    expected = {name: control.poison(engine.client, str(tiny_model))}
     with pytest.raises(RunError, match=r"embed_tokens\.weight and \d\d other parameters .* hold NaN"):
-        engine_side.check_restored(engine.client, {name: [{}]})
+        control.check_restored(engine.client, {name: [{}]})
     engine.sync(weights | {KEY: weights[KEY].flip(0)}, 1)
     with pytest.raises(RunError, match=r"layers\.3\.self_attn\.q?kv?_proj\.weight and 0 other .* --hf-checkpoint"):
-        engine_side.check_restored(engine.client, expected)
+        control.check_restored(engine.client, expected)
     engine.sync(weights, 2)
-    engine_side.check_restored(engine.client, expected)
+    control.check_restored(engine.client, expected)
 
 
-def test_a_second_caller_is_turned_away_and_harms_nothing(engine):
+def test_a_second_caller_is_refused_and_harms_nothing(engine):
     other = EngineClient(engine.process.address)
-    with engine.client.visits() as conversations:
-        with pytest.raises(RunError, match="one at a time"), other.visits():
+    with engine.client.sessions() as sessions:
+        with pytest.raises(RunError, match="one at a time"), other.sessions():
             pass
-        assert [visit.role for visit in conversations] == ["target"]
+        assert [session.role for session in sessions] == ["target"]

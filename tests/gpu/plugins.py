@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.stock_sync import send_as_handles, send_in_fresh_buckets
-from slime.weight_sync.sender import WeightSender
+from slime.weight_sync.colocated import WeightSender
 
 FIRST_FAULTY_VERSION = 3  # the sync that ends round 1
 

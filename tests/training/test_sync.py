@@ -3,10 +3,12 @@
 import gc
 import hashlib
 import importlib.util
+import math
 import os
 import signal
 import threading
 import time
+from collections import Counter
 from unittest import mock
 
 import psutil
@@ -18,9 +20,10 @@ from slime.checkpoint.random_checkpoint import make_random_checkpoint
 from slime.core.errors import RunError
 from slime.engines.process import EngineProcess
 from slime.engines.spec import EngineSpec
-from slime.weight_sync import engine_side
+from slime.weight_sync import control
 from slime.weight_sync.source import WeightSource
-from tests.engines.harness import ONE_THREAD, PROMPT, Server, info_of, load_model, log_prob_gap
+from tests.engines.harness import ONE_THREAD, PROMPT, Server, info_of, load_model, log_prob_gap, needs_sglang, started
+from tests.runs import environment
 from tests.training.harness import make_samples, make_trainer, shard_of, weights_of
 from tests.training.ranks import EP2, LAYOUTS, PP2, TP2, UNEVEN, on_trainers
 from tests.training.syncing import colocated, on_engines, separate
@@ -76,6 +79,19 @@ def digests(tensors):
     return {name: hashlib.sha256(tensor.numpy().data).hexdigest()[:16] for name, tensor in tensors.items()}
 
 
+def check_assembly_is_bounded(source, limit):
+    """The general loader gets every shard once, and holds one incomplete tensor, or several within the limit."""
+    slices, buckets = [shard.hf_slice for shard in source.shards], source.buckets["general"]
+    assert sorted(number for bucket in buckets for number in bucket.shards) == list(range(len(slices)))
+    missing, held = Counter(each.name for each in slices), {}
+    for bucket in buckets:
+        assert bucket.nbytes <= len(source.staging.bytes)
+        held |= {slices[number].name: 4 * math.prod(slices[number].whole_shape) for number in bucket.shards}
+        assert len(held) == 1 or sum(held.values()) <= limit
+        missing.subtract(slices[number].name for number in bucket.shards)
+        held = {name: nbytes for name, nbytes in held.items() if missing[name]}
+
+
 def sync_each_layout(names, presets, engines):
     """By layout: the export's digests, and for each sync its checksum and the digests of each engine."""
     results = {}
@@ -83,10 +99,12 @@ def sync_each_layout(names, presets, engines):
         preset, _, flags = LAYOUTS[name]
         trainer, own = make_trainer(presets[preset], flags)[0], engines[preset]
         sources, syncs = [WeightSource(trainer.weight_shares(), size) for size in BUCKETS], []
+        for source, size in zip(sources, BUCKETS, strict=True):
+            check_assembly_is_bounded(source, size)
         scale(trainer, 1.5)
         for way in [colocated, separate] if name in BY_BROADCAST else [colocated]:
             for source in sources if way is colocated else sources[::2]:
-                on_engines(own, engine_side.scramble, None)
+                on_engines(own, control.poison, None)
                 checksum = way(source, own)(1)
                 found, _ = on_engines(own, lambda engine: engine.post("weights_checker", action="checksum"))
                 syncs += [(checksum, reply["ranks"][0]["checksums"]) for reply in found.values()]
@@ -123,9 +141,9 @@ def sync_into_wide_engine(model, flags, engine, folder):
     if dist.get_rank() == 0:
         save_file(export, folder / "model.safetensors")
     for way, size in (colocated, 20_000), (separate, 100_000), (colocated, 1 << 30):
-        expected, _ = on_engines([engine], engine_side.scramble, str(folder))
+        expected, _ = on_engines([engine], control.poison, str(folder))
         way(WeightSource(trainer.weight_shares(), size), [engine])(size)
-        on_engines([engine], engine_side.check_restored, expected)
+        on_engines([engine], control.check_restored, expected)
 
 
 @pytest.mark.slow
@@ -139,6 +157,7 @@ def test_each_rank_of_sglang_holds_what_it_would_load_from_the_export(name, star
         EngineSpec("sglang", folder, tp_size=width, returns_routed_experts=has_experts, sglang_options=options)
     )
     on_trainers(4, sync_into_wide_engine, folder, flags, server.process.address, tmp_path)
+    assert [status["loader"] for status in control.get_ready(server.client)] == ["direct"] * width
     assert server.client.allocator_bytes() == [0] * width
     assert server.client.audit_draft() is None
     if not options:  # with the experts spread out, only the weights are compared
@@ -153,24 +172,74 @@ def test_each_rank_of_sglang_holds_what_it_would_load_from_the_export(name, star
     server.process.stop()
 
 
+# The final norm computes with a copy of its weight, which it knows only by its first address, as a CUDA graph would.
+DERIVED_NORM = """
+from slime.engines.sglang import compat
+
+def plant(last_workaround=compat.allow_experts_on_cpu):
+    last_workaround()
+    from sglang.srt.models.qwen3 import Qwen3ForCausalLM
+
+    def load_weights(self, weights, load=Qwen3ForCausalLM.load_weights):
+        load(self, weights)
+        norm = self.model.norm
+        is_first, norm.derived = not hasattr(norm, "derived"), norm.weight.data.clone()
+        if is_first:
+            captured = norm.derived
+            norm.register_forward_pre_hook(lambda *_: [norm.weight.data.copy_(captured), None][1])
+
+    Qwen3ForCausalLM.load_weights = load_weights
+
+compat.allow_experts_on_cpu = plant
+"""
+
+
+def sync_scaled_weights(model, engine, direct_engine):
+    """Returns the engine's reply after each sync."""
+    trainer, replies = make_trainer(model, TP2)[0], []
+    source = WeightSource(trainer.weight_shares(), 20_000)
+    for way in colocated, separate, colocated:
+        assert way(source, [engine])(1) == way(source, [direct_engine])(1)
+        body = {"input_ids": PROMPT, "sampling_params": {"max_new_tokens": 6}, "return_logprob": True}
+        replies += on_engines([engine], lambda client, body=body: client.post("generate", **body))[0].values()
+        scale(trainer, 1.25)
+    return replies
+
+
+@pytest.mark.slow
+@needs_sglang
+def test_a_derived_tensor_of_sglang_follows_each_sync(servers, tiny_model, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(DERIVED_NORM)
+    variables = {"PYTHONPATH": environment(PYTHONPATH=str(tmp_path))["PYTHONPATH"]}
+    with started(EngineSpec("sglang", tiny_model, tp_size=2), tmp_path, variables) as server:
+        replies = on_trainers(2, sync_scaled_weights, tiny_model, *addresses([server, servers["tiny"][0]]))
+        for status in control.get_ready(server.client):
+            assert "leave model.norm.derived and 0 other" in status["fallback"]
+    model = load_model(tiny_model)
+    for reply in replies:
+        assert log_prob_gap(model, reply) < 1e-4
+        for weight in model.parameters():
+            weight.mul_(1.25)
+
+
 def fail_in_mid_sync(model, survivor, survivor_pid, cases):
     """Returns the sockets of this trainer and of the survivor, after each of several new groups."""
     trainer, config = make_trainer(model, TP2)
     source, sockets = WeightSource(trainer.weight_shares(), 100_000), []
-    for way, victim, pid, blow in cases:
-        send = way(source, [survivor, victim], seconds=60 if blow == signal.SIGKILL else 2)
-        waking = threading.Timer(3 * (blow == signal.SIGSTOP), os.kill, (pid, signal.SIGCONT))
+    for way, victim, pid, signum in cases:
+        send = way(source, [survivor, victim], seconds=60 if signum == signal.SIGKILL else 2)
+        waking = threading.Timer(3 * (signum == signal.SIGSTOP), os.kill, (pid, signal.SIGCONT))
 
-        def strike(index, pid=pid, blow=blow, waking=waking):
+        def pack_and_signal(loader, index, pid=pid, signum=signum, waking=waking):
             if index == 3 and dist.get_rank() == 0:
-                os.kill(pid, blow)
+                os.kill(pid, signum)
                 waking.start()
-            WeightSource.pack(source, index)
+            WeightSource.pack(source, loader, index)
 
-        started = time.monotonic()
-        with mock.patch.object(source, "pack", strike), pytest.raises(RunError, match=victim.name):
+        began = time.monotonic()
+        with mock.patch.object(source, "pack", pack_and_signal), pytest.raises(RunError, match=victim.name):
             send(2)
-        assert time.monotonic() - started < 30  # a death is noticed long before the deadline
+        assert time.monotonic() - began < 30  # a death is noticed long before the deadline
         assert info_of(survivor)["weight_version"] != "2"
         way(source, [survivor])(3)
     trainer.train(0, shard_of(make_samples(0), config))
@@ -184,9 +253,9 @@ def fail_in_mid_sync(model, survivor, survivor_pid, cases):
 def test_an_engine_that_hangs_or_dies_in_mid_sync_harms_nobody_else(start, servers, tiny_model):
     survivor, *victims = servers["tiny"][0], *start(*[EngineSpec("embedded", tiny_model)] * 2)
     cases = [
-        (way, victim.process.address, victim.process.pid, blow)
+        (way, victim.process.address, victim.process.pid, signum)
         for way, victim in zip((colocated, separate), victims, strict=True)
-        for blow in (signal.SIGSTOP, signal.SIGKILL)
+        for signum in (signal.SIGSTOP, signal.SIGKILL)
     ]
     first, *_, last = on_trainers(
         2, fail_in_mid_sync, tiny_model, survivor.process.address, survivor.process.pid, cases

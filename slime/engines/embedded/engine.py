@@ -1,4 +1,4 @@
-"""The models and their memory. After it is built, only the model thread calls this."""
+"""The embedded engine's models and their memory. Only the model thread calls them."""
 
 import hashlib
 from argparse import Namespace
@@ -14,7 +14,7 @@ from slime.engines.embedded.speculator import Speculator
 from slime.engines.embedded.tokenizer import Tokenizer
 from slime.memory.heap import trim_heap
 from slime.speculative.eagle3 import Eagle3Draft
-from slime.weight_sync.worker import visit
+from slime.weight_sync.worker import serve_session
 
 
 class Engine:
@@ -35,7 +35,7 @@ class Engine:
         trim_heap()
 
     def step(self, generations: Sequence[Generation], admit: bool) -> None:
-        """Moves the unfinished `generations` on. Without `admit`, only those that already run."""
+        """Advance the unfinished `generations` by one step. Without `admit`, advance only those that already run."""
         for generation in generations:
             generation.weight_version = self.weight_version
             if generation.abort_wanted and not generation.done:
@@ -57,7 +57,7 @@ class Engine:
         trim_heap()
 
     def resume(self, tags: Collection[str]) -> None:
-        """What was not released stays as it is."""
+        """Allocate again what was released under these tags."""
         released = self._released.intersection(tags)
         if "weights" in released:
             self.resume_weights()
@@ -66,7 +66,7 @@ class Engine:
         self._released -= released
 
     def release_weights(self) -> None:
-        """The policy's, with no backup. The draft's own stay: nothing could bring them back."""
+        """Free the policy's weights, with no backup. The draft's stay, since nothing could bring them back."""
         self.policy.region.release()
 
     def resume_weights(self) -> None:
@@ -80,14 +80,14 @@ class Engine:
         for cache in self._caches:
             cache.region.resume()
 
-    def come_to_door(self, role: str) -> None:
+    def serve_rpc(self, role: str) -> None:
         if role == "target":
-            visit(self.policy, "target", released="weights" in self._released)
+            serve_session(self.policy, "target", released="weights" in self._released)
         elif self.draft:
-            visit(self.draft, "draft")
+            serve_session(self.draft, "draft")
 
     def finish_sync(self, weight_version: str) -> None:
-        """The sender names the version only once it has seen the weights arrive."""
+        """Take on the new weight version, which the sender sets once it has verified the checksums."""
         self._refuse_if_released()
         self.weight_version, self._needs_sync = weight_version, False
 

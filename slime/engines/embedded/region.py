@@ -29,5 +29,5 @@ class Region:
         self._mapping.madvise(mmap.MADV_DONTNEED)
 
     def resume(self) -> None:
-        """Touches every page now, so that the process does not seem to grow later."""
+        """Touch every page now, so that the process does not seem to grow later."""
         torch.frombuffer(self._mapping, dtype=torch.uint8).zero_()

@@ -9,15 +9,15 @@ from aiohttp import web
 from pydantic import ValidationError
 
 from slime import __version__
-from slime.engines.access import LARGEST_BODY, objection
-from slime.engines.client import DOOR_LOADERS
+from slime.engines.access import LARGEST_BODY, rejection
+from slime.engines.client import WEIGHT_LOADERS
 from slime.engines.embedded import messages
 from slime.engines.embedded.engine import Engine
 from slime.engines.embedded.generation import Generation
 from slime.engines.embedded.messages import Message, Refusal
 from slime.engines.embedded.scheduler import Scheduler
 
-_ROLES = {loader: role for role, loader in DOOR_LOADERS.items()}
+_ROLES = {loader: role for role, loader in WEIGHT_LOADERS.items()}
 _CHARACTERS_PER_TOKEN = 32  # far above any real text; tokenizing a huge one would stall all requests
 _ALL_TAGS = get_args(messages.Tag)
 
@@ -48,7 +48,7 @@ class Routes:
         }
 
         async def serve(request: web.Request) -> web.Response:
-            if found := objection(request.path, request.headers, admin_key):
+            if found := rejection(request.path, request.headers, admin_key):
                 return _error(*found)
             if (name := request.match_info["name"]) not in routes:
                 return _error(404, f"The embedded engine has no route /{name}.")
@@ -113,8 +113,8 @@ class Routes:
 
     async def _update_weights(self, body: messages.UpdateWeights) -> dict[str, Any]:
         if body.load_format not in _ROLES:
-            raise Refusal("The embedded engine unpickles nothing. Use WeightSender, which goes through its door.")
-        await self._scheduler.when_idle(self._engine.come_to_door, _ROLES[body.load_format])
+            raise Refusal("The embedded engine unpickles nothing. Use WeightSender, which uses its worker RPC.")
+        await self._scheduler.when_idle(self._engine.serve_rpc, _ROLES[body.load_format])
         return {"success": True, "message": "Success."}
 
     async def _update_version(self, body: messages.UpdateVersion) -> dict[str, Any]:

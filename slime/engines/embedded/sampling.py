@@ -13,7 +13,7 @@ _GREEDY_BELOW = 1e-6
 
 
 def chance(seed: int | None, position: int, unseeded: random.Random) -> float:
-    """Uniform in (0, 1]. With a seed, it depends on nothing but that and the position of the token that it picks."""
+    """Draw a uniform number in (0, 1]. With a seed, it depends only on that and on the token's position."""
     if seed is None:
         return 1 - unseeded.random()
     digest = hashlib.blake2b(f"{seed} {position}".encode(), digest_size=6).digest()
@@ -21,7 +21,7 @@ def chance(seed: int | None, position: int, unseeded: random.Random) -> float:
 
 
 def sample(logits: Tensor, params: Sequence[SamplingParams], chances: Sequence[float]) -> tuple[Tensor, Tensor]:
-    """Tokens and their log-probs. As in SGLang, those are taken after the temperature and before top-k and top-p."""
+    """Return tokens and their log-probs, taken as in SGLang: after the temperature, before top-k and top-p."""
     temperatures = torch.tensor([row.temperature for row in params])
     greedy = temperatures < _GREEDY_BELOW
     log_probs = (logits / temperatures.masked_fill(greedy, 1)[:, None]).log_softmax(-1)

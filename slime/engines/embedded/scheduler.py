@@ -26,7 +26,7 @@ class Scheduler:
 
     @property
     def busy(self) -> bool:
-        """Requests that a pause holds back do not count."""
+        """Say whether requests are unfinished, apart from those that a pause holds back."""
         return bool(self._engine.batcher.running or (self._unfinished and not self._paused))
 
     async def generate(self, generation: Generation) -> None:
@@ -53,7 +53,7 @@ class Scheduler:
         self._news.set()
 
     async def when_idle(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        """Lets the running requests end, admits no others, and calls `function` on the model thread."""
+        """Let the running requests end, admit no others, and call `function` on the model thread."""
         self._control_calls += 1
         try:
             async with self._turn:

@@ -14,7 +14,7 @@ from slime.engines.lifeline import ADMIN_KEY_VARIABLE
 
 
 async def serve(options: Namespace) -> None:
-    """Never returns. An error in a step ends the process, with its traceback at the end of the log."""
+    """Serve forever. An error in a step ends the process, with its traceback at the end of the log."""
     model_thread = ThreadPoolExecutor(1, thread_name_prefix="model")
     engine = model_thread.submit(Engine, options).result()  # there, so that torch starts only one pool of threads
     scheduler = Scheduler(engine, model_thread)

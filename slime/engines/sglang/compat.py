@@ -18,7 +18,7 @@ _GPU_PACKAGES = {"torchvision": "0.28.0", "sgl_kernel": "0.4.5"}
 
 
 def hide_megatron() -> None:
-    """SGLang imports Megatron if it can, and that import puts torch_memory_saver in a mode without CUDA graphs."""
+    """Stop SGLang from importing Megatron, which would put torch_memory_saver in a mode without CUDA graphs."""
     sys.modules["megatron"] = None  # type: ignore[assignment]
 
 
@@ -28,15 +28,15 @@ def allow_running_on_cpu() -> None:
     torch.cuda.synchronize = lambda device=None: None  # /weights_checker calls it on any device
 
 
-def cut_on_cpu_as_on_gpu() -> None:
-    """For the sake of its CPU kernels, SGLang would pad heads and MLPs where on a GPU it copies KV heads."""
+def shard_on_cpu_as_on_gpu() -> None:
+    """Stop SGLang from padding heads and MLPs for its CPU kernels, where on a GPU it replicates KV heads."""
     from sglang.srt.configs import update_config
 
     update_config.adjust_config_with_unaligned_cpu_tp = lambda model_config, *_: model_config
 
 
 def allow_experts_on_cpu() -> None:
-    """SGLang would pick the experts with a GPU kernel, and keep their record in pinned memory."""
+    """Replace SGLang's top-k routing kernel, and the pinned memory in which it records routed experts."""
     from sglang.srt.layers.moe import topk
     from sglang.srt.state_capturer import base
 
@@ -55,19 +55,19 @@ def allow_experts_on_cpu() -> None:
 
 
 def match_nccl_settings() -> None:
-    """For a trainer, before its first use of NCCL. SGLang turns these off, and the ranks of a group have to agree."""
+    """Give a trainer SGLang's NCCL settings, before it uses NCCL: the ranks of a group have to agree on them."""
     for name in "NCCL_CUMEM_ENABLE", "NCCL_NVLS_ENABLE":
         os.environ.setdefault(name, "0")
 
 
 def draft_token_maps(draft: Any) -> dict[str, torch.Tensor]:
-    """The token map is no buffer, and the copy that drafting reads belongs to a worker further up the call stack."""
+    """Return the draft's token map and its worker's copy, which drafting reads. Neither is a buffer."""
     maps = {"hot_token_id": draft.hot_token_id, "worker.hot_token_id": _calling_draft_worker().hot_token_id}
     return {name: tensor for name, tensor in maps.items() if tensor is not None}
 
 
 def _calling_draft_worker() -> Any:
-    """The loader is given only the model. Among its callers is the scheduler's updater, which holds the workers."""
+    """Find the draft's worker through the call stack, since SGLang gives a loader only the model."""
     for frame, _ in traceback.walk_stack(None):
         speculator = getattr(frame.f_locals.get("self"), "draft_worker", None)
         if hasattr(worker := getattr(speculator, "draft_worker", None), "hot_token_id"):

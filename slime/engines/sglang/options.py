@@ -17,13 +17,13 @@ from slime.config.section import flag_name
 from slime.core.durable_files import replacing
 from slime.core.errors import UsageError
 from slime.core.installation import install_command
-from slime.engines.client import DOOR_LOADERS
+from slime.engines.client import WEIGHT_LOADERS
 from slime.engines.spec import EngineSpec
 from slime.memory.sizes import LARGEST_GRAPH_BATCH
 
 
 def sglang_options(spec: EngineSpec) -> dict[str, list[str]]:
-    options = {"custom_weight_loader": " ".join(DOOR_LOADERS.values()), "skip_server_warmup": "", "sleep_on_idle": ""}
+    options = {"custom_weight_loader": " ".join(WEIGHT_LOADERS.values()), "skip_server_warmup": "", "sleep_on_idle": ""}
     if spec.device == "cpu":
         options |= {"device": "cpu", "attention_backend": "torch_native", "grammar_backend": "none"}
         options["disable_overlap_schedule"] = ""

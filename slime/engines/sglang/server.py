@@ -2,17 +2,33 @@
 
 import os
 import sys
+from typing import Any
 
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
+
+from slime.engines.access import rejection
 from slime.engines.lifeline import ADMIN_KEY_VARIABLE, exit_with_parent
 from slime.engines.sglang import compat
-from slime.engines.sglang.gate import Gate
+
+
+class AccessMiddleware:
+    """Applies slime's access control. SGLang 0.5.17 shows its own key in /server_info, and leaves a route open."""
+
+    def __init__(self, app: Any, admin_key: str) -> None:
+        self._app, self._admin_key = app, admin_key
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        found = scope["type"] != "lifespan" and rejection(scope["path"], Headers(scope=scope), self._admin_key)
+        app = JSONResponse({"error": {"message": found[1]}}, found[0]) if found else self._app
+        await app(scope, receive, send)
 
 
 def apply_workarounds() -> None:
     compat.hide_megatron()
     if os.environ.get("SGLANG_USE_CPU_ENGINE") == "1":
         compat.allow_running_on_cpu()
-        compat.cut_on_cpu_as_on_gpu()
+        compat.shard_on_cpu_as_on_gpu()
         compat.allow_experts_on_cpu()
 
 
@@ -28,7 +44,7 @@ def serve() -> None:
 
     from sglang.srt.entrypoints.http_server import app
 
-    app.add_middleware(Gate, admin_key=key)
+    app.add_middleware(AccessMiddleware, admin_key=key)
     run_server(arguments)
 
 

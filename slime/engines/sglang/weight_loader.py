@@ -1,21 +1,29 @@
-"""The functions that stock SGLang calls as a `--custom-weight-loader`. Each passes over the other's model."""
+"""The functions that stock SGLang calls as a `--custom-weight-loader`. Each ignores the other's model."""
 
 from typing import Any
 
 import torch
 
 from slime.engines.sglang.compat import draft_token_maps
-from slime.weight_sync.worker import visit
+from slime.weight_sync.general_loader import NamedTensors
+from slime.weight_sync.worker import serve_session
 
 
 def target(model: torch.nn.Module, _named_tensors: Any) -> None:
     if not _is_draft(model):
-        visit(model, "target", rank=_rank())
+        serve_session(model, "target", rank=_rank(), load_weights=_load_weights)
 
 
 def draft(model: torch.nn.Module, _named_tensors: Any) -> None:
     if _is_draft(model):
-        visit(model, "draft", draft_token_maps(model), rank=_rank())
+        serve_session(model, "draft", draft_token_maps(model), rank=_rank(), load_weights=_load_weights)
+
+
+def _load_weights(model: torch.nn.Module, tensors: NamedTensors) -> None:
+    """Load as SGLang does at its start: `model.load_weights`, then each layer's `process_weights_after_loading`."""
+    from sglang.srt.model_loader.loader import DefaultModelLoader
+
+    DefaultModelLoader.load_weights_and_postprocess(model, tensors, next(model.parameters()).device)
 
 
 def _is_draft(model: torch.nn.Module) -> bool:

@@ -1,4 +1,4 @@
-"""The group in which trainers broadcast to engines that have GPUs of their own."""
+"""The route to engines with GPUs of their own: trainers broadcast each bucket to all ranks of all engines."""
 
 import contextlib
 import os
@@ -11,13 +11,17 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from slime.core.collectives import from_all_trainers
 from slime.core.errors import RunError
+from slime.weight_sync.checksum import Sent
+from slime.weight_sync.control import Loader
+from slime.weight_sync.source import WeightSource
 
 
 class BroadcastGroup:
-    """Unknown to torch's registry, so it can fail and be dropped without harm to the process's other groups.
+    """A process group outside torch's registry, so that it can fail without harm to the process's other groups.
 
-    All members make it together, at the store on `host`. Each wait ends after `seconds`.
+    All members create it together, at the store on `host`. Each wait ends after `seconds`.
     """
 
     def __init__(self, buffer: torch.Tensor, host: str, port: int, rank: int, size: int, seconds: float) -> None:
@@ -25,20 +29,20 @@ class BroadcastGroup:
         self._backend: Any = None
         with self._closed_on_failure():
             store = dist.TCPStore(host, port, timeout=self._timeout)
-            store.set(f"here/{rank}", "")  # NCCL's own meeting has no deadline
+            store.set(f"here/{rank}", "")  # NCCL's own rendezvous has no deadline
             store.wait([f"here/{member}" for member in range(size)])
             self._backend = self._nccl(store, rank, size) if buffer.is_cuda else self._gloo(store, rank, size)
         self.broadcast(0, 1)  # NCCL connects on first use
 
     def broadcast(self, root: int, nbytes: int) -> None:
-        """Of the start of the buffer. Returns when that may be read or refilled."""
+        """Broadcast the first `nbytes` of the buffer, and return when they may be read or overwritten."""
         options = dist.BroadcastOptions()
         options.rootRank, options.timeout = root, self._timeout
         with self._closed_on_failure():
             self._backend.broadcast([self._buffer[:nbytes]], options).wait()
 
     def close(self) -> None:
-        """Waits for nobody. Members that wait for this one see its connections end."""
+        """Leave the group without waiting. Members that wait for this one see its connections end."""
         backend, self._backend = self._backend, None
         if backend is not None and self._buffer.is_cuda:
             backend.abort()
@@ -68,3 +72,40 @@ class BroadcastGroup:
                 "The broadcast of the weights broke off: an engine has died, hangs or cannot be reached. "
                 f"See the engines' logs. ({str(error).strip().splitlines()[0]})"
             ) from None
+
+
+class Broadcaster:
+    """The trainers' side of the route. The first replica sends, as the first ranks of the group.
+
+    Creating one is a collective call. Nothing else here uses the trainers' own groups, so a failed sync spares them.
+    """
+
+    def __init__(self, source: WeightSource) -> None:
+        self._source = source
+        self._group: BroadcastGroup | None = None
+        members = from_all_trainers(source.members)[0]
+        self._senders = sorted({rank for ranks in members for rank in ranks})
+        self._roots = [[self._senders.index(rank) for rank in ranks] for ranks in members]
+
+    def offer(self) -> tuple[dict[str, Any], int]:
+        """Return the manifest for the engines, and the number of trainers in the group."""
+        return self._source.manifest(self._roots), len(self._senders)
+
+    def join(self, rendezvous: dict[str, Any]) -> None:
+        if self._group:
+            self._group.close()
+        if self._source.rank in self._senders:
+            rank = self._senders.index(self._source.rank)
+            self._group = BroadcastGroup(self._source.staging.bytes, rank=rank, **rendezvous)
+
+    @torch.no_grad()
+    def send(self, loader: Loader) -> Sent:
+        """Broadcast the buckets in the order that `loader` needs, and return the sums of this rank's shards."""
+        source = self._source
+        if self._group:
+            for index, bucket in enumerate(source.buckets[loader]):
+                root = self._roots[bucket.group][bucket.owner]
+                if self._senders[root] == source.rank:
+                    source.pack(loader, index)
+                self._group.broadcast(root, bucket.nbytes)
+        return source.sums()
