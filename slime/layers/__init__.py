@@ -7,7 +7,7 @@ the trainer (`megatron/`) and for the embedded engine (`inference.py`).
 from slime.layers.attention import Attention
 from slime.layers.decoder import DecoderLayer
 from slime.layers.embedding import Embedding, LMHead, ValueHead
-from slime.layers.mlp import MLP, MoE
+from slime.layers.mlp import MLP, MoE, SharedExpert
 from slime.layers.norm import RMSNorm
 from slime.layers.rope import Llama3Scaling, RoPE
 
@@ -21,5 +21,6 @@ __all__ = [
     "MoE",
     "RMSNorm",
     "RoPE",
+    "SharedExpert",
     "ValueHead",
 ]

@@ -70,6 +70,9 @@ class MoE(nn.Module):
         self._block = block
         self.gate = Linear(block.num_experts, block.expert.hidden_size)
         self.experts = nn.ModuleList(MLP(block.expert) for _ in range(block.num_experts))
+        if shared := block.shared:
+            self.add_module(shared.hf_name, MLP(shared.mlp))
+            self.shared_expert_gate = Linear(1, shared.mlp.hidden_size) if shared.is_gated else None
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """Return the outputs, and each token's experts, the likeliest first."""
@@ -80,6 +83,9 @@ class MoE(nn.Module):
         for expert in chosen.unique().tolist():
             rows, places = torch.where(chosen == expert)
             outputs.index_add_(0, rows, self.experts[expert](inputs[rows]) * weights[rows, places, None])
+        if shared := self._block.shared:
+            scale = 1 if self.shared_expert_gate is None else self.shared_expert_gate(inputs).sigmoid()
+            outputs += scale * self.get_submodule(shared.hf_name)(inputs)
         return outputs.to(inputs.dtype), chosen
 
 

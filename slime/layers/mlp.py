@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from slime.config.layout import ModelShard, Shard
 from slime.layers.block import Block, Divisor, PassLayout
-from slime.layers.weights import StoredSlice, Weight, replicated, row_parallel, slice_of, weight_of
+from slime.layers.weights import HfSlice, Size, StoredSlice, Weight, replicated, row_parallel, slice_of, weight_of
 
 if TYPE_CHECKING:
     from torch import nn
@@ -76,6 +76,25 @@ class MLP(Block):
 
 
 @dataclass(frozen=True)
+class SharedExpert:
+    """An MLP that every token passes beside its routed experts. Tensor parallelism splits it like a dense one."""
+
+    mlp: MLP
+    hf_name: str = "shared_experts"
+    is_gated: bool = False  # its output is scaled by the sigmoid of a projection of the token
+
+    def weights(self, shard: ModelShard) -> Iterator[Weight]:
+        yield from (weight.within("shared_experts", self.hf_name) for weight in self.mlp.weights(shard))
+        if self.is_gated:
+            size = 1, self.mlp.hidden_size
+            yield replicated("shared_experts.gate_weight", "shared_expert_gate.weight", size, shard)
+
+    def saved_activations(self, layout: PassLayout) -> float:
+        ungated_output = self.mlp.hidden_size / layout.sequence_parallel_size if self.is_gated else 0
+        return self.mlp.saved_activations(layout) + ungated_output
+
+
+@dataclass(frozen=True)
 class MoE(Block):
     """A mixture of experts with a softmax router. No token is dropped."""
 
@@ -83,11 +102,12 @@ class MoE(Block):
     num_experts: int
     top_k: int
     normalizes_top_k: bool = True  # the weights of a token's experts add up to 1
+    shared: SharedExpert | None = None
 
     @property
     def active_ffn_size(self) -> int:
         """The width of all the experts that one token passes."""
-        return self.top_k * self.expert.ffn_size
+        return self.top_k * self.expert.ffn_size + (self.shared.mlp.ffn_size if self.shared else 0)
 
     def weights(self, shard: ModelShard) -> Iterator[Weight]:
         yield replicated("router.weight", "gate.weight", (self.num_experts, self.expert.hidden_size), shard)
@@ -99,6 +119,8 @@ class MoE(Block):
             ]
             slices = tuple(item for expert in experts for item in expert.slices)
             yield replace(experts[0], shape=(len(local), *weight.shape), slices=slices, is_expert=True)
+        if self.shared:
+            yield from self.shared.weights(shard)
 
     def flags(self) -> dict[str, Any]:
         return {
@@ -106,13 +128,16 @@ class MoE(Block):
             "moe_router_topk": self.top_k,
             "moe_ffn_hidden_size": self.expert.ffn_size,
             "moe_router_pre_softmax": not self.normalizes_top_k,
+            "moe_shared_expert_intermediate_size": self.shared.mlp.ffn_size if self.shared else None,
+            "moe_shared_expert_gate": bool(self.shared and self.shared.is_gated),
         }
 
     def flops(self, length: int) -> int:
-        return self.top_k * self.expert.flops(length) + 2 * self.expert.hidden_size * self.num_experts
+        return 2 * self.expert.hidden_size * (3 * self.active_ffn_size + self.num_experts)
 
     def saved_activations(self, layout: PassLayout) -> float:
-        return self.top_k * _skew(layout) * self.expert.saved_activations(layout) + self._dispatched(layout)
+        routed = self.top_k * _skew(layout) * self.expert.saved_activations(layout) + self._dispatched(layout)
+        return routed + (self.shared.saved_activations(layout) if self.shared else 0)
 
     def backward_buffers(self, tokens: int, layout: PassLayout) -> float:
         shard = layout.shard
@@ -121,12 +146,14 @@ class MoE(Block):
         return tokens * flowing + largest / shard.expert_tensor.count
 
     def prefill_activations(self, engine_tp_size: int) -> float:
-        return self.top_k * (self.expert.prefill_activations(engine_tp_size) + self.expert.hidden_size)
+        return 3 * self.active_ffn_size / engine_tp_size + self.top_k * self.expert.hidden_size
 
     def divisors(self, engine_tp_size: int) -> Iterator[Divisor]:
         yield Divisor("expert_model_parallel_size", "experts", self.num_experts)
         for option in "expert_tensor_parallel_size", "rollout_num_gpus_per_engine":
             yield Divisor(option, "MLP width", self.expert.ffn_size // _ALIGNED_COLUMNS)
+        if self.shared:
+            yield from self.shared.mlp.divisors(engine_tp_size)
 
     def build(self, context: "BuildContext") -> "nn.Module":
         from slime.layers.megatron.mlp import MoEModule
@@ -142,6 +169,20 @@ class MoE(Block):
         """Return the size of a token's copies on their way to the experts and back."""
         copies = (1 + _skew(layout)) * self.top_k * layout.shard.expert_tensor.count
         return copies * self.expert.hidden_size / layout.sequence_parallel_size
+
+
+def unstacked_experts(name: str, shape: Size) -> dict[str, HfSlice]:
+    """If a stored tensor holds a matrix of each expert, as in Qwen3.5's files, return those by their usual names."""
+    module, _, stack = name.rpartition(".")
+    parts = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}.get(stack)
+    if not parts or len(shape) != 3:
+        return {}
+    rows = shape[1] // len(parts)
+    return {
+        f"{module}.{expert}.{part}.weight": HfSlice(name, shape, (expert, index * rows, 0), (1, rows, shape[2]))
+        for expert in range(shape[0])
+        for index, part in enumerate(parts)
+    }
 
 
 def _skew(layout: PassLayout) -> int:

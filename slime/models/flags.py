@@ -1,11 +1,23 @@
 """Megatron's shape flags. With a `config.json` they are only checked against it; `slime plan` can also run on them."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from slime.config.section import flag_name
 from slime.config.sections import ModelConfig
 from slime.core.errors import UsageError
-from slime.layers import MLP, Attention, DecoderLayer, Embedding, Llama3Scaling, LMHead, MoE, RMSNorm, RoPE
+from slime.layers import (
+    MLP,
+    Attention,
+    DecoderLayer,
+    Embedding,
+    Llama3Scaling,
+    LMHead,
+    MoE,
+    RMSNorm,
+    RoPE,
+    SharedExpert,
+)
 from slime.models.registry import load_spec, model_families
 from slime.models.spec import ModelSpec
 
@@ -62,6 +74,8 @@ def spec_from_flags(flags: ModelConfig) -> ModelSpec:
     mlp: MLP | MoE = MLP(hidden, ffn)
     if flags.num_experts:
         mlp = MoE(MLP(hidden, flags.moe_ffn_hidden_size or ffn), flags.num_experts, flags.moe_router_topk or 2)
+        if width := flags.moe_shared_expert_intermediate_size:
+            mlp = replace(mlp, shared=SharedExpert(MLP(hidden, width), is_gated=flags.moe_shared_expert_gate))
     return ModelSpec(
         Embedding(vocab_size, hidden),
         (DecoderLayer(norm, attention, mlp, flags.post_self_attn_layernorm, flags.post_mlp_layernorm),) * num_layers,

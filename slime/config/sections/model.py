@@ -30,6 +30,8 @@ class ModelConfig(Section):
     num_experts: int | None = option(None, "Experts of each layer.", ge=1)
     moe_router_topk: int | None = option(None, "Experts that each token goes to.", ge=1)
     moe_ffn_hidden_size: int | None = option(None, "Width of an expert.", ge=1)
+    moe_shared_expert_intermediate_size: int | None = option(None, "Width of the expert that all tokens pass.", ge=1)
+    moe_shared_expert_gate: bool = option(False, "A sigmoid gate scales that expert's output.")
 
 
 class CheckpointConfig(Section):

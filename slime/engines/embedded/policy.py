@@ -8,15 +8,15 @@ from collections.abc import Collection
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 
-from slime.checkpoint.hf_weights import weight_files
-from slime.core.errors import UsageError
+from slime.checkpoint.hf_weights import HuggingFaceWeights
+from slime.config.layout import Shard
 from slime.engines.embedded.kv_cache import DecodePass, PromptPass
 from slime.engines.embedded.region import Region
 from slime.layers.inference import Linear
 from slime.layers.kernels.rope import cos_sin_cache, look_up
+from slime.layers.weights import slice_of
 from slime.models import ModelSpec, load_spec
 
 
@@ -62,16 +62,6 @@ class Policy(nn.Module):
         return self.lm_head(self.model.norm(hidden)).float()
 
     def _load(self, folder: Path) -> None:
-        unset = dict(self.named_parameters())
-        for path in weight_files(folder):
-            with safe_open(path, "pt") as file:
-                for name in unset.keys() & file.keys():
-                    weight, stored = unset.pop(name), file.get_tensor(name)
-                    if stored.shape != weight.shape:
-                        raise UsageError(
-                            f"{name} in {path} is {list(stored.shape)}, but config.json implies "
-                            f"{list(weight.shape)}. Download the model again."
-                        )
-                    weight.copy_(stored)
-        if unset:
-            raise UsageError(f"The weights in {folder} lack {next(iter(unset))}. Download the model again.")
+        source = HuggingFaceWeights(folder, self.spec)
+        for name, weight in self.named_parameters():
+            weight.copy_(source.read(slice_of(name, tuple(weight.shape), Shard(), 0)))

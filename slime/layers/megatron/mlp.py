@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from slime.layers.megatron.decoder import BuildContext
-from slime.layers.mlp import MLP, MoE
+from slime.layers.mlp import MLP, MoE, SharedExpert
 
 
 class MLPModule(megatron_mlp.MLP):
@@ -25,7 +25,21 @@ class MLPModule(megatron_mlp.MLP):
         return self.linear_fc2(self._swiglu(self.linear_fc1(hidden)[0]))
 
 
-def _matrix(*size: int, **attributes: bool) -> nn.Module:
+class SharedExpertModule(MLPModule):
+    def __init__(self, block: SharedExpert, context: BuildContext) -> None:
+        super().__init__(block.mlp, context)
+        self.gate_weight = None
+        if block.is_gated:
+            self.gate_weight = _matrix(1, block.mlp.hidden_size, sequence_parallel=self.config.sequence_parallel).weight
+
+    def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
+        outputs = super().forward(hidden)[0]
+        if self.gate_weight is not None:
+            outputs = outputs * functional.linear(hidden, self.gate_weight).sigmoid()
+        return outputs, None
+
+
+def _matrix(*size: int, **attributes: bool) -> Any:
     """Return a module with one weight, which takes no memory yet."""
     module = nn.Module()
     module.weight = nn.Parameter(torch.empty(()).expand(size))
@@ -52,6 +66,7 @@ class MoEModule(nn.Module):
                 "linear_fc2": _matrix(self._count, hidden, inner, allreduce=False),
             }
         )
+        self.shared_experts = SharedExpertModule(block.shared, context) if block.shared else None
         self.replayed: Tensor | None = None  # the engine's choice for the next call, [tokens, top-k]
 
     def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
@@ -67,7 +82,8 @@ class MoEModule(nn.Module):
         rows = _Permute.apply(tokens.repeat_interleave(len(order) // len(tokens), 0), order)
         rows = self._run_across_ranks(rows, counts) if self._group.size() > 1 else self._run_experts(rows, counts)
         outputs = _Permute.apply(rows, order.argsort()).view(len(tokens), -1, tokens.shape[1])
-        return weights.repeat_interleave(self._etp_size, 1)[:, None].to(outputs.dtype) @ outputs, None
+        outputs = weights.repeat_interleave(self._etp_size, 1)[:, None].to(outputs.dtype) @ outputs
+        return outputs if self.shared_experts is None else outputs + self.shared_experts(hidden)[0], None
 
     def _route(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         logits = functional.linear(tokens.float(), self.get_parameter("router.weight").float())

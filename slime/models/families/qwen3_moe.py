@@ -1,6 +1,8 @@
 """Qwen3-MoE: Qwen3's attention, and a mixture of experts in every layer."""
 
-from slime.layers import DecoderLayer, MoE
+from dataclasses import replace
+
+from slime.layers import DecoderLayer, MoE, SharedExpert
 from slime.models.hf_config import HfConfig
 from slime.models.registry import ModelFamily
 from slime.models.spec import ModelSpec
@@ -24,6 +26,12 @@ def read_moe(config: HfConfig) -> MoE:
         top_k=config.size("num_experts_per_tok"),
         normalizes_top_k=config.get("norm_topk_prob", False),
     )
+
+
+def read_moe_with_shared_expert(config: HfConfig) -> MoE:
+    """Return the block of Qwen3-Next and Qwen3.5, which add a gated expert that all tokens pass."""
+    shared = SharedExpert(config.mlp("shared_expert_intermediate_size"), "shared_expert", is_gated=True)
+    return replace(read_moe(config), normalizes_top_k=config.get("norm_topk_prob", True), shared=shared)
 
 
 _TINY = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "norm_topk_prob": False}
