@@ -13,7 +13,7 @@ from slime.core.units import MIB
 
 
 def measure(*words: object) -> str:
-    """The resident set counts mapped files too."""
+    """Measure one converter. Its resident set counts mapped files too."""
     quiet = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
     began = time.perf_counter()
     child = os.posix_spawn(sys.executable, [sys.executable, *map(str, words)], os.environ, file_actions=quiet)

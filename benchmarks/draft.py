@@ -1,4 +1,4 @@
-"""Sets a draft that learns beside the same one frozen halfway, and beside none. It takes a GPU if there is one.
+"""Compares a draft that learns with the same one frozen halfway, and with none. It takes a GPU if there is one.
 
 usage: python -m benchmarks.draft FOLDER [--preset NAME] [--pretrain-seconds S] [--rounds N] [--only PART]
                                   [FLAGS of `slime train`]
@@ -94,7 +94,7 @@ def main() -> None:
     options, extra = parser.parse_known_args()
     folder, half = options.folder.absolute(), options.rounds // 2
     if options.only in (None, "pretrain"):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:  # which gives the card back
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:  # which frees the GPU
             pool.submit(pretrain, folder, options.preset, options.pretrain_seconds).result()
     common = f"""--hf-checkpoint {folder}/model --prompt-data {folder}/prompts.jsonl --colocate --lr 1e-5
         --lr-decay-style constant --custom-rm-path benchmarks.draft.share_of_letters --num-rollout {options.rounds}

@@ -19,7 +19,7 @@ REPEATS = 3
 
 
 def direct_rate(engine: EngineClient, config: Config, prompts: list[list[int]]) -> float:
-    """With log-probs, since training needs them."""
+    """Send the prompts straight to SGLang, with log-probs, since training needs them."""
     rollout, replies = config.rollout, []
     sampling = {"max_new_tokens": rollout.rollout_max_response_len, "temperature": rollout.rollout_temperature}
     engine.flush_cache()

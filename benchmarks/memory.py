@@ -1,4 +1,4 @@
-"""Sets finished runs beside their plans, and shows how much their memory drifted.
+"""Compares finished runs with their plans, and shows how much their memory drifted.
 
 usage: python -m benchmarks.memory RUN_DIR... [--plot FILE]      The plot, of the first run, needs matplotlib.
 """

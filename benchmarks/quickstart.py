@@ -32,7 +32,7 @@ def trl(python: str, precision: str, rounds: int, seed: int, folder: Path) -> Se
 
 
 def show(name: str, precision: str, seed: int, seconds: list[float], rewards: list[float]) -> None:
-    """The first round warms up. Later ones get shorter as answers do, and ours as whole groups become right."""
+    """Summarize round times. The first warms up; later ones shorten as answers do, and ours as groups become right."""
     times = f"{mean(seconds[1:]):.2f} | {mean(seconds[1:6]):.2f}"
     learning = f"{mean(rewards[:5]):.2f} | {mean(rewards[-5:]):.2f} | {mean(rewards):.2f}"
     print(f"| {name} | {precision} | {seed} | {times} | {learning} |", flush=True)

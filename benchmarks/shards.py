@@ -1,4 +1,4 @@
-"""A trainer's shard of made-up samples."""
+"""A rank's shard of made-up samples."""
 
 import torch
 
@@ -13,7 +13,7 @@ DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
 
 def random_shard(config: Config, spec: ModelSpec, prompt: int, response: int, shares_prompt: bool = False) -> Batch:
-    """A whole round, as one group. Each sample has an advantage."""
+    """Make a whole round as one group, in which each sample has an advantage."""
     count = config.rollout.samples_per_round
     rows = torch.randint(spec.vocab_size, (count, prompt + response))
     if shares_prompt:

@@ -1,4 +1,4 @@
-"""Times the handover between trainer and engine, each part beside the usual way. Needs a GPU, and uses one.
+"""Times the colocation switch between trainer and engine, each part beside the usual way. Needs a GPU, and uses one.
 
 usage: python -m benchmarks.swap FLAGS      with the flags of a colocated `slime train`, --run-dir among them
 
@@ -29,13 +29,13 @@ def show(name: str, times: list[float]) -> None:
 
 
 def in_trainer(loop: Loop, work: Callable[[Any], Any]) -> Any:
-    """Runs `work(actor)` in the first trainer's process."""
+    """Runs `work(actor)` in rank 0's process."""
     trainers = loop.job.trainers
     return trainers.wait({"trainer-0": trainers.actors["trainer-0"].__ray_call__.remote(work)})[0]
 
 
 def part(name: str) -> Callable[[Any], Any]:
-    """Only the trainer imports it: the host may have no room for another Megatron."""
+    """Call a function of `swap_in_trainer` on rank 0. Only that imports it, to spare the host a second Megatron."""
     return lambda actor: getattr(importlib.import_module("benchmarks.swap_in_trainer"), name)(actor)
 
 
@@ -84,7 +84,7 @@ def measure(loop: Loop) -> int:
     if in_trainer(loop, lambda actor: actor.trainer.actor.optimizer.adam.adam_state.on_host):
         show("the link alone, for that step's bytes", in_trainer(loop, part("bare_copies")))
         show("usual: optimizer step on the CPU", in_trainer(loop, part("steps_on_the_cpu")))
-    in_trainer(loop, lambda actor: actor.trainer.actor.gradients.leave())
+    in_trainer(loop, lambda actor: actor.trainer.actor.gradients.release())
     loop.job.resume_engine_weights()
     show("usual: sync in fresh buckets", in_trainer(loop, part("stock_syncs")))
     return in_trainer(loop, lambda actor: actor.trainer.actor.policy.flats[0].param_data.nbytes)

@@ -17,7 +17,7 @@ SAMPLES = 4
 
 
 def traffic_in_training(actor: Any) -> float:
-    """The reference's pass, in which all weights arrive, and making and dropping the gradients. Less a bare pass."""
+    """Time the reference's pass with all H2D copies, and the gradients' allocation and release, less a bare pass."""
     trainer, spec = actor.trainer, actor._sources.spec
     config = actor._config.updated(
         rollout_batch_size=1, n_samples_per_prompt=SAMPLES, global_batch_size=SAMPLES, num_steps_per_rollout=1
@@ -28,9 +28,9 @@ def traffic_in_training(actor: Any) -> float:
 
     def with_traffic() -> None:
         trainer.add_frozen_log_probs(data, steps, RoundLog(config, actor._sources, 0))
-        learner.gradients.enter()
+        learner.gradients.allocate()
         learner.policy.zero_grad_buffer()
-        learner.gradients.leave()
+        learner.gradients.release()
 
     total = seconds(with_traffic)
     return total - sum(seconds(lambda: first_outputs(learner.policy, steps, data)) for _ in trainer.frozen)
@@ -38,13 +38,13 @@ def traffic_in_training(actor: Any) -> float:
 
 def streamed_steps(actor: Any) -> list[float]:
     learner = actor.trainer.actor
-    learner.gradients.enter()
+    learner.gradients.allocate()
     learner.policy.flats[0].grad_data.fill_(1e-6)
     return [seconds(learner.optimizer.step) for _ in range(3)]
 
 
 def bare_copies(actor: Any) -> list[float]:
-    """The optimizer's bytes go up and come down at once, with nothing to wait for. This spoils its state."""
+    """Time copying the optimizer's state both ways at once, with no compute. This spoils its state."""
     state = actor.trainer.actor.optimizer.adam.adam_state.flat.values()
     chunks = [chunk for flat in state for chunk in flat.view(torch.uint8).split(GIB)]
     up, down = torch.zeros(2, max(map(len, chunks)), dtype=torch.uint8, device=DEVICE)
@@ -62,9 +62,9 @@ def bare_copies(actor: Any) -> list[float]:
 
 
 def steps_on_the_cpu(actor: Any) -> list[float]:
-    """Gradients come down, torch's fused AdamW runs on all cores, and weights go up.
+    """Time a CPU optimizer step: gradients go to the host, fused AdamW runs on all cores, and weights go back.
 
-    The moments are the real ones. One piece of float32 masters stands in for all, which favours this side.
+    The moments are the real ones. One slice of float32 masters stands in for all, which favours this side.
     """
     adam = actor.trainer.actor.optimizer.adam
     longest, pin = max(len(piece.grad) for piece in adam.pieces), torch.cuda.is_available()
@@ -79,12 +79,12 @@ def steps_on_the_cpu(actor: Any) -> list[float]:
             piece.values.copy_(master[:size], non_blocking=True)
 
     times = [seconds(step)]
-    actor.trainer.actor.gradients.leave()
+    actor.trainer.actor.gradients.release()
     return times
 
 
 def stock_syncs(actor: Any) -> list[float]:
-    views = {part: view for share in actor.trainer.weight_shares() for part, view in share.views.items()}
+    views = {part: view for shard in actor.trainer.weight_shards() for part, view in shard.views.items()}
 
     def sync() -> None:
         tensors = ((part.name, view.reshape(part.whole_shape)) for part, view in views.items())

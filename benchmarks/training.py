@@ -1,4 +1,4 @@
-"""Times one trainer on made-up samples, beside a baseline. It takes a GPU if there is one.
+"""Times one rank on made-up samples, beside a baseline. It takes a GPU if there is one.
 
 usage: python -m benchmarks.training KIND --hf-checkpoint MODEL [--prompt N] [--response N] [FLAGS of `slime train`]
 
@@ -27,7 +27,7 @@ from slime.config import parse_config
 from slime.core.batch import Batch
 from slime.memory.limits import find_limits
 from slime.memory.plan import make_plan
-from slime.memory.plan_text import plan_verdict
+from slime.memory.plan_text import plan_summary
 from slime.memory.workload import Workload
 from slime.trainer.passes import accumulate_gradients
 from slime.trainer.process_group import join
@@ -50,7 +50,7 @@ class Rig:
         self.config = config = parse_config([*fixed.split(), *flags])
         self.sources = sources = find_sources(config)
         plan = make_plan(Workload(config, sources.spec, sources.draft, prompt), find_limits(config, True))
-        print(plan_verdict(plan), flush=True)
+        print(plan_summary(plan), flush=True)
         if not plan.fits:
             sys.exit(1)
         with tempfile.TemporaryDirectory() as blank:
@@ -71,12 +71,12 @@ def our_passes(rig: Rig, together: int) -> float:
     data = open_shard(random_shard(config, spec, rig.prompt, rig.response), config, spec)
     data["advantages"] = [torch.ones_like(mask, dtype=torch.float32) for mask in data["loss_masks"]]
     [step], objective = plan_steps(data, config, spec), Objectives(config, config.flat()).policy
-    assert len(step.rows) == SAMPLES // together
+    assert len(step.micro_batches) == SAMPLES // together
     return typical(lambda: accumulate_gradients(rig.trainer.actor.policy, step, data, objective))
 
 
 def passes_of_transformers(folder: Path, dtype: str, length: int) -> Iterator[float]:
-    """Its gradients have the dtype of the weights, which favours this side."""
+    """Time transformers' passes. Its gradients have the dtype of the weights, which favours this side."""
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(DEVICE).train()
@@ -88,7 +88,7 @@ def passes_of_transformers(folder: Path, dtype: str, length: int) -> Iterator[fl
 
 
 def flops(flags: list[str], prompt: int = 1, response: int = 4095) -> None:
-    """Our passes leave out a sample's last token, which is only a label, so each side is credited with its own work."""
+    """Compare throughput. Each side is credited with its own work: ours skips the last token, which is only a label."""
     length = prompt + response
     rig = Rig([*flags, *UNUSED_OPTIMIZER.split()], prompt, response, max(SAMPLES_IN_A_PASS) * length)
     model, spec = (rig.sources.hf_folder, rig.config.training.dtype), rig.sources.spec
@@ -112,7 +112,7 @@ def sharing(flags: list[str], prompt: int = 5500, response: int = 4096) -> None:
 
 
 def draft(flags: list[str], prompt: int = 512, response: int = 4096) -> None:
-    """Odd rounds leave the draft alone."""
+    """Time rounds with and without draft training, which odd rounds skip."""
     rig = Rig([*flags, "--train-draft", "--draft-train-interval", "2"], prompt, response, prompt + response)
     batch = rig.batch(shares_prompt=True)
     learning, frozen = (typical(lambda index=index: rig.trainer.train(index, batch)) for index in (0, 1))

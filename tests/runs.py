@@ -58,12 +58,12 @@ class Run:
 
         return torch.load(self.folder / f"{rollout_id}.pt", weights_only=True)["samples"]
 
-    def verdicts(self):
+    def violations(self):
         """Those on memory, each with its round. A random draft earns one on its acceptance in every run."""
         found = [
             item["verdict"] | {"round": item["round"]} for item in self.records("memory.jsonl") if "verdict" in item
         ]
-        return [verdict for verdict in found if verdict["check"] != "acceptance"]
+        return [violation for violation in found if violation["check"] != "acceptance"]
 
 
 def train(folder, flags, expect=0, script="train.py", **variables):

@@ -38,8 +38,8 @@ def check_draft(folder: Path, target: ModelSpec) -> DraftSpec:
     return spec
 
 
-def check_plain(folder: Path, target: ModelSpec, user: str, mend: str) -> None:
-    """Our own module is the published one. SGLang has later variants too."""
+def check_plain(folder: Path, target: ModelSpec, user: str, fix: str) -> None:
+    """Refuse the later variants of Eagle3 that SGLang has. `Eagle3Draft` is the published architecture."""
     config = read_hf_config(folder)
     variants = [key for key in _VARIANTS if config.get(key) or (config.get("eagle_config") or {}).get(key)]
     if config.get("tie_word_embeddings") and not target.head.is_tied:
@@ -47,7 +47,7 @@ def check_plain(folder: Path, target: ModelSpec, user: str, mend: str) -> None:
     if variants or config["num_hidden_layers"] != 1:
         raise UsageError(
             f"The draft in {folder} has {', '.join(variants) or 'several layers'}, which {user} does not support. "
-            + mend
+            + fix
         )
 
 
@@ -66,10 +66,10 @@ def _check_config(folder: Path, config: dict[str, Any], target: ModelSpec) -> No
     }.items():
         if config.get(key, wanted) != wanted:
             raise UsageError(f"The draft in {folder} has {key} {config[key]}, the model {wanted}. {_OTHER_DRAFT}")
-    taps = aux_layers(config, target.num_layers)
-    if len(set(taps) & set(range(target.num_layers))) < len(taps):
+    layers = aux_layers(config, target.num_layers)
+    if len(set(layers) & set(range(target.num_layers))) < len(layers):
         raise UsageError(
-            f"The draft in {folder} reads the inputs of layers {taps}, which are not {len(taps)} different ones "
+            f"The draft in {folder} reads the inputs of layers {layers}, which are not {len(layers)} different ones "
             f"among the model's {target.num_layers}. {_OTHER_DRAFT}"
         )
     if config.get("tie_word_embeddings") and config.get("draft_vocab_size") not in (None, target.vocab_size):
@@ -80,7 +80,7 @@ def _check_config(folder: Path, config: dict[str, Any], target: ModelSpec) -> No
 
 
 def _check_token_map(folder: Path, offsets: np.ndarray | None, size: int, vocabulary: int) -> None:
-    """Draft id i is the target's id i + d2t[i]. A draft with the whole vocabulary needs no map."""
+    """Check d2t, by which draft id i is the target's id i + d2t[i]. A draft with the whole vocabulary needs none."""
     if offsets is None:
         if size != vocabulary:
             raise UsageError(
@@ -103,7 +103,7 @@ def _check_token_map(folder: Path, offsets: np.ndarray | None, size: int, vocabu
 
 
 def _read_index(folder: Path) -> tuple[dict[str, tuple[int, ...]], np.ndarray | None]:
-    """The shape of each tensor, and d2t. No weight is read."""
+    """Return the shape of each tensor, and d2t, without reading a weight."""
     shapes: dict[str, tuple[int, ...]] = {}
     offsets = None
     for path in draft_files(folder):

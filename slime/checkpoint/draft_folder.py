@@ -17,7 +17,7 @@ DRAFT_FOLDER = "draft"  # in a checkpoint, and in an export
 
 
 def write_draft(folder: Path, config: dict[str, Any], weights: Tensors, token_ids: np.ndarray | None) -> None:
-    """`weights` have the names of `draft_weight_shapes`. `token_ids` are the target's ids of the draft's tokens."""
+    """Write a draft. `weights` are named as in `DraftSpec.hf_shapes`, and `token_ids` are the target's ids."""
     tensors = {name.replace("layers.0.", "midlayer."): tensor for name, tensor in weights.items()}
     if token_ids is not None:  # the widest type goes first, so that every tensor is aligned
         offsets, known = token_ids - np.arange(len(token_ids)), np.isin(np.arange(config["vocab_size"]), token_ids)
@@ -29,7 +29,7 @@ def write_draft(folder: Path, config: dict[str, Any], weights: Tensors, token_id
 
 
 def write_blank_draft(folder: Path, config: dict[str, Any], token_ids: np.ndarray | None) -> None:
-    """All zeros, for an engine to start with. Whoever trains it calls `Eagle3Draft.initialize`."""
+    """Write a draft of zeros, for an engine to start with. Whoever trains it calls `Eagle3Draft.initialize`."""
 
     def zeros(shape: tuple[int, ...]) -> StreamedTensor:
         return StreamedTensor("bfloat16", shape, lambda: [np.zeros(shape, np.uint16)])
@@ -40,7 +40,7 @@ def write_blank_draft(folder: Path, config: dict[str, Any], token_ids: np.ndarra
 
 
 def common_tokens(model: Path, size: int, counts: np.ndarray | None = None) -> np.ndarray:
-    """The special ones, then those with the highest `counts`, then the lowest ids: BPE numbers by frequency."""
+    """Choose a draft's vocabulary: special tokens, then the highest `counts`, then the lowest ids (BPE's commonest)."""
     vocabulary = read_hf_config(model)["vocab_size"]
     ranks = np.zeros(vocabulary) if counts is None else counts.astype(float)
     ranks[[token for token in _special_tokens(model) if token < vocabulary][: size // 2]] = np.inf

@@ -18,12 +18,12 @@ def named_draft_folder(name: str, flag: str) -> Path:
 
 
 def new_draft_spec(config: Config, target: ModelSpec) -> DraftSpec | None:
-    """Of the draft that a run makes if none is named."""
+    """Return the spec of the draft that a run makes if none is named."""
     return draft_spec(new_draft_config(target, config.draft.draft_vocab_size)) if config.draft.train_draft else None
 
 
 def find_draft(config: Config, target: ModelSpec, resumed: Path | None) -> tuple[Path | None, DraftSpec | None]:
-    """`resumed` is the checkpoint that the run goes on from. A draft that is yet to be made has no folder."""
+    """Return the draft's folder and spec, preferring the `resumed` checkpoint. A draft yet to be made has no folder."""
     options, name = config.draft, config.engine.sglang_speculative_draft_model_path
     if options.train_draft and resumed and (resumed / DRAFT_FOLDER).is_dir():
         folder = resumed / DRAFT_FOLDER

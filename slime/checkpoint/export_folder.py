@@ -1,4 +1,4 @@
-"""Where a Hugging Face export may go, and how it takes its place there. Needs no torch."""
+"""Checks the destination of a Hugging Face export, and publishes the export there. Needs no torch."""
 
 import glob
 import os
@@ -22,7 +22,7 @@ def export_path(template: str, rollout_id: int) -> Path:
 
 
 def rounds_in_the_way(template: str, paths: Iterable[Path]) -> set[int]:
-    """At least those rounds whose export would land on something that exists, or on one of `paths`."""
+    """Return a superset of the rounds whose export would land on something that exists, or on one of `paths`."""
     pattern = re.sub(r"\{rollout_id[^}]*\}", "*", glob.escape(os.path.expanduser(template)))
     names = " ".join([*glob.glob(pattern), *map(str, paths)])
     return {int(digits) for digits in re.findall(r"\d+", names)}
@@ -56,7 +56,7 @@ def refuse_foreign(final: Path) -> None:
 
 
 def publish_export(final: Path, force: bool) -> None:
-    """Whatever else was put beside an earlier model stays."""
+    """Move the finished export to `final`, keeping any other files that were put beside an earlier model."""
     unfinished = unfinished_export(final)
     if force and _is_foreign(final):
         _move_into(unfinished, final)
@@ -76,7 +76,7 @@ def publish_export(final: Path, force: bool) -> None:
 
 
 def _move_into(unfinished: Path, final: Path) -> None:
-    """The config goes first and comes last, so that a mixture of two models never loads."""
+    """Move an export into a folder. The config is removed first and added last, so a mix of models never loads."""
     for path in final / "config.json", *_weight_files(final):
         path.unlink(missing_ok=True)
     for path in sorted(unfinished.iterdir(), key=lambda path: path.name == "config.json"):

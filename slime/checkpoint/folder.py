@@ -24,7 +24,7 @@ class Manifest:
 
 
 def latest_iteration(root: Path) -> int | str | None:
-    """A round, RELEASE, or None if `root` holds no checkpoint."""
+    """Return the round that the tracker names, RELEASE, or None if `root` holds no checkpoint."""
     tracker = root / _TRACKER
     if not tracker.is_file():
         return None
@@ -39,7 +39,7 @@ def iteration_folder(root: Path, iteration: int | str) -> Path:
 
 
 def torch_dist_folder(path: Path) -> Path | None:
-    """The folder with the tensors, given it or its root. None if `path` is no torch_dist checkpoint."""
+    """Return the folder with the tensors, given it or its root, or None if `path` is no torch_dist checkpoint."""
     if (path / ".metadata").is_file():
         return path
     if (iteration := latest_iteration(path)) is None:
@@ -61,7 +61,7 @@ def chosen_folder(root: Path, iteration: int, flag: str) -> Path:
 
 
 def damaged(path: Path, cause: object) -> UsageError:
-    """For a file of a checkpoint. Going back loses rounds, so that is left to the user."""
+    """Return the error for a damaged checkpoint file. Going back loses rounds, so that is left to the user."""
     root = path.parent.parent
     earlier = [number for number in _saved_rounds(root) if iteration_folder(root, number).name < path.parent.name]
     other = f"go back with --ckpt-step {earlier[-1]}" if earlier else "use another checkpoint"
@@ -74,7 +74,7 @@ def _saved_rounds(root: Path) -> list[int]:
 
 
 def read_manifest(folder: Path) -> Manifest | None:
-    """None for a checkpoint that another program wrote."""
+    """Return the manifest, or None for a checkpoint that another program wrote."""
     path = folder / _MANIFEST
     if not path.is_file():
         return None
@@ -102,7 +102,7 @@ def begin_checkpoint(root: Path, iteration: int | str) -> None:
 
 
 def publish(root: Path, iteration: int | str, manifest: Manifest) -> None:
-    """The tracker changes last, so a crash at any point leaves the previous checkpoint in force."""
+    """Make a written checkpoint the latest. The tracker changes last, so a crash leaves the previous one in force."""
     unfinished = unfinished_folder(root, iteration)
     write_durably(unfinished / _MANIFEST, json.dumps(asdict(manifest)).encode())
     replace_folder(unfinished, iteration_folder(root, iteration))

@@ -23,8 +23,8 @@ from slime.checkpoint.safetensors_writer import (
     write_shard_index,
 )
 from slime.checkpoint.torch_dist_index import TorchDistIndex
-from slime.checkpoint.torch_dist_reader import read_boxes
-from slime.checkpoint.weights import boxes_of, row_pieces
+from slime.checkpoint.torch_dist_reader import read_slices
+from slime.checkpoint.weights import slices_of, split_by_rows
 from slime.core.durable_files import durable_file, make_folder, write_durably
 from slime.core.errors import UsageError
 from slime.layers.weights import HfSlice, Weight
@@ -33,7 +33,7 @@ from slime.models.hf_config import read_hf_config
 
 
 class HuggingFaceExport:
-    """One writer calls `begin`, then each its `write`, then one `finish`. The dtype is that of the checkpoint."""
+    """An export in the checkpoint's dtype. One writer calls `begin`, then each its `write`, then one `finish`."""
 
     def __init__(self, index: TorchDistIndex, spec: ModelSpec, origin: Path, final: Path) -> None:
         self._index, self._spec, self._origin, self._final = index, spec, origin, final
@@ -41,14 +41,15 @@ class HuggingFaceExport:
         self.dtype = index.tensor(weights[0].key).dtype
         if self.dtype not in DTYPES:
             raise UsageError(f"{index.folder} holds {self.dtype}. Name a checkpoint in bfloat16, float16 or float32.")
-        pieces: dict[str, list[tuple[Weight, HfSlice]]] = defaultdict(list)
-        for piece in (piece for weight in weights for piece in row_pieces(index.as_stored(weight))):
-            for part in piece.slices[0].hf_slices:
-                pieces[part.name] += [(piece, part)] * bool(part.shape[0])  # else it is all padding
+        slices: dict[str, list[tuple[Weight, HfSlice]]] = defaultdict(list)
+        for rows in (rows for weight in weights for rows in split_by_rows(index.as_stored(weight))):
+            for hf_slice in rows.slices[0].hf_slices:
+                if hf_slice.shape[0]:  # else it is all padding
+                    slices[hf_slice.name].append((rows, hf_slice))
         self._shards = split_into_shards(
             {
                 name: StreamedTensor(self.dtype, own[0][1].whole_shape, functools.partial(self._chunks, own))
-                for name, own in pieces.items()
+                for name, own in slices.items()
             }
         )
 
@@ -76,9 +77,9 @@ class HuggingFaceExport:
         write_shard_index(self._unfinished, self._shards)
         publish_export(self._final, force)
 
-    def _chunks(self, pieces: list[tuple[Weight, HfSlice]]) -> Iterator[np.ndarray]:
-        for piece, part in pieces:
-            room = np.empty(piece.numel * DTYPES[self.dtype][1], np.uint8)  # NumPy's, as in the reader
-            tensor = torch.from_numpy(room).view(getattr(torch, self.dtype)).view(piece.shape)
-            read_boxes(self._index, boxes_of(piece, tensor.view(-1), padded=False), in_threads=False)
-            yield piece.hf_views(tensor)[part].contiguous().view(-1).view(torch.uint8).numpy()
+    def _chunks(self, slices: list[tuple[Weight, HfSlice]]) -> Iterator[np.ndarray]:
+        for rows, hf_slice in slices:
+            buffer = np.empty(rows.numel * DTYPES[self.dtype][1], np.uint8)  # NumPy's, as in the reader
+            tensor = torch.from_numpy(buffer).view(getattr(torch, self.dtype)).view(rows.shape)
+            read_slices(self._index, slices_of(rows, tensor.view(-1), padded=False), in_threads=False)
+            yield rows.hf_views(tensor)[hf_slice].contiguous().view(-1).view(torch.uint8).numpy()

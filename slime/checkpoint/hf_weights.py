@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class HuggingFaceWeights:
-    """Making one checks that the folder holds every tensor of `spec`. That reads only headers, and needs no torch."""
+    """A folder's weights. The constructor checks them against `spec`, from the headers alone and without torch."""
 
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
         self._files: dict[str, Path] = {}
@@ -53,7 +53,7 @@ class HuggingFaceWeights:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Other files in the folder may be stale."""
+    """Return the safetensors files that the index names. Others in the folder may be stale."""
     index = folder / "model.safetensors.index.json"
     if index.is_file():
         try:

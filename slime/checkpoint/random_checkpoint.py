@@ -101,7 +101,7 @@ def _model_shapes(config: dict[str, Any]) -> Shapes:
 
 
 def _write_draft(folder: Path, target: dict[str, Any], seed: int) -> None:
-    """One Llama layer over the target's features. It has no embedding, and a head for only some of the tokens."""
+    """Write a random Eagle3 draft: one Llama layer, no embedding, and a head for only some of the tokens."""
     vocabulary = target["vocab_size"]
     size = min(_DRAFT_VOCAB_SIZE, vocabulary // 2)
     config = {key: value for key, value in target.items() if key in PRESETS["tiny"] or key.endswith("_token_id")} | {
@@ -124,7 +124,7 @@ def _random_tensors(shapes: Shapes, std: float, seed: int) -> Tensors:
 
 
 def _random_chunks(name: str, count: int, std: float, seed: int) -> Iterator[np.ndarray]:
-    """The bits of bfloat16 values. A look-up of quantiles is several times faster than drawing normals."""
+    """Yield the bits of random bfloat16 values. Looking up quantiles is several times faster than drawing normals."""
     table = _bfloat16_quantiles(float(name.endswith("norm.weight")), std)
     generator = np.random.default_rng((seed, *name.encode()))
     for left in range(count, 0, -_CHUNK_VALUES):

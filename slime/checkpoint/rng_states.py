@@ -1,4 +1,4 @@
-"""The global generators of a process, which plugins may draw from: Python's, NumPy's, torch's and its card's."""
+"""Seeds, saves and restores the global RNGs, which plugins may draw from: Python's, NumPy's, torch's and CUDA's."""
 
 import json
 import random
@@ -17,22 +17,22 @@ def seed_generators(seed: int, rollout_id: int) -> None:
     torch.manual_seed(mixed)
 
 
-def generator_states(with_card: bool) -> bytes:
-    """As JSON."""
+def generator_states(with_gpu: bool) -> bytes:
+    """Return the states of the global RNGs as JSON."""
     states = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False), "torch": torch.get_rng_state()}
-    if with_card:
+    if with_gpu:
         states["cuda"] = torch.cuda.get_rng_state()
     return json.dumps(states, default=lambda array: array.tolist()).encode()
 
 
-def restore_generators(path: Path, with_card: bool) -> None:
+def restore_generators(path: Path, with_gpu: bool) -> None:
     try:
         states = json.loads(path.read_bytes())
         version, words, gaussian = states["python"]
         random.setstate((version, tuple(words), gaussian))
         np.random.set_state(states["numpy"])
         torch.set_rng_state(torch.tensor(states["torch"], dtype=torch.uint8))
-        if with_card and "cuda" in states:
+        if with_gpu and "cuda" in states:
             torch.cuda.set_rng_state(torch.tensor(states["cuda"], dtype=torch.uint8))
     except (OSError, ValueError, LookupError, TypeError, RuntimeError) as error:
         raise damaged(path, repr(error)) from None

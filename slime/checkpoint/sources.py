@@ -90,7 +90,7 @@ def find_sources(config: Config) -> ModelSources:
 
 
 def _critic(actor_config: Config, actor: ModelSources) -> ModelSources:
-    """It resumes with the actor. Otherwise it starts from a `load` of its own, or else from the actor's weights."""
+    """Find the critic's sources: it resumes with the actor, or starts from its own `load` or the actor's weights."""
     config = actor_config.for_critic()
     flags, actor_flags, spec = config.checkpoint, actor_config.checkpoint, actor.spec.as_critic()
     critic = ModelSources(spec, actor.hf_folder, actor.policy, first_round=actor.first_round)
@@ -103,7 +103,10 @@ def _critic(actor_config: Config, actor: ModelSources) -> ModelSources:
         if save == actor_save or is_taken:
             raise UsageError(f"The critic's save {save} is the actor's, or holds a checkpoint. Name another folder.")
     if (number := actor.resumed_round) is not None:
-        folders = [iteration_folder(root, number) for root in (*[save] * goes_on_in_place, actor_load / "critic", load)]
+        roots = [actor_load / "critic", load]
+        if goes_on_in_place:
+            roots.insert(0, save)
+        folders = [iteration_folder(root, number) for root in roots]
         if not (folder := next(filter(torch_dist_folder, folders), None)):
             raise UsageError(
                 f"The run resumes after round {number}, and {folders[0].parent} holds no critic of that round. "
@@ -121,7 +124,7 @@ def _critic(actor_config: Config, actor: ModelSources) -> ModelSources:
 
 
 def first_round_of(config: Config) -> int:
-    """Needs no model, so it downloads none."""
+    """Return the run's first round, without downloading a model."""
     return _first_round(config, _loaded_iteration(config))
 
 
@@ -164,7 +167,7 @@ def _checked(path: Path, spec: ModelSpec) -> Path:
 
 
 def with_draft_folder(sources: ModelSources, config: Config, folder: Path) -> ModelSources:
-    """Writes there the draft that the run makes from nothing, if it does."""
+    """Write a blank draft to `folder` if the run trains a new one, and return sources that name it."""
     if sources.draft_folder or not sources.draft:
         return sources
     size = config.draft.draft_vocab_size
@@ -192,7 +195,9 @@ def _optimizer_steps(folder: Path, config: Config) -> int:
 def _check_save_folder(save: Path, resumed_from: Path | None, iteration: int | str | None) -> None:
     check_writable(save, "--save")
     resumes_here = resumed_from is not None and resumed_from.resolve() == save.resolve() and iteration is not None
-    if latest_iteration(save) is None and len(list(save.glob("iter_*/.metadata"))) > 1:  # one may be a cut first save
+    if (
+        latest_iteration(save) is None and len(list(save.glob("iter_*/.metadata"))) > 1
+    ):  # one may be an interrupted first save
         raise UsageError(
             f"--save {save} holds checkpoints, but no latest_checkpointed_iteration.txt. "
             "Write the round to resume after in that file, or name another folder."

@@ -1,4 +1,4 @@
-"""Writes boxes of tensors in PyTorch's distributed checkpoint format, which Megatron calls torch_dist."""
+"""Writes slices of tensors in PyTorch's distributed checkpoint format, which Megatron calls torch_dist."""
 
 import os
 import pickle
@@ -14,12 +14,12 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 from slime.core.durable_files import durable_file, write_durably
 from slime.core.units import MIB
 
-_LARGEST_STORED_BOX = 64 * MIB
+_LARGEST_STORED_SLICE = 64 * MIB
 
 
 @dataclass(frozen=True)
-class Box:
-    """`tensor` is the part of the stored tensor `key` that begins at `offset`."""
+class TensorSlice:
+    """A slice of the stored tensor `key`: `tensor` holds its values from `offset` on."""
 
     key: str
     whole_shape: tuple[int, ...]
@@ -29,7 +29,7 @@ class Box:
 
 @dataclass(frozen=True)
 class Record:
-    """Where a box was written. An object that is no tensor has no `chunk`."""
+    """Where a slice was written. An object that is no tensor has no `chunk`."""
 
     key: str
     place: _StorageInfo
@@ -38,20 +38,20 @@ class Record:
     dtype: torch.dtype = torch.uint8
 
 
-def write_boxes(path: Path, boxes: Iterable[Box]) -> list[Record]:
+def write_slices(path: Path, slices: Iterable[TensorSlice]) -> list[Record]:
     records = []
     with durable_file(path) as file:
-        for box in (piece for whole in boxes for piece in _small_boxes(whole)):
+        for item in (piece for whole in slices for piece in _small_slices(whole)):
             start = file.tell()
-            _save(box.tensor.detach().to("cpu", copy=True), file)  # a view would bring its whole storage
+            _save(item.tensor.detach().to("cpu", copy=True), file)  # a view would bring its whole storage
             place = _StorageInfo(path.name, start, file.tell() - start)
-            chunk = dcp.ChunkStorageMetadata(torch.Size(box.offset), box.tensor.shape)
-            records.append(Record(box.key, place, chunk, box.whole_shape, box.tensor.dtype))
+            chunk = dcp.ChunkStorageMetadata(torch.Size(item.offset), item.tensor.shape)
+            records.append(Record(item.key, place, chunk, item.whole_shape, item.tensor.dtype))
     return records
 
 
 def write_object(path: Path, value: Any, keys: Iterable[str] = ()) -> list[Record]:
-    """All `keys` share the one copy."""
+    """Write `value` once, and return a record of it for each of `keys`."""
     with durable_file(path) as file:
         _save(value, file)
         return [Record(key, _StorageInfo(path.name, 0, file.tell())) for key in keys]
@@ -85,9 +85,9 @@ def _save(value: Any, file: BinaryIO) -> None:
         raise
 
 
-def _small_boxes(box: Box) -> Iterator[Box]:
-    axis = next((axis for axis, size in enumerate(box.tensor.shape) if size > 1), 0)
-    step = max(1, _LARGEST_STORED_BOX * box.tensor.shape[axis] // box.tensor.nbytes)
-    for index, piece in enumerate(box.tensor.split(step, axis)):
-        offset = (*box.offset[:axis], box.offset[axis] + index * step, *box.offset[axis + 1 :])
-        yield replace(box, offset=offset, tensor=piece)
+def _small_slices(item: TensorSlice) -> Iterator[TensorSlice]:
+    axis = next((axis for axis, size in enumerate(item.tensor.shape) if size > 1), 0)
+    step = max(1, _LARGEST_STORED_SLICE * item.tensor.shape[axis] // item.tensor.nbytes)
+    for index, piece in enumerate(item.tensor.split(step, axis)):
+        offset = (*item.offset[:axis], item.offset[axis] + index * step, *item.offset[axis + 1 :])
+        yield replace(item, offset=offset, tensor=piece)

@@ -13,12 +13,12 @@ from slime.layers.weights import Size, Weight
 from slime.models import ModelSpec
 
 _LAYERS = "decoder.layers."
-_MEND = "Name a checkpoint of this model."
+_FIX = "Name a checkpoint of this model."
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """A box of a stored tensor. The `length` bytes from `start` in `file` are a `torch.save` of it."""
+    """A slice of a stored tensor. The `length` bytes from `start` in `file` are a `torch.save` of it."""
 
     offset: Size
     shape: Size
@@ -42,7 +42,7 @@ class StoredTensor:
 
     @functools.cached_property
     def _tree(self) -> dict[Any, Any]:
-        """One level for each axis, so that a search passes the layers and then one layer's experts, not all chunks."""
+        """The chunks in a tree with a level for each axis, so that a search need not visit them all."""
         root: dict[Any, Any] = {}
         for chunk in self.chunks:
             node = root
@@ -64,11 +64,11 @@ class TorchDistIndex:
 
     def tensor(self, key: str) -> StoredTensor:
         if key not in self.tensors:
-            raise UsageError(f"{self.folder} lacks the tensor {key}. {_MEND}")
+            raise UsageError(f"{self.folder} lacks the tensor {key}. {_FIX}")
         return self.tensors[key]
 
     def as_stored(self, weight: Weight) -> Weight:
-        """`weight` with the key and the place that it has here."""
+        """Return `weight` with the key and the offsets that it has in this checkpoint."""
         if self._stacks_layers or weight.stacked_layer is None:
             return weight
         key = weight.key.replace(_LAYERS, f"{_LAYERS}{weight.stacked_layer}.")
@@ -76,10 +76,10 @@ class TorchDistIndex:
         return replace(weight, key=key, stored_shape=weight.stored_shape[1:], slices=slices)
 
     def check(self, spec: ModelSpec) -> None:
-        """That it holds the weights of such a model and no others, and that its files are all there."""
+        """Check that the checkpoint holds the weights of `spec` and no others, and that its files are all there."""
         manifest = read_manifest(self.folder)
         if manifest and manifest.vocab_size is not None and manifest.vocab_size < spec.vocab_size:
-            raise UsageError(f"{self.folder} has {manifest.vocab_size} tokens, not {spec.vocab_size}. {_MEND}")
+            raise UsageError(f"{self.folder} has {manifest.vocab_size} tokens, not {spec.vocab_size}. {_FIX}")
         weights = {weight.key: weight for weight in map(self.as_stored, spec.weights())}
         for key, weight in weights.items():
             needed = weight.stored_shape
@@ -88,11 +88,11 @@ class TorchDistIndex:
                 needed, found = (spec.vocab_size, needed[1]), (min(stored[0], spec.vocab_size), stored[1])
             if found != needed:
                 raise UsageError(
-                    f"The model needs {key} as {[*needed]}, but {self.folder} has it as {[*stored]}. {_MEND}"
+                    f"The model needs {key} as {[*needed]}, but {self.folder} has it as {[*stored]}. {_FIX}"
                 )
         for key in sorted(self.tensors.keys() - weights.keys()):
             if key.startswith(("embedding.", "decoder.", "output_layer.")) and "_extra_state" not in key:
-                raise UsageError(f"{self.folder} holds {key}, for which the model has no place. {_MEND}")
+                raise UsageError(f"{self.folder} holds {key}, for which the model has no place. {_FIX}")
         self.check_files([self.tensors[key] for key in weights])
 
     def check_files(self, tensors: list[StoredTensor]) -> None:
@@ -103,7 +103,7 @@ class TorchDistIndex:
 
 
 def unpickle_inert(file: IO[bytes]) -> Any:
-    """Each object keeps its attributes and, as `arguments`, what it was to be made from. Nothing is imported."""
+    """Unpickle without importing anything. Each object keeps its attributes and its constructor's `arguments`."""
     return _Unpickler(file).load()
 
 

@@ -1,4 +1,4 @@
-"""Reads boxes of tensors from a torch_dist checkpoint, however its writer was laid out.
+"""Reads slices of tensors from a torch_dist checkpoint, however its writer was laid out.
 
 Torch's own reader unpickles whatever the files name, needs all ranks to take part, and loads each stored chunk whole.
 This one runs no code from the files, works alone, and reads only the wanted bytes, a few MiB at a time.
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from slime.checkpoint.folder import damaged
-from slime.checkpoint.torch_dist import Box, io_threads
+from slime.checkpoint.torch_dist import TensorSlice, io_threads
 from slime.checkpoint.torch_dist_index import Chunk, TorchDistIndex, unpickle_inert
 from slime.core.errors import UsageError
 from slime.core.units import MIB
@@ -24,15 +24,15 @@ _LARGEST_READ = 8 * MIB
 _SMALLEST_SKIP = 2048  # bytes between two wanted rows; over fewer, one long read beats many short ones
 
 
-def read_boxes(index: TorchDistIndex, boxes: Iterable[Box], in_threads: bool = True) -> None:
-    """Fills each box from the stored chunks that overlap it, converting to its dtype."""
+def read_slices(index: TorchDistIndex, slices: Iterable[TensorSlice], in_threads: bool = True) -> None:
+    """Fills each slice from the stored chunks that overlap it, converting to its dtype."""
     jobs = []
-    for box in boxes:
-        stored = index.tensor(box.key)
-        chunks = stored.overlapping(box.offset, tuple(box.tensor.shape))
-        overlaps = [(chunk, *_overlap(box, chunk)) for chunk in chunks]
-        if sum(destination.numel() for _, _, destination in overlaps) != box.tensor.numel():
-            raise UsageError(f"{index.folder} holds only a part of {box.key}. Name a checkpoint of this model.")
+    for item in slices:
+        stored = index.tensor(item.key)
+        chunks = stored.overlapping(item.offset, tuple(item.tensor.shape))
+        overlaps = [(chunk, *_overlap(item, chunk)) for chunk in chunks]
+        if sum(destination.numel() for _, _, destination in overlaps) != item.tensor.numel():
+            raise UsageError(f"{index.folder} holds only a part of {item.key}. Name a checkpoint of this model.")
         jobs += [(stored.dtype, *overlap) for overlap in overlaps]
 
     def read(dtype: str, chunk: Chunk, corner: list[int], destination: torch.Tensor) -> None:
@@ -49,13 +49,13 @@ def read_boxes(index: TorchDistIndex, boxes: Iterable[Box], in_threads: bool = T
         list((pool.map if in_threads else map)(lambda job: read(*job), jobs))
 
 
-def _overlap(box: Box, chunk: Chunk) -> tuple[list[int], torch.Tensor]:
-    """The common part: where it begins in the chunk, and as a view of the box."""
-    corner, in_box = [], []
-    for box_start, start, size in zip(box.offset, chunk.offset, chunk.shape, strict=True):
-        corner.append(max(0, box_start - start))
-        in_box.append(slice(max(0, start - box_start), start + size - box_start))
-    return corner, box.tensor.detach()[tuple(in_box)]
+def _overlap(item: TensorSlice, chunk: Chunk) -> tuple[list[int], torch.Tensor]:
+    """Return where the overlap of a slice and a chunk begins in the chunk, and that overlap as a view of the slice."""
+    corner, in_slice = [], []
+    for item_start, start, size in zip(item.offset, chunk.offset, chunk.shape, strict=True):
+        corner.append(max(0, item_start - start))
+        in_slice.append(slice(max(0, start - item_start), start + size - item_start))
+    return corner, item.tensor.detach()[tuple(in_slice)]
 
 
 class _ChunkFile(io.RawIOBase):
@@ -107,5 +107,5 @@ class _ChunkFile(io.RawIOBase):
 
 
 def _extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-    """The number of stored elements from the first of a box to its last."""
+    """The number of stored elements from the first of a slice to its last."""
     return 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))

@@ -20,14 +20,14 @@ from slime.checkpoint.folder import (
     unfinished_folder,
 )
 from slime.checkpoint.hf_weights import HuggingFaceWeights
-from slime.checkpoint.torch_dist import Box, Record, io_threads, write_boxes, write_index, write_object
+from slime.checkpoint.torch_dist import Record, TensorSlice, io_threads, write_index, write_object, write_slices
 from slime.checkpoint.torch_dist_index import TorchDistIndex
-from slime.checkpoint.torch_dist_reader import read_boxes
+from slime.checkpoint.torch_dist_reader import read_slices
 from slime.core.durable_files import write_durably
 from slime.layers.weights import StoredSlice, Weight
 from slime.models import ModelSpec
 
-_PIECE_VALUES = 1 << 22
+_SLICE_VALUES = 1 << 22
 _BACKENDS = {
     "sharded_backend": "torch_dist",
     "sharded_backend_version": 1,
@@ -47,49 +47,54 @@ def load_weights(path: Path, spec: ModelSpec, tensors: Mapping[Weight, torch.Ten
     index = TorchDistIndex(folder)
     index.check(spec)
     flats = ((index.as_stored(weight), tensor.view(-1)) for weight, tensor in tensors.items())
-    read_boxes(index, (box for weight, flat in flats for box in boxes_of(weight, flat, padded=False)))
+    read_slices(index, (item for weight, flat in flats for item in slices_of(weight, flat, padded=False)))
 
 
-def boxes_of(
+def slices_of(
     weight: Weight, flat: torch.Tensor, start: int = 0, prefix: str = "", padded: bool = True
-) -> Iterator[Box]:
-    """`flat` holds elements of `weight`, from `start` on. Read without padding: that depends on the writer's layout."""
+) -> Iterator[TensorSlice]:
+    """Yield the stored slices of `flat`, which holds the elements of `weight` from `start` on.
+
+    Read with `padded=False`, since the padding depends on the writer's layout.
+    """
     first = 0
-    for block in weight.slices:
-        size, columns = math.prod(block.shape), block.shape[-1]
-        wanted = size if padded else size // block.shape[0] * block.unpadded_rows
+    for stored in weight.slices:
+        size, columns = math.prod(stored.shape), stored.shape[-1]
+        wanted = size if padded else size // stored.shape[0] * stored.unpadded_rows
         at, end = max(start, first), min(start + len(flat), first + wanted)
         while at < end:  # the end of a row, whole rows, and the start of a row
             row, column = divmod(at - first, columns)
             width = min(columns - column, end - at)
             height = (end - at) // columns if width == columns else 1
-            axes, rank = len(weight.stored_shape), len(block.shape)
+            axes, rank = len(weight.stored_shape), len(stored.shape)
             piece = flat[at - start :][: height * width].view((*[1] * (axes - rank), *(height, width)[-rank:]))
             within = (*[0] * (axes - rank), *(row, column)[-rank:])
-            offset = tuple(map(operator.add, block.stored_offset, within))
-            yield Box(prefix + weight.key, weight.stored_shape, offset, piece)
+            offset = tuple(map(operator.add, stored.stored_offset, within))
+            yield TensorSlice(prefix + weight.key, weight.stored_shape, offset, piece)
             at += height * width
         first += size
 
 
-def row_pieces(weight: Weight) -> Iterator[Weight]:
-    """`weight` as small ones of one block each. A block in which several tensors alternate stays whole."""
-    for block in weight.slices:
-        (rows, *columns), (part, *others) = block.shape, block.hf_slices
-        step = rows if others else max(1, _PIECE_VALUES // math.prod(columns))
+def split_by_rows(weight: Weight) -> Iterator[Weight]:
+    """Split `weight` by rows into small weights of one slice each. A slice that interleaves tensors stays whole."""
+    for stored in weight.slices:
+        (rows, *columns), (part, *others) = stored.shape, stored.hf_slices
+        step = rows if others else max(1, _SLICE_VALUES // math.prod(columns))
         for start in range(0, rows, step):
-            shape, offset = (min(step, rows - start), *columns), list(block.stored_offset)
+            shape, offset = (min(step, rows - start), *columns), list(stored.stored_offset)
             offset[-len(shape)] += start
             unpadded = len(range(part.shape[0])[start : start + step])
             own = replace(part, offset=(part.offset[0] + start, *part.offset[1:]), shape=(unpadded, *columns))
-            yield replace(weight, shape=shape, slices=(block if others else StoredSlice(shape, tuple(offset), (own,)),))
+            yield replace(
+                weight, shape=shape, slices=(stored if others else StoredSlice(shape, tuple(offset), (own,)),)
+            )
 
 
-def write_files(root: Path, iteration: int | str, rank: int, files: Sequence[Iterable[Box]]) -> list[Record]:
-    """One thread and one file for each stream of boxes."""
+def write_files(root: Path, iteration: int | str, rank: int, files: Sequence[Iterable[TensorSlice]]) -> list[Record]:
+    """Write each stream of slices to a file of its own, in a thread of its own."""
     paths = [unfinished_folder(root, iteration) / f"__{rank}_{index}.distcp" for index in range(len(files))]
     with ThreadPoolExecutor(len(files)) as pool:
-        return [record for records in pool.map(write_boxes, paths, files) for record in records]
+        return [record for records in pool.map(write_slices, paths, files) for record in records]
 
 
 def finish_checkpoint(
@@ -107,20 +112,20 @@ def finish_checkpoint(
 
 
 def convert_hf_to_torch_dist(source: HuggingFaceWeights, spec: ModelSpec, dtype: str, root: Path) -> None:
-    """Holds a few rows for each thread, never the model."""
+    """Write `source` as a release checkpoint. Each thread holds only a few rows at a time."""
 
-    def boxes(weights: list[Weight]) -> Iterator[Box]:
+    def slices(weights: list[Weight]) -> Iterator[TensorSlice]:
         for weight in weights:
             tensor = torch.empty(weight.shape, dtype=getattr(torch, dtype))
-            for block, view in weight.slice_views(tensor):
-                view[block.unpadded_rows :] = 0
+            for stored, view in weight.slice_views(tensor):
+                view[stored.unpadded_rows :] = 0
             source.read_into(weight, tensor)
-            yield from boxes_of(weight, tensor.flatten())
+            yield from slices_of(weight, tensor.flatten())
 
     begin_checkpoint(root, RELEASE)
-    weights, count = [piece for weight in spec.weights() for piece in row_pieces(weight)], io_threads()
+    weights, count = [piece for weight in spec.weights() for piece in split_by_rows(weight)], io_threads()
     weights.sort(key=lambda weight: -weight.numel)
-    records = write_files(root, RELEASE, 0, [boxes(weights[index::count]) for index in range(count)])
+    records = write_files(root, RELEASE, 0, [slices(weights[index::count]) for index in range(count)])
     finish_checkpoint(root, RELEASE, records, spec, Manifest(dtype))
 
 

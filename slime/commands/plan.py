@@ -10,7 +10,7 @@ from slime.config.hardware import gpu_sizes
 from slime.config.help import help_text, wants_help
 from slime.memory.limits import find_limits
 from slime.memory.plan import make_plan
-from slime.memory.plan_text import plan_json, plan_table, plan_verdict
+from slime.memory.plan_text import plan_json, plan_summary, plan_table
 from slime.memory.workload import Workload
 from slime.models import ModelSpec
 from slime.models.eagle3 import DraftSpec, load_draft_spec
@@ -25,21 +25,21 @@ def main(argv: list[str]) -> int:
         print(help_text("slime plan FLAGS [--json] [--async]", __doc__, argv))
         return 0
     flags = [word for word in argv if word not in ("--json", "--async")]
-    for_cards = "max_gpu_memory_gib" in parse_flags(flags).values
-    config = parse_config(flags, gpu_count=len(gpu_sizes()) or int(for_cards), is_async="--async" in argv)
+    for_gpus = "max_gpu_memory_gib" in parse_flags(flags).values
+    config = parse_config(flags, gpu_count=len(gpu_sizes()) or int(for_gpus), is_async="--async" in argv)
     notes = []
     if not (prompt_tokens := config.data.rollout_max_prompt_len):
         prompt_tokens = _USUAL_PROMPT_TOKENS
         notes.append(f"Prompts are taken to have {prompt_tokens} tokens; --rollout-max-prompt-len sets that.")
     if config.device == "cpu":
-        notes.append("This plan is for a machine without a GPU; --max-gpu-memory-gib makes it one for cards.")
+        notes.append("This plan is for a machine without a GPU; --max-gpu-memory-gib makes it one for GPUs.")
     spec = _spec(config)
     workload = Workload(config, spec, _draft(config, spec), prompt_tokens)
     plan = make_plan(workload, find_limits(config, for_this_machine=False))
     if "--json" in argv:
         print(json.dumps(plan_json(plan) | {"notes": notes}, indent=2))
     else:
-        print(plan_table(plan), "", *notes, plan_verdict(plan), sep="\n")
+        print(plan_table(plan), "", *notes, plan_summary(plan), sep="\n")
     return 0 if plan.fits else 1
 
 

@@ -22,7 +22,7 @@ from slime.engines.router_options import check_router, check_router_is_installed
 from slime.engines.sglang.options import check_option_names, check_sglang
 from slime.memory.limits import check_allocator_settings, find_limits
 from slime.memory.plan import Plan, make_plan
-from slime.memory.plan_text import plan_json, plan_table, plan_verdict
+from slime.memory.plan_text import plan_json, plan_summary, plan_table
 from slime.memory.workload import Workload
 from slime.models.flags import check_spec_flag
 from slime.observability.run_files import PLAN
@@ -92,7 +92,7 @@ def started(config: Config) -> Iterator["Loop | None"]:
         workload = replace(workload, prompt_tokens=prompt_tokens, eval_sample_tokens=prompts.longest_eval_sample)
         plan = _fitting(make_plan(workload, plan.limits))
         folder.write(PLAN, plan_json(plan))
-        terminal.say(plan_verdict(plan))
+        terminal.say(plan_summary(plan))
         terminal.notices(job.start(plan))
         yield Loop(job, Supervisor(job, plan, rounds, folder, terminal), cadence)
 
@@ -124,7 +124,7 @@ def _interval_notices(config: Config) -> list[str]:
 
 def _fitting(plan: Plan) -> Plan:
     if not plan.fits:
-        raise UsageError(f"The job does not fit.\n\n{plan_table(plan)}\n\n{plan_verdict(plan)}")
+        raise UsageError(f"The job does not fit.\n\n{plan_table(plan)}\n\n{plan_summary(plan)}")
     return plan
 
 

@@ -1,4 +1,4 @@
-"""Lays the samples of a micro-batch out in one row. A prompt that several of them share is in it once."""
+"""Packs the samples of a micro-batch into one sequence. A prompt that several of them share is in it once."""
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import torch
 from slime.config.layout import Shard
 from slime.core.units import round_up
 
-_UNCUT = Shard()
+_UNSHARDED = Shard()
 
 
 @dataclass(frozen=True)
@@ -33,22 +33,22 @@ class Sequences:
 
 
 @dataclass(frozen=True)
-class PackedRow:
-    """One trainer's tokens, cut into segments. A segment's queries see the keys of `key_rows` that end with its own.
+class PackedSequence:
+    """One rank's tokens of a micro-batch, in segments. A segment attends to the `key_rows` that end with its own.
 
-    Under context parallelism, `key_rows` point into the rows of all those trainers, one after another.
+    A row is a token's index. Under context parallelism, `key_rows` index the ranks' sequences, concatenated.
     """
 
     samples: list[int]  # in the order of their responses
     sample_lengths: list[int]
-    response_tokens: int  # of all those samples, on all trainers
+    response_tokens: int  # of all those samples, on all ranks
     tokens: torch.Tensor
     positions: torch.Tensor
     experts: torch.Tensor | None
     query_lengths: list[int]
     key_lengths: list[int]
     key_rows: torch.Tensor | None  # None if each segment sees only itself
-    trained: torch.Tensor  # which of the samples' response tokens the loss needs of this trainer
+    trained: torch.Tensor  # which of the samples' response tokens the loss needs of this rank
     trained_rows: torch.Tensor  # the row that predicts each of those
     targets: torch.Tensor
 
@@ -56,24 +56,26 @@ class PackedRow:
 class _Segment(NamedTuple):
     sample: int
     positions: range  # in that sample
-    rows: range  # in the row as it would be on one trainer
+    rows: range  # in the packed sequence as it would be on one rank
     context: range  # the rows of a shared prompt
 
 
-def pack(sequences: Sequences, samples: Sequence[int], context: Shard = _UNCUT, multiple: int = 1) -> PackedRow:
-    """All trainers of a `context` get rows of one length, which `multiple` divides."""
+def pack(
+    sequences: Sequences, samples: Sequence[int], context: Shard = _UNSHARDED, multiple: int = 1
+) -> PackedSequence:
+    """Pack `samples` for one context-parallel rank. All ranks get the same length, which `multiple` divides."""
     segments, responses = _segments(sequences, samples)
     device, order = sequences.tokens[samples[0]].device, list(responses)
-    shares = [_share(segments, Shard(rank, context.count)) for rank in range(context.count)]
-    rows = [_joined(piece for _, piece in share) for share in shares]
+    rank_slices = [_rank_slices(segments, Shard(rank, context.count)) for rank in range(context.count)]
+    rows = [_joined(span for _, span in slices) for slices in rank_slices]
     length = round_up(max(map(len, rows)), multiple)
     place = torch.empty(segments[-1].rows.stop, dtype=torch.int64)
     for rank, own in enumerate(rows):
         place[own] = rank * length + torch.arange(len(own))
 
-    share, own, first = shares[context.index], rows[context.index], context.index * length
-    query_lengths = [len(piece) for _, piece in share]
-    keys = [place[_joined([segment.context, range(segment.rows.start, piece.stop)])] for segment, piece in share]
+    slices, own, first = rank_slices[context.index], rows[context.index], context.index * length
+    query_lengths = [len(span) for _, span in slices]
+    keys = [place[_joined([segment.context, range(segment.rows.start, span.stop)])] for segment, span in slices]
     if padding := length - len(own):  # copies of the first token, which see only each other
         query_lengths.append(padding)
         keys.append(torch.arange(first + len(own), first + length))
@@ -86,7 +88,7 @@ def pack(sequences: Sequences, samples: Sequence[int], context: Shard = _UNCUT, 
     predicting = (place[_joined(responses.values())] - first).to(device)
     masks = torch.cat([sequences.loss_masks[sample] for sample in order])
     trained = ((masks != 0) & (predicting >= 0) & (predicting < length)).nonzero().squeeze(1)
-    return PackedRow(
+    return PackedSequence(
         samples=order,
         sample_lengths=[len(sequences.tokens[sample]) for sample in order],
         response_tokens=len(masks),
@@ -103,7 +105,7 @@ def pack(sequences: Sequences, samples: Sequence[int], context: Shard = _UNCUT, 
 
 
 def _segments(sequences: Sequences, samples: Sequence[int]) -> tuple[list[_Segment], dict[int, range]]:
-    """Also the rows that predict each sample's response."""
+    """Return the segments of the packed sequence, and the rows that predict each sample's response."""
     segments: list[_Segment] = []
     responses = {}
 
@@ -112,34 +114,34 @@ def _segments(sequences: Sequences, samples: Sequence[int]) -> tuple[list[_Segme
         segments.append(_Segment(sample, range(len(context), stop), range(row, row + stop - len(context)), context))
         return segments[-1].rows
 
-    for family in _families(sequences, samples):
+    for group in _prompt_groups(sequences, samples):
         # The prompt's last token stays with each response, whose first token it predicts.
-        shared = sequences.prompt_length(family[0]) - 1
-        context = add(family[0], shared, range(0)) if len(family) > 1 and shared else range(0)
-        for sample in family:
+        shared = sequences.prompt_length(group[0]) - 1
+        context = add(group[0], shared, range(0)) if len(group) > 1 and shared else range(0)
+        for sample in group:
             responses[sample] = add(sample, len(sequences.tokens[sample]) - 1, context)[shared - len(context) :]
     return segments, responses
 
 
-def _families(sequences: Sequences, samples: Sequence[int]) -> list[list[int]]:
-    """Samples with the same prompt. A plugin may give the samples of one group different ones."""
+def _prompt_groups(sequences: Sequences, samples: Sequence[int]) -> list[list[int]]:
+    """Group the samples by prompt. A plugin may give the samples of one rollout group different prompts."""
     by_group: dict[Hashable, list[list[int]]] = {}
     for sample in samples:
-        families = by_group.setdefault(sequences.groups[sample], [])
-        family = next((family for family in families if sequences.share_prompt(family[0], sample)), None)
-        if family is None:
-            families.append([sample])
+        groups = by_group.setdefault(sequences.groups[sample], [])
+        group = next((group for group in groups if sequences.share_prompt(group[0], sample)), None)
+        if group is None:
+            groups.append([sample])
         else:
-            family.append(sample)
-    return [family for families in by_group.values() for family in families]
+            group.append(sample)
+    return [group for groups in by_group.values() for group in groups]
 
 
-def _share(segments: Sequence[_Segment], context: Shard) -> list[tuple[_Segment, range]]:
-    """An early piece of each segment and the matching late one, so that all trainers attend to as many keys."""
+def _rank_slices(segments: Sequence[_Segment], context: Shard) -> list[tuple[_Segment, range]]:
+    """Return a rank's slices of each segment: an early and a late one, so that all ranks attend to as many keys."""
     count = 2 * context.count
-    cuts = [Shard(context.index, count), Shard(count - 1 - context.index, count)] if context.count > 1 else [context]
-    pieces = ((segment, cut.of(len(segment.rows))) for segment in segments for cut in cuts)
-    return [(segment, segment.rows[piece.start : piece.stop]) for segment, piece in pieces if piece]
+    shards = [Shard(context.index, count), Shard(count - 1 - context.index, count)] if context.count > 1 else [context]
+    spans = ((segment, shard.of(len(segment.rows))) for segment in segments for shard in shards)
+    return [(segment, segment.rows[span.start : span.stop]) for segment, span in spans if span]
 
 
 def _joined(ranges: Iterable[range]) -> torch.Tensor:

@@ -1,36 +1,38 @@
-"""Estimates of what passes through a model hold for a moment."""
+"""Estimates of the activation memory of the rank, the draft and the engines."""
 
 from slime.config.layout import ModelShard
 from slime.layers.block import PassLayout
-from slime.memory.sizes import DRAFT_LESSONS, Placement, lesson_tokens, recomputation
+from slime.memory.sizes import DRAFT_BATCHES, Placement, draft_batch_budget, recomputation
 from slime.memory.workload import Workload
 from slime.models.eagle3 import DraftSpec
 from slime.models.layout import uses_sequence_parallel
 
-_PREFILL_TOKENS = 8192  # SGLang's chunk on cards of this class
+_PREFILL_TOKENS = 8192  # SGLang's chunk on GPUs of this class
 _FRAGMENTATION = 1.15
-_CUSTOM_LOGIT_COPIES = 5  # of a whole row, in a loss that takes a softmax of them
+_CUSTOM_LOGIT_COPIES = 5  # of a whole packed sequence, in a loss that takes a softmax of them
 
 
-def trainer_activation_bytes(workload: Workload, placement: Placement, held: ModelShard, in_flight: int) -> float:
-    """`in_flight` micro-batches wait for their backward pass. With none, this is a forward pass alone."""
-    spec, training, tensors = workload.spec, workload.config.training, held.tensor.count
+def trainer_activation_bytes(
+    workload: Workload, placement: Placement, model_shard: ModelShard, in_flight: int
+) -> float:
+    """Estimate a rank's activations with `in_flight` micro-batches awaiting backward. 0 means a forward pass alone."""
+    spec, training, tensors = workload.spec, workload.config.training, model_shard.tensor.count
     tokens, context = workload.micro_batch_tokens, workload.config.parallel.context_parallel_size
     layout = PassLayout(
-        held,
+        model_shard,
         sequence_parallel_size=tensors if uses_sequence_parallel(workload.config.parallel, spec) else 1,
         context_parallel_size=context,
         is_fused=training.fused_kernels and not workload.config.trainer_plugins.custom_model_provider_path,
     )
-    runs, layers = spec.runs(held.layers), list[float]()
+    runs, layers = spec.runs(model_shard.layers), list[float]()
     for layer, count in runs:
         layers += [tokens * workload.item_bytes * layer.saved_activations(layout)] * count
-    responses = tokens * workload.trained_share * (held.layers.stop == spec.num_layers)
+    responses = tokens * workload.trained_share * (model_shard.layers.stop == spec.num_layers)
     logit_bytes = workload.item_bytes if training.fused_kernels else 8
     logits = logit_bytes * min(training.logit_chunk_tokens, responses) * spec.vocab_size / tensors
     if not in_flight:
         return _FRAGMENTATION * (max(layers) + logits)
-    if workload.config.algorithm.loss_type == "custom_loss" and held.layers.stop == spec.num_layers:
+    if workload.config.algorithm.loss_type == "custom_loss" and model_shard.layers.stop == spec.num_layers:
         logits = _CUSTOM_LOGIT_COPIES * 4 * tokens * context * spec.vocab_size / tensors
     method, count = recomputation(workload.config, placement) or ("block", 0)
     if method == "uniform":
@@ -42,32 +44,32 @@ def trainer_activation_bytes(workload: Workload, placement: Placement, held: Mod
     return in_flight * stored + _FRAGMENTATION * (again * max(layers) + flowing + logits)
 
 
-def lesson_bytes(workload: Workload) -> int:
-    """Three tapped layers, the last one and the embedding, of the micro-batches that a draft learns from."""
+def draft_batch_bytes(workload: Workload) -> int:
+    """Estimate the bytes of a round's draft batches: three aux layers, the last hidden states and the embeddings."""
     return _kept_tokens(workload) * 5 * workload.spec.hidden_size * workload.item_bytes
 
 
 def _kept_tokens(workload: Workload) -> int:
-    config, row = workload.config, workload.micro_batch_tokens
+    config, packed_tokens = workload.config, workload.micro_batch_tokens
     shard = config.rollout.samples_per_round * workload.sample_tokens // config.data_parallel_size
-    return min(lesson_tokens(config, row), max(shard, row))
+    return min(draft_batch_budget(config, packed_tokens), max(shard, packed_tokens))
 
 
 def draft_step_bytes(workload: Workload, draft: DraftSpec) -> float:
     config, spec = workload.config, workload.spec
-    tokens = max(workload.micro_batch_tokens, _kept_tokens(workload) / min(DRAFT_LESSONS, config.draft.draft_steps))
+    tokens = max(workload.micro_batch_tokens, _kept_tokens(workload) / min(DRAFT_BATCHES, config.draft.draft_steps))
     tensors, depth = config.parallel.tensor_model_parallel_size, config.engine.sglang_speculative_num_steps
-    anchors = min(config.draft.draft_batch_tokens, tokens) / tensors
-    keys = tokens + depth * anchors
+    start_positions = min(config.draft.draft_batch_tokens, tokens) / tensors
+    keys = tokens + depth * start_positions
     head = spec.vocab_size * (tensors > 1) + draft.draft_vocab_size * (draft.draft_vocab_size < spec.vocab_size)
-    chain = draft.chain_activations(anchors, keys)
+    chain = draft.chain_activations(start_positions, keys)
     items = draft.parameter_count + (head + 8 * tokens) * spec.hidden_size + depth * chain
-    logits = (12 + workload.item_bytes) * anchors * draft.draft_vocab_size
+    logits = (12 + workload.item_bytes) * start_positions * draft.draft_vocab_size
     return 4 * draft.parameter_count + _FRAGMENTATION * (items * workload.item_bytes + logits)
 
 
 def engine_activation_bytes(workload: Workload) -> float:
-    """A prefill, and the logits of a decode step in the several copies that graphs and sampling keep."""
+    """Estimate an engine's activations: a prefill, and the copies of a decode step's logits in graphs and sampling."""
     config, spec, requests = workload.config, workload.spec, workload.running_requests
     tp_size = config.cluster.rollout_num_gpus_per_engine
     widths = max(layer.mlp.prefill_activations(tp_size) for layer, _ in spec.runs())

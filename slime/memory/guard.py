@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from slime.core.units import MIB, format_bytes
+from slime.memory.allocations import GPU, HOST
 from slime.memory.draft_watch import DraftWatch
 from slime.memory.growth import RELEASE_AND_RESUME, GrowthWatch
-from slime.memory.holdings import CARD, HOST
 from slime.memory.plan import Plan
 from slime.memory.snapshot import START, PoolSnapshot, ProcessSnapshot, Snapshot, Violation, pool_name
 
@@ -43,7 +43,7 @@ class Guard:
         for engine in engines:
             self._resumed.pop(engine, None)
             self._drafts.forget(engine)
-            for place in CARD, HOST:
+            for place in GPU, HOST:
                 self._growth.pop((engine, place), None)
         self._freed.clear()
         self._is_recovering = True
@@ -113,7 +113,7 @@ class Guard:
         values = {HOST: process.host - process.movable_host - self._most_tokens * self._plan.workload.host_token_bytes}
         if process.gpu is not None:
             # A figure that is inferred from the whole GPU would make another job's growth ours.
-            values[CARD] = (process.card if process.card_is_exact else process.allocated) - process.movable_card
+            values[GPU] = (process.card if process.card_is_exact else process.allocated) - process.movable_card
         return values
 
     def _check_switch(self, before: Snapshot, after: Snapshot) -> Iterator[Violation]:
@@ -135,7 +135,7 @@ class Guard:
             if phase == "resume_cache" and after.round != START and engine in self._freed:
                 excess = sum(self._resumed[engine].values()) - self._freed[engine]
                 if excess >= _ONE_OFF:
-                    yield self._leak("resume", engine, CARD if workload.on_gpu else HOST, RELEASE_AND_RESUME, excess)
+                    yield self._leak("resume", engine, GPU if workload.on_gpu else HOST, RELEASE_AND_RESUME, excess)
 
     def _check_limits(self, before: Snapshot | None, snapshot: Snapshot) -> Iterator[Violation]:
         for name, pool in snapshot.pools.items():
@@ -152,18 +152,19 @@ class Guard:
     def _leak(self, check: str, name: str, place: str, phase: str, per_round: int, is_slow: bool = False) -> Violation:
         assert self._latest is not None
         process = self._latest.processes[name]
-        pool = process.device if place == CARD else pool_name(process.node)
+        pool = process.device if place == GPU else pool_name(process.node)
         now, peak = self._latest.pools[pool], max(snapshot.pools[pool].peak for snapshot in self._round.values())
         rounds_left = max(0, min(self._limit(now), now.used + now.free) - peak) // per_round
+        kind = "GPU" if place == GPU else "host"
         message = (
-            f"{name} grows by {format_bytes(per_round)} of {place} memory per round, in {phase}. "
+            f"{name} grows by {format_bytes(per_round)} of {kind} memory per round, in {phase}. "
             f"At that rate, {rounds_left} rounds are left."
         )
         outlasts_run = is_slow and self._latest.round + rounds_left >= self._last_round
         return Violation(check, name, phase, message, per_round, rounds_left, fatal=not outlasts_run)
 
     def _limit(self, pool: PoolSnapshot) -> int:
-        return self._plan.limits.card if pool.is_card else self._plan.limits.host
+        return self._plan.limits.gpu if pool.is_card else self._plan.limits.host
 
     def _holders(self, pool: str) -> str:
         assert self._latest is not None

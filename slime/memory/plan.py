@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from slime.core.errors import UsageError
 from slime.core.units import GIB
-from slime.memory.holdings import CARD, ENGINE_CARD, HOST, PHASES, Holding, holdings
+from slime.memory.allocations import ENGINE_GPU, GPU, HOST, PHASES, Allocation, allocations
 from slime.memory.sizes import Placement, spare_tokens
 from slime.memory.workload import Workload
 from slime.models.layout import check_layout, stage_layers
@@ -15,16 +15,16 @@ from slime.models.layout import check_layout, stage_layers
 # The KV cache and stored activations take what is left, less this share of the limit, which absorbs errors.
 _HEADROOM = 0.04
 _CPU_KV_BYTES = 2 * GIB  # a CPU gains little from a larger batch
-_FLOPS_PER_LINK_BYTE = 10_000  # what a card computes while one byte crosses to the host
+_FLOPS_PER_LINK_BYTE = 10_000  # what a GPU computes while one byte crosses to the host
 
 
 @dataclass(frozen=True)
 class Limits:
-    card: int  # 0 without a GPU
+    gpu: int  # 0 without a GPU
     host: int
 
     def of(self, place: str) -> int:
-        return self.host if place == HOST else self.card
+        return self.host if place == HOST else self.gpu
 
 
 @dataclass(frozen=True)
@@ -40,37 +40,41 @@ class Plan:
     limits: Limits
     placement: Placement
     kv_tokens: int
-    holdings: tuple[Holding, ...]
+    allocations: tuple[Allocation, ...]
 
     @property
     def phases(self) -> list[str]:
         config = self.workload.config
-        absent = ["reference"] * (not config.algorithm.frozen_models)
-        absent += ["generate", "sync"] * (not config.cluster.rollout_num_gpus)
-        absent += ["reference", "train", "sync"] * config.rollout.debug_rollout_only
+        absent = []
+        if not config.algorithm.frozen_models:
+            absent += ["reference"]
+        if not config.cluster.rollout_num_gpus:
+            absent += ["generate", "sync"]
+        if config.rollout.debug_rollout_only:
+            absent += ["reference", "train", "sync"]
         return [phase for phase in PHASES if phase not in absent]
 
     @property
     def places(self) -> list[str]:
-        return [place for place in (CARD, ENGINE_CARD, HOST) if any(item.place == place for item in self.holdings)]
+        return [place for place in (GPU, ENGINE_GPU, HOST) if any(item.place == place for item in self.allocations)]
 
-    def held(self, place: str, phase: str) -> list[Holding]:
-        return [item for item in self.holdings if item.place == place and phase in item.phases]
+    def allocated(self, place: str, phase: str) -> list[Allocation]:
+        return [item for item in self.allocations if item.place == place and phase in item.phases]
 
     def total(self, place: str, phase: str) -> int:
-        return sum(item.nbytes for item in self.held(place, phase))
+        return sum(item.nbytes for item in self.allocated(place, phase))
 
     def peak(self, *places: str) -> int:
         return max(self.total(place, phase) for place in places for phase in self.phases)
 
     @property
     def allocator_limit(self) -> int | None:
-        """What --max-gpu-memory-gib leaves for the tensors of a trainer."""
+        """What --max-gpu-memory-gib leaves for the tensors of a rank."""
         if not (self.workload.on_gpu and self.workload.config.memory.max_gpu_memory_gib):
             return None
         outside = ("CUDA context", "sync staging")
-        others = (item for item in self.held(CARD, "train") if item.owner != "trainer" or item.name in outside)
-        return self.limits.card - sum(item.nbytes for item in others)
+        others = (item for item in self.allocated(GPU, "train") if item.owner != "trainer" or item.name in outside)
+        return self.limits.gpu - sum(item.nbytes for item in others)
 
     @property
     def shortfalls(self) -> list[Shortfall]:
@@ -85,7 +89,7 @@ class Plan:
 
 
 def make_plan(workload: Workload, limits: Limits) -> Plan:
-    """Of the placements that fit, the one with the largest useful KV cache, and then the fastest."""
+    """Choose, of the placements that fit, the one with the largest useful KV cache, and then the fastest."""
     check_layout(workload.config, workload.spec)
     plans = [_with_kv_cache(workload, limits, placement) for placement in _placements(workload)]
     if not (fitting := [plan for plan in plans if plan.fits]):
@@ -95,7 +99,7 @@ def make_plan(workload: Workload, limits: Limits) -> Plan:
 
 
 def _placements(workload: Workload) -> list[Placement]:
-    """Each recomputes all layers, if that is the plan's to say."""
+    """List the candidate placements. Each recomputes all layers, unless the flags decide that."""
     config = workload.config
     forced, has_reference = config.optimizer.optimizer_cpu_offload, bool(config.algorithm.frozen_models)
     longest_stage = max(map(len, stage_layers(config.parallel, workload.spec)))
@@ -113,25 +117,25 @@ def _recomputing_least(plan: Plan) -> Plan:
         return _plan(plan.workload, plan.limits, replace(plan.placement, recomputed_layers=layers), plan.kv_tokens)
 
     def has_room(layers: int) -> bool:
-        place = CARD if plan.workload.on_gpu else HOST
+        place = GPU if plan.workload.on_gpu else HOST
         return recomputing(layers).total(place, "train") <= plan.limits.of(place) * (1 - _HEADROOM)
 
     return recomputing(bisect.bisect_left(range(plan.placement.recomputed_layers), True, key=has_room))
 
 
 def _lost_time(plan: Plan) -> float:
-    """In a round, counted in bytes that cross the link to the host for each parameter."""
+    """Estimate a round's cost of offloading and recomputing, in bytes per parameter over the host link."""
     config, placement = plan.workload.config, plan.placement
     peers = config.data_parallel_size * config.parallel.context_parallel_size
     optimizer = 10 * config.training.num_steps_per_rollout / peers * placement.optimizer_on_host
-    travel = optimizer + 2 * placement.reference_on_host + 4 / peers * placement.weights_sleep_on_host
+    transfers = optimizer + 2 * placement.reference_on_host + 4 / peers * placement.weights_sleep_on_host
     share = placement.recomputed_layers * config.parallel.pipeline_model_parallel_size / plan.workload.spec.num_layers
     flops = 2 * share * config.rollout.samples_per_round * plan.workload.sample_tokens / peers
-    return travel + flops / _FLOPS_PER_LINK_BYTE
+    return transfers + flops / _FLOPS_PER_LINK_BYTE
 
 
 def _plan(workload: Workload, limits: Limits, placement: Placement, kv_tokens: int) -> Plan:
-    return Plan(workload, limits, placement, kv_tokens, tuple(holdings(workload, placement, kv_tokens)))
+    return Plan(workload, limits, placement, kv_tokens, tuple(allocations(workload, placement, kv_tokens)))
 
 
 def _with_kv_cache(workload: Workload, limits: Limits, placement: Placement) -> Plan:
@@ -142,7 +146,7 @@ def _with_kv_cache(workload: Workload, limits: Limits, placement: Placement) -> 
     if (asked := _asked_kv_tokens(workload, limits, least)) is not None:
         return plan(asked)
     one = plan(1)
-    cache = next(item for item in one.holdings if item.name == "KV cache")
+    cache = next(item for item in one.allocations if item.name == "KV cache")
     taken = max(one.total(cache.place, phase) for phase in one.phases if phase in cache.phases)
     room = int(limits.of(cache.place) * (1 - _HEADROOM) - taken) // cache.nbytes
     wanted = workload.running_requests * least
@@ -156,7 +160,7 @@ def _asked_kv_tokens(workload: Workload, limits: Limits, least: int) -> int | No
     if engine.sglang_max_total_tokens:
         asked["--sglang-max-total-tokens"] = engine.sglang_max_total_tokens
     if engine.sglang_mem_fraction_static and workload.on_gpu:
-        room = engine.sglang_mem_fraction_static * limits.card - workload.engine_weight_bytes - workload.draft_bytes
+        room = engine.sglang_mem_fraction_static * limits.gpu - workload.engine_weight_bytes - workload.draft_bytes
         asked["--sglang-mem-fraction-static"] = max(0, int(room / workload.kv_token_bytes))
     for flag, tokens in asked.items():
         if tokens < least:

@@ -5,13 +5,14 @@ from dataclasses import asdict
 from typing import Any
 
 from slime.core.units import GIB, format_bytes
-from slime.memory.holdings import CARD, ENGINE_CARD, HOST
+from slime.memory.allocations import ENGINE_GPU, GPU, HOST
 from slime.memory.plan import Plan
-from slime.memory.remedies import remedies
+from slime.memory.suggestions import suggestions
 
 _BAR_WIDTH = 40
 _MARKS = {"trainer": "#", "engine": "=", "rollout manager": "+"}
-_TITLES = {CARD: "Each card", ENGINE_CARD: "Each engine's card", HOST: "Each node's host"}
+_TITLES = {GPU: "Each GPU", ENGINE_GPU: "Each engine's GPU", HOST: "Each node's host"}
+_PLACE_NAMES = {GPU: "GPU", ENGINE_GPU: "engine GPU", HOST: "host"}
 
 
 def plan_table(plan: Plan) -> str:
@@ -19,32 +20,40 @@ def plan_table(plan: Plan) -> str:
     for place in plan.places:
         limit = plan.limits.of(place)
         rows = {f"{_TITLES[place]}, GiB": list(plan.phases)}
-        for name in dict.fromkeys(f"{item.owner}: {item.name}" for item in plan.holdings if item.place == place):
+        for name in dict.fromkeys(f"{item.owner}: {item.name}" for item in plan.allocations if item.place == place):
             sizes = [_by_name(plan, place, phase).get(name) for phase in plan.phases]
             rows[f"  {name}"] = ["-" if size is None else f"{size / GIB:.2f}" for size in sizes]
         lines += [f"{name:<38}" + "".join(f"{cell:>11}" for cell in cells) for name, cells in rows.items()]
         for phase in plan.phases:
             total = plan.total(place, phase)
-            excess = f"  over by {format_bytes(total - limit)}" * (total > limit)
+            excess = f"  over by {format_bytes(total - limit)}" if total > limit else ""
             lines.append(f"  {phase:<10}{_bar(plan, place, phase)} {total / GIB:7.2f} of {limit / GIB:.2f}{excess}")
         lines.append("")
     return "\n".join([*lines, "  ".join(f"{mark} {owner}" for owner, mark in _MARKS.items())])
 
 
-def plan_verdict(plan: Plan) -> str:
+def plan_summary(plan: Plan) -> str:
     if not plan.fits:
         causes = [
-            f"In the {item.phase} phase, the {item.place} is short of {format_bytes(item.nbytes)}."
+            f"In the {item.phase} phase, the {_PLACE_NAMES[item.place]} is short of {format_bytes(item.nbytes)}."
             for item in plan.shortfalls
         ]
-        options = [f"  {remedy}" for remedy in remedies(plan)]
+        options = [f"  {suggestion}" for suggestion in suggestions(plan)]
         return "\n".join([f"The job does not fit. {' '.join(causes)} It would fit with one of these:", *options])
-    peaks = [f"{place} {plan.peak(place) / GIB:.1f} of {plan.limits.of(place) / GIB:.1f} GiB" for place in plan.places]
+    peaks = [
+        f"{_PLACE_NAMES[place]} {plan.peak(place) / GIB:.1f} of {plan.limits.of(place) / GIB:.1f} GiB"
+        for place in plan.places
+    ]
     sentences = [f"The job fits, with samples of up to {plan.workload.sample_tokens:,} tokens: {', '.join(peaks)}."]
     if plan.workload.on_gpu:
         placement = plan.placement
-        moved = ["the optimizer"] * placement.optimizer_on_host + ["the reference"] * placement.reference_on_host
-        moved += ["the weights of an idle trainer"] * placement.weights_sleep_on_host
+        moved = []
+        if placement.optimizer_on_host:
+            moved.append("the optimizer")
+        if placement.reference_on_host:
+            moved.append("the reference")
+        if placement.weights_sleep_on_host:
+            moved.append("the weights of an idle trainer")
         sentences.append(f"On the host: {', '.join(moved) or 'nothing'}.")
     if layers := plan.placement.recomputed_layers:
         sentences.append(f"Recomputed layers: {layers}.")
@@ -59,9 +68,9 @@ def plan_json(plan: Plan) -> dict[str, Any]:
 
     return {
         "fits": plan.fits,
-        "gpu_peak_gib": gib(plan.peak(CARD, ENGINE_CARD)),
+        "gpu_peak_gib": gib(plan.peak(GPU, ENGINE_GPU)),
         "host_peak_gib": gib(plan.peak(HOST)),
-        "gpu_limit_gib": gib(plan.limits.card),
+        "gpu_limit_gib": gib(plan.limits.gpu),
         "host_limit_gib": gib(plan.limits.host),
         "sample_tokens": plan.workload.sample_tokens,
         "kv_cache_tokens": plan.kv_tokens,
@@ -69,7 +78,7 @@ def plan_json(plan: Plan) -> dict[str, Any]:
         "phases": [
             {
                 "name": phase,
-                "gpu_gib": gib(max(plan.total(CARD, phase), plan.total(ENGINE_CARD, phase))),
+                "gpu_gib": gib(max(plan.total(GPU, phase), plan.total(ENGINE_GPU, phase))),
                 "host_gib": gib(plan.total(HOST, phase)),
                 "owners": {
                     place: {name: gib(size) for name, size in _by_name(plan, place, phase).items()}
@@ -79,17 +88,17 @@ def plan_json(plan: Plan) -> dict[str, Any]:
             for phase in plan.phases
         ],
         "shortfalls": [{"phase": item.phase, "place": item.place, "gib": gib(item.nbytes)} for item in plan.shortfalls],
-        "remedies": [] if plan.fits else remedies(plan),
+        "remedies": [] if plan.fits else suggestions(plan),
     }
 
 
 def _by_name(plan: Plan, place: str, phase: str) -> dict[str, int]:
-    return {f"{item.owner}: {item.name}": item.nbytes for item in plan.held(place, phase)}
+    return {f"{item.owner}: {item.name}": item.nbytes for item in plan.allocated(place, phase)}
 
 
 def _bar(plan: Plan, place: str, phase: str) -> str:
     scale, by_owner = max(plan.limits.of(place), plan.peak(place)), Counter[str]()
-    for item in plan.held(place, phase):
+    for item in plan.allocated(place, phase):
         by_owner[item.owner] += item.nbytes
     bar, reached = "", 0
     for owner, nbytes in by_owner.items():

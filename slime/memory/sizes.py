@@ -11,18 +11,18 @@ from slime.models import ModelSpec
 _BUCKET_ALIGNMENT = 128  # elements; Megatron pads so each shard of the dense weights, a tied embedding, the experts
 OPTIMIZER_PIECE = 1 << 24  # elements that are stepped at once
 OPTIMIZER_SLOTS = 3
-DRAFT_LESSONS = 4  # the parts of a round that a draft's steps take in turn
+DRAFT_BATCHES = 4  # the batches of a round that a draft's steps take in turn
 DRAFT_STAGING_BYTES = 64 * MIB
 LARGEST_GRAPH_BATCH = 256  # of an engine's CUDA graphs
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "int16": 2}
-# For each token of a round: Python lists, arrays and transport buffers; the batch and its packed rows.
+# For each token of a round: Python lists, arrays and transport buffers; the batch and its packed sequences.
 HOST_BYTES_PER_TOKEN = 100
-CARD_BYTES_PER_TOKEN = 100
+GPU_BYTES_PER_TOKEN = 100
 
 
 @dataclass(frozen=True)
 class Placement:
-    """Which of a trainer's state is not on the card all the time."""
+    """Which of a rank's state is not on the GPU all the time."""
 
     optimizer_on_host: bool = False
     reference_on_host: bool = False
@@ -32,46 +32,46 @@ class Placement:
 
 @dataclass(frozen=True)
 class TrainerSize:
-    """In elements, with room to align each weight."""
+    """The size of a rank's weights in elements, with the padding that aligns each."""
 
     dense: int
     experts: int
-    share: int  # of both, the most that this trainer steps
+    shard_size: int  # of both, the most that this rank steps
 
     @property
     def length(self) -> int:
         return self.dense + self.experts
 
 
-def trainer_size(config: Config, spec: ModelSpec, held: ModelShard) -> TrainerSize:
-    dense, experts = spec.count_elements(held, WEIGHT_ALIGNMENT)
+def trainer_size(config: Config, spec: ModelSpec, shard: ModelShard) -> TrainerSize:
+    dense, experts = spec.count_elements(shard, WEIGHT_ALIGNMENT)
     dense += 2 * _BUCKET_ALIGNMENT
     experts += _BUCKET_ALIGNMENT if experts else 0
-    tensors, expert_cuts = held.tensor.count, held.experts.count * held.expert_tensor.count
+    tensors, expert_shards = shard.tensor.count, shard.experts.count * shard.expert_tensor.count
     stage = config.cluster.trainer_count // config.parallel.pipeline_model_parallel_size
-    share = dense * tensors // stage + experts * expert_cuts // stage + 3 * _BUCKET_ALIGNMENT
-    return TrainerSize(dense, experts, share)
+    shard_size = dense * tensors // stage + experts * expert_shards // stage + 3 * _BUCKET_ALIGNMENT
+    return TrainerSize(dense, experts, shard_size)
 
 
-def draft_share(parameter_count: int, trainers: int) -> int:
-    """The elements of a draft that each trainer steps."""
-    return -(-parameter_count // trainers)
+def draft_shard_size(parameter_count: int, world_size: int) -> int:
+    """Return how many of a draft's elements each rank steps."""
+    return -(-parameter_count // world_size)
 
 
-def lesson_tokens(config: Config, longest_row: int = 0) -> int:
-    """The most tokens of a round, prompts included, whose features a trainer keeps for the draft."""
-    return max(DRAFT_LESSONS * longest_row, 2 * config.draft.round_tokens)
+def draft_batch_budget(config: Config, longest_sequence: int = 0) -> int:
+    """Return the most tokens of a round, prompts included, whose hidden states a rank keeps for the draft."""
+    return max(DRAFT_BATCHES * longest_sequence, 2 * config.draft.round_tokens)
 
 
 def recomputation(config: Config, placement: Placement) -> tuple[str, int] | None:
-    """Megatron's method, and its number of layers."""
+    """Return Megatron's recompute method and its number of layers, or None."""
     if (training := config.training).recompute_granularity:
         return training.recompute_method, training.recompute_num_layers
     return ("block", placement.recomputed_layers) if placement.recomputed_layers else None
 
 
 def drops_gradients(config: Config) -> bool:
-    """Between rounds. Actor and critic take turns, so one set is enough."""
+    """Return whether gradients are released between rounds. Actor and critic take turns, so one set is enough."""
     return config.cluster.offload_train or config.algorithm.has_critic
 
 
@@ -82,7 +82,7 @@ def optimizer_dtypes(config: Config) -> dict[str, str]:
 
 
 def context_length(config: Config, spec: ModelSpec) -> int:
-    """Most tokens of prompt and response together. An engine keeps a few positions for itself."""
+    """Return the most tokens of prompt and response together. An engine keeps a few positions for itself."""
     words = config.sglang_options.get("context_length", [])
     positions = int(words[0]) if words and words[0].isdecimal() else spec.max_position_embeddings
     positions = min(positions, spec.max_position_embeddings) - spare_tokens(config)

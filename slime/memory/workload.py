@@ -1,4 +1,4 @@
-"""A job, reduced to the sizes that its memory follows from. Those of an engine are for one of its cards."""
+"""A job, reduced to the sizes that its memory follows from. Those of an engine are for one of its GPUs."""
 
 from dataclasses import dataclass
 
@@ -30,18 +30,18 @@ class Workload:
 
     @property
     def engines_release(self) -> bool:
-        """SGLang on a CPU answers a release, but frees nothing."""
+        """Whether the engines free memory while training runs. SGLang on a CPU answers a release, but frees nothing."""
         cluster, embedded = self.config.cluster, self.config.engine.rollout_engine == "embedded"
         return cluster.offload_rollout and cluster.rollout_num_gpus > 0 and (self.on_gpu or embedded)
 
     @property
     def is_supervised(self) -> bool:
-        """A prompt is then a whole conversation."""
+        """Whether this is SFT, where a prompt is a whole conversation."""
         return self.config.rollout_plugins.rollout_function_path == SFT
 
     @property
     def trained_share(self) -> float:
-        """Of the tokens of a micro-batch whose samples are the longest. A group's prompt is in it once."""
+        """The fraction of response tokens in a micro-batch of the longest samples. A group's prompt counts once."""
         group = self.config.rollout.n_samples_per_prompt * (self.sample_tokens - self.prompt_tokens)
         return 1 if self.is_supervised else group / (self.prompt_tokens + group)
 
@@ -54,12 +54,12 @@ class Workload:
 
     @property
     def held_sample_tokens(self) -> int:
-        """Of the rounds that exist at once."""
+        """The tokens of all rounds that exist at once."""
         return (1 + self.config.is_async) * self.config.rollout.samples_per_round * self.sample_tokens
 
     @property
     def micro_batch_tokens(self) -> int:
-        """On one trainer."""
+        """The most tokens of a micro-batch on one rank."""
         training = self.config.training
         sample = -(-self.sample_tokens // self.config.parallel.context_parallel_size)
         if not training.max_tokens_per_gpu:
@@ -69,7 +69,7 @@ class Workload:
 
     @property
     def running_requests(self) -> int:
-        """Of one engine. Groups are dealt out whole."""
+        """The most requests that one engine runs at once. Groups are dealt out whole."""
         config = self.config
         groups = -(-config.rollout.over_sampling_batch_size // max(config.cluster.engine_count, 1))
         share = max(groups * config.rollout.n_samples_per_prompt, _EVAL_REQUESTS * bool(config.eval.eval_interval))
@@ -81,9 +81,9 @@ class Workload:
 
     @property
     def draft_bytes(self) -> int:
-        """SGLang gives a draft tables of its own before it shares the target's, and that room is never returned."""
-        table, draft = self.spec.vocab_size * self.spec.hidden_size * self.on_gpu, self.draft
-        whole = (draft.parameter_count + draft.borrowed_tables * table) * self.item_bytes if draft else 0
+        """The draft's bytes in an engine, with the embedding and head that SGLang allocates for it and never frees."""
+        embedding, draft = self.spec.vocab_size * self.spec.hidden_size * self.on_gpu, self.draft
+        whole = (draft.parameter_count + draft.borrowed_embeddings * embedding) * self.item_bytes if draft else 0
         return whole // self.config.cluster.rollout_num_gpus_per_engine
 
     @property

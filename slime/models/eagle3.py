@@ -22,7 +22,7 @@ class DraftSpec:
     aux_size: int  # of the target's auxiliary hidden states, side by side
     draft_vocab_size: int
     has_head: bool
-    borrowed_tables: int  # the target's embedding and, if the draft uses it, the target's head
+    borrowed_embeddings: int  # the target's embedding and, if the draft uses it, the target's head
 
     @functools.cached_property
     def parameter_count(self) -> int:
@@ -69,7 +69,7 @@ def draft_spec(values: dict[str, Any], source: object = "The draft's config") ->
         aux_size=len(_listed_aux_layers(values) or range(3)) * config.size("target_hidden_size", hidden),
         draft_vocab_size=config.get("draft_vocab_size", None) or config.size("vocab_size"),
         has_head=has_head,
-        borrowed_tables=1 if has_head or is_tied else 2,
+        borrowed_embeddings=1 if has_head or is_tied else 2,
     )
 
 

@@ -29,7 +29,7 @@ def _model(
 
 _QWEN3 = {"head_dim": 128, "vocab_size": 151936, "max_position_embeddings": 40960, "attention_bias": False}
 # Awkward on purpose: the queries are wider than the residual stream, and the vocabulary needs padding. The weights
-# are large enough for a misplaced one to show in the logits. Seven layers is the least at which Eagle3's taps differ.
+# are large enough for a misplaced one to show in the logits. Eagle3's aux layers differ only from seven layers on.
 _TINY = {
     "head_dim": 32,
     "vocab_size": 500,

@@ -79,9 +79,9 @@ class TrainRayActor:
         self._engine_rank = rank
         if not self._weights:
             limit = self._config.cluster.update_weight_buffer_size
-            self._weights["target"] = WeightSource(self.trainer.weight_shares(), limit)
+            self._weights["target"] = WeightSource(self.trainer.weight_shards(), limit)
             if self.trainer.draft:
-                self._weights["draft"] = WeightSource(self.trainer.draft_shares(), min(limit, DRAFT_STAGING_BYTES))
+                self._weights["draft"] = WeightSource(self.trainer.draft_shards(), min(limit, DRAFT_STAGING_BYTES))
             self._senders = {role: WeightSender(source, role) for role, source in self._weights.items()}
             self._broadcasters = {role: Broadcaster(source) for role, source in self._weights.items()}
 

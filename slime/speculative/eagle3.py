@@ -1,7 +1,7 @@
 """An Eagle3 draft, as the embedded engine runs it and as it is trained, in the format that SGLang loads.
 
 It is one Llama layer. It reads a token's embedding beside a state, and its output is both the guess at the next token
-and the next state. For a token that the target has produced, the state is made from the target's own features.
+and the next state. For a token of the target, the state is made from the target's auxiliary hidden states.
 """
 
 from pathlib import Path
@@ -42,7 +42,7 @@ class _Layer(nn.Module):
 
 
 class Eagle3Draft(nn.Module):
-    """Holds no embedding, and no head if it uses the target's. Takes positions below `length`."""
+    """An Eagle3 draft for positions below `length`. It has no embedding, and no head if it uses the target's."""
 
     hot_token_id: Tensor  # the target's id of each token of the draft
     cos_sin_cache: Tensor
@@ -56,10 +56,10 @@ class Eagle3Draft(nn.Module):
             folder, target, "the embedded engine", "Use --rollout-engine sglang on a GPU, or a plain Eagle3 draft."
         )
         self.block = plain_draft_layer(folder)
-        self.taps = aux_layers(self._config, target.num_layers)
+        self.aux_layers = aux_layers(self._config, target.num_layers)
         own, hidden = draft_spec(self._config).hf_shapes(), target.hidden_size
         self.load_lm_head_from_target = "lm_head.weight" not in own  # SGLang's name, which the direct loader reads
-        self.fc = Linear(hidden, len(self.taps) * hidden)
+        self.fc = Linear(hidden, len(self.aux_layers) * hidden)
         self.layers = nn.ModuleList([_Layer(self.block)])
         self.norm = self.block.norm.build_inference()
         if not self.load_lm_head_from_target:
@@ -73,13 +73,13 @@ class Eagle3Draft(nn.Module):
         self.register_buffer("cos_sin_cache", cos_sin_cache(self.block.attention.rope, length, dtype))
 
     def borrow(self, embedding: Linear, head: Linear) -> None:
-        """The target's, which `follow` and `guess` need."""
+        """Share the target's embedding and head, which `follow` and `guess` need."""
         self.embed_tokens = embedding
         if self.load_lm_head_from_target:
             self.lm_head = head
 
     def forward(self, embeddings: Tensor, states: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """The next states. `self.fc` turns the target's features into first ones."""
+        """Return the next states. `self.fc` makes the first ones from the target's auxiliary hidden states."""
         return self._layer(
             embeddings, states, look_up(self.block.attention.rope, self.cos_sin_cache, positions), attend
         )
@@ -91,7 +91,7 @@ class Eagle3Draft(nn.Module):
         return self.hot_token_id[self.lm_head(self.norm(states)).argmax(-1)]
 
     def keys_and_values(self, embeddings: Tensor, states: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Only what `forward` would leave in a cache."""
+        """Return only the keys and values that `forward` would write to a cache."""
         inputs = self._layer.attention_inputs(embeddings, states)
         return self._layer.self_attn.keys_and_values(
             inputs, look_up(self.block.attention.rope, self.cos_sin_cache, positions)
@@ -104,12 +104,12 @@ class Eagle3Draft(nn.Module):
         return layer
 
     def rows_of(self, target_head: Tensor) -> Tensor:
-        """Those for the draft's tokens."""
+        """Return the rows of the target's head for the draft's vocabulary."""
         return target_head[self.hot_token_id] if self._has_token_map else target_head
 
     @torch.no_grad()
     def initialize(self, target_norm: Tensor, target_head: Tensor, seed: int) -> None:
-        """Starts from nothing, with the target's way of reading a state as a token."""
+        """Initialize the weights at random, but copy the final norm and the head from the target."""
         generator = torch.Generator().manual_seed(seed)
         for weight in self.weights.values():
             random = torch.randn(weight.shape, generator=generator) / weight.shape[-1] ** 0.5

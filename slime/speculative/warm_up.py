@@ -13,7 +13,7 @@ from slime.speculative.eagle3 import Eagle3Draft
 from slime.speculative.training import (
     ADAM_BETAS,
     LARGEST_GRADIENT_NORM,
-    Lesson,
+    DraftBatch,
     add_gradients,
     learning_rates,
     parameter_groups,
@@ -45,17 +45,21 @@ class WarmUp:
         adam = torch.optim.AdamW(parameter_groups(draft), 0, ADAM_BETAS, weight_decay=0)
         head = draft.rows_of(self._target.lm_head.weight)
         for step in range(count):
-            lesson = self._lesson(_batch(waiting, batch_tokens, len(passages)))
-            anchors = lesson.anchors[
-                self._random.sample(range(len(lesson.anchors)), len(lesson.anchors))[:batch_tokens]
+            draft_batch = self._draft_batch(_batch(waiting, batch_tokens, len(passages)))
+            start_positions = draft_batch.start_positions[
+                self._random.sample(range(len(draft_batch.start_positions)), len(draft_batch.start_positions))[
+                    :batch_tokens
+                ]
             ]
-            embeddings = self._target.model.embed_tokens(lesson.tokens)
+            embeddings = self._target.model.embed_tokens(draft_batch.tokens)
             with torch.autocast(self._device.type, self._dtype, enabled=self._dtype != torch.float32):
-                loss, hits, chains = add_gradients(draft, lesson, embeddings, head, anchors, depth, 1.0).tolist()
+                loss, hits, chains = add_gradients(
+                    draft, draft_batch, embeddings, head, start_positions, depth, 1.0
+                ).tolist()
             torch._foreach_div_([weight.grad for weight in draft.parameters() if weight.grad is not None], chains)
             if not torch.nn.utils.clip_grad_norm_(draft.parameters(), LARGEST_GRADIENT_NORM).isfinite():
                 raise RunError(f"The gradient of step {step} is not finite. Lower --lr.")
-            rates = learning_rates(peak_rate, step, float(lesson.feature_size))
+            rates = learning_rates(peak_rate, step, float(draft_batch.aux_rms))
             for group, rate in zip(adam.param_groups, rates, strict=True):
                 group["lr"] = rate
             adam.step()
@@ -67,8 +71,8 @@ class WarmUp:
             yield from self._random.sample(passages, len(passages))
 
     @torch.no_grad()
-    def _lesson(self, batch: Sequence[Passage]) -> Lesson:
-        """Transformers takes positions that start again as the edges of packed sequences."""
+    def _draft_batch(self, batch: Sequence[Passage]) -> DraftBatch:
+        """Run the target on the packed passages. Transformers starts a new sequence where the positions restart."""
         tokens, positions, is_label = (
             torch.tensor([item for own in column for item in own], device=self._device)
             for column in zip(*((item.tokens, range(len(item.tokens)), item.is_label) for item in batch), strict=True)
@@ -76,15 +80,15 @@ class WarmUp:
         output = self._target.model(
             tokens[None], position_ids=positions[None], output_hidden_states=True, use_cache=False
         )
-        features = torch.cat([output.hidden_states[layer][0] for layer in self._draft.taps], 1)
+        aux_hidden = torch.cat([output.hidden_states[layer][0] for layer in self._draft.aux_layers], 1)
         starts = torch.arange(len(tokens), device=self._device) - positions
-        return Lesson(tokens, positions, starts, starts, is_label, features, output.last_hidden_state[0])
+        return DraftBatch(tokens, positions, starts, starts, is_label, aux_hidden, output.last_hidden_state[0])
 
 
 def _batch(waiting: Iterator[Passage], labels: int, most: int) -> list[Passage]:
-    """Long prompts with short responses would make a row of any length, so that has a bound too."""
-    batch, room = list[Passage](), _TOKENS_PER_LABEL * labels
-    while labels > 0 and room > 0 and len(batch) < most:
+    """Take passages until they have `labels` labels. Their length is bounded too, since prompts may be long."""
+    batch, budget = list[Passage](), _TOKENS_PER_LABEL * labels
+    while labels > 0 and budget > 0 and len(batch) < most:
         batch.append(passage := next(waiting))
-        labels, room = labels - sum(passage.is_label), room - len(passage.tokens)
+        labels, budget = labels - sum(passage.is_label), budget - len(passage.tokens)
     return batch

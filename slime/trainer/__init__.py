@@ -1,1 +1,1 @@
-"""The trainer, on Megatron Core."""
+"""The rank, on Megatron Core."""

@@ -1,4 +1,4 @@
-"""Adam's state for one trainer, on the card or on the host, and the way it reaches the card for a step."""
+"""Adam's state for one rank, on the GPU or offloaded to the host, and its streaming to the GPU for a step."""
 
 import contextlib
 import itertools
@@ -13,7 +13,7 @@ State = dict[str, torch.Tensor]
 
 
 class AdamState:
-    """Flat tensors by kind: the moments and, in bfloat16 training, the 16 bits that a weight lacks of its master."""
+    """Adam's state as flat tensors by kind: the moments and, in bfloat16, the low 16 bits of the master weights."""
 
     def __init__(self, dtypes: dict[str, str], length: int, device: torch.device, on_host: bool) -> None:
         self._device, self.on_host = device, on_host
@@ -41,22 +41,25 @@ class AdamState:
 
     @contextlib.contextmanager
     def visiting(self) -> Iterator[None]:
-        """All of it is on the card meanwhile, which spares several steps in a row the way there and back."""
+        """Keep the whole state on the GPU within the context, so that consecutive steps need not stream it."""
         if not self.on_host:
             yield
             return
-        home = self.flat
-        self.flat = {kind: tensor.to(self._device, non_blocking=True, copy=True) for kind, tensor in home.items()}
+        host_state = self.flat
+        self.flat = {kind: tensor.to(self._device, non_blocking=True, copy=True) for kind, tensor in host_state.items()}
         self.on_host = False
         try:
             yield
         finally:
-            _copy(home, self.flat)
+            _copy(host_state, self.flat)
             self._accelerator.synchronize()
-            self.flat, self.on_host = home, True
+            self.flat, self.on_host = host_state, True
 
     def _streamed(self, spans: Sequence[slice]) -> Iterator[State]:
-        """While one slot is stepped, the next fills and the last empties, so the link is busy in both directions."""
+        """Yield each span's state in a GPU slot.
+
+        While one slot is stepped, the next is uploaded and the last downloaded, so the link is busy both ways.
+        """
         accelerator, compute = self._accelerator, self._accelerator.current_stream()
         length = min(OPTIMIZER_PIECE, max(span.stop - span.start for span in spans))
         slots = [
@@ -69,16 +72,16 @@ class AdamState:
         self._upload.wait_stream(compute)  # earlier work may still use the slots' memory
         try:
             for span, (slot, emptied) in zip(spans, itertools.cycle(slots)):
-                home = self.of(span)
+                host_state = self.of(span)
                 staged = {kind: tensor[: span.stop - span.start] for kind, tensor in slot.items()}
                 with accelerator.stream(self._upload):
                     emptied.wait()
-                    _copy(staged, home)
+                    _copy(staged, host_state)
                 compute.wait_stream(self._upload)
                 yield staged
                 self._download.wait_stream(compute)
                 with accelerator.stream(self._download):
-                    _copy(home, staged)
+                    _copy(host_state, staged)
                     emptied.record()
         finally:
             accelerator.synchronize()

@@ -1,4 +1,4 @@
-"""Saves and restores what the trainers hold. Each writes and reads only the elements that it steps."""
+"""Saves and restores the training state. Each rank writes and reads only its optimizer shard."""
 
 import contextlib
 import functools
@@ -19,30 +19,33 @@ from slime.checkpoint.folder import Manifest, iteration_folder
 from slime.checkpoint.hf_export import HuggingFaceExport
 from slime.checkpoint.rng_states import generator_states, restore_generators, seed_generators
 from slime.checkpoint.sources import ModelSources
-from slime.checkpoint.torch_dist import Box, Record, io_threads
+from slime.checkpoint.torch_dist import Record, TensorSlice, io_threads
 from slime.checkpoint.torch_dist_index import TorchDistIndex
-from slime.checkpoint.torch_dist_reader import read_boxes
-from slime.checkpoint.weights import boxes_of, finish_checkpoint, write_files
+from slime.checkpoint.torch_dist_reader import read_slices
+from slime.checkpoint.weights import finish_checkpoint, slices_of, write_files
 from slime.config import Config
 from slime.core.durable_files import write_durably
 from slime.core.errors import RunError
 from slime.trainer.draft_learner import DraftLearner
 from slime.trainer.optimizer import PiecewiseAdamW
 
-_BACKGROUND_FILES = 2  # each holds a box in memory, and the guard must not take them for a leak
+_BACKGROUND_FILES = 2  # each holds a slice in memory, and the guard must not take them for a leak
 _PATIENCE = timedelta(hours=2)  # for the slowest writer; a dead one closes its sockets at once
 
 
 class _Failure(Exception):
-    """Raised on all trainers at once."""
+    """Raised on all ranks at once."""
 
 
 class Checkpoints:
-    """A save reads the live state and takes no copy of it, so the next optimizer step must wait for `finish`."""
+    """Saves and restores one model's checkpoints.
+
+    A save reads the live state without copying it, so the next optimizer step must wait for `finish`.
+    """
 
     def __init__(self, config: Config, sources: ModelSources, adam: PiecewiseAdamW, draft: DraftLearner | None) -> None:
         self._config, self._sources, self._adam, self._draft = config, sources, adam, draft
-        self._rank, self._on_card = dist.get_rank(), config.device != "cpu"
+        self._rank, self._on_gpu = dist.get_rank(), config.device != "cpu"
         self._generator_file = f"rng_state_{self._rank}.json"
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._pending: Future[None] | None = None
@@ -51,7 +54,7 @@ class Checkpoints:
             self._group = dist.new_group(backend="gloo", timeout=_PATIENCE)
 
     def restore(self) -> None:
-        """What a checkpoint holds beside the weights."""
+        """Restore what a checkpoint holds beside the weights: the optimizer and RNG states."""
         sources = self._sources
         is_resumed = sources.first_round or sources.optimizer_steps is not None
         manifest = checkpoint_folder.read_manifest(sources.policy) if is_resumed else None
@@ -62,29 +65,32 @@ class Checkpoints:
         if sources.first_round:
             seed_generators(self._config.training.seed, sources.first_round)
             if manifest and manifest.trainers == dist.get_world_size():
-                restore_generators(sources.policy / self._generator_file, self._on_card)
+                restore_generators(sources.policy / self._generator_file, self._on_gpu)
         if self._config.checkpoint.save:
             with self._failing_as(f"Cannot prepare {self._root}", "", lambda: None):
                 self._together(lambda: None)  # all have loaded, so the checkpoint is good
                 self._on_first(self._take_over)
 
     def save(self, rollout_id: int, steady: Callable[[torch.Tensor], torch.Tensor], wait: bool) -> None:
-        """`steady` gives, for a view of the weights, the same values in a place where they stay until the next step."""
+        """Save a checkpoint, in the background unless `wait` is set.
+
+        `steady` maps a view of the weights to the same values in memory that stays valid until the next step.
+        """
         self.finish()
         steps = None if self._config.checkpoint.no_save_optim else self._adam.steps
         pieces = (piece for piece in self._adam.pieces if not piece.weight.is_copy)
-        boxes = [box for piece in pieces for box in boxes_of(piece.weight, steady(piece.values), piece.start)]
+        slices = [item for piece in pieces for item in slices_of(piece.weight, steady(piece.values), piece.start)]
         draft_steps = None
         if steps is not None:
-            boxes += _state_boxes(self._adam, to_write=True)
+            slices += _state_slices(self._adam, to_write=True)
             if self._draft:
-                boxes += _state_boxes(self._draft.optimizer.adam, to_write=True)
+                slices += _state_slices(self._draft.optimizer.adam, to_write=True)
                 draft_steps = self._draft.optimizer.adam.steps
-        boxes.sort(key=lambda box: -box.tensor.nbytes)
+        slices.sort(key=lambda item: -item.tensor.nbytes)
         count = io_threads() if wait else _BACKGROUND_FILES
-        files = [boxes[index::count] for index in range(count)]
+        files = [slices[index::count] for index in range(count)]
         manifest = Manifest(self._config.training.dtype, steps, dist.get_world_size(), draft_steps=draft_steps)
-        self._pending = self._writer.submit(self._write, rollout_id, files, manifest, generator_states(self._on_card))
+        self._pending = self._writer.submit(self._write, rollout_id, files, manifest, generator_states(self._on_gpu))
         if wait:
             self.finish()
 
@@ -94,11 +100,11 @@ class Checkpoints:
             pending.result()
 
     def _restore(self, adam: PiecewiseAdamW, steps: int) -> None:
-        read_boxes(TorchDistIndex(self._sources.policy), _state_boxes(adam, to_write=False))
+        read_slices(TorchDistIndex(self._sources.policy), _state_slices(adam, to_write=False))
         adam.steps = steps
 
     def _take_over(self) -> None:
-        """Later rounds than the one resumed from will be written anew, so the tracker must not go on naming one."""
+        """Discard unfinished saves, and point the tracker at the resumed round: later ones will be written anew."""
         checkpoint_folder.discard_unfinished(self._root)
         if (last := self._sources.resumed_round) is not None:
             if checkpoint_folder.latest_iteration(self._root) not in (None, last):
@@ -106,7 +112,7 @@ class Checkpoints:
             if template := self._config.checkpoint.save_hf:
                 discard_unfinished_export(export_path(template, last))
 
-    def _write(self, iteration: int, files: list[list[Box]], manifest: Manifest, generators: bytes) -> None:
+    def _write(self, iteration: int, files: list[list[TensorSlice]], manifest: Manifest, generators: bytes) -> None:
         root, unfinished = self._root, checkpoint_folder.unfinished_folder(self._root, iteration)
         clean_up = functools.partial(checkpoint_folder.discard_unfinished, root)
 
@@ -124,7 +130,7 @@ class Checkpoints:
             self._export(iteration_folder(root, iteration), export_path(template, iteration), threads=len(files))
 
     def _export(self, folder: Path, final: Path, threads: int) -> None:
-        """From the files just written, so that no trainer gathers another's weights."""
+        """Export to Hugging Face from the files just written, so that no rank gathers another's weights."""
 
         @functools.cache  # made within the first step, since that can fail too
         def export() -> HuggingFaceExport:
@@ -149,12 +155,12 @@ class Checkpoints:
         self._together(lambda: None if self._rank else work())
 
     def _together(self, work: Callable[[], Any]) -> list[Any]:
-        """The results of all trainers. If one fails, in whatever way, all do: the others would wait for it."""
+        """Run `work` on all ranks and gather the results. If one rank fails, all raise, or they would hang."""
         try:
             outcome = work(), ""
         except Exception as error:
-            mend = ". Make room, and give all nodes the same folder." * isinstance(error, OSError)
-            outcome = None, f"trainer {self._rank}: {type(error).__name__}: {error}{mend}"
+            fix = ". Make room, and give all nodes the same folder." if isinstance(error, OSError) else ""
+            outcome = None, f"rank {self._rank}: {type(error).__name__}: {error}{fix}"
         outcomes: list[Any] = [None] * self._group.size()
         dist.all_gather_object(outcomes, outcome, group=self._group)
         if failure := next((error for _, error in outcomes if error), None):
@@ -162,10 +168,12 @@ class Checkpoints:
         return [result for result, _ in outcomes]
 
 
-def _state_boxes(adam: PiecewiseAdamW, to_write: bool) -> Iterator[Box]:
-    """A copy of a weight is only read, and padding is only written."""
+def _state_slices(adam: PiecewiseAdamW, to_write: bool) -> Iterator[TensorSlice]:
+    """Yield the slices of Adam's state. A replicated weight's are only read, and padding is only written."""
     for weight, group in itertools.groupby(adam.pieces, key=lambda piece: piece.weight):
+        if to_write and weight.is_copy:
+            continue
         pieces = list(group)
         state = adam.adam_state.of(slice(pieces[0].span.start, pieces[-1].span.stop))
-        for kind, flat in () if to_write and weight.is_copy else state.items():
-            yield from boxes_of(weight, flat, pieces[0].start, f"optimizer.state.{kind}.", padded=to_write)
+        for kind, flat in state.items():
+            yield from slices_of(weight, flat, pieces[0].start, f"optimizer.state.{kind}.", padded=to_write)

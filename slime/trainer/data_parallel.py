@@ -1,4 +1,4 @@
-"""Megatron's data parallelism around a trainer's slice of the model."""
+"""Megatron's data parallelism around a rank's shard of the model."""
 
 from typing import Any
 
@@ -8,7 +8,10 @@ from slime.trainer.model import PolicyModel
 
 
 class DataParallelPolicy(DistributedDataParallel):
-    """Each of `flats` has weights in one buffer and their gradients, in float32, in another. Experts have their own."""
+    """Megatron's DDP wrapper around a `PolicyModel`.
+
+    Each of `flats` has weights in one buffer and their float32 gradients in another. Experts have their own.
+    """
 
     def __init__(self, model: PolicyModel) -> None:
         options = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
@@ -16,7 +19,7 @@ class DataParallelPolicy(DistributedDataParallel):
         self.flats = [*self.buffers, *self.expert_parallel_buffers]
         self._exchanges = any(flat.data_parallel_world_size > 1 for flat in self.flats)
 
-    # Alone, a trainer has nothing to exchange, but a collective would still copy the buffer or set up NCCL.
+    # A lone rank has nothing to exchange, but a collective would still copy the buffer or set up NCCL.
     def finish_grad_sync(self, *args: Any, **kwargs: Any) -> None:
         if self._exchanges:
             super().finish_grad_sync(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""AdamW for a draft. Every trainer has all its weights, and steps a share of them."""
+"""AdamW for a draft. Every rank has all its weights, and steps one shard of them."""
 
 import math
 from collections.abc import Iterator
@@ -8,11 +8,11 @@ import torch.distributed as dist
 
 from slime.core.errors import RunError
 from slime.layers.weights import HfSlice, StoredSlice, Weight
-from slime.memory.sizes import draft_share
+from slime.memory.sizes import draft_shard_size
 from slime.speculative.eagle3 import Eagle3Draft
 from slime.speculative.training import ADAM_BETAS, LARGEST_GRADIENT_NORM, parameter_groups
 from slime.trainer.adam_state import AdamState
-from slime.trainer.offload import Droppable
+from slime.trainer.offload import ReleasableBuffers
 from slime.trainer.optimizer import Piece, PiecewiseAdamW, piece_ranges
 
 
@@ -20,11 +20,11 @@ class DraftOptimizer:
     """Moves the draft's weights into one buffer on `device`."""
 
     def __init__(self, draft: Eagle3Draft, state: AdamState, device: torch.device) -> None:
-        self._parameters, trainers = list(draft.weights.values()), dist.get_world_size()
-        self._share = draft_share(sum(parameter.numel() for parameter in self._parameters), trainers)
-        self._values = torch.zeros(trainers * self._share, dtype=draft.fc.weight.dtype, device=device)
+        self._parameters, world_size = list(draft.weights.values()), dist.get_world_size()
+        self._shard_size = draft_shard_size(sum(parameter.numel() for parameter in self._parameters), world_size)
+        self._values = torch.zeros(world_size * self._shard_size, dtype=draft.fc.weight.dtype, device=device)
         self._grad = torch.zeros_like(self._values, dtype=torch.float32)
-        self.gradients = Droppable([self._grad])
+        self.gradients = ReleasableBuffers([self._grad])
         self.views: dict[HfSlice, torch.Tensor] = {}
         self._spans: dict[Weight, slice] = {}
         used = 0
@@ -38,10 +38,10 @@ class DraftOptimizer:
         self._grads = [self._grad[span].view(weight.shape) for weight, span in self._spans.items()]
         self.adam = PiecewiseAdamW(parameter_groups(draft), 0, ADAM_BETAS, weight_decay=0)
         self.adam.pieces, self.adam.adam_state = list(self._pieces()), state
-        self.gradients.leave()
+        self.gradients.release()
 
     def step(self, learning_rates: tuple[float, float], divisor: float) -> None:
-        """On the sum of all trainers' gradients, over `divisor`. `gradients` must have entered."""
+        """Step on the sum of all ranks' gradients, divided by `divisor`. `gradients` must be allocated."""
         self._grad.zero_()
         for parameter, grad in zip(self._parameters, self._grads, strict=True):
             if parameter.grad is not None:
@@ -58,12 +58,12 @@ class DraftOptimizer:
             group["lr"] = rate
         self.adam.step()
         if not is_alone:
-            dist.all_gather_into_tensor(self._values, self._values.split(self._share)[dist.get_rank()].clone())
+            dist.all_gather_into_tensor(self._values, self._values.split(self._shard_size)[dist.get_rank()].clone())
 
     def _pieces(self) -> Iterator[Piece]:
-        first = dist.get_rank() * self._share
+        first = dist.get_rank() * self._shard_size
         for weight, span in self._spans.items():
-            own = range(max(span.start, first), min(span.stop, first + self._share))
+            own = range(max(span.start, first), min(span.stop, first + self._shard_size))
             for start, stop in piece_ranges(own, self._values.is_cuda):
                 values, grad, group = self._values[start:stop], self._grad[start:stop], int(weight.name == "fc.weight")
                 yield Piece(weight, start - span.start, values, grad, group, slice(start - first, stop - first))

@@ -1,4 +1,4 @@
-"""One trainer's slice of a model that learns: weights, gradients and optimizer, and where each of them lives."""
+"""One rank's shard of a trained model: weights, gradients and optimizer, and their offloading."""
 
 from argparse import Namespace
 
@@ -19,42 +19,41 @@ from slime.trainer.checkpoint import Checkpoints
 from slime.trainer.data_parallel import DataParallelPolicy
 from slime.trainer.draft_learner import DraftLearner
 from slime.trainer.model import PolicyModel
-from slime.trainer.offload import Droppable, SleepingWeights
+from slime.trainer.offload import H2DStream, OffloadedWeights, ReleasableBuffers
 from slime.trainer.optimizer import PolicyOptimizer, make_schedule
 from slime.trainer.passes import Objective, accumulate_gradients
 from slime.trainer.reference import ReferenceWeights
 from slime.trainer.steps import Step
-from slime.trainer.uplink import Uplink
 
 
 class Learner:
-    """Making one takes only host memory. `build` then takes the card."""
+    """The actor or the critic on one rank. The constructor allocates only host memory, and `build` GPU memory."""
 
     def __init__(self, config: Config, sources: ModelSources, placement: Placement, device: torch.device) -> None:
         self._config, self._sources, self._placement, self._device = config, sources, placement, device
-        self.held = model_shard(config, sources.spec, dist.get_rank())
-        self._share = trainer_size(config, sources.spec, self.held).share
+        self.shard = model_shard(config, sources.spec, dist.get_rank())
+        self._shard_size = trainer_size(config, sources.spec, self.shard).shard_size
         self._host_state = self._adam_state() if placement.optimizer_on_host else None
         if placement.weights_sleep_on_host:
-            nbytes = self._share * getattr(torch, config.training.dtype).itemsize
-            self._bed = private_buffer(nbytes, pin=device.type == "cuda")
+            nbytes = self._shard_size * getattr(torch, config.training.dtype).itemsize
+            self._pinned_buffer = private_buffer(nbytes, pin=device.type == "cuda")
 
-    def build(self, rounds: int, uplink: Uplink, draft: DraftLearner | None = None) -> None:
-        """A `draft` is saved and restored along with this model."""
+    def build(self, rounds: int, h2d_stream: H2DStream, draft: DraftLearner | None = None) -> None:
+        """Build the model and its optimizer on the device. A `draft` is saved and restored along with them."""
         config, steps_per_round = self._config, self._config.training.num_steps_per_rollout
-        self.model = PolicyModel(config, self._sources.spec, self.held, self._placement, self._device)
+        self.model = PolicyModel(config, self._sources.spec, self.shard, self._placement, self._device)
         self.policy = DataParallelPolicy(self.model)
         self.optimizer = PolicyOptimizer(self.policy, config.optimizer, self._host_state or self._adam_state())
-        self.gradients = Droppable([flat.grad_data for flat in self.policy.flats])
-        self._shed_gradients()
+        self.gradients = ReleasableBuffers([flat.grad_data for flat in self.policy.flats])
+        self._release_gradients()
         sleeps = self._placement.weights_sleep_on_host
-        self._weights = SleepingWeights(self.policy, self._bed, uplink) if sleeps else None
+        self._weights = OffloadedWeights(self.policy, self._pinned_buffer, h2d_stream) if sleeps else None
         self.schedule = make_schedule(self.optimizer, config.optimizer, max(1, rounds) * steps_per_round)
         self.schedule.step(self._sources.first_round * steps_per_round)
         self.checkpoints = Checkpoints(config, self._sources, self.optimizer.adam, draft)
 
     def load(self, reference: ReferenceWeights | None) -> None:
-        """Weights that the `reference` has read already are not read again."""
+        """Load the weights and the training state. Weights that `reference` has read are copied from it."""
         tensors = {weight: parameter.data for weight, parameter in self.model.weights.items()}
         if reference and reference.source == self._sources.policy:
             for weight, tensor in reference.tensors().items():
@@ -68,29 +67,29 @@ class Learner:
 
     @property
     def movable_bytes(self) -> int:
-        """What is on the device now, and is not in every phase."""
+        """The bytes now on the device that are released in other phases."""
         return self.gradients.resident_bytes + (self._weights.resident_bytes if self._weights else 0)
 
-    def take_room(self) -> None:
+    def allocate_weights(self) -> None:
         if self._weights:
-            self._weights.enter()
+            self._weights.allocate()
 
-    def begin_waking(self) -> None:
+    def prefetch_weights(self) -> None:
         if self._weights:
-            self._weights.begin_filling()
+            self._weights.prefetch()
 
     def wake(self) -> None:
         if self._weights:
-            self._weights.fill()
+            self._weights.onload()
 
     def sleep(self) -> None:
         if self._weights:
-            self._weights.leave()
+            self._weights.release()
 
     def train(
         self, rollout_id: int, steps: list[tuple[Step, Batch]], objective: Objective, args: Namespace, as_logits: bool
     ) -> list[dict[str, float]]:
-        self.gradients.enter()
+        self.gradients.allocate()
         results = []
         for step_id, (step, data) in enumerate(steps):
             if path := self._config.trainer_plugins.custom_megatron_before_train_step_hook_path:
@@ -101,7 +100,7 @@ class Learner:
             _, metrics["grad_norm"], _ = self.optimizer.step()
             self.schedule.step(1)
             results.append(metrics)
-        self._shed_gradients()
+        self._release_gradients()
         return results
 
     def save(self, rollout_id: int, wait: bool) -> None:
@@ -109,9 +108,11 @@ class Learner:
             self._weights.back_up()
         self.checkpoints.save(rollout_id, self._weights.backup_of if self._weights else lambda view: view, wait)
 
-    def _shed_gradients(self) -> None:
+    def _release_gradients(self) -> None:
         if drops_gradients(self._config):
-            self.gradients.leave()
+            self.gradients.release()
 
     def _adam_state(self) -> AdamState:
-        return AdamState(optimizer_dtypes(self._config), self._share, self._device, self._placement.optimizer_on_host)
+        return AdamState(
+            optimizer_dtypes(self._config), self._shard_size, self._device, self._placement.optimizer_on_host
+        )

@@ -1,4 +1,4 @@
-"""One trainer's slice of Megatron's GPTModel, run on a packed row and giving log-probs or values."""
+"""One rank's shard of Megatron's GPTModel, which turns a packed sequence into log-probs or values."""
 
 import functools
 import inspect
@@ -16,7 +16,7 @@ from slime.config import Config
 from slime.config.layout import ModelShard
 from slime.core.errors import UsageError
 from slime.core.plugins import load_function
-from slime.data.packing import PackedRow
+from slime.data.packing import PackedSequence
 from slime.layers import MoE
 from slime.layers.kernels.log_probs import Softmax, token_log_probs
 from slime.layers.kernels.plain import Kernels
@@ -33,25 +33,25 @@ _PADDING_LOGIT = -1e9  # has no probability, and gives no NaN in an entropy
 
 
 class PolicyModel(GPTModel):
-    """Its parameters take no memory until `DataParallelPolicy` gives them their place."""
+    """A GPTModel built from a `ModelSpec`. Its parameters take no memory until `DataParallelPolicy` allocates them."""
 
     decoder: Any
 
     def __init__(
-        self, config: Config, spec: ModelSpec, held: ModelShard, placement: Placement, device: torch.device
+        self, config: Config, spec: ModelSpec, shard: ModelShard, placement: Placement, device: torch.device
     ) -> None:
-        padded, kernels = spec.embedding.padded_vocab_size(held.tensor.count), _kernels(config)
-        accumulate_gradients_with(kernels.accumulate_product)
-        training, layers = config.training, [spec.layers[number] for number in held.layers]
+        padded, kernels = spec.embedding.padded_vocab_size(shard.tensor.count), _kernels(config)
+        accumulate_gradients_with(kernels.accumulate_gemm)
+        training, layers = config.training, [spec.layers[number] for number in shard.layers]
         may_use_cudnn = training.fused_kernels and training.bf16 and config.parallel.context_parallel_size == 1
-        context = BuildContext(_transformer_config(config, spec, placement), held, kernels, device, may_use_cudnn)
+        context = BuildContext(_transformer_config(config, spec, placement), shard, kernels, device, may_use_cudnn)
         super().__init__(
             context.config,
             TransformerBlockSubmodules([layer_spec(layer, context) for layer in layers], layer_norm=RMSNormModule),
             vocab_size=padded,
             max_sequence_length=spec.max_position_embeddings,
-            pre_process=held.layers.start == 0,
-            post_process=held.layers.stop == spec.num_layers,
+            pre_process=shard.layers.start == 0,
+            post_process=shard.layers.stop == spec.num_layers,
             position_embedding_type="none",  # each attention block rotates its own heads
             share_embeddings_and_output_weights=spec.head.is_tied,
         )
@@ -63,10 +63,10 @@ class PolicyModel(GPTModel):
         for parameter in self.parameters():
             parameter.data = torch.zeros(1, dtype=self.config.params_dtype, device=device).expand(parameter.shape)
         self.weights: dict[Weight, torch.Tensor] = {
-            weight: self.get_parameter(weight.name) for weight in spec.weights(held)
+            weight: self.get_parameter(weight.name) for weight in spec.weights(shard)
         }
-        self._tensor = held.tensor
-        rows, self._tokens = held.tensor.of(padded), spec.vocab_size
+        self._tensor = shard.tensor
+        rows, self._tokens = shard.tensor.of(padded), spec.vocab_size
         self._softmax = Softmax(
             range(spec.vocab_size)[rows.start : rows.stop],
             parallel_state.get_tensor_model_parallel_group(),
@@ -76,46 +76,48 @@ class PolicyModel(GPTModel):
         )
         self.replays = True
         if config.training.use_rollout_routing_replay and not self._is_critic:
-            for number, layer in zip(held.layers, self.decoder.layers, strict=True):
+            for number, layer in zip(shard.layers, self.decoder.layers, strict=True):
                 if isinstance(spec.layers[number].mlp, MoE):
                     layer.register_forward_pre_hook(functools.partial(self._replay, number), with_kwargs=True)
 
     def setup_embeddings_and_output_layer(self) -> None:
-        """Megatron would also send a tied table to the last stage, which here loads it like any other weight."""
+        """Mark a tied embedding as shared. Megatron would also send it to the last stage, which here loads it."""
         if self.share_embeddings_and_output_weights and self.pre_process != self.post_process:
             self.shared_embedding_or_output_weight().shared_embedding = True
 
-    def forward(self, row: PackedRow, as_logits: bool = False) -> Any:
-        """Before the last stage, the hidden states. There, tensors with an entry for each response token of the row.
+    def forward(self, packed: PackedSequence, as_logits: bool = False) -> Any:
+        """Return the hidden states or, on the last stage, tensors with an entry for each response token.
 
         Those are log-probs and entropy, or a critic's values, or logits. They are 0 for a token that is not trained.
         """
-        embedded = self._embed(row.tokens)[:, None] if self.pre_process else None
-        hidden = self.decoder(embedded, attention_mask=None, packed_seq_params=AttentionMetadata(row))
+        embedded = self._embed(packed.tokens)[:, None] if self.pre_process else None
+        hidden = self.decoder(embedded, attention_mask=None, packed_seq_params=AttentionMetadata(packed))
         if not self.post_process:
             return hidden
-        if self.config.sequence_parallel:  # all trainers have the whole of a critic's head, and so the same gradient
+        if self.config.sequence_parallel:  # all ranks have the whole of a critic's head, and so the same gradient
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, not self._is_critic)
         elif not self._is_critic:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
-        outputs = self._outputs(hidden.squeeze(1)[row.trained_rows], row.targets, as_logits)
-        wholes = (own.new_zeros(row.response_tokens, *own.shape[1:]).index_copy(0, row.trained, own) for own in outputs)
-        # Each trainer of a context computes the whole loss, and passes back the gradient of its own tokens.
+        outputs = self._outputs(hidden.squeeze(1)[packed.trained_rows], packed.targets, as_logits)
+        wholes = (
+            own.new_zeros(packed.response_tokens, *own.shape[1:]).index_copy(0, packed.trained, own) for own in outputs
+        )
+        # Each rank of a context computes the whole loss, and passes back the gradient of its own tokens.
         context = parallel_state.get_context_parallel_group()
         return [tensor_parallel.reduce_from_tensor_model_parallel_region(whole, context) for whole in wholes]
 
     @torch.no_grad()
     def embeddings(self, tokens: torch.Tensor) -> torch.Tensor:
-        """Of all tokens, on each trainer that shares the table."""
+        """Return the embeddings of all `tokens`, on each tensor-parallel rank."""
         return self.of_all_tokens(self._embed(tokens))
 
     def of_all_tokens(self, own: torch.Tensor) -> torch.Tensor:
-        """Under sequence parallelism, a trainer has only some of them."""
+        """Gather `own` along the sequence, of which a rank has only a slice under sequence parallelism."""
         return tensor_parallel.gather_from_sequence_parallel_region(own) if self.config.sequence_parallel else own
 
     @torch.no_grad()
     def whole_head(self) -> torch.Tensor:
-        """Without padding, on each trainer that shares it."""
+        """Return the LM head's whole weight, without padding, on each tensor-parallel rank."""
         return tensor_parallel.gather_from_sequence_parallel_region(self._head().data)[: self._tokens]
 
     def _head(self) -> Any:
@@ -135,35 +137,38 @@ class PolicyModel(GPTModel):
         return token_log_probs(hidden, targets, head[:count], gradient, self._softmax)
 
     def _embed(self, tokens: torch.Tensor) -> torch.Tensor:
-        table = self.embedding.word_embeddings.weight
+        embedding = self.embedding.word_embeddings.weight
         if self._tensor.count == 1:
-            return _look_up(table, tokens)
-        rows = tokens - self._tensor.index * len(table)
-        own = rows.clamp(0, len(table) - 1)
-        embedded = _look_up(table, own) * (own == rows)[:, None]
+            return _look_up(embedding, tokens)
+        rows = tokens - self._tensor.index * len(embedding)
+        own = rows.clamp(0, len(embedding) - 1)
+        embedded = _look_up(embedding, own) * (own == rows)[:, None]
         if self.config.sequence_parallel:
             return tensor_parallel.reduce_scatter_to_sequence_parallel_region(embedded)
         return tensor_parallel.reduce_from_tensor_model_parallel_region(embedded)
 
     def _replay(self, number: int, layer: Any, _: Any, keywords: dict[str, Any]) -> None:
-        """Megatron hands the row to a layer, again when it recomputes it, but not on to the layer's MLP."""
+        """Give the layer's MLP the experts to replay. Megatron hands the packed sequence only to the layer."""
         if self.replays:
-            chosen = keywords["packed_seq_params"].row.experts[:, number]
+            chosen = keywords["packed_seq_params"].packed.experts[:, number]
             layer.mlp.replayed = chosen.chunk(self._tensor.count)[self._tensor.index]
 
 
-def _look_up(table: Any, tokens: torch.Tensor) -> torch.Tensor:
-    """Autograd would make a gradient of the whole table, nearly all zeros, for each micro-batch."""
+def _look_up(embedding: Any, tokens: torch.Tensor) -> torch.Tensor:
+    """Embed `tokens`, and add their gradient into `main_grad`.
+
+    Autograd would make a gradient of the whole embedding, nearly all zeros, for each micro-batch.
+    """
 
     def accumulate(leaf: torch.Tensor) -> None:
         assert leaf.grad is not None
         if leaf.is_cuda:  # on each device, the one of the two that is deterministic
-            table.main_grad.index_put_((tokens,), leaf.grad.float(), accumulate=True)
+            embedding.main_grad.index_put_((tokens,), leaf.grad.float(), accumulate=True)
         else:
-            table.main_grad.index_add_(0, tokens, leaf.grad.float())
+            embedding.main_grad.index_add_(0, tokens, leaf.grad.float())
         leaf.grad = None
 
-    embedded = table.detach()[tokens]
+    embedded = embedding.detach()[tokens]
     if torch.is_grad_enabled():
         embedded.requires_grad_().register_post_accumulate_grad_hook(accumulate)
     return embedded

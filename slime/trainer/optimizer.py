@@ -16,14 +16,14 @@ from slime.memory.sizes import OPTIMIZER_PIECE
 from slime.trainer.adam_state import AdamState, State
 from slime.trainer.compat import make_no_masters, typed_as_cuda
 from slime.trainer.data_parallel import DataParallelPolicy
-from slime.trainer.process_group import sum_over_trainers
+from slime.trainer.process_group import sum_over_ranks
 
 _CPU_PIECE = 1 << 20  # stays in the cache, and keeps float32 sums exact enough
 
 
 @dataclass(frozen=True)
 class Piece:
-    """Elements of one parameter that this trainer steps."""
+    """A slice of one parameter that this rank steps at once."""
 
     weight: Weight
     start: int
@@ -33,13 +33,16 @@ class Piece:
     span: slice  # in the flat state
 
 
-def piece_ranges(elements: range, on_card: bool) -> Iterator[tuple[int, int]]:
-    size = OPTIMIZER_PIECE if on_card else _CPU_PIECE
+def piece_ranges(elements: range, on_gpu: bool) -> Iterator[tuple[int, int]]:
+    size = OPTIMIZER_PIECE if on_gpu else _CPU_PIECE
     return ((start, min(start + size, elements.stop)) for start in elements[::size])
 
 
 class PiecewiseAdamW(torch.optim.AdamW):
-    """A bfloat16 weight and its remainder add up, bit for bit, to the float32 master that Megatron would keep."""
+    """AdamW that steps one slice at a time, without master weights.
+
+    A bfloat16 weight and its remainder add up, bit for bit, to the float32 master that Megatron would keep.
+    """
 
     pieces: list[Piece]
     adam_state: AdamState
@@ -86,7 +89,7 @@ class PiecewiseAdamW(torch.optim.AdamW):
 
 
 class PolicyOptimizer(DistributedOptimizer):
-    """Megatron deals the elements out to the trainers, and gathers the new weights."""
+    """Megatron's distributed optimizer, which shards the elements over the ranks and gathers the new weights."""
 
     def __init__(self, policy: DataParallelPolicy, options: sections.OptimizerConfig, state: AdamState) -> None:
         parameters = list(policy.parameters())
@@ -120,9 +123,9 @@ class PolicyOptimizer(DistributedOptimizer):
         adam.pieces, adam.adam_state = list(self._pieces(policy)), state
 
     def clip_grad_norm(self, clip_grad: float) -> float:
-        """The step divides as it reads, which saves a pass over the gradients."""
+        """Return the gradient's norm, and set the divisor that clips it. The step applies that, saving a pass."""
         grads = [piece.grad for piece in self.adam.pieces if not piece.weight.is_copy] or [torch.zeros(1)]
-        [square] = sum_over_trainers(torch.stack(torch._foreach_norm(grads)).double().square().sum()[None])
+        [square] = sum_over_ranks(torch.stack(torch._foreach_norm(grads)).double().square().sum()[None])
         norm = math.sqrt(square)
         if not math.isfinite(norm):
             raise RunError(f"The gradient's norm is {norm}, so no step was taken. Lower --lr, or check the rewards.")
@@ -133,7 +136,7 @@ class PolicyOptimizer(DistributedOptimizer):
         used = 0
         for weight, parameter in sorted(policy.module.weights.items(), key=lambda item: -item[0].numel):
             if parameter not in self.model_param_gbuf_map:
-                continue  # other trainers have all of it
+                continue  # other ranks have all of it
             mine, group = self._get_model_param_range_map(parameter)["param"], int(parameter.dim() == 1)
             for start, end in piece_ranges(range(mine.start, mine.end), parameter.is_cuda):
                 values, grad = (tensor.view(-1)[start:end] for tensor in (parameter.data, parameter.main_grad))

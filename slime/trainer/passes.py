@@ -1,4 +1,4 @@
-"""Forward and backward passes over packed rows, under Megatron's schedule."""
+"""Forward and backward passes over packed micro-batches, under Megatron's schedule."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -11,38 +11,38 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from slime.algorithms.objectives import ZERO_WITHOUT_ADVANTAGE, Terms
 from slime.core.batch import Batch
-from slime.core.collectives import from_all_trainers
-from slime.data.packing import PackedRow
+from slime.core.collectives import from_all_ranks
+from slime.data.packing import PackedSequence
 from slime.trainer.compat import drop_gather_buffers
 from slime.trainer.data_parallel import DataParallelPolicy
 from slime.trainer.shard import columns_of
 from slime.trainer.steps import Step
 
-# Gets the columns of a row's samples, and the model's outputs for them.
+# Gets the columns of a micro-batch's samples, and the model's outputs for them.
 Objective = Callable[..., Terms]
 
 
 def accumulate_gradients(
     policy: DataParallelPolicy, step: Step, data: Batch, objective: Objective, as_logits: bool = False
 ) -> dict[str, float]:
-    """Leaves the step's gradient, summed over the trainers, in the flat buffers. Returns the means of the terms."""
+    """Leave the step's gradient, summed over the ranks, in the flat buffers, and return the means of the terms."""
     logged: defaultdict[str, list[torch.Tensor]] = defaultdict(list)
 
-    def loss_of(row: PackedRow, *outputs: torch.Tensor) -> torch.Tensor:
+    def loss_of(packed: PackedSequence, *outputs: torch.Tensor) -> torch.Tensor:
         nothing = 0 * outputs[0].flatten()[:1].sum()  # peers wait in the backward pass, whatever the loss depends on
-        if not row.samples:
+        if not packed.samples:
             return nothing
-        terms = objective(columns_of(data, row.samples), *outputs)
+        terms = objective(columns_of(data, packed.samples), *outputs)
         for name, value in terms.items():
             logged[name].append(value.detach())
         return terms["loss"] / step.divisor + nothing
 
     policy.zero_grad_buffer()
-    _run(policy, step.rows, loss_of, forward_only=False, as_logits=as_logits)
+    _run(policy, step.micro_batches, loss_of, forward_only=False, as_logits=as_logits)
     sums = {name: float(torch.stack(values).double().sum()) / step.divisor for name, values in logged.items()}
-    # Only the last stage has terms, and all its trainers that read one shard have the same.
-    speaks = policy.module.post_process and parallel_state.get_tensor_and_context_parallel_rank() == 0
-    shards = list(filter(None, from_all_trainers((sums, step.total_weight, step.kept_weight) if speaks else None)))
+    # Only the last stage has terms, and all its ranks that read one shard have the same.
+    reports = policy.module.post_process and parallel_state.get_tensor_and_context_parallel_rank() == 0
+    shards = list(filter(None, from_all_ranks((sums, step.total_weight, step.kept_weight) if reports else None)))
     totals = Counter[str]()
     for own, _, _ in shards:
         totals.update(own)
@@ -54,18 +54,18 @@ def accumulate_gradients(
 
 @torch.no_grad()
 def first_outputs(policy: DataParallelPolicy, steps: Sequence[Step], data: Batch) -> list[torch.Tensor]:
-    """Log-probs, or a critic's values, for each sample and on each stage. They are 0 where nothing was computed."""
+    """Return each sample's log-probs, or a critic's values, on every stage. They are 0 where nothing was computed."""
     lengths = [len(mask) for mask in data["loss_masks"]]
     flat = data["loss_masks"][0].new_zeros(sum(lengths), dtype=torch.float32)
     outputs = list(flat.split(lengths))
 
-    def record(row: PackedRow, output: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
-        if row.samples:
-            own = [outputs[sample] for sample in row.samples]
+    def record(packed: PackedSequence, output: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
+        if packed.samples:
+            own = [outputs[sample] for sample in packed.samples]
             torch._foreach_copy_(own, output.split(list(map(len, own))))
         return output
 
-    _run(policy, [row for step in steps for row in step.rows], record, forward_only=True)
+    _run(policy, [packed for step in steps for packed in step.micro_batches], record, forward_only=True)
     if (stages := policy.pp_group).size() > 1:
         dist.broadcast(flat, group=stages, group_src=stages.size() - 1)
     return outputs
@@ -73,22 +73,22 @@ def first_outputs(policy: DataParallelPolicy, steps: Sequence[Step], data: Batch
 
 def _run(
     policy: DataParallelPolicy,
-    rows: Sequence[PackedRow],
+    micro_batches: Sequence[PackedSequence],
     finish: Callable[..., torch.Tensor],
     forward_only: bool,
     as_logits: bool = False,
 ) -> None:
-    def forward(waiting: Iterator[PackedRow], model: DataParallelPolicy) -> tuple[torch.Tensor, Callable]:
-        row = next(waiting)
-        output = model(row, as_logits)
-        return finish(row, *output) if policy.module.post_process else output, _as_megatron_loss
+    def forward(waiting: Iterator[PackedSequence], model: DataParallelPolicy) -> tuple[torch.Tensor, Callable]:
+        packed = next(waiting)
+        output = model(packed, as_logits)
+        return finish(packed, *output) if policy.module.post_process else output, _as_megatron_loss
 
     get_forward_backward_func()(
         forward_step_func=forward,
-        data_iterator=iter(rows),
+        data_iterator=iter(micro_batches),
         model=policy,
-        num_microbatches=len(rows),
-        seq_length=1,  # unused: stages tell each other the length of each row
+        num_microbatches=len(micro_batches),
+        seq_length=1,  # unused: stages tell each other the length of each sequence
         micro_batch_size=1,
         forward_only=forward_only,
     )

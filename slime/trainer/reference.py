@@ -10,18 +10,18 @@ import torch
 import torch.distributed as dist
 
 from slime.checkpoint.weights import load_weights
-from slime.core.collectives import from_all_trainers
+from slime.core.collectives import from_all_ranks
 from slime.core.units import round_up
 from slime.layers.block import WEIGHT_ALIGNMENT
 from slime.layers.weights import Weight
 from slime.memory.host import SharedBuffer, open_shared_buffer
 from slime.models import ModelSpec
 from slime.trainer.model import PolicyModel
-from slime.trainer.uplink import Uplink
+from slime.trainer.offload import H2DStream
 
 
 class ReferenceWeights:
-    """Of one trainer's slice: the experts in one flat buffer, and all else in another."""
+    """One rank's shard of a frozen model: the experts in one flat buffer, and all else in another."""
 
     def __init__(self, source: Path, spec: ModelSpec, weights: Sequence[Weight], dtype: torch.dtype) -> None:
         self.source, self._spec, self._dtype = source, spec, dtype
@@ -29,9 +29,9 @@ class ReferenceWeights:
         self._kinds = [kind for kind in kinds if kind]
         self._flats: list[torch.Tensor] = []
         self._owned: list[SharedBuffer] = []
-        self._written: dict[Weight, torch.Tensor] = {}  # by this trainer
-        self.borrowed_bytes = 0  # mapped here, but another trainer's
-        self.travels = False  # from the host to a card, for each use
+        self._written: dict[Weight, torch.Tensor] = {}  # by this rank
+        self.borrowed_bytes = 0  # mapped here, but another rank's
+        self.is_offloaded = False  # if so, each use copies it from the host to the GPU
 
     def load_on(self, device: torch.device) -> None:
         for kind in self._kinds:
@@ -39,16 +39,16 @@ class ReferenceWeights:
             self._load(_views(kind, self._flats[-1]))
 
     def load_shared(self, node: int, pin: bool) -> None:
-        """All trainers call this. Of those on a node that need the same buffer, the first loads it."""
-        self.travels = pin
+        """Load into shared host memory, once for the ranks of a node that need the same shard. All ranks call this."""
+        self.is_offloaded = pin
         for kind in self._kinds:
             key = node, [(weight.name, weight.slices[0].stored_offset) for weight in kind]
-            first, path = from_all_trainers(key).index(key), ""
+            first, path = from_all_ranks(key).index(key), ""
             if first == dist.get_rank():
                 self._owned.append(buffer := SharedBuffer(sum(_lengths(kind)) * self._dtype.itemsize, pin))
                 self._load(_views(kind, buffer.bytes.view(self._dtype)))
                 path = buffer.path
-            paths = from_all_trainers(path)
+            paths = from_all_ranks(path)
             self._flats.append((buffer.bytes if path else open_shared_buffer(paths[first], pin)).view(self._dtype))
             self.borrowed_bytes += 0 if path else self._flats[-1].nbytes
 
@@ -56,32 +56,33 @@ class ReferenceWeights:
         return self._views(self._flats)
 
     def copy_from(self, parameters: Mapping[Weight, torch.Tensor]) -> None:
-        """All trainers call this, and none returns before all buffers are written."""
-        from_all_trainers(None)
+        """Overwrite the weights with `parameters`. All ranks call this, and none returns before all are done."""
+        from_all_ranks(None)
         for weight, tensor in self._written.items():
             tensor.copy_(parameters[weight].data)
-        from_all_trainers(None)
+        from_all_ranks(None)
 
     @contextlib.contextmanager
-    def in_place_of(self, model: PolicyModel, uplink: Uplink, at_once: bool) -> Iterator[None]:
-        """The policy's weights stay where they are, and nothing is copied back.
+    def in_place_of(self, model: PolicyModel, h2d_stream: H2DStream, at_once: bool) -> Iterator[None]:
+        """Run `model` on these weights within the context. Its own stay where they are.
 
-        From the host, these come while the model runs, and each layer waits for its own, unless they come `at_once`.
+        Offloaded weights are copied while the model runs, and each layer waits for its own, unless `at_once` is set.
         """
         own = {weight: parameter.data for weight, parameter in model.weights.items()}
-        device, homes = next(iter(own.values())).device, self.tensors()
-        rooms = [torch.empty_like(flat, device=device) if self.travels else flat for flat in self._flats]
-        tensors = self._views(rooms)
+        device, sources = next(iter(own.values())).device, self.tensors()
+        buffers = [torch.empty_like(flat, device=device) if self.is_offloaded else flat for flat in self._flats]
+        tensors = self._views(buffers)
         with contextlib.ExitStack() as stack:
             stack.callback(_point, model, own)
             _point(model, tensors)
-            for layer, weights in _in_order_of_use(model, at_once) if self.travels else ():
-                arrival = uplink.send((tensors[weight], homes[weight]) for weight in weights)
-                stack.callback(arrival.wait)
-                if layer is None:
-                    arrival.wait()
-                else:
-                    stack.enter_context(layer.register_forward_pre_hook(functools.partial(_wait, arrival)))
+            if self.is_offloaded:
+                for layer, weights in _in_order_of_use(model, at_once):
+                    copy_event = h2d_stream.send((tensors[weight], sources[weight]) for weight in weights)
+                    stack.callback(copy_event.wait)
+                    if layer is None:
+                        copy_event.wait()
+                    else:
+                        stack.enter_context(layer.register_forward_pre_hook(functools.partial(_wait, copy_event)))
             yield
 
     def _views(self, flats: Sequence[torch.Tensor]) -> dict[Weight, torch.Tensor]:
@@ -94,7 +95,7 @@ class ReferenceWeights:
 
 
 def _in_order_of_use(model: PolicyModel, at_once: bool) -> list[tuple[Any, list[Weight]]]:
-    """The weights that must be there at the start, and before each layer. The last one's include all after it."""
+    """Group the weights by the layer that waits for them, or None for the start. The last group has all the rest."""
     if at_once:
         return [(None, list(model.weights))]
     left = {parameter: weight for weight, parameter in model.weights.items()}
@@ -104,8 +105,8 @@ def _in_order_of_use(model: PolicyModel, at_once: bool) -> list[tuple[Any, list[
     return [*groups, (last, list(left.values()))]
 
 
-def _wait(arrival: Any, *_: object) -> None:
-    arrival.wait()
+def _wait(copy_event: Any, *_: object) -> None:
+    copy_event.wait()
 
 
 def _point(model: PolicyModel, tensors: Mapping[Weight, torch.Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""What the trainers report of a round."""
+"""The metrics that the ranks report of a round."""
 
 import contextlib
 import time
@@ -15,10 +15,10 @@ from slime.checkpoint.sources import ModelSources
 from slime.config import Config
 from slime.config.layout import data_rank
 from slime.core.batch import Batch
-from slime.core.collectives import from_all_trainers
+from slime.core.collectives import from_all_ranks
 from slime.core.errors import RunError
 from slime.data.versioned_files import save_versioned
-from slime.trainer.process_group import sum_over_trainers
+from slime.trainer.process_group import sum_over_ranks
 from slime.trainer.steps import Step
 
 _FROM_PASSES = ("log_probs", "ref_log_probs", "teacher_log_probs", "values", "opd_reverse_kl")
@@ -26,7 +26,7 @@ _OF_ALL_SAMPLES = ("rollout_log_probs", "advantages", "returns", "kl")
 
 
 class RoundLog:
-    """All trainers call each method together."""
+    """Collects a round's metrics. All ranks call each method together."""
 
     def __init__(self, config: Config, sources: ModelSources, rollout_id: int) -> None:
         self._config, self._sources, self._rollout_id = config, sources, rollout_id
@@ -35,30 +35,39 @@ class RoundLog:
 
     @contextlib.contextmanager
     def timed(self, name: str, steps: Sequence[Step] = (), passes: int = 0) -> Iterator[None]:
-        """A backward pass counts as two `passes`. Rates count each computed sample whole, shared prompt or not."""
+        """Log the time of the context and, with `passes`, its rates.
+
+        A backward pass counts as two `passes`. Rates count each computed sample whole, shared prompt or not.
+        """
         started = time.perf_counter()
         yield
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        lengths = [length for step in steps for row in step.rows if row.samples for length in row.sample_lengths]
+        lengths = [
+            length
+            for step in steps
+            for packed in step.micro_batches
+            if packed.samples
+            for length in packed.sample_lengths
+        ]
         work = torch.tensor([sum(lengths), sum(map(self._sources.spec.forward_flops, lengths))], dtype=torch.float64)
-        tokens, flops = sum_over_trainers(work / self._config.parallel.trainers_per_shard)
+        tokens, flops = sum_over_ranks(work / self._config.parallel.trainers_per_shard)
         seconds = self._round[f"perf/{name}_time"] = time.perf_counter() - started
         if passes:
             self._round[f"perf/{name}_tflops"] = passes * flops / seconds / dist.get_world_size() / 1e12
             self._round[f"perf/{name}_tok_per_s"] = tokens / seconds
 
     def add_shard(self, data: Batch, steps: Sequence[Step]) -> None:
-        """Means over the samples of each one's mean over its trained tokens."""
+        """Log each column's mean over the samples, of each sample's mean over its trained tokens."""
         responses = Responses(data["loss_masks"])
         is_trained = (responses.sums(responses.mask) > 0).float()
         was_computed = torch.zeros_like(is_trained)
-        was_computed[[sample for step in steps for row in step.rows for sample in row.samples]] = 1
+        was_computed[[sample for step in steps for packed in step.micro_batches for sample in packed.samples]] = 1
         names, sums = [name for name in (*_FROM_PASSES, *_OF_ALL_SAMPLES) if name in data], []
         for name in names:
             counted = is_trained * was_computed if name in _FROM_PASSES else is_trained
             sums += [responses.masked_means(torch.cat(data[name])) @ counted, counted.sum()]
-        totals = sum_over_trainers(torch.stack(sums)) if sums else []
+        totals = sum_over_ranks(torch.stack(sums)) if sums else []
         for name, total, count in zip(names, totals[::2], totals[1::2], strict=True):
             self._round[f"rollout/{name}"] = total / max(count, 1)
         if folder := self._config.rollout.dump_details:
@@ -91,8 +100,8 @@ class RoundLog:
 
     def _dump(self, path: Path, data: Batch) -> None:
         ranks = [data_rank(self._config, rank) for rank in range(dist.get_world_size())]
-        speaks = ranks.index(ranks[dist.get_rank()]) == dist.get_rank()
-        shards = list(filter(None, from_all_trainers(tree_map(_plain, data) if speaks else None)))
+        reports = ranks.index(ranks[dist.get_rank()]) == dist.get_rank()
+        shards = list(filter(None, from_all_ranks(tree_map(_plain, data) if reports else None)))
         if dist.get_rank() == 0:
             save_versioned(path, {"rollout_id": self._rollout_id, "rollout_data": shards})
 

@@ -1,4 +1,4 @@
-"""A trainer's shard of a round, as plugins know it under the name `rollout_data`."""
+"""A rank's shard of a round, as plugins know it under the name `rollout_data`."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ _NOT_PER_SAMPLE = {"raw_reward", *(name for name, column in COLUMNS.items() if c
 
 
 def open_shard(batch: Batch, config: Config, spec: ModelSpec) -> Batch:
-    """Checks that this run can train on it."""
+    """Check that this run can train on `batch`, and return it with the derived columns."""
     for column, reason in _UNUSABLE_COLUMNS.items():
         if any(value is not None and len(value) for value in batch.get(column, ())):
             raise RunError(f"The samples have {column}, but {reason}. Leave that field of Sample unset.")
@@ -29,7 +29,7 @@ def open_shard(batch: Batch, config: Config, spec: ModelSpec) -> Batch:
         ("--use-rollout-routing-replay", config.training.use_rollout_routing_replay, "rollout_routed_experts"),
     ]:
         if is_given and column not in batch:
-            raise RunError(f"{flag} needs Sample.{column}, and the samples have none. Mend the plugin or the dump.")
+            raise RunError(f"{flag} needs Sample.{column}, and the samples have none. Fix the plugin or the dump.")
     if "teacher_log_probs" in batch and not (algorithm.opd_type == "sglang" or config.trainer_plugins.read_tokens):
         raise RunError("The samples have teacher_log_probs, which nothing reads. Add --use-opd --opd-type sglang.")
     _check_tokens(batch["tokens"], spec.vocab_size)
@@ -41,7 +41,7 @@ def open_shard(batch: Batch, config: Config, spec: ModelSpec) -> Batch:
 
 
 def columns_of(data: Batch, samples: Sequence[int]) -> Batch:
-    """Of each column that has an entry per sample, those of `samples`."""
+    """Select `samples` from each column that has an entry per sample."""
     taken: Batch = {}
     count = len(data["tokens"])
     for name in data.keys() - _NOT_PER_SAMPLE:
@@ -54,7 +54,7 @@ def columns_of(data: Batch, samples: Sequence[int]) -> Batch:
 
 
 def _check_tokens(tokens: list[torch.Tensor], vocab_size: int) -> None:
-    """On a card, a bad index would end in an assertion that names nothing."""
+    """Refuse token ids outside the vocabulary. On a GPU, they would end in an assertion that names nothing."""
     low, high = map(int, torch.cat(tokens).aminmax())
     if low < 0 or high >= vocab_size:
         raise RunError(
@@ -65,8 +65,8 @@ def _check_tokens(tokens: list[torch.Tensor], vocab_size: int) -> None:
 
 def _check_experts(experts: list[torch.Tensor], spec: ModelSpec, is_wanted: bool) -> None:
     if experts and not is_wanted:
-        mend = "Add --use-rollout-routing-replay" if spec.num_experts else "This model has no experts: leave it unset"
-        raise RunError(f"The samples have rollout_routed_experts, which this run would not use. {mend}.")
+        fix = "Add --use-rollout-routing-replay" if spec.num_experts else "This model has no experts: leave it unset"
+        raise RunError(f"The samples have rollout_routed_experts, which this run would not use. {fix}.")
     expected = spec.num_layers, spec.router_top_k
     for chosen in experts:
         if chosen.shape[1:] != expected or ((chosen < 0) | (chosen >= spec.num_experts)).any():

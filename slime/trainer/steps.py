@@ -1,4 +1,4 @@
-"""Cuts a trainer's shard into optimizer steps of packed rows, and leaves out what cannot matter."""
+"""Splits a rank's shard into optimizer steps of packed micro-batches, and skips samples that cannot matter."""
 
 import functools
 import itertools
@@ -12,30 +12,31 @@ from slime.algorithms.responses import Responses
 from slime.config import Config
 from slime.config.layout import Shard
 from slime.core.batch import Batch
-from slime.data.packing import PackedRow, Sequences, pack
-from slime.memory.sizes import lesson_tokens
+from slime.data.packing import PackedSequence, Sequences, pack
+from slime.memory.sizes import draft_batch_budget
 from slime.models import ModelSpec
 from slime.models.layout import uses_sequence_parallel
-from slime.trainer.process_group import most_of_trainers, sum_over_trainers
+from slime.trainer.process_group import max_over_ranks, sum_over_ranks
 
 
 @dataclass(frozen=True)
 class Step:
-    rows: list[PackedRow]  # one without samples only keeps pace with other trainers
+    micro_batches: list[PackedSequence]  # one without samples only keeps pace with other ranks
     divisor: int  # of the loss, summed over all shards
     total_weight: float  # of this shard's samples in that sum
-    kept_weight: float  # of those that are in the rows
+    kept_weight: float  # of those that are in the micro-batches
 
 
 def plan_steps(
     data: Batch, config: Config, spec: ModelSpec, whole_samples: bool = False, for_draft: bool = False
 ) -> list[Step]:
-    """All trainers call this. With `whole_samples`, each token of each sample counts as one of a response.
+    """Return the optimizer steps of this rank's shard. All ranks call this.
 
-    With `for_draft`, samples without a gradient stay as far as the draft can use them.
+    With `whole_samples`, every token counts as a response token. With `for_draft`, samples without a gradient stay as
+    far as the draft can use them.
     """
     parallel, per_token = config.parallel, config.algorithm.calculate_per_token_loss
-    packed = functools.partial(
+    pack_for_rank = functools.partial(
         pack,
         context=Shard(parallel_state.get_context_parallel_rank(), parallel.context_parallel_size),
         multiple=parallel.tensor_model_parallel_size if uses_sequence_parallel(parallel, spec) else 1,
@@ -50,40 +51,44 @@ def plan_steps(
     for count, divisor in zip(data["num_microbatches"], divisors, strict=True):
         planned = list(itertools.islice(schedule, count))
         samples = [sample for micro_batch in planned for sample in micro_batch if has_work[sample]]
-        # One sample stays in any case, so that each step measures the gap between trainer and engine.
+        # One sample stays in any case, so that each step measures the train-rollout log-prob gap.
         needed = {sample for sample in samples if has_gradient[sample]} or set(samples[:1])
         if for_draft:
             needed = _topped_up(needed, samples, data, config, len(divisors))
         kept = ([sample for sample in micro_batch if sample in needed] for micro_batch in planned)
-        rows = [packed(sequences, micro_batch) for micro_batch in kept if micro_batch]
-        # Trainers that exchange tokens for their experts must run as many passes, and each step ends in a collective.
-        if missing := max(1, most_of_trainers(len(rows)) if spec.num_experts else len(rows)) - len(rows):
-            rows += [replace(packed(_filler(spec, sums.device), [0]), samples=[])] * missing
-        steps.append(Step(rows, divisor, *(sum(weights[sample] for sample in some) for some in (samples, needed))))
+        micro_batches = [pack_for_rank(sequences, micro_batch) for micro_batch in kept if micro_batch]
+        # Ranks that exchange tokens for their experts must run as many passes, and each step ends in a collective.
+        if missing := max(1, max_over_ranks(len(micro_batches)) if spec.num_experts else len(micro_batches)) - len(
+            micro_batches
+        ):
+            micro_batches += [replace(pack_for_rank(_filler(spec, sums.device), [0]), samples=[])] * missing
+        steps.append(
+            Step(micro_batches, divisor, *(sum(weights[sample] for sample in some) for some in (samples, needed)))
+        )
     return steps
 
 
 def count_step_tokens(data: Batch, config: Config) -> list[int]:
-    """The column `step_token_counts`, for masks that have changed. All trainers call this."""
+    """Recompute the column `step_token_counts` after the masks have changed. All ranks call this."""
     responses, schedule = Responses(data["loss_masks"]), iter(data["micro_batch_indices"])
     counts = responses.sums(responses.mask).clamp(min=1).double().cpu()
     steps = (list(itertools.chain(*itertools.islice(schedule, count))) for count in data["num_microbatches"])
-    totals = sum_over_trainers(torch.stack([counts[samples].sum() for samples in steps]))
+    totals = sum_over_ranks(torch.stack([counts[samples].sum() for samples in steps]))
     return [round(total / config.parallel.trainers_per_shard) for total in totals]
 
 
 def _topped_up(needed: set[int], samples: list[int], data: Batch, config: Config, steps: int) -> set[int]:
-    kept, lacking, room = set(), config.draft.round_tokens / steps, lesson_tokens(config) / steps
+    kept, lacking, budget = set(), config.draft.round_tokens / steps, draft_batch_budget(config) / steps
     for sample in sorted(samples, key=lambda sample: sample not in needed):
-        if sample in needed or (lacking > 0 and room > 0):
+        if sample in needed or (lacking > 0 and budget > 0):
             kept.add(sample)
-            lacking, room = lacking - len(data["loss_masks"][sample]), room - len(data["tokens"][sample])
+            lacking, budget = lacking - len(data["loss_masks"][sample]), budget - len(data["tokens"][sample])
     return kept
 
 
 def _sequences(data: Batch, config: Config, whole_samples: bool) -> Sequences:
     tokens, masks, experts = data["tokens"], data["loss_masks"], data.get("rollout_routed_experts")
-    if whole_samples:  # a row lacks each sample's last token, so each gets one more
+    if whole_samples:  # packing drops each sample's last token, so each gets one more
         longer = [[torch.cat([item, item[-1:]]) for item in column] for column in (tokens, experts or [])]
         return Sequences(longer[0], list(map(torch.ones_like, tokens)), range(len(tokens)), longer[1] or None)
     masks = list(map(torch.ones_like, masks)) if needs_masked_tokens(config) else masks

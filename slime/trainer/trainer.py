@@ -1,4 +1,4 @@
-"""One rank: the models that it has a slice of, and a round of training."""
+"""One rank: its shards of the models, and a round of training."""
 
 import contextlib
 from dataclasses import dataclass
@@ -22,27 +22,27 @@ from slime.trainer.compat import claim_cublas_workspaces
 from slime.trainer.draft_learner import DraftLearner
 from slime.trainer.learner import Learner
 from slime.trainer.loss import with_packed_columns
+from slime.trainer.offload import H2DStream
 from slime.trainer.passes import Objective, first_outputs
-from slime.trainer.process_group import form_groups, sum_over_trainers
+from slime.trainer.process_group import form_groups, sum_over_ranks
 from slime.trainer.reference import ReferenceWeights
 from slime.trainer.round_log import RoundLog
 from slime.trainer.shard import open_shard
 from slime.trainer.steps import Step, count_step_tokens, plan_steps
-from slime.trainer.uplink import Uplink
 
 
 @dataclass(frozen=True)
-class WeightShare:
-    """Live views of a trainer's weights. Those of all trainers in `group` hold each element once."""
+class WeightShard:
+    """Live views of a rank's weights. Those of all ranks in `group` hold each element once."""
 
     views: dict[HfSlice, torch.Tensor]
     group: dist.ProcessGroup
 
 
 class Trainer:
-    """Making one takes only host memory, so it can overlap the engines' start. `build` then takes the card.
+    """One rank of the training job. All ranks call each method together.
 
-    All trainers call each method together.
+    The constructor allocates only host memory, so it can overlap the engines' start. `build` allocates on the GPU.
     """
 
     def __init__(self, config: Config, sources: ModelSources, placement: Placement, device: torch.device) -> None:
@@ -56,26 +56,29 @@ class Trainer:
         self.critic = sources.critic and Learner(config.for_critic(), sources.critic, placement, device)
         self._learners = [learner for learner in (self.critic, self.actor) if learner]
         self.draft = DraftLearner(config, sources, placement, device) if config.draft.train_draft else None
-        weights, dtype = self._spec.weights(self.actor.held), getattr(torch, config.training.dtype)
+        weights, dtype = self._spec.weights(self.actor.shard), getattr(torch, config.training.dtype)
         # By the prefix of their log-probs.
         self.frozen = {
             prefix: ReferenceWeights(source, self._spec, weights, dtype)
             for prefix, source in (("ref_", sources.reference), ("teacher_", sources.teacher))
             if source
         }
-        for model in self.frozen.values() if placement.reference_on_host else ():
-            model.load_shared(dist.get_rank() // config.cluster.actor_num_gpus_per_node, pin=device.type == "cuda")
+        if placement.reference_on_host:
+            node = dist.get_rank() // config.cluster.actor_num_gpus_per_node
+            for model in self.frozen.values():
+                model.load_shared(node, pin=device.type == "cuda")
 
     def build(self, rounds: int) -> None:
         if self._device.type == "cuda":
             claim_cublas_workspaces(self._device)
-        self.uplink = Uplink(self._device)
+        self.h2d_stream = H2DStream(self._device)
         if self.draft:
             self.draft.build()
         for learner in self._learners:
-            learner.build(rounds, self.uplink, self.draft if learner is self.actor else None)
-        for model in () if self._placement.reference_on_host else self.frozen.values():
-            model.load_on(self._device)
+            learner.build(rounds, self.h2d_stream, self.draft if learner is self.actor else None)
+        if not self._placement.reference_on_host:
+            for model in self.frozen.values():
+                model.load_on(self._device)
         if self.critic:
             self.critic.load(None)
         self.actor.load(self.frozen.get("ref_"))
@@ -93,16 +96,19 @@ class Trainer:
         return sum(model.borrowed_bytes for model in self.frozen.values())
 
     def wake(self, for_training: bool = False) -> None:
-        """`train` begins with the frozen models' passes, during which the weights can arrive."""
+        """Bring the weights back to the GPU. For training, their copy may overlap the frozen models' passes."""
         for learner in self._learners:
-            (learner.take_room if for_training and self.frozen else learner.wake)()
+            if for_training and self.frozen:
+                learner.allocate_weights()
+            else:
+                learner.wake()
 
     def sleep(self) -> None:
         for learner in self._learners:
             learner.sleep()
 
     def train(self, rollout_id: int, batch: Batch) -> list[dict[str, float]]:
-        """The trainer must be awake. Returns the metrics of each step, and last those of the round."""
+        """Train one round, and return the metrics of each step and last those of the round. Call `wake` first."""
         config, algorithm = self._config, self._config.algorithm
         log, data = RoundLog(config, self._sources, rollout_id), open_shard(batch, config, self._spec)
         for_draft = config.draft.learns_in(rollout_id)
@@ -127,36 +133,38 @@ class Trainer:
         return log.records()
 
     def add_frozen_log_probs(self, data: Batch, steps: list[Step], log: RoundLog) -> None:
-        """These passes come before the gradients, whose room on the card a frozen model may need."""
+        """Add the frozen models' log-probs to `data`. This runs before the gradients take their GPU memory."""
         is_watched = bool(self._plugins.custom_megatron_before_log_prob_hook_path)
-        for prefix, model in self.frozen.items() if self._config.algorithm.compute_advantages_and_returns else ():
-            with model.in_place_of(self.actor.model, self.uplink, at_once=is_watched):
-                for learner in self._learners:
-                    learner.begin_waking()
-                data[f"{prefix}log_probs"] = self._log_probs(prefix, steps, data, log)
-            settled_allocator_bytes()  # anything that moved into a frozen model's block would keep all of it
+        if self._config.algorithm.compute_advantages_and_returns:
+            for prefix, model in self.frozen.items():
+                with model.in_place_of(self.actor.model, self.h2d_stream, at_once=is_watched):
+                    for learner in self._learners:
+                        learner.prefetch_weights()
+                    data[f"{prefix}log_probs"] = self._log_probs(prefix, steps, data, log)
+                settled_allocator_bytes()  # or a later tensor could pin the frozen model's whole block
         self.wake()
 
     def save(self, rollout_id: int, wait: bool = True) -> None:
-        """Works awake and asleep. Without `wait`, the actor's files are written while the job goes on."""
+        """Save a checkpoint, offloaded or not. Without `wait`, the actor's files are written in the background."""
         if self.critic:  # whole before the actor's puts the round in force
             self.critic.save(rollout_id, wait=True)
         self.actor.save(rollout_id, wait)
 
-    def weight_shares(self) -> list[WeightShare]:
-        """The actor's dense weights and, if there are any, its experts."""
+    def weight_shards(self) -> list[WeightShard]:
+        """Return this rank's shards of the actor's dense weights and, if there are any, of its experts."""
         groups = [parallel_state.get_model_parallel_group()]
-        groups += [parallel_state.get_expert_tensor_model_pipeline_parallel_group()] * bool(self._spec.num_experts)
-        shares = [WeightShare({}, group) for group in groups]
+        if self._spec.num_experts:
+            groups.append(parallel_state.get_expert_tensor_model_pipeline_parallel_group())
+        shards = [WeightShard({}, group) for group in groups]
         for weight, parameter in self.actor.model.weights.items():
             if not weight.is_copy:
-                shares[weight.is_expert].views.update(weight.hf_views(parameter.data))
-        return shares
+                shards[weight.is_expert].views.update(weight.hf_views(parameter.data))
+        return shards
 
-    def draft_shares(self) -> list[WeightShare]:
-        """Each trainer has the whole draft, and is alone in its pipeline."""
+    def draft_shards(self) -> list[WeightShard]:
+        """Return the draft's weights. Each rank has them all, and is alone in its pipeline group."""
         assert self.draft
-        return [WeightShare(self.draft.optimizer.views, parallel_state.get_pipeline_model_parallel_group())]
+        return [WeightShard(self.draft.optimizer.views, parallel_state.get_pipeline_model_parallel_group())]
 
     def _add_advantages(self, data: Batch, steps: list[Step], log: RoundLog) -> None:
         algorithm, copies = self._config.algorithm, self._config.parallel.trainers_per_shard
@@ -164,7 +172,7 @@ class Trainer:
             data["values"] = first_outputs(self.critic.policy, steps, data)
         if (algorithm.kl_coef or algorithm.use_opd or self._plugins.read_tokens) and not algorithm.use_rollout_logprobs:
             data["log_probs"] = self._log_probs("", steps, data, log)
-        add_advantages(data, self._config, self._args, lambda values: sum_over_trainers(values / copies))
+        add_advantages(data, self._config, self._args, lambda values: sum_over_ranks(values / copies))
 
     def _log_probs(self, prefix: str, steps: list[Step], data: Batch, log: RoundLog) -> list[torch.Tensor]:
         with log.timed(f"{prefix}log_probs", steps, passes=1):
@@ -196,12 +204,12 @@ class Trainer:
                 later = data | {"log_probs": self._log_probs("", steps[1:], data, log)}
         draft = self.draft if self._config.draft.learns_in(rollout_id) else None
         watching = draft.watching(rollout_id, self.actor.model, steps) if draft else contextlib.nullcontext([])
-        with log.timed("actor_train", steps, passes=3), watching as lessons:
+        with log.timed("actor_train", steps, passes=3), watching as draft_batches:
             inputs = [(step, later if index else data) for index, step in enumerate(steps)]
             results = self.actor.train(rollout_id, inputs, objective, self._args, algorithm.loss_type == "custom_loss")
         if draft:
             with log.timed("draft_train"):
-                results[-1] |= draft.train(rollout_id, self.actor.model, lessons)
+                results[-1] |= draft.train(rollout_id, self.actor.model, draft_batches)
         return results
 
     def _update_reference(self) -> None:

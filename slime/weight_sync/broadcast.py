@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from slime.core.collectives import from_all_trainers
+from slime.core.collectives import from_all_ranks
 from slime.core.errors import RunError
 from slime.weight_sync.checksum import Sent
 from slime.weight_sync.control import Loader
@@ -83,7 +83,7 @@ class Broadcaster:
     def __init__(self, source: WeightSource) -> None:
         self._source = source
         self._group: BroadcastGroup | None = None
-        members = from_all_trainers(source.members)[0]
+        members = from_all_ranks(source.members)[0]
         self._senders = sorted({rank for ranks in members for rank in ranks})
         self._roots = [[self._senders.index(rank) for rank in ranks] for ranks in members]
 

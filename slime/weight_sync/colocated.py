@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from slime.core.collectives import from_all_trainers
+from slime.core.collectives import from_all_ranks
 from slime.core.errors import RunError
 from slime.weight_sync.checksum import Arrived, Sent, verify
 from slime.weight_sync.control import Loader, Receipt, Status, choose_loaders, first_fallback
@@ -103,4 +103,4 @@ class WeightSender:
 
 def _on_all_ranks(step: Callable[..., T], *arguments: Any) -> list[T]:
     """Run a step and gather its results. If it fails on any rank, raise on all."""
-    return results_or_raise(from_all_trainers(attempt(step, *arguments)))
+    return results_or_raise(from_all_ranks(attempt(step, *arguments)))

@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 import torch.distributed as dist
 
-from slime.core.collectives import from_all_trainers
+from slime.core.collectives import from_all_ranks
 from slime.core.units import round_up
 from slime.layers.weights import HfSlice
 from slime.memory.fingerprint import word_sums
@@ -65,7 +65,7 @@ class WeightSource:
         self._views: dict[int, torch.Tensor] = {}  # of this rank's shards
         for group, each in enumerate(weights):
             own = dict(_split_by_rows(each.views, buffer_bytes))
-            by_rank = from_all_trainers([(key, round_up(view.nbytes, ALIGNMENT)) for key, view in own.items()])
+            by_rank = from_all_ranks([(key, round_up(view.nbytes, ALIGNMENT)) for key, view in own.items()])
             members = dist.get_process_group_ranks(each.group) if each.group else list(range(len(by_rank)))
             for owner, rank in enumerate(members):
                 if rank == self.rank:

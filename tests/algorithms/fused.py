@@ -27,13 +27,13 @@ def results_of(kernels, tokens, dtype, device):
 
     hidden, weight = random(tokens, 8).round(), random(9000, 8).round()  # so that no dtype rounds a logit
     columns = torch.randint(len(weight), (tokens, 1), generator=generator).to(device)
-    found["softmax"] = _, entropy, log_totals = kernels.softmax(hidden, columns, weight, 0.7)
+    found["softmax"] = _, entropy, logsumexp = kernels.softmax(hidden, columns, weight, 0.7)
     by_log_prob, by_target, by_entropy = random(3, tokens, 1, dtype=torch.float32)
     for name, last in ("softmax gradient", None), ("softmax gradient with entropy", by_entropy):
-        rows = SoftmaxRows(columns, log_totals[:, None], entropy[:, None], by_log_prob, by_target, last)
+        rows = SoftmaxRows(columns, logsumexp[:, None], entropy[:, None], by_log_prob, by_target, last)
         found[name] = [kernels.softmax_gradient(hidden, rows, weight, 0.7)]
     found["product"] = [random(24, 40, dtype=torch.float32)]
-    kernels.accumulate_product(*found["product"], random(tokens, 24).T, random(tokens, 40))
+    kernels.accumulate_gemm(*found["product"], random(tokens, 24).T, random(tokens, 40))
     return found
 
 

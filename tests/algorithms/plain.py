@@ -48,8 +48,11 @@ def add_advantages(samples, args):
         mean, scale = statistics.mean(trained), (statistics.variance(trained) + 1e-8) ** 0.5
         for sample in samples:
             sample["advantages"] = [(a - mean) / scale for a in sample["advantages"]]
-    for sample in samples if args.advantage_clip else ():
-        sample["advantages"] = [max(-args.advantage_clip, min(a, args.advantage_clip)) for a in sample["advantages"]]
+    if args.advantage_clip:
+        for sample in samples:
+            sample["advantages"] = [
+                max(-args.advantage_clip, min(a, args.advantage_clip)) for a in sample["advantages"]
+            ]
 
 
 def token_losses(sample, args):

@@ -29,7 +29,7 @@ def test_one_of_two_engines_behind_the_router_dies_on_a_node_without_trainers(jo
     assert max(run.series("train/train_rollout_logprob_abs_diff")) < 1e-3  # so the replacement had the weights
     scored = Counter(map(int, (tmp_path / "scored").read_text().split()))
     assert any(all(scored[index] == 1 for index in range(first, first + 4)) for first in (48, 52))  # not redone
-    assert not run.verdicts()
+    assert not run.violations()
 
 
 @pytest.mark.slow

@@ -31,7 +31,7 @@ def test_a_replaced_engine_gets_the_draft_as_it_has_become(train, job, tmp_path)
     run = train(tmp_path, f"{job} {COLD} --num-rollout 4 --use-fault-tolerance {fault}")
     assert run.series("faults/engine_restarts") == [0, 0, 1, 1]
     assert run.series("rollout/spec_accept_length")[3] > 1.3
-    assert not run.verdicts()
+    assert not run.violations()
 
 
 @pytest.mark.slow
@@ -43,4 +43,4 @@ def test_a_warmed_draft_reaches_separate_engines_and_resumes(train, job, tiny_mo
     first = train(tmp_path / "first", f"{flags} --num-rollout 9", script="train_async.py")
     second = train(tmp_path / "second", f"{flags} --num-rollout 11", script="train_async.py")
     assert first.series("rollout/spec_accept_length")[0] + 0.3 < min(second.series("rollout/spec_accept_length"))
-    assert not first.verdicts() + second.verdicts()
+    assert not first.violations() + second.violations()

@@ -28,7 +28,7 @@ def example(train, models, tmp_path):
         finished = train(
             tmp_path, flags, script=f"examples/{name}/run.sh", PYTHON=sys.executable, **models, **variables
         )
-        assert not finished.verdicts()
+        assert not finished.violations()
         return finished
 
     return run

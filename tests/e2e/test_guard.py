@@ -10,14 +10,14 @@ from tests.observability.folders import Report
 
 
 def blamed(run):
-    return {(item["check"], item["process"], item["phase"], item["round"]) for item in run.verdicts()}
+    return {(item["check"], item["process"], item["phase"], item["round"]) for item in run.violations()}
 
 
 def test_a_trainer_that_keeps_memory_is_stopped_and_saved(train, job, tmp_path):
     hook = "--custom-megatron-before-train-step-hook-path tests.e2e.plugins.keep_64_mib"
     run = train(tmp_path / "run", f"{job} {hook} --num-rollout 9 --save {tmp_path}/saved --max-host-memory-gib 4", 1)
     assert blamed(run) == {("leak", "trainer-0", "train", 3)}
-    [violation] = run.verdicts()
+    [violation] = run.violations()
     assert violation["growth_per_round"] == pytest.approx(64 * MIB, rel=0.1)
     assert violation["rounds_left"] == pytest.approx((4 - run.series("memory/host_peak_gib")[-1]) * 16, rel=0.15)
     assert f"{violation['rounds_left']} rounds are left" in run.output
@@ -49,4 +49,4 @@ def test_200_clean_rounds_raise_no_alarm(train, job, speculation, tmp_path):
     lengths = run.series("rollout/total_lengths")
     assert len(lengths) == 200
     assert max(lengths) > 10 * min(lengths)
-    assert not run.verdicts()
+    assert not run.violations()

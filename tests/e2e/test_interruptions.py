@@ -75,7 +75,7 @@ def test_the_only_engine_is_replaced_when_it_hangs_or_dies_but_not_for_ever(left
     assert run.series("faults/engine_restarts") == [0, 1, 2, 2]
     assert seen(run, range(4)) == seen(whole, range(4))
     assert run.series("sync/checksum") == whole.series("sync/checksum")
-    assert not run.verdicts()
+    assert not run.violations()
     assert "error: engine-0 has failed again after 3 restarts" in run.output
     assert "Round 3 is saved" in run.output
 
@@ -98,7 +98,7 @@ def test_async_takes_the_prompts_in_order_and_is_as_stale_as_its_interval_says(a
     assert whole.series("rollout/staleness/max") == [0, 1, 2, 1, 2, 1]
     assert whole.series(GAP)[0] < 1e-3 < whole.series(GAP)[2]
     assert whole.samples(0)[0]["rollout_routed_experts"].element_size() == 1
-    assert not whole.verdicts()
+    assert not whole.violations()
 
 
 @pytest.mark.slow
@@ -113,4 +113,4 @@ def test_async_resumes_exactly_and_neither_skips_nor_repeats_a_prompt(async_left
     # The groups that were whole stay, and the others come from the weights that the trainer had by then.
     assert prompts_of(run, range(2, 6)) == prompts_of(whole, range(2, 6))
     assert {sample["weight_versions"][0] for sample in run.samples(5)} == {"5", "6"}
-    assert not run.verdicts()
+    assert not run.violations()

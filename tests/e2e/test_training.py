@@ -32,7 +32,7 @@ def test_it_learns_and_the_engine_follows(first):
     assert run.series("train/kl_loss")[0] == 0 < run.series("train/kl_loss")[-1]
     assert len(run.series("rollout/spec_accept_length")) == len(run.series("rollout/spec_accept_rate")) == 20
     assert min(run.series("perf/transport_bytes")) > 0
-    assert not run.verdicts()
+    assert not run.violations()
 
 
 def test_the_terminal_gets_one_line_a_round_and_the_logs_get_the_rest(first):

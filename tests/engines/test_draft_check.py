@@ -40,7 +40,7 @@ def test_a_good_draft(edited, tiny_draft, target, file):
     own = sum(each.numel() for each in load_file(tiny_draft / "model.safetensors").values() if each.is_floating_point())
     draft = check_draft(edited(file=file), target)
     assert (draft.parameter_count, draft.cache_size(1)) == (own, 2 * 64)
-    assert (draft.draft_vocab_size, draft.borrowed_tables) == (250, 1)
+    assert (draft.draft_vocab_size, draft.borrowed_embeddings) == (250, 1)
 
 
 def test_a_draft_that_borrows_the_head(edited, target):

@@ -22,7 +22,7 @@ def test_the_reward_rises_and_each_sync_arrives(qwen3, tmp_path):
     assert len(checksums) == 21
     assert all(earlier != later for earlier, later in itertools.pairwise(checksums))
     assert max(run.series("train/train_rollout_logprob_abs_diff")) < 0.05
-    assert not run.verdicts()
+    assert not run.violations()
     assert (tmp_path / "saved/iter_0000019/.metadata").is_file()
     assert fmean(rewards[-5:]) > fmean(rewards[:5]) + 0.1
 
@@ -43,6 +43,6 @@ def test_the_guard_catches_the_faults_of_stock_syncs(plugin, check, process, qwe
     )
     found = {
         (violation["check"], violation["process"], violation["phase"], violation["round"])
-        for violation in run.verdicts()
+        for violation in run.violations()
     }
     assert found == {(check, process, "sync", 1)}

@@ -14,4 +14,4 @@ def test_a_new_draft_learns_and_survives_each_sleep(qwen3, tmp_path):
     )
     lengths = run.series("rollout/spec_accept_length")
     assert fmean(lengths[-3:]) > lengths[0] + 0.5
-    assert not run.verdicts()
+    assert not run.violations()

@@ -11,8 +11,7 @@ from slime.memory.sizes import Placement
 from slime.models import model_families
 from slime.models.presets import presets
 from slime.models.registry import spec_of
-from slime.trainer.offload import Droppable
-from slime.trainer.uplink import Uplink
+from slime.trainer.offload import H2DStream, ReleasableBuffers
 from tests.training.harness import (
     PlainTrainer,
     gradients_of,
@@ -37,14 +36,14 @@ def process_group():
 
 @pytest.mark.parametrize("placement", [Placement(), Placement(True, True, True)], ids=["gpu", "host"])
 def test_float32_matches_transformers(placement, tiny_model, monkeypatch):
-    send = Uplink.send
+    send = H2DStream.send
 
-    def send_slowly(uplink, copies):
-        with uplink.stream:
+    def send_slowly(h2d_stream, copies):
+        with h2d_stream.stream:
             torch.cuda._sleep(50_000_000)  # a pass that did not wait would overtake it
-        return send(uplink, copies)
+        return send(h2d_stream, copies)
 
-    monkeypatch.setattr(Uplink, "send", send_slowly)
+    monkeypatch.setattr(H2DStream, "send", send_slowly)
     trainer, config = make_trainer(tiny_model, f"{FLAGS} --fp32", placement, DEVICE)
     train_both(trainer, PlainTrainer(tiny_model, config), range(3), device=DEVICE)
 
@@ -92,12 +91,12 @@ def test_a_streamed_step_equals_a_resident_one(tiny_model):
 
 
 def test_a_small_tensor_does_not_keep_a_dropped_buffer_on_the_gpu():
-    buffer = Droppable([torch.empty(512 * MIB + 512, dtype=torch.uint8, device=DEVICE)])
-    buffer.leave()
+    buffer = ReleasableBuffers([torch.empty(512 * MIB + 512, dtype=torch.uint8, device=DEVICE)])
+    buffer.release()
     before = torch.cuda.memory_reserved()
-    buffer.enter()
+    buffer.allocate()
     lodgers = [torch.empty(MIB + 512, dtype=torch.uint8, device=DEVICE) for _ in range(100)]  # more than any gap holds
-    buffer.leave()
+    buffer.release()
     assert torch.cuda.memory_reserved() - before < 2 * MIB * len(lodgers)
 
 

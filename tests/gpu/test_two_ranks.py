@@ -21,7 +21,7 @@ def run_on_one_gpu(script, folder, flags, **settings):
     print(run.output)
     assert run.code == 0
     assert len(set(run.series("sync/checksum"))) >= ROUNDS - 1
-    assert not run.verdicts()
+    assert not run.violations()
     assert max(run.series(GAP)) < 0.05
 
 

@@ -32,7 +32,7 @@ def plan(capsys):
     return run
 
 
-def test_the_long_context_example_fits_four_cards_and_140_gib():
+def test_the_long_context_example_fits_four_gpus_and_140_gib():
     script = ROOT / "examples/long_context/run-qwen3-8b-4x80gb.sh"
     output = subprocess.check_output(["bash", script, "plan", "--json"], env=os.environ | {"PYTHON": sys.executable})
     result = json.loads(output)
@@ -79,7 +79,7 @@ def test_state_has_the_size_that_arithmetic_gives(plan):
         ("--max-gpu-memory-gib 79 --actor-num-gpus-per-node 8 --max-host-memory-gib 500", []),
     ],
 )
-def test_what_may_stay_on_the_card_does_not_travel(flags, moved, plan):
+def test_what_may_stay_on_the_gpu_is_not_offloaded(flags, moved, plan):
     result = plan(f"{SHORT} {flags}")
     assert result["fits"]
     assert [name for name, on_host in result["placement"].items() if on_host is True] == moved
@@ -106,10 +106,10 @@ def test_a_job_that_does_not_fit_gets_flags_with_which_it_does(plan, capsys):
     result = plan(flags)
     assert [(item["phase"], item["place"]) for item in result["shortfalls"]] == [("train", "card")]
     assert result["remedies"][0].startswith("--recompute-granularity full")
-    for remedy in result["remedies"]:
-        assert plan(f"{flags} {remedy.removesuffix(', if the hardware has that much').replace(',', '')}")["fits"]
+    for suggestion in result["remedies"]:
+        assert plan(f"{flags} {suggestion.removesuffix(', if the hardware has that much').replace(',', '')}")["fits"]
     plan_command.main(flags.split())
-    assert "In the train phase, the card is short of" in capsys.readouterr().out
+    assert "In the train phase, the GPU is short of" in capsys.readouterr().out
 
 
 def test_only_as_many_layers_are_recomputed_as_memory_requires(plan):
@@ -123,7 +123,7 @@ def test_only_as_many_layers_are_recomputed_as_memory_requires(plan):
 def test_the_host_has_a_budget_too(plan):
     result = plan(f"{SHORT} --max-gpu-memory-gib 79 --max-host-memory-gib 70")
     assert [item["place"] for item in result["shortfalls"]] == ["host"]
-    assert any("--exp-avg-dtype bf16" in remedy for remedy in result["remedies"])
+    assert any("--exp-avg-dtype bf16" in suggestion for suggestion in result["remedies"])
 
 
 def test_expandable_segments_are_refused():
@@ -151,16 +151,18 @@ def in_training(result):
     ],
 )
 def test_a_layout_divides_what_it_should(layout, weights, activations, plan):
-    whole, cut = in_training(plan(EIGHT)), in_training(plan(f"{EIGHT} {layout}"))
-    assert cut["trainer: weights"] == pytest.approx(weights * whole["trainer: weights"], rel=0.01)
-    assert cut["trainer: optimizer"] == pytest.approx(whole["trainer: optimizer"], rel=0.01)
-    assert cut["trainer: activations"] == pytest.approx(activations * whole["trainer: activations"], rel=0.1)
+    whole, sharded = in_training(plan(EIGHT)), in_training(plan(f"{EIGHT} {layout}"))
+    assert sharded["trainer: weights"] == pytest.approx(weights * whole["trainer: weights"], rel=0.01)
+    assert sharded["trainer: optimizer"] == pytest.approx(whole["trainer: optimizer"], rel=0.01)
+    assert sharded["trainer: activations"] == pytest.approx(activations * whole["trainer: activations"], rel=0.1)
 
 
 def test_a_mixture_that_does_not_fit_is_given_a_layout(plan):
     flags = f"{EIGHT} {EXPERTS} --max-gpu-memory-gib 79"
-    remedy = next(remedy for remedy in plan(flags)["remedies"] if "--expert-model-parallel-size" in remedy)
-    assert plan(f"{flags} {remedy.replace(',', '')}")["fits"]
+    suggestion = next(
+        suggestion for suggestion in plan(flags)["remedies"] if "--expert-model-parallel-size" in suggestion
+    )
+    assert plan(f"{flags} {suggestion.replace(',', '')}")["fits"]
     experts = 48 * 128 * 3 * 2048 * 768
     weights = in_training(plan(f"{flags} --expert-model-parallel-size 8"))["trainer: weights"]
     assert weights == pytest.approx(2 * (30_532_122_624 - experts * 7 / 8) / GIB, abs=0.01)
@@ -190,8 +192,8 @@ def test_a_conversation_of_sft_is_planned_at_its_own_length(plan):
 def test_a_draft_that_learns_is_counted(plan):
     phases = plan(f"{LONG} --train-draft")["phases"]
     owners = {phase["name"]: phase["owners"]["card"] | phase["owners"]["host"] for phase in phases}
-    weights, table = 4096 * (3 * 4096 + 2 * 6144 + 4096 + 3 * 12288), 151936 * 4096
+    weights, embedding = 4096 * (3 * 4096 + 2 * 6144 + 4096 + 3 * 12288), 151936 * 4096
     assert owners["train"]["trainer: draft"] == pytest.approx(2 * weights / GIB, abs=0.01)
     assert owners["train"]["trainer: draft's optimizer"] == pytest.approx(10 * weights / GIB, abs=0.01)
     assert owners["train"]["trainer: draft's lessons"] == pytest.approx(4 * 9596 * 5 * 4096 * 2 / GIB, abs=0.01)
-    assert owners["generate"]["engine: draft"] == pytest.approx(2 * (weights + 2 * table) / GIB, abs=0.01)
+    assert owners["generate"]["engine: draft"] == pytest.approx(2 * (weights + 2 * embedding) / GIB, abs=0.01)

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from slime.checkpoint import torch_dist_reader
 from slime.checkpoint import weights as checkpoint_io
 from slime.checkpoint.random_checkpoint import make_random_checkpoint
-from slime.checkpoint.torch_dist import Box, write_boxes, write_index
+from slime.checkpoint.torch_dist import TensorSlice, write_index, write_slices
 from slime.checkpoint.torch_dist_index import Chunk, StoredTensor, TorchDistIndex
 from slime.commands import convert_hf_to_torch_dist, convert_torch_dist_to_hf
 from slime.core.errors import UsageError
@@ -45,7 +45,7 @@ def converted(tiny_model, tmp_path_factory):
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("family", model_families())
 def test_there_and_back_is_bit_exact(family, tied, tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoint_io, "_PIECE_VALUES", 5 * 64)  # a table then ends in pieces of nothing but padding
+    monkeypatch.setattr(checkpoint_io, "_SLICE_VALUES", 5 * 64)  # the embedding then ends in slices of only padding
     model = tmp_path / "model"
     make_random_checkpoint(f"tiny-{family}", model, tie_word_embeddings=tied, num_hidden_layers=2)
     output = to_hf(to_torch_dist(model, tmp_path / "dist"), tmp_path / "out", model)
@@ -59,9 +59,14 @@ def test_there_and_back_is_bit_exact(family, tied, tmp_path, monkeypatch):
 def test_the_config_follows_the_weights_and_the_tokenizer_comes_along(tiny_model, tmp_path):
     root = to_torch_dist(tiny_model, tmp_path / "dist", "--fp32")
     output = to_hf(root / "release", tmp_path / "out", tiny_model, "--vocab-size", 490)
-    config, table = json.loads((output / "config.json").read_text()), tensors_in(output)["model.embed_tokens.weight"]
+    config, embedding = (
+        json.loads((output / "config.json").read_text()),
+        tensors_in(output)["model.embed_tokens.weight"],
+    )
     assert (config["torch_dtype"], config["vocab_size"]) == ("float32", 490)
-    torch.testing.assert_close(table, tensors_in(tiny_model)["model.embed_tokens.weight"][:490].float(), atol=0, rtol=0)
+    torch.testing.assert_close(
+        embedding, tensors_in(tiny_model)["model.embed_tokens.weight"][:490].float(), atol=0, rtol=0
+    )
     assert AutoTokenizer.from_pretrained(output).chat_template
 
 
@@ -130,18 +135,18 @@ def test_a_damaged_chunk_is_named_and_leaves_no_export(converted, tiny_model, tm
 def test_a_slice_reads_only_its_own_bytes(corner, transposed, tmp_path, monkeypatch):
     monkeypatch.setattr(torch_dist_reader, "_LARGEST_READ", 300_000)
     whole = torch.randn(4096, 128).T if transposed else torch.randn(128, 4096)
-    write_index(tmp_path, write_boxes(tmp_path / "__0_0.distcp", [Box("w", (128, 4096), (0, 0), whole)]))
+    write_index(tmp_path, write_slices(tmp_path / "__0_0.distcp", [TensorSlice("w", (128, 4096), (0, 0), whole)]))
     index, part = TorchDistIndex(tmp_path), whole[corner[0] :, corner[1] :]
     found, before = torch.empty(part.shape), psutil.Process().io_counters().read_chars
-    torch_dist_reader.read_boxes(index, [Box("w", (128, 4096), corner, found)])
+    torch_dist_reader.read_slices(index, [TensorSlice("w", (128, 4096), corner, found)])
     assert transposed or psutil.Process().io_counters().read_chars - before < found.nbytes + whole.nbytes / 4
     assert torch.equal(found, part)
 
 
 def test_a_hole_in_a_tensor_is_named(tmp_path):
-    write_index(tmp_path, write_boxes(tmp_path / "__0_0.distcp", [Box("w", (3, 4), (0, 0), torch.ones(2, 4))]))
+    write_index(tmp_path, write_slices(tmp_path / "__0_0.distcp", [TensorSlice("w", (3, 4), (0, 0), torch.ones(2, 4))]))
     with pytest.raises(UsageError, match="only a part of w"):
-        torch_dist_reader.read_boxes(TorchDistIndex(tmp_path), [Box("w", (3, 4), (1, 0), torch.empty(2, 4))])
+        torch_dist_reader.read_slices(TorchDistIndex(tmp_path), [TensorSlice("w", (3, 4), (1, 0), torch.empty(2, 4))])
 
 
 def test_a_search_does_not_visit_every_chunk():

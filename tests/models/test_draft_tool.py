@@ -53,4 +53,4 @@ def test_a_failed_write_is_named(tiny_model, tmp_path, monkeypatch):
 def test_packed_passages_do_not_see_each_other(tiny_model, tiny_draft):
     warm_up = WarmUp(tiny_model, Eagle3Draft(tiny_draft, load_spec(tiny_model), torch.float32, 8), False, 0)
     first, second = Passage([5, 6, 7], [True] * 3), Passage([9, 300, 11, 12], [True] * 4)
-    torch.testing.assert_close(warm_up._lesson([first, second]).hidden[3:], warm_up._lesson([second]).hidden)
+    torch.testing.assert_close(warm_up._draft_batch([first, second]).hidden[3:], warm_up._draft_batch([second]).hidden)

@@ -15,9 +15,9 @@ import pytest
 import torch
 
 from slime.checkpoint.draft_check import check_draft
-from slime.checkpoint.torch_dist import Box, write_boxes, write_index
+from slime.checkpoint.torch_dist import TensorSlice, write_index, write_slices
 from slime.checkpoint.torch_dist_index import TorchDistIndex
-from slime.checkpoint.torch_dist_reader import read_boxes
+from slime.checkpoint.torch_dist_reader import read_slices
 from slime.commands import convert_hf_to_torch_dist, convert_torch_dist_to_hf
 from slime.config import parse_config
 from slime.config.sections import DataConfig
@@ -54,13 +54,13 @@ def test_the_index_of_a_checkpoint(trap, tmp_path):
 
 
 def test_a_tensor_of_a_checkpoint(trap, tmp_path):
-    box, path = Box("weight", (4,), (0,), torch.zeros(4)), tmp_path / "__0_0.distcp"
-    [record] = write_boxes(path, [box])
+    item, path = TensorSlice("weight", (4,), (0,), torch.zeros(4)), tmp_path / "__0_0.distcp"
+    [record] = write_slices(path, [item])
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("archive/data.pkl", pickle.dumps(trap))
     write_index(tmp_path, [replace(record, place=replace(record.place, length=path.stat().st_size))])
     with pytest.raises(UsageError, match=f"Cannot read {path}"):
-        read_boxes(TorchDistIndex(tmp_path), [box])
+        read_slices(TorchDistIndex(tmp_path), [item])
 
 
 def test_the_other_pickles_of_a_checkpoint(trap, tiny_model, tmp_path):

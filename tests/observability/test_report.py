@@ -129,7 +129,7 @@ def test_each_kind_of_run_has_its_own_curves(flags, rounds, steps, charts, words
     for index in range(rounds):
         run.round(index, steps=steps)
     report = remade(tmp_path)
-    assert list(report.charts) == charts + ["Seconds", "host memory"] * bool(rounds)
+    assert list(report.charts) == charts + (["Seconds", "host memory"] if rounds else [])
     assert words in report.text
 
 

@@ -1,4 +1,4 @@
-"""Attention over a packed row, written out with one mask."""
+"""Attention over a packed sequence, written out with one mask."""
 
 import torch
 

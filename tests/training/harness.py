@@ -1,4 +1,4 @@
-"""A trainer without Ray, and the same training written plainly with transformers."""
+"""A rank without Ray, and the same training written plainly with transformers."""
 
 import contextlib
 import functools
@@ -95,8 +95,8 @@ def untimed(records):
 
 
 def weights_of(trainer):
-    """Of all trainers, as whole Hugging Face tensors."""
-    return _assembled({part: view for share in trainer.weight_shares() for part, view in share.views.items()})
+    """Gather the weights of all ranks, as whole Hugging Face tensors."""
+    return _assembled({part: view for shard in trainer.weight_shards() for part, view in shard.views.items()})
 
 
 def gradients_of(trainer):
@@ -149,8 +149,10 @@ class PlainTrainer:
         tokens = torch.tensor(sample.tokens)
         with _routed(model or self.model, sample.rollout_routed_experts):
             logits = (model or self.model)(tokens[None, :-1]).logits[0, -sample.response_length :]
-        table = (logits / self.config.rollout.rollout_temperature).log_softmax(-1)
-        return table[range(len(table)), tokens[-sample.response_length :]], -(table.exp() * table).sum(-1)
+        log_probs = (logits / self.config.rollout.rollout_temperature).log_softmax(-1)
+        return log_probs[range(len(log_probs)), tokens[-sample.response_length :]], -(log_probs.exp() * log_probs).sum(
+            -1
+        )
 
     def train(self, samples):
         """Returns each step's loss and gradient norm. `gradients` are then those of the last, before clipping."""

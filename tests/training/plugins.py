@@ -1,4 +1,4 @@
-"""A user's plugins for the trainer, written against THUDM/slime's contracts."""
+"""A user's plugins for the rank, written against THUDM/slime's contracts."""
 
 import torch
 from megatron.core.models.gpt import GPTModel

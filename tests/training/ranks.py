@@ -1,4 +1,4 @@
-"""Runs a function as several trainers, in processes that share the cost of importing Megatron."""
+"""Runs a function as several ranks, in processes that share the cost of importing Megatron."""
 
 import multiprocessing
 import os
@@ -15,7 +15,7 @@ TP2, PP2, CP2, EP2 = (
     f"--{kind}-parallel-size 2" for kind in ("tensor-model", "pipeline-model", "context", "expert-model")
 )
 UNEVEN = "--decoder-last-pipeline-num-layers 3"  # of the tiny models' seven
-# By name: the preset, the number of trainers, and the flags.
+# By name: the preset, the number of ranks, and the flags.
 LAYOUTS = {
     "DP2": ("tiny", 2, "--balance-data"),
     "TP2": ("tiny", 2, TP2),
@@ -32,7 +32,7 @@ LAYOUTS = {
 
 
 def on_trainers(count, function, *arguments, device="cpu"):
-    """Returns the first trainer's result."""
+    """Returns the first rank's result."""
     multiprocessing.set_forkserver_preload(["tests.training.harness", "transformers.models.qwen3.modeling_qwen3"])
     with tempfile.TemporaryDirectory() as folder:
         own = count, Path(folder), device, function, arguments
@@ -43,7 +43,7 @@ def on_trainers(count, function, *arguments, device="cpu"):
 
 def _one_trainer(rank, count, folder, device, function, arguments):
     torch.set_num_threads(1)
-    os.environ |= {"NCCL_HOSTID": f"rank-{rank}", "NCCL_IB_DISABLE": "1"}  # lets them share one card
+    os.environ |= {"NCCL_HOSTID": f"rank-{rank}", "NCCL_IB_DISABLE": "1"}  # lets them share one GPU
     os.environ |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
     join(dist.FileStore(str(folder / "store"), count), rank, count, torch.device(device), timedelta(minutes=2))
     result = function(*arguments)

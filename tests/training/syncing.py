@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from slime.core.collectives import from_all_trainers
+from slime.core.collectives import from_all_ranks
 from slime.engines.client import EngineClient
 from slime.trainer.process_group import open_store
 from slime.weight_sync import control
@@ -22,8 +22,8 @@ def on_engines(engines, work, *arguments, meanwhile=lambda: None):
         clients = [EngineClient(engine, 60) for engine in engines if dist.get_rank() == 0]
         futures = [pool.submit(attempt, work, client, *arguments) for client in clients]
         own = attempt(meanwhile)
-    by_engine = from_all_trainers([future.result() for future in futures])[0]
-    results = results_or_raise([*by_engine, *from_all_trainers(own)])
+    by_engine = from_all_ranks([future.result() for future in futures])[0]
+    results = results_or_raise([*by_engine, *from_all_ranks(own)])
     return {engine.name: result for engine, result in zip(engines, results, strict=False)}, results[len(engines) :]
 
 
@@ -36,10 +36,10 @@ def colocated(source, engines, seconds=60):
 
 def separate(source, engines, seconds=60, role="target"):
     broadcaster, store = Broadcaster(source), open_store("127.0.0.1", 1, timedelta(seconds=60))
-    (manifest, size), first_ranks = from_all_trainers(broadcaster.offer())[0], {}
+    (manifest, size), first_ranks = from_all_ranks(broadcaster.offer())[0], {}
     for engine in engines:
         first_ranks[engine.name], size = size, size + engine.tp_size
-    rendezvous = {"host": "127.0.0.1", "port": from_all_trainers(store.port)[0], "size": size, "seconds": seconds}
+    rendezvous = {"host": "127.0.0.1", "port": from_all_ranks(store.port)[0], "size": size, "seconds": seconds}
     on_engines(engines, control.prepare, manifest, role)
     on_engines(engines, control.join, rendezvous, first_ranks, role, meanwhile=lambda: broadcaster.join(rendezvous))
 

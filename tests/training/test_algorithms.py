@@ -51,8 +51,9 @@ class PlainRounds(PlainTrainer):
         for rollout_id in rounds:
             items = [self._item(sample) for sample in sampled(rollout_id)]
             plain.add_advantages(items, args)
-            for item in items if edit else ():
-                edit(item)
+            if edit:
+                for item in items:
+                    edit(item)
             steps = [items[start : start + size] for start in range(0, len(items), size)]
             for step in steps * args.use_critic:
                 errors = [plain.value_losses(self.values(item["sample"]), item, item["returns"], args) for item in step]

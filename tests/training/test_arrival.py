@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from slime.memory.sizes import Placement
-from slime.trainer.uplink import Uplink
+from slime.trainer.offload import H2DStream
 from tests.training.harness import PlainTrainer, make_trainer, train_both, weights_of
 
 KL = "--use-kl-loss --kl-loss-type k3 --kl-loss-coef 0.3"
@@ -16,7 +16,7 @@ KL = "--use-kl-loss --kl-loss-type k3 --kl-loss-coef 0.3"
 def under_way(monkeypatch):
     waiting = []
 
-    def send(_uplink, copies):
+    def send(_h2d_stream, copies):
         waiting.append(copies := list(copies))
         for destination, _ in copies:
             destination.fill_(torch.nan)
@@ -28,13 +28,13 @@ def under_way(monkeypatch):
 
         return SimpleNamespace(wait=wait, synchronize=wait)
 
-    monkeypatch.setattr(Uplink, "send", send)
+    monkeypatch.setattr(H2DStream, "send", send)
     return waiting
 
 
 def sleeping_trainer(model, flags=""):
     trainer, config = make_trainer(model, f"{KL} {flags}", Placement(True, True, True))
-    trainer.frozen["ref_"].travels = True
+    trainer.frozen["ref_"].is_offloaded = True
     trainer.sleep()
     return trainer, config
 
@@ -54,12 +54,12 @@ def test_no_weight_is_used_before_it_has_arrived(flags, still_to_come, tiny_mode
     assert max(counts) == still_to_come
 
 
-def test_no_room_is_given_up_while_a_copy_into_it_is_under_way(tiny_model, under_way):
+def test_no_buffer_is_released_while_a_copy_into_it_is_under_way(tiny_model, under_way):
     trainer, _ = sleeping_trainer(tiny_model)
-    with trainer.frozen["ref_"].in_place_of(trainer.actor.model, trainer.uplink, at_once=False):
+    with trainer.frozen["ref_"].in_place_of(trainer.actor.model, trainer.h2d_stream, at_once=False):
         assert under_way
     assert not under_way
-    trainer.actor.begin_waking()
+    trainer.actor.prefetch_weights()
     assert under_way
     trainer.sleep()
     assert not under_way

@@ -53,7 +53,7 @@ def contents(folder):
 
 
 def resume(trainer, config):
-    """As a new trainer would, without the cost of making one."""
+    """As a new rank would, without the cost of making one."""
     sources, adam = find_sources(config), trainer.actor.optimizer.adam
     tensors = {weight: parameter.data for weight, parameter in trainer.actor.model.weights.items()}
     for tensor in *tensors.values(), *adam.adam_state.flat.values():
@@ -88,7 +88,7 @@ def killed_saves(model, folder, can_swap):
         if not (child := os.fork()):
             try:
                 torch.set_num_threads(1)  # remakes torch's pool, for which two writers would race
-                # Gloo's threads do not survive a fork. One trainer has nobody to gather from.
+                # Gloo's threads do not survive a fork. One rank has nobody to gather from.
                 gc.disable()
                 dist.all_gather_object = lambda outcomes, own, group: outcomes.__setitem__(0, own)
                 kill_at(step, CHANGES if can_swap else ["os.rename"])  # the other steps are the same
@@ -143,7 +143,7 @@ def second_trainer_dies(model, root):
     trainer.save(1)
 
 
-def test_nothing_is_published_without_a_dead_trainers_part(model, tmp_path):
+def test_nothing_is_published_without_a_dead_ranks_shard(model, tmp_path):
     with pytest.raises((torch.multiprocessing.ProcessExitedException, torch.multiprocessing.ProcessRaisedException)):
         on_trainers(2, second_trainer_dies, model, tmp_path)
     assert (tmp_path / "iter_0000001.unfinished").is_dir()
@@ -162,19 +162,19 @@ def saves_without_room(model, root):
         if rank == dist.get_rank():
             resource.setrlimit(resource.RLIMIT_FSIZE, (room, usual[1]))
         try:
-            with pytest.raises(RunError, match=f"round 1 in {root}: trainer {rank}: .*File too large. Make room"):
+            with pytest.raises(RunError, match=f"round 1 in {root}: rank {rank}: .*File too large. Make room"):
                 trainer.save(1)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, usual)
         assert sorted(os.listdir(root)) == before
-        dist.barrier()  # else trainer 0 begins the next save while another still looks
+        dist.barrier()  # else rank 0 begins the next save while another still looks
     torch.testing.assert_close(state_of(make_trainer(model, flags)[0]), expected, **EXACT)
     trainer.save(1)
     assert latest_iteration(root) == 1
 
 
 @pytest.mark.parametrize("count", [1, 2])
-def test_a_write_that_finds_no_room_fails_on_all_trainers_and_leaves_nothing(count, model, tmp_path):
+def test_a_write_that_finds_no_room_fails_on_all_ranks_and_leaves_nothing(count, model, tmp_path):
     on_trainers(count, saves_without_room, model, tmp_path)
 
 

@@ -67,7 +67,7 @@ def stock_model(folder, per_layer=False, padded_vocabulary=512):
         num_moe_experts=shape.num_experts or None,
         moe_ffn_hidden_size=shape.moe_ffn_hidden_size or None,
         moe_layer_freq=[1] * shape.num_layers if per_layer else 1,
-        moe_token_dispatcher_type="allgather",  # 0.21's default needs a card
+        moe_token_dispatcher_type="allgather",  # 0.21's default needs a GPU
         normalization="RMSNorm",
         gated_linear_unit=True,
         add_bias_linear=False,
@@ -285,7 +285,7 @@ def exported(model, flags):
     return weights_of(trainer)
 
 
-def test_trainers_export_together(presets, tmp_path):
+def test_ranks_export_together(presets, tmp_path):
     flags = f"{TP2} {EP2} --expert-tensor-parallel-size 1 --save {tmp_path} --save-hf {tmp_path}/hf/{{rollout_id}}"
     weights = on_trainers(2, exported, presets["tiny-moe"], flags)
     torch.testing.assert_close(tensors_in(tmp_path / "hf" / "3"), weights, **EXACT)

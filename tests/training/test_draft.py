@@ -16,7 +16,7 @@ from slime.models import load_spec
 from slime.models.eagle3 import draft_weight_name
 from slime.speculative.eagle3 import Eagle3Draft
 from slime.speculative.training import add_gradients, unrolled
-from slime.trainer.draft_batches import kept_lessons
+from slime.trainer.draft_learner import capture_draft_batches
 from slime.trainer.shard import open_shard
 from slime.trainer.steps import plan_steps
 from tests.engines.drafts import PlainDraft
@@ -38,22 +38,22 @@ def state_of(trainer):
 
 
 @pytest.fixture(scope="module")
-def lesson(tiny_model, tiny_draft):
-    """Of one row with shared prompts. Also each anchor's sample and position, and the trainer's draft."""
+def draft_batch(tiny_model, tiny_draft):
+    """A draft batch with shared prompts, the sample and position of each chain's start, the model and the draft."""
     trainer, config = make_trainer(tiny_model, f"{named(tiny_draft)} {ONE_ROW}")
     samples, model, spec = make_samples(0), trainer.actor.model, load_spec(tiny_model)
     shard = shard_of(samples, config)
-    [[row]] = (step.rows for step in plan_steps(open_shard(shard, config, spec), config, spec))
-    with kept_lessons(model, trainer.draft.model.taps, [row]) as lessons, torch.no_grad():
-        model(row)
+    [[packed]] = (step.micro_batches for step in plan_steps(open_shard(shard, config, spec), config, spec))
+    with capture_draft_batches(model, trainer.draft.model.aux_layers, [packed]) as draft_batches, torch.no_grad():
+        model(packed)
     places = [
         (sample, len(sample.tokens) - sample.response_length - 1 + offset)
-        for sample in (samples[shard["partition"][index]] for index in row.samples)
+        for sample in (samples[shard["partition"][index]] for index in packed.samples)
         for offset in range(sample.response_length)
         if sample.loss_mask[offset]
     ]
-    assert row.key_rows is not None
-    return lessons[0], [place for place in places if place[1] > 0], model, trainer.draft.model
+    assert packed.key_rows is not None
+    return draft_batches[0], [place for place in places if place[1] > 0], model, trainer.draft.model
 
 
 def labelled(sample, position):
@@ -63,20 +63,22 @@ def labelled(sample, position):
 
 
 @torch.no_grad()
-def test_logits_are_those_of_the_engine(lesson, tiny_model, tiny_draft):
-    lesson, places, model, draft = lesson
-    chains = list(unrolled(draft, lesson, model.embeddings(lesson.tokens), lesson.anchors, DEPTH))
+def test_logits_are_those_of_the_engine(draft_batch, tiny_model, tiny_draft):
+    draft_batch, places, model, draft = draft_batch
+    chains = list(
+        unrolled(draft, draft_batch, model.embeddings(draft_batch.tokens), draft_batch.start_positions, DEPTH)
+    )
     policy = Policy(tiny_model, torch.float32, 64)
     served = Eagle3Draft(tiny_draft, policy.spec, torch.float32, 64)
     served.borrow(policy.model.embed_tokens, policy.lm_head)
     speculator, table = Speculator(served, DEPTH, 64), torch.arange(64)
-    assert len(places) == len(lesson.anchors) > 40
+    assert len(places) == len(draft_batch.start_positions) > 40
     for index, (sample, position) in enumerate(places):
         tokens, step = (
             torch.tensor(sample.tokens),
             PromptPass(KvCache(policy.spec.layers, 64, torch.float32), [table[:position]]),
         )
-        _, features, _ = policy(tokens[:position], step, served.taps)
+        _, features, _ = policy(tokens[:position], step, served.aux_layers)
         speculator.read_prompt(sample.tokens[:position], features, table[:position])
         state = speculator.follow(tokens[None, position : position + 1], features[-1:], [table], [position])[0]
         assert [ahead for ahead, chain in enumerate(chains) if chain[1][index]] == labelled(sample, position)
@@ -87,10 +89,12 @@ def test_logits_are_those_of_the_engine(lesson, tiny_model, tiny_draft):
             torch.testing.assert_close(draft.lm_head(chains[ahead][2])[index], expected, atol=1e-4, rtol=0)
 
 
-def test_loss_and_gradients_are_those_of_a_plain_loop(lesson, tiny_model, tiny_draft):
-    lesson, places, model, draft = lesson
-    head, embeddings = draft.rows_of(model.whole_head()), model.embeddings(lesson.tokens)
-    loss, _, count = add_gradients(draft, lesson, embeddings, head, lesson.anchors, DEPTH, TEMPERATURE)
+def test_loss_and_gradients_are_those_of_a_plain_loop(draft_batch, tiny_model, tiny_draft):
+    draft_batch, places, model, draft = draft_batch
+    head, embeddings = draft.rows_of(model.whole_head()), model.embeddings(draft_batch.tokens)
+    loss, _, count = add_gradients(
+        draft, draft_batch, embeddings, head, draft_batch.start_positions, DEPTH, TEMPERATURE
+    )
 
     target, stored = load_model(tiny_model), load_file(tiny_draft / "model.safetensors")
     plain, expected = PlainDraft(tiny_draft, target), 0
@@ -146,7 +150,7 @@ def test_samples_without_an_advantage_stay_for_the_draft(tiny_model):
     spec = load_spec(tiny_model)
     data = open_shard(shard_of(samples, config), config, spec)
     [step] = plan_steps(data, config.updated(draft_steps=1, draft_batch_tokens=20), spec, for_draft=True)
-    assert 20 <= sum(row.response_tokens for row in step.rows) < 20 + 13
+    assert 20 <= sum(packed.response_tokens for packed in step.micro_batches) < 20 + 13
 
 
 def test_small_micro_batches_teach_as_much_as_one_large_one(tiny_model):
@@ -197,7 +201,7 @@ def one_step(model, flags, folder):
         pytest.param("tiny-moe", EP2, marks=pytest.mark.slow),
     ],
 )
-def test_two_trainers_give_the_gradient_of_one(preset, layout, presets, tmp_path):
+def test_two_ranks_give_the_gradient_of_one(preset, layout, presets, tmp_path):
     """The first moment after one step is the gradient. One process reads it from each checkpoint."""
     model, vocabulary = presets[preset], "--draft-vocab-size 300" * ("vocab" in layout)
     loss = on_trainers(2, one_step, model, layout, tmp_path / "two")

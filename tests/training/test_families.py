@@ -45,7 +45,7 @@ def models(tmp_path_factory):
 def trained(model, flags):
     trainer, config = make_trainer(model, flags)
     trainer.train(0, shard_of(make_samples(0), config))
-    planned = trainer_size(config, load_spec(model), trainer.actor.held).length
+    planned = trainer_size(config, load_spec(model), trainer.actor.shard).length
     assert 0.95 < sum(flat.numel for flat in trainer.actor.policy.flats) / planned <= 1
     return trainer
 
@@ -57,7 +57,7 @@ def train_and_sync(models, engines):
         for flags in reversed(LAYOUTS):
             trainer = trained(model, flags)
             weights.setdefault(name, []).insert(0, weights_of(trainer))
-        colocated(WeightSource(trainer.weight_shares(), 20_000), [engines[name]])(1)
+        colocated(WeightSource(trainer.weight_shards(), 20_000), [engines[name]])(1)
     return weights
 
 

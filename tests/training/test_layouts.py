@@ -33,7 +33,7 @@ def replay(model, flags, dump, placement=None):
     spec = find_sources(config).spec
     planned = trainer_size(config, spec, model_shard(config, spec, dist.get_rank()))
     assert 0.95 < sum(flat.numel for flat in trainer.actor.policy.flats) / planned.length <= 1
-    assert 0.9 < sum(len(piece.values) for piece in trainer.actor.optimizer.adam.pieces) / planned.share <= 1
+    assert 0.9 < sum(len(piece.values) for piece in trainer.actor.optimizer.adam.pieces) / planned.shard_size <= 1
     trainer.sleep()
     trainer.wake(for_training=True)
     steps = untimed(trainer.train(0, shard_of(load_dump(dump), config)))
@@ -84,7 +84,7 @@ def test_a_layout_resumes_from_one_process(layout, presets, dump, tmp_path):
 
 
 @pytest.mark.slow
-def test_padding_that_fills_a_trainers_whole_share_reaches_no_softmax(dump, tmp_path):
+def test_padding_that_fills_a_ranks_whole_shard_reaches_no_softmax(dump, tmp_path):
     sizes = {"vocab_size": 520, "num_key_value_heads": 4, "num_hidden_layers": 1}  # padded to 1,024
     make_random_checkpoint("tiny", tmp_path / "model", model_type="qwen2", tie_word_embeddings=False, **sizes)
     flags = f"{TERMS} --tensor-model-parallel-size 4 --save {tmp_path}/saved"

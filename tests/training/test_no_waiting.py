@@ -1,4 +1,4 @@
-"""No micro-batch makes the host wait for the device. The operators that would on a card are watched for here."""
+"""No micro-batch makes the host wait for the device. The operators that would on a GPU are watched for here."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""The trainer against transformers with torch's AdamW, in float32."""
+"""The rank against transformers with torch's AdamW, in float32."""
 
 from unittest import mock
 
@@ -31,11 +31,11 @@ def test_log_probs_gradients_and_weights_match(family, tied, tmp_path):
         [torch.tensor(sample.loss_mask) for sample in samples],
         [sample.group_index for sample in samples],
     )
-    row = pack(sequences, range(len(samples)))
-    assert row.key_rows is not None  # prompts are shared
+    packed = pack(sequences, range(len(samples)))
+    assert packed.key_rows is not None  # prompts are shared
     with torch.no_grad():
         expected = [plain.log_probs(sample) for sample in samples]
-        for found, column in zip(trainer.actor.model(row), zip(*expected, strict=True), strict=True):
+        for found, column in zip(trainer.actor.model(packed), zip(*expected, strict=True), strict=True):
             torch.testing.assert_close(found, torch.cat(column) * torch.cat(sequences.loss_masks), atol=1e-5, rtol=0)
 
     train_both(trainer, plain, range(3))
@@ -59,7 +59,9 @@ def test_options_give_the_plain_result(flags, tiny_model):
 
 
 def test_tiled_attention_gives_the_plain_result(tiny_model, monkeypatch):
-    monkeypatch.setattr(CoreAttention, "_tiles", lambda _, row: cut_into_tiles(row.query_lengths, row.key_lengths))
+    monkeypatch.setattr(
+        CoreAttention, "_tiles", lambda _, packed: cut_into_tiles(packed.query_lengths, packed.key_lengths)
+    )
     trainer, config = make_trainer(tiny_model, KL)
     with mock.patch.object(attention_kernels, "dense_attention", wraps=attention_kernels.dense_attention) as dense:
         train_both(trainer, PlainTrainer(tiny_model, config), range(1))

@@ -98,7 +98,7 @@ def sync_each_layout(names, presets, engines):
     for name in names:
         preset, _, flags = LAYOUTS[name]
         trainer, own = make_trainer(presets[preset], flags)[0], engines[preset]
-        sources, syncs = [WeightSource(trainer.weight_shares(), size) for size in BUCKETS], []
+        sources, syncs = [WeightSource(trainer.weight_shards(), size) for size in BUCKETS], []
         for source, size in zip(sources, BUCKETS, strict=True):
             check_assembly_is_bounded(source, size)
         scale(trainer, 1.5)
@@ -142,7 +142,7 @@ def sync_into_wide_engine(model, flags, engine, folder):
         save_file(export, folder / "model.safetensors")
     for way, size in (colocated, 20_000), (separate, 100_000), (colocated, 1 << 30):
         expected, _ = on_engines([engine], control.poison, str(folder))
-        way(WeightSource(trainer.weight_shares(), size), [engine])(size)
+        way(WeightSource(trainer.weight_shards(), size), [engine])(size)
         on_engines([engine], control.check_restored, expected)
 
 
@@ -197,7 +197,7 @@ compat.allow_experts_on_cpu = plant
 def sync_scaled_weights(model, engine, direct_engine):
     """Returns the engine's reply after each sync."""
     trainer, replies = make_trainer(model, TP2)[0], []
-    source = WeightSource(trainer.weight_shares(), 20_000)
+    source = WeightSource(trainer.weight_shards(), 20_000)
     for way in colocated, separate, colocated:
         assert way(source, [engine])(1) == way(source, [direct_engine])(1)
         body = {"input_ids": PROMPT, "sampling_params": {"max_new_tokens": 6}, "return_logprob": True}
@@ -225,7 +225,7 @@ def test_a_derived_tensor_of_sglang_follows_each_sync(servers, tiny_model, tmp_p
 def fail_in_mid_sync(model, survivor, survivor_pid, cases):
     """Returns the sockets of this trainer and of the survivor, after each of several new groups."""
     trainer, config = make_trainer(model, TP2)
-    source, sockets = WeightSource(trainer.weight_shares(), 100_000), []
+    source, sockets = WeightSource(trainer.weight_shards(), 100_000), []
     for way, victim, pid, signum in cases:
         send = way(source, [survivor, victim], seconds=60 if signum == signal.SIGKILL else 2)
         waking = threading.Timer(3 * (signum == signal.SIGSTOP), os.kill, (pid, signal.SIGCONT))

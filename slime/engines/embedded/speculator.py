@@ -1,7 +1,8 @@
 """Lets an Eagle3 draft guess a chain of tokens.
 
-The draft's entry for a token is made from that token and the target's features of the one before. It lies in that
-token's slot, so a shared prompt shares these entries too. The first token has none: the draft's tables begin one later.
+The draft's KV entry for a token is made from that token and the target's auxiliary hidden states of the one before. It
+lies in that token's slot, so a shared prompt shares these entries too. The first token has none, so the draft's slot
+tables begin one later.
 """
 
 from collections.abc import Sequence
@@ -19,19 +20,19 @@ class Speculator:
         self.draft, self.steps = draft, steps
         self.cache = KvCache([draft.block], capacity, draft.fc.weight.dtype)
 
-    def read_prompt(self, tokens: Sequence[int], features: Tensor, table: Tensor) -> None:
+    def read_prompt(self, tokens: Sequence[int], aux_hidden: Tensor, table: Tensor) -> None:
         if len(tokens) > 1:
             step = PromptPass(self.cache, [table[1:]])
             self.draft.follow(
-                torch.tensor(tokens[1:]), self.draft.fc(features[:-1]), step.positions, partial(step.attend, 0)
+                torch.tensor(tokens[1:]), self.draft.fc(aux_hidden[:-1]), step.positions, partial(step.attend, 0)
             )
 
-    def follow(self, tokens: Tensor, features: Tensor, tables: Sequence[Tensor], starts: Sequence[int]) -> Tensor:
-        """The states after the target's `tokens`, [sequences, width], the first of which are at `starts`."""
-        return self._advance(tokens, self.draft.fc(features), tables, starts).unflatten(0, tokens.shape)
+    def follow(self, tokens: Tensor, aux_hidden: Tensor, tables: Sequence[Tensor], starts: Sequence[int]) -> Tensor:
+        """Return the draft's states after the target's `tokens`, [sequences, width], which begin at `starts`."""
+        return self._advance(tokens, self.draft.fc(aux_hidden), tables, starts).unflatten(0, tokens.shape)
 
     def propose(self, states: Tensor, tables: Sequence[Tensor], lasts: Sequence[int]) -> Tensor:
-        """[sequences, steps]: what may come after the tokens at `lasts`, whose `states` these are."""
+        """Guess [sequences, steps] tokens to follow those at `lasts`, whose `states` these are."""
         guesses = [self.draft.guess(states)]
         for ahead in range(1, self.steps):
             states = self._advance(guesses[-1][:, None], states, tables, [last + ahead for last in lasts])

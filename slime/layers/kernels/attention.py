@@ -16,8 +16,8 @@ def flash_attention(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    query_edges: torch.Tensor,
-    key_edges: torch.Tensor,
+    cu_seqlens_q: torch.Tensor,
+    cu_seqlens_k: torch.Tensor,
     longest_query: int,
     longest_key: int,
     window: int | None = None,
@@ -28,12 +28,12 @@ def flash_attention(
     """
     sliding = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
     return torch.ops.aten._flash_attention_forward(
-        query, key, value, query_edges, key_edges, longest_query, longest_key, 0.0, True, False, **sliding
+        query, key, value, cu_seqlens_q, cu_seqlens_k, longest_query, longest_key, 0.0, True, False, **sliding
     )[0]
 
 
 def has_fast_dense_attention(device: torch.device, key_heads: int, head_width: int) -> bool:
-    """Before Hopper, cuDNN is no faster than the packed kernel. Later cards, and a lone key head, are untested."""
+    """Before Hopper, cuDNN is no faster than the packed kernel. Later GPUs, and a lone key head, are untested."""
     is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
     return is_hopper and key_heads > 1 and head_width <= 128 and head_width % 8 == 0
 
@@ -44,10 +44,10 @@ def dense_attention(
     """Of one sequence, as [tokens, heads, width]. Also the log of each softmax's sum, which torch's own API hides."""
     inputs, aten = map(_by_head, (query, key, value)), torch.ops.aten
     if query.is_cuda:
-        result, log_totals, *_ = aten._scaled_dot_product_cudnn_attention(*inputs, None, True, 0.0, is_causal)
+        result, logsumexp, *_ = aten._scaled_dot_product_cudnn_attention(*inputs, None, True, 0.0, is_causal)
     else:
-        result, log_totals = aten._scaled_dot_product_flash_attention_for_cpu(*inputs, 0.0, is_causal)
-    return result[0].transpose(0, 1), log_totals.reshape(-1, len(query)).T
+        result, logsumexp = aten._scaled_dot_product_flash_attention_for_cpu(*inputs, 0.0, is_causal)
+    return result[0].transpose(0, 1), logsumexp.reshape(-1, len(query)).T
 
 
 def dense_attention_gradients(
@@ -56,18 +56,18 @@ def dense_attention_gradients(
     key: torch.Tensor,
     value: torch.Tensor,
     result: torch.Tensor,
-    log_totals: torch.Tensor,
+    logsumexp: torch.Tensor,
     is_causal: bool,
 ) -> list[torch.Tensor]:
-    """`result` and `log_totals` may be those of attention to more keys, of which these then get their part."""
+    """`result` and `logsumexp` may be those of attention to more keys, of which these then get their part."""
     inputs, aten = map(_by_head, (gradient, query, key, value, result)), torch.ops.aten
-    log_totals = log_totals.T.contiguous()[None]
+    logsumexp = logsumexp.T.contiguous()[None]
     if query.is_cuda:
         no_seed = query.new_empty((), dtype=torch.int64)
         options = no_seed, no_seed, None, None, None, len(query), len(key), 0.0, is_causal
-        found = aten._scaled_dot_product_cudnn_attention_backward(*inputs, log_totals[..., None], *options)
+        found = aten._scaled_dot_product_cudnn_attention_backward(*inputs, logsumexp[..., None], *options)
     else:
-        found = aten._scaled_dot_product_flash_attention_for_cpu_backward(*inputs, log_totals, 0.0, is_causal)
+        found = aten._scaled_dot_product_flash_attention_for_cpu_backward(*inputs, logsumexp, 0.0, is_causal)
     return [tensor[0].transpose(0, 1) for tensor in found]
 
 

@@ -1,4 +1,4 @@
-"""`Kernels` for a card: each step reads and writes its tensors once, and keeps only its input for the backward pass."""
+"""`Kernels` for a GPU: each step reads and writes its tensors once, and keeps only its input for the backward pass."""
 
 from typing import Any
 
@@ -31,12 +31,12 @@ class FusedKernels(Kernels):
         return results.unbind(1)
 
     def softmax_gradient(self, hidden: Tensor, rows: SoftmaxRows, weight: Tensor, temperature: float) -> Tensor:
-        table, by_token = hidden @ weight.T, (None if tensor is None else tensor.contiguous() for tensor in rows)
+        logits, by_token = hidden @ weight.T, (None if tensor is None else tensor.contiguous() for tensor in rows)
         launch = programs.softmax_gradient[len(hidden), cdiv(len(weight), _SOFTMAX_BLOCK)]
-        launch(table, *by_token, 1 / temperature, len(weight), _SOFTMAX_BLOCK)
-        return table
+        launch(logits, *by_token, 1 / temperature, len(weight), _SOFTMAX_BLOCK)
+        return logits
 
-    def accumulate_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
+    def accumulate_gemm(self, total: Tensor, left: Tensor, right: Tensor) -> None:
         if left.dtype == total.dtype:
             total.addmm_(left, right)
         else:

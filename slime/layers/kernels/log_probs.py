@@ -27,10 +27,10 @@ def token_log_probs(
     weight_grad: torch.Tensor | None,
     softmax: Softmax,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The log-prob of each target and the entropy there, in float32.
+    """Return the log-prob of each target and the entropy there, in float32.
 
-    The backward pass adds the weight's gradient straight into `weight_grad`, which is float32. The gradient of
-    `hidden` is this process's part of a sum over the softmax's group.
+    The backward pass adds the weight's gradient straight into `weight_grad`, which is float32. The gradient of `hidden`
+    is this process's part of a sum over the softmax's group.
     """
     return _ChunkedLogProbs.apply(hidden, targets, weight.detach(), weight_grad, softmax)
 
@@ -46,45 +46,45 @@ class _ChunkedLogProbs(torch.autograd.Function):
         softmax: Softmax,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         # All three are those of a softmax over the own rows alone. A process that has only padding has none.
-        log_probs, entropy, log_totals = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(3))
+        log_probs, entropy, logsumexp = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(3))
         starts = range(0, len(hidden) if len(weight) else 0, softmax.chunk_tokens)
         chunks, hidden = [slice(start, start + softmax.chunk_tokens) for start in starts], hidden.detach()
         columns = (targets - softmax.ids.start).clamp(0, len(weight) - 1)[:, None]
         is_own = (targets >= softmax.ids.start) & (targets < softmax.ids.stop)
         for rows in chunks:
             found = softmax.kernels.softmax(hidden[rows], columns[rows], weight, softmax.temperature)
-            log_probs[rows], entropy[rows], log_totals[rows] = found
+            log_probs[rows], entropy[rows], logsumexp[rows] = found
         if softmax.group.size() > 1 and len(hidden):
-            own = torch.stack([log_probs, entropy, log_totals if len(weight) else log_totals + _LOG_OF_NOTHING, is_own])
-            log_probs, entropy, log_totals = _over_all_rows(own, softmax.group)
-        ctx.save_for_backward(hidden, columns, is_own, weight, log_totals, entropy)
+            own = torch.stack([log_probs, entropy, logsumexp if len(weight) else logsumexp + _LOG_OF_NOTHING, is_own])
+            log_probs, entropy, logsumexp = _over_all_rows(own, softmax.group)
+        ctx.save_for_backward(hidden, columns, is_own, weight, logsumexp, entropy)
         ctx.weight_grad, ctx.softmax, ctx.chunks = weight_grad, softmax, chunks
         ctx.set_materialize_grads(False)
         return log_probs, entropy
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[torch.Tensor | None, ...]:
-        hidden, columns, is_own, weight, log_totals, entropy = ctx.saved_tensors
+        hidden, columns, is_own, weight, logsumexp, entropy = ctx.saved_tensors
         kernels, temperature = ctx.softmax.kernels, ctx.softmax.temperature
         by_log_prob, by_entropy = (None if grad is None else grad[:, None] / temperature for grad in grads)
         if by_log_prob is None:
             by_log_prob = torch.zeros_like(entropy)[:, None]
         hidden_grad, by_target = torch.zeros_like(hidden), by_log_prob * is_own[:, None]
-        by_token = columns, log_totals[:, None], entropy.detach()[:, None], by_log_prob, by_target, by_entropy
+        by_token = columns, logsumexp[:, None], entropy.detach()[:, None], by_log_prob, by_target, by_entropy
         for rows in ctx.chunks:
             chunk = SoftmaxRows._make(None if tensor is None else tensor[rows] for tensor in by_token)
-            table = kernels.softmax_gradient(hidden[rows], chunk, weight, temperature)
-            hidden_grad[rows] = table @ weight
-            kernels.accumulate_product(ctx.weight_grad, table.T, hidden[rows])
-            del table
+            logits_grad = kernels.softmax_gradient(hidden[rows], chunk, weight, temperature)
+            hidden_grad[rows] = logits_grad @ weight
+            kernels.accumulate_gemm(ctx.weight_grad, logits_grad.T, hidden[rows])
+            del logits_grad
         return hidden_grad, *[None] * 4
 
 
 def _over_all_rows(own: torch.Tensor, group: dist.ProcessGroup) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Log-probs, entropy and the logs of the sums, in a softmax over the whole vocabulary."""
+    """Combine the ranks' log-probs, entropy and logsumexp into those of a softmax over the whole vocabulary."""
     gathered = own.new_empty(group.size(), *own.shape)
     dist.all_gather_into_tensor(gathered.flatten(0, 1), own, group=group)
-    log_probs, entropy, log_totals, has_target = gathered.unbind(1)
-    shifts = log_totals.log_softmax(0)  # the log of the share of the probability that each process's rows have
+    log_probs, entropy, logsumexp, has_target = gathered.unbind(1)
+    shifts = logsumexp.log_softmax(0)  # the log of the share of the probability that each process's rows have
     entropy = (shifts.exp() * (entropy - shifts)).sum(0)
-    return ((log_probs + shifts) * has_target).sum(0), entropy, log_totals.logsumexp(0)
+    return ((log_probs + shifts) * has_target).sum(0), entropy, logsumexp.logsumexp(0)

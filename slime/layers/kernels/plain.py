@@ -1,4 +1,4 @@
-"""The steps of a pass that are bound by memory traffic, in plain torch. `fused_kernels` has them for a card."""
+"""The memory-bound steps of a pass, in plain torch. `fused` has them as Triton kernels."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ class SoftmaxRows(NamedTuple):
     """What the backward pass knows of each token. All are [tokens, 1]."""
 
     columns: Tensor
-    log_totals: Tensor
+    logsumexp: Tensor
     entropy: Tensor
     by_log_prob: Tensor
     by_target: Tensor  # the same, but 0 if another process has the target's logit
@@ -29,7 +29,7 @@ class Kernels:
     def heads(
         self, mixed: Tensor, query_norm: Tensor | None, key_norm: Tensor | None, epsilon: float, rotation: Rotation
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries and keys, normed and rotated, and values. `mixed` is [tokens, groups, queries + 2, width]."""
+        """Return normed and rotated queries and keys, and values. `mixed` is [tokens, groups, queries + 2, width]."""
         query, key, value = (part.flatten(1, 2) for part in mixed.split([mixed.shape[2] - 2, 1, 1], 2))
         if query_norm is not None:
             width = mixed.shape[-1:]
@@ -37,26 +37,26 @@ class Kernels:
         return rotation.apply(query), rotation.apply(key), value
 
     def softmax(self, hidden: Tensor, columns: Tensor, weight: Tensor, temperature: float) -> tuple[Tensor, ...]:
-        """For each token: the log-prob in its column, the entropy, and the log of the sum that divided the row."""
+        """Return for each token the log-prob in its column, the entropy, and the logsumexp of its logits."""
         logits = _logits(hidden, weight, temperature)
-        table = logits.log_softmax(1)
-        log_totals = logits[:, 0] - table[:, 0]
+        log_probs = logits.log_softmax(1)
+        logsumexp = logits[:, 0] - log_probs[:, 0]
         del logits
-        return table.gather(1, columns).squeeze(1), -table.exp().mul_(table).sum(1), log_totals
+        return log_probs.gather(1, columns).squeeze(1), -log_probs.exp().mul_(log_probs).sum(1), logsumexp
 
     def softmax_gradient(self, hidden: Tensor, rows: SoftmaxRows, weight: Tensor, temperature: float) -> Tensor:
-        """That of the logits, in the weight's dtype."""
-        table = _logits(hidden, weight, temperature).sub_(rows.log_totals)
+        """Return the gradient of the logits, in the weight's dtype."""
+        grad = _logits(hidden, weight, temperature).sub_(rows.logsumexp)
         if rows.by_entropy is None:
-            table.exp_().mul_(-rows.by_log_prob)
+            grad.exp_().mul_(-rows.by_log_prob)
         else:  # the entropy changes with a logit by -p (log p + H)
-            probabilities = table.exp()
-            table.add_(rows.entropy).mul_(-rows.by_entropy).sub_(rows.by_log_prob).mul_(probabilities)
+            probabilities = grad.exp()
+            grad.add_(rows.entropy).mul_(-rows.by_entropy).sub_(rows.by_log_prob).mul_(probabilities)
             del probabilities
-        return table.scatter_(1, rows.columns, table.gather(1, rows.columns) + rows.by_target).to(weight.dtype)
+        return grad.scatter_(1, rows.columns, grad.gather(1, rows.columns) + rows.by_target).to(weight.dtype)
 
-    def accumulate_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
-        """`total` is float32."""
+    def accumulate_gemm(self, total: Tensor, left: Tensor, right: Tensor) -> None:
+        """Add `left @ right` to `total`, which is float32."""
         if left.dtype == total.dtype:
             total.addmm_(left, right)
             return

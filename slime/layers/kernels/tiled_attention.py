@@ -1,7 +1,7 @@
-"""Attention over a packed row by a dense kernel, which on a Hopper GPU is much faster than the packed one.
+"""Attention over a packed sequence by a dense kernel, which on a Hopper GPU is much faster than the varlen one.
 
-That kernel compiles a plan for each new shape. So a row is cut into tiles, and each is computed in a window of one of
-a few lengths. The queries that fill up a window are those next to it in the row, and their results are dropped.
+That kernel compiles a plan for each new shape. So a sequence is split into tiles, and each is computed in a window of
+one of a few lengths. The neighbouring queries fill up a window, and their results are dropped.
 """
 
 from collections.abc import Sequence
@@ -17,9 +17,9 @@ from slime.layers.kernels import attention as attention_kernels
 
 _SMALLEST_STEP, _STEPS_PER_OCTAVE = 256, 8
 _PROMPT_STEP, _PROMPT_WINDOWS = 1024, (16384, 4096, 1024)
-# Fitted on an H100: the packed kernel's time over the dense one's, and the cost of a call in heads x queries x keys.
+# Fitted on an H100: the varlen kernel's time over the dense one's, and the cost of a call in heads x queries x keys.
 _SPEED_UP, _CALL_COST = 1.4, 40e6
-_LOG_OF_TOO_MUCH = 1e9  # as the log of a query's sum, it leaves that query no weight on any key
+_LOG_OF_TOO_MUCH = 1e9  # as a query's logsumexp, it leaves that query no weight on any key
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,10 @@ class Tile:
 
 
 def cut_into_tiles(query_lengths: Sequence[int], key_lengths: Sequence[int]) -> list[Tile]:
-    """A segment with more keys than queries continues the last one that had not. Causal tiles come first."""
+    """Split the segments into tiles, causal ones first.
+
+    A segment with more keys than queries continues the last one that had as many of each.
+    """
     causal, readers, start, prompt = [], {}, 0, range(0)
     for queries, keys in zip(query_lengths, key_lengths, strict=True):
         own, start = range(start, start + queries), start + queries
@@ -68,37 +71,37 @@ def cut_into_tiles(query_lengths: Sequence[int], key_lengths: Sequence[int]) -> 
 
 
 def are_faster(tiles: Sequence[Tile], query_lengths: Sequence[int], key_lengths: Sequence[int], heads: int) -> bool:
-    """Than the packed kernel, which short segments suit better."""
+    """Estimate whether the tiles beat the varlen kernel, which suits short segments better."""
     pairs = sum(queries * (keys - queries / 2) for queries, keys in zip(query_lengths, key_lengths, strict=True))
     return sum(heads * tile.pairs + _CALL_COST for tile in tiles) < _SPEED_UP * heads * pairs
 
 
 class TiledAttention(torch.autograd.Function):
-    """Tensors are [tokens, heads, width]."""
+    """Attention computed tile by tile. Tensors are [tokens, heads, head dim]."""
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, tiles: Sequence[Tile]) -> Tensor:
-        result, log_totals = torch.empty_like(query), query.new_empty(query.shape[:2], dtype=torch.float32)
+        result, logsumexp = torch.empty_like(query), query.new_empty(query.shape[:2], dtype=torch.float32)
         for tile in tiles:
             inputs = tile.of_queries(query), tile.of_keys(key), tile.of_keys(value)
-            part, part_totals = (
+            part, part_logsumexp = (
                 tensor[tile.kept] for tensor in attention_kernels.dense_attention(*inputs, tile.is_causal)
             )
-            own, totals = _rows(result, tile.queries), _rows(log_totals, tile.queries)
+            own, totals = _rows(result, tile.queries), _rows(logsumexp, tile.queries)
             if tile.is_causal:
                 own.copy_(part)
-                totals.copy_(part_totals)
+                totals.copy_(part_logsumexp)
             else:
-                odds = (part_totals - totals)[:, :, None]
+                odds = (part_logsumexp - totals)[:, :, None]
                 own.mul_(odds.neg().sigmoid_()).addcmul_(part, odds.sigmoid())
-                torch.logaddexp(totals, part_totals, out=totals)
-        ctx.save_for_backward(query, key, value, result, log_totals)
+                torch.logaddexp(totals, part_logsumexp, out=totals)
+        ctx.save_for_backward(query, key, value, result, logsumexp)
         ctx.tiles = tiles
         return result
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, result, log_totals = ctx.saved_tensors
+        query, key, value, result, logsumexp = ctx.saved_tensors
         gradient, by_query = grads[0].contiguous(), torch.empty_like(query)
         dtype = torch.float32 if any(tile.shared for tile in ctx.tiles) else key.dtype  # for sums of many parts
         by_keys = key.new_zeros(2, *key.shape, dtype=dtype)
@@ -110,7 +113,7 @@ class TiledAttention(torch.autograd.Function):
                 tile.of_keys(key),
                 tile.of_keys(value),
                 tile.of_queries(result),
-                pad(_rows(log_totals, tile.queries), margins, value=_LOG_OF_TOO_MUCH),
+                pad(_rows(logsumexp, tile.queries), margins, value=_LOG_OF_TOO_MUCH),
                 tile.is_causal,
             )
             own = _rows(by_query, tile.queries)

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""The programs that `fused_kernels` launches. They compute in float32, and none is compiled anew for a new length.
+"""The Triton kernels that `fused` launches. They compute in float32, and none is recompiled for a new length.
 
 Triton reads an annotation as a type of its own, so only constants have one.
 """
@@ -17,7 +17,7 @@ def _load(pointers, inside):
 
 @triton.jit
 def swiglu(both, gradient, result, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    """With a `gradient` of the product, the result is that of `both`."""
+    """Compute SwiGLU or, given the `gradient` of its output, the gradient of `both`."""
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside, narrow, wide = column < WIDTH, row * WIDTH + column, 2 * row * WIDTH + column
     gate, up = _load(both + wide, inside), _load(both + wide + WIDTH, inside)
@@ -84,15 +84,18 @@ def heads(
 
 
 @triton.jit(do_not_specialize_on_alignment=["columns"])
-def softmax(logits, columns, results, coldness, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    """Reads a row once. `total` and `moment` are the sums of e^x and x e^x, with x counted from the `peak` so far."""
+def softmax(logits, columns, results, inv_temperature, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """Compute a token's log-prob, entropy and logsumexp in one read of its logits.
+
+    `total` and `moment` are the sums of e^x and x e^x, with x counted from the `peak` so far.
+    """
     row = tl.program_id(0).to(tl.int64)
     logits += row * WIDTH
-    target = tl.load(logits + tl.load(columns + row)).to(tl.float32) * coldness
+    target = tl.load(logits + tl.load(columns + row)).to(tl.float32) * inv_temperature
     peak, total, moment = target, 0.0, 0.0
     for start in range(0, WIDTH, BLOCK):
         column = start + tl.arange(0, BLOCK)
-        values = tl.where(column < WIDTH, _load(logits + column, column < WIDTH) * coldness, target)
+        values = tl.where(column < WIDTH, _load(logits + column, column < WIDTH) * inv_temperature, target)
         new_peak = tl.maximum(peak, tl.max(values))
         weights, drop = tl.where(column < WIDTH, tl.exp(values - new_peak), 0), peak - new_peak
         moment = (moment + total * drop) * tl.exp(drop) + tl.sum(weights * (values - new_peak))
@@ -106,19 +109,19 @@ def softmax(logits, columns, results, coldness, WIDTH: tl.constexpr, BLOCK: tl.c
 def softmax_gradient(
     logits,
     columns,
-    log_totals,
+    logsumexp,
     entropy,
     by_log_prob,
     by_target,
     by_entropy,
-    coldness,
+    inv_temperature,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Writes over the logits."""
+    """Overwrite the logits with their gradient."""
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     place, inside = logits + row * WIDTH + column, column < WIDTH
-    log_probs = _load(place, inside) * coldness - tl.load(log_totals + row)
+    log_probs = _load(place, inside) * inv_temperature - tl.load(logsumexp + row)
     if by_entropy is None:
         pull = tl.load(by_log_prob + row)
     else:

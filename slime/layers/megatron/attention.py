@@ -19,7 +19,7 @@ from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.identity_op import IdentityOp
 from torch.nn.functional import scaled_dot_product_attention
 
-from slime.data.packing import PackedRow
+from slime.data.packing import PackedSequence
 from slime.layers.attention import Attention
 from slime.layers.kernels.attention import causal_mask, flash_attention, has_fast_dense_attention
 from slime.layers.kernels.rope import Rotation, inverse_frequencies
@@ -31,15 +31,15 @@ from slime.layers.rope import RoPE
 class AttentionMetadata(PackedSeqParams):
     """The layout of one micro-batch. Megatron hands it to every layer, and again when it recomputes one."""
 
-    def __init__(self, row: PackedRow) -> None:
+    def __init__(self, packed: PackedSequence) -> None:
         super().__init__(
             qkv_format="thd",
-            cu_seqlens_q=_cu_seqlens(row.query_lengths, row.tokens.device),
-            cu_seqlens_kv=_cu_seqlens(row.key_lengths, row.tokens.device),
-            max_seqlen_q=max(row.query_lengths),
-            max_seqlen_kv=max(row.key_lengths),
+            cu_seqlens_q=_cu_seqlens(packed.query_lengths, packed.tokens.device),
+            cu_seqlens_kv=_cu_seqlens(packed.key_lengths, packed.tokens.device),
+            max_seqlen_q=max(packed.query_lengths),
+            max_seqlen_kv=max(packed.key_lengths),
         )
-        self.row = row
+        self.packed = packed
         # The first layer that needs an entry computes it for all that are like it.
         self.rotations: dict[RoPE, Rotation] = {}
         self.tiles: dict[Attention, list[Tile]] = {}
@@ -74,38 +74,38 @@ class CoreAttention(torch.nn.Module):
         rope = self._block.rope
         if rope not in metadata.rotations:
             metadata.rotations[rope] = Rotation.at(
-                metadata.row.positions, self._frequencies, self._dtype, rope.interleaved
+                metadata.packed.positions, self._frequencies, self._dtype, rope.interleaved
             )
         return metadata.rotations[rope]
 
     def attend(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, metadata: AttentionMetadata
     ) -> torch.Tensor:
-        row = metadata.row
+        packed = metadata.packed
         if self._block not in metadata.tiles:
-            metadata.tiles[self._block] = self._tiles(row)
+            metadata.tiles[self._block] = self._tiles(packed)
         if tiles := metadata.tiles[self._block]:
             return TiledAttention.apply(query.contiguous(), key.contiguous(), value.contiguous(), tiles)
         if (group := parallel_state.get_context_parallel_group()).size() > 1:
             key, value = gather_from_sequence_parallel_region(torch.stack([key, value], 1), group=group).unbind(1)
         if query.is_cuda and query.dtype == torch.bfloat16:
             sizes = metadata.cu_seqlens_q, metadata.cu_seqlens_kv, metadata.max_seqlen_q, metadata.max_seqlen_kv
-            with gathered(row.key_rows, key, value.contiguous()) as (key, value):
+            with gathered(packed.key_rows, key, value.contiguous()) as (key, value):
                 return flash_attention(query, key, value, *sizes, self._block.window)
-        if row.key_rows is not None:
-            key, value = key[row.key_rows], value[row.key_rows]
+        if packed.key_rows is not None:
+            key, value = key[packed.key_rows], value[packed.key_rows]
         # On a CPU too, float32 is the quicker.
-        keys, values = key.float().split(row.key_lengths), value.float().split(row.key_lengths)
-        segments = zip(query.float().split(row.query_lengths), keys, values, strict=True)
+        keys, values = key.float().split(packed.key_lengths), value.float().split(packed.key_lengths)
+        segments = zip(query.float().split(packed.query_lengths), keys, values, strict=True)
         return torch.cat([_attend(*segment, self._block.window) for segment in segments]).to(query.dtype)
 
-    def _tiles(self, row: PackedRow) -> list[Tile]:
+    def _tiles(self, packed: PackedSequence) -> list[Tile]:
         """Return the tiles for cuDNN, or none if the variable-length kernel is to take the whole micro-batch."""
         window = self._block.window
-        if not self._may_tile or (window and max(row.key_lengths) > window):
+        if not self._may_tile or (window and max(packed.key_lengths) > window):
             return []
-        tiles = cut_into_tiles(row.query_lengths, row.key_lengths)
-        return tiles if are_faster(tiles, row.query_lengths, row.key_lengths, self._heads) else []
+        tiles = cut_into_tiles(packed.query_lengths, packed.key_lengths)
+        return tiles if are_faster(tiles, packed.query_lengths, packed.key_lengths, self._heads) else []
 
 
 class AttentionModule(SelfAttention):
@@ -125,7 +125,7 @@ class AttentionModule(SelfAttention):
         self._block, self._kernels = block, context.kernels
 
     def forward(self, hidden: torch.Tensor, *, packed_seq_params: AttentionMetadata, **_: Any) -> tuple[Any, None]:
-        block, tokens = self._block, len(packed_seq_params.row.tokens)
+        block, tokens = self._block, len(packed_seq_params.packed.tokens)
         mixed = self.linear_qkv(hidden)[0].view(tokens, self.num_query_groups_per_partition, -1, block.head_dim)
         q_norm, k_norm = (getattr(norm, "weight", None) for norm in (self.q_layernorm, self.k_layernorm))
         rotation = self.core_attention.rotation(packed_seq_params)

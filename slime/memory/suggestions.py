@@ -1,4 +1,4 @@
-"""Finds flags with which a job that does not fit would. Each suggestion has been planned."""
+"""Suggests flags that make a job fit. Each suggestion has been planned."""
 
 import itertools
 import math
@@ -10,7 +10,7 @@ from slime.config.rules import check_rules
 from slime.config.section import flag_name
 from slime.core.errors import UsageError
 from slime.core.units import GIB
-from slime.memory.holdings import HOST
+from slime.memory.allocations import HOST
 from slime.memory.plan import Plan, make_plan
 from slime.memory.workload import Workload
 
@@ -19,8 +19,8 @@ _MOST_AT_ONCE = 3
 _MOST_SHOWN = 4
 
 
-def remedies(plan: Plan) -> list[str]:
-    """Each entry is enough alone. Those that leave the results as they are come first."""
+def suggestions(plan: Plan) -> list[str]:
+    """Return suggestions, each of which is enough alone. Those that leave the results unchanged come first."""
     changes = list(_changes(plan.workload))
     found: list[tuple[_Change, ...]] = []
     for count in range(1, _MOST_AT_ONCE + 1):
@@ -87,7 +87,9 @@ def _changes(workload: Workload) -> Iterator[_Change]:
 
 def _layouts(workload: Workload) -> Iterator[_Change]:
     config, has_experts = workload.config, workload.spec.num_experts > 0
-    kinds = ["tensor_model", "context", "pipeline_model"] + ["expert_model"] * has_experts
+    kinds = ["tensor_model", "context", "pipeline_model"]
+    if has_experts:
+        kinds.append("expert_model")
     for name, factor in itertools.product((f"{kind}_parallel_size" for kind in kinds), (2, 4, 8)):
         if (config.cluster.trainer_count if name.startswith("expert") else config.data_parallel_size) % factor == 0:
             values = {name: getattr(config.parallel, name) * factor}

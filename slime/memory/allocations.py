@@ -1,4 +1,4 @@
-"""Everything large that a job holds: whose it is, where it lies, and in which phases."""
+"""Lists a job's large allocations: whose each is, where it lies, and in which phases."""
 
 import functools
 from collections import Counter
@@ -8,13 +8,18 @@ from dataclasses import dataclass
 from slime.config.layout import engine_places
 from slime.core.units import GIB, MIB
 from slime.memory import sizes
-from slime.memory.activations import draft_step_bytes, engine_activation_bytes, lesson_bytes, trainer_activation_bytes
+from slime.memory.activations import (
+    draft_batch_bytes,
+    draft_step_bytes,
+    engine_activation_bytes,
+    trainer_activation_bytes,
+)
 from slime.memory.sizes import ITEM_BYTES, Placement
 from slime.memory.workload import Workload
 from slime.models.layout import model_shard, stage_layers
 
 PHASES = ("generate", "reference", "train", "sync")
-CARD, ENGINE_CARD, HOST = "card", "engine card", "host"
+GPU, ENGINE_GPU, HOST = "card", "engine card", "host"  # as plan.json spells them
 _AWAKE = ("reference", "train", "sync")
 
 # What a process takes before it holds anything of the job. docs/memory.md says where these were measured.
@@ -30,26 +35,32 @@ _CHECKPOINT_BUFFERS = 0.4 * GIB
 
 
 @dataclass(frozen=True)
-class Holding:
+class Allocation:
     owner: str
     name: str
     place: str
-    nbytes: int  # on one card, or on one node
+    nbytes: int  # on one GPU, or on one node
     phases: tuple[str, ...] = PHASES
 
 
-def holdings(workload: Workload, placement: Placement, kv_tokens: int) -> list[Holding]:
+def allocations(workload: Workload, placement: Placement, kv_tokens: int) -> list[Allocation]:
     batch_bytes = workload.held_sample_tokens * workload.host_token_bytes
+    found: list[Allocation] = []
+    if not workload.config.rollout.debug_rollout_only:
+        found += _trainer(workload, placement)
+    if workload.config.cluster.rollout_num_gpus:
+        found += _engine(workload, kv_tokens)
     return [
-        *(() if workload.config.rollout.debug_rollout_only else _trainer(workload, placement)),
-        *(_engine(workload, kv_tokens) if workload.config.cluster.rollout_num_gpus else ()),
-        Holding("rollout manager", "samples", HOST, batch_bytes),
-        Holding("rollout manager", "process, and Ray's", HOST, int(_PROCESS_BYTES[workload.config.device]["others"])),
+        *found,
+        Allocation("rollout manager", "samples", HOST, batch_bytes),
+        Allocation(
+            "rollout manager", "process, and Ray's", HOST, int(_PROCESS_BYTES[workload.config.device]["others"])
+        ),
     ]
 
 
-def _trainer(workload: Workload, placement: Placement) -> Iterator[Holding]:
-    """The card is that of the most burdened pipeline stage, and the host holds a node of such trainers."""
+def _trainer(workload: Workload, placement: Placement) -> Iterator[Allocation]:
+    """Yield the rank's allocations: on the GPU of the heaviest pipeline stage, and on a node of such ranks."""
     layers = stage_layers(workload.config.parallel, workload.spec)
     stages = [list(_stage(workload, placement, stage)) for stage in range(len(layers))]
     for on_host in False, True:
@@ -57,55 +68,60 @@ def _trainer(workload: Workload, placement: Placement) -> Iterator[Holding]:
         yield from max(kinds, key=lambda items: sum(item.nbytes for item in items if "train" in item.phases))
 
 
-def _stage(workload: Workload, placement: Placement, stage: int) -> Iterator[Holding]:
+def _stage(workload: Workload, placement: Placement, stage: int) -> Iterator[Allocation]:
     config, cluster, parallel = workload.config, workload.config.cluster, workload.config.parallel
-    stage_trainers = cluster.trainer_count // parallel.pipeline_model_parallel_size
-    held = model_shard(config, workload.spec, stage * stage_trainers)
-    size = sizes.trainer_size(config, workload.spec, held)
-    weight_bytes, share = size.length * workload.item_bytes, size.share
+    stage_ranks = cluster.trainer_count // parallel.pipeline_model_parallel_size
+    shard = model_shard(config, workload.spec, stage * stage_ranks)
+    size = sizes.trainer_size(config, workload.spec, shard)
+    weight_bytes, shard_size = size.length * workload.item_bytes, size.shard_size
     state_item_bytes = sum(ITEM_BYTES[dtype] for dtype in sizes.optimizer_dtypes(config).values())
 
-    def on_host(name: str, nbytes: float, phases: tuple[str, ...] = PHASES) -> Holding:
-        return Holding("trainer", name, HOST, int(nbytes) * cluster.actor_num_gpus_per_node, phases)
+    def on_host(name: str, nbytes: float, phases: tuple[str, ...] = PHASES) -> Allocation:
+        return Allocation("trainer", name, HOST, int(nbytes) * cluster.actor_num_gpus_per_node, phases)
 
-    def on_device(name: str, nbytes: float, phases: tuple[str, ...] = PHASES) -> Holding:
-        return Holding("trainer", name, CARD, int(nbytes), phases) if workload.on_gpu else on_host(name, nbytes, phases)
+    def on_device(name: str, nbytes: float, phases: tuple[str, ...] = PHASES) -> Allocation:
+        return (
+            Allocation("trainer", name, GPU, int(nbytes), phases) if workload.on_gpu else on_host(name, nbytes, phases)
+        )
 
     learners = {"": size}
     if config.algorithm.has_critic:
-        learners["critic's "] = sizes.trainer_size(config, workload.spec.as_critic(), held)
+        learners["critic's "] = sizes.trainer_size(config, workload.spec.as_critic(), shard)
     for whose, own in learners.items():
         awake = _AWAKE if placement.weights_sleep_on_host else PHASES
         yield on_device(f"{whose}weights", own.length * workload.item_bytes, awake)
         if placement.weights_sleep_on_host:
-            yield on_host(f"{whose}weights asleep", own.share * workload.item_bytes)
-        yield (on_host if placement.optimizer_on_host else on_device)(f"{whose}optimizer", own.share * state_item_bytes)
+            yield on_host(f"{whose}weights asleep", own.shard_size * workload.item_bytes)
+        yield (on_host if placement.optimizer_on_host else on_device)(
+            f"{whose}optimizer", own.shard_size * state_item_bytes
+        )
     yield on_device("gradients", 4 * size.length, ("train",) if sizes.drops_gradients(config) else PHASES)
     for index, name in enumerate(config.algorithm.frozen_models):
         if placement.reference_on_host:
-            yield Holding("trainer", name, HOST, _shared_reference_length(workload) * workload.item_bytes)
-        if workload.on_gpu and not (placement.reference_on_host and index):  # they visit the card in turn
+            yield Allocation("trainer", name, HOST, _shared_reference_length(workload) * workload.item_bytes)
+        if workload.on_gpu and not (placement.reference_on_host and index):  # they take turns on the GPU
             yield on_device(name, weight_bytes, ("reference",) if placement.reference_on_host else PHASES)
     slots = sizes.OPTIMIZER_SLOTS * state_item_bytes * placement.optimizer_on_host
-    step_bytes = min(share, sizes.OPTIMIZER_PIECE) * (slots + 12 * config.training.bf16)
+    step_bytes = min(shard_size, sizes.OPTIMIZER_PIECE) * (slots + 12 * config.training.bf16)
     in_flight = parallel.pipeline_model_parallel_size - stage
-    activations = functools.partial(trainer_activation_bytes, workload, placement, held)
+    activations = functools.partial(trainer_activation_bytes, workload, placement, shard)
     passing = activations(in_flight)
     if draft := workload.trained_draft:
-        state_bytes = sizes.draft_share(draft.parameter_count, cluster.trainer_count) * state_item_bytes
+        state_bytes = sizes.draft_shard_size(draft.parameter_count, cluster.trainer_count) * state_item_bytes
         yield on_device("draft", draft.parameter_count * workload.item_bytes)
         yield (on_host if placement.optimizer_on_host else on_device)("draft's optimizer", state_bytes)
-        yield on_device("draft's lessons", lesson_bytes(workload), ("train",))
-        room_of_gradients = 4 * size.length * sizes.drops_gradients(config)  # the draft's steps come after the policy's
-        visiting = state_bytes * placement.optimizer_on_host
-        passing = max(passing, draft_step_bytes(workload, draft) + visiting - room_of_gradients)
+        yield on_device("draft's lessons", draft_batch_bytes(workload), ("train",))
+        # The draft's steps come after the policy's.
+        released_gradients = 4 * size.length * sizes.drops_gradients(config)
+        onloaded = state_bytes * placement.optimizer_on_host
+        passing = max(passing, draft_step_bytes(workload, draft) + onloaded - released_gradients)
     yield on_device("activations", passing + step_bytes, ("train",))
     yield on_device("activations", activations(in_flight=0), ("reference",))
     if cluster.rollout_num_gpus:
         yield on_device("sync staging", workload.staging_bytes)
     if workload.on_gpu:
         shard_tokens = config.rollout.samples_per_round * workload.sample_tokens / config.data_parallel_size
-        yield on_device("batch", shard_tokens * (sizes.CARD_BYTES_PER_TOKEN + 2 * workload.routing_token_bytes))
+        yield on_device("batch", shard_tokens * (sizes.GPU_BYTES_PER_TOKEN + 2 * workload.routing_token_bytes))
         yield on_device("CUDA context", _TRAINER_CONTEXT + _NCCL_BUFFERS * _nccl_groups(workload))
     if config.checkpoint.save:
         yield on_host("checkpoint buffers", min(_CHECKPOINT_BUFFERS, weight_bytes), ("train",))
@@ -113,46 +129,48 @@ def _stage(workload: Workload, placement: Placement, stage: int) -> Iterator[Hol
 
 
 def _shared_reference_length(workload: Workload) -> int:
-    """Each different slice of a node's trainers, once. Of the nodes on which a stage begins, the one with most."""
+    """Count the elements of a node's distinct reference shards, on the fullest node on which a stage begins."""
     config, spec, width = workload.config, workload.spec, workload.config.cluster.actor_num_gpus_per_node
     count, lengths = config.cluster.trainer_count, []
     stage_starts = range(0, count, count // config.parallel.pipeline_model_parallel_size)
     for first in {rank - rank % width for rank in stage_starts}:
         buffers: dict[object, int] = {}
-        for held in (model_shard(config, spec, rank) for rank in range(first, first + width)):
-            size = sizes.trainer_size(config, spec, held)
-            buffers[held.layers, held.tensor] = size.dense
-            buffers[held.layers, held.experts, held.expert_tensor] = size.experts
+        for shard in (model_shard(config, spec, rank) for rank in range(first, first + width)):
+            size = sizes.trainer_size(config, spec, shard)
+            buffers[shard.layers, shard.tensor] = size.dense
+            buffers[shard.layers, shard.experts, shard.expert_tensor] = size.experts
         lengths.append(sum(buffers.values()))
     return max(lengths)
 
 
 def _nccl_groups(workload: Workload) -> int:
-    """Each that a trainer uses has buffers of its own."""
+    """Count the NCCL groups that a rank uses. Each has buffers of its own."""
     config, parallel = workload.config, workload.config.parallel
     tensors, stages = parallel.tensor_model_parallel_size, parallel.pipeline_model_parallel_size
     members = [tensors, stages, parallel.context_parallel_size, config.cluster.trainer_count // (tensors * stages)]
     if workload.spec.num_experts:
-        cuts = parallel.expert_model_parallel_size * parallel.expert_tensor_parallel_size
-        members += [cuts, config.cluster.trainer_count // (cuts * stages), cuts * stages]
+        expert_shards = parallel.expert_model_parallel_size * parallel.expert_tensor_parallel_size
+        members += [expert_shards, config.cluster.trainer_count // (expert_shards * stages), expert_shards * stages]
     syncs = config.cluster.rollout_num_gpus > 0 and (tensors * stages > 1 or not config.cluster.colocate)
     if workload.trained_draft:
         members += [config.cluster.trainer_count, 1 + (syncs and not config.cluster.colocate)]
     return sum(count > 1 for count in members) + syncs
 
 
-def _engine(workload: Workload, kv_tokens: int) -> Iterator[Holding]:
+def _engine(workload: Workload, kv_tokens: int) -> Iterator[Allocation]:
     config, cluster = workload.config, workload.config.cluster
     width = cluster.rollout_num_gpus_per_engine
     per_node = width * max(Counter(place.node for place in engine_places(cluster)).values())
     serving, loaded = (("generate",), ("generate", "sync")) if workload.engines_release else (PHASES, PHASES)
 
-    def on_host(name: str, nbytes: float, phases: tuple[str, ...] = PHASES) -> Holding:
-        return Holding("engine", name, HOST, int(nbytes) * per_node, phases)
+    def on_host(name: str, nbytes: float, phases: tuple[str, ...] = PHASES) -> Allocation:
+        return Allocation("engine", name, HOST, int(nbytes) * per_node, phases)
 
-    def on_device(name: str, nbytes: float, phases: tuple[str, ...] = PHASES) -> Holding:
-        place = CARD if cluster.colocate else ENGINE_CARD
-        return Holding("engine", name, place, int(nbytes), phases) if workload.on_gpu else on_host(name, nbytes, phases)
+    def on_device(name: str, nbytes: float, phases: tuple[str, ...] = PHASES) -> Allocation:
+        place = GPU if cluster.colocate else ENGINE_GPU
+        return (
+            Allocation("engine", name, place, int(nbytes), phases) if workload.on_gpu else on_host(name, nbytes, phases)
+        )
 
     yield on_device("weights", workload.engine_weight_bytes, loaded)
     yield on_device("KV cache", kv_tokens * workload.kv_token_bytes, serving)
