@@ -50,7 +50,9 @@ def _unread(config: Config) -> Iterator[str]:
         (config.training.use_dynamic_batch_size, ["micro_batch_size"]),
         (True, ["loss_mask_type"]),
         (config.rollout.num_rollout is not None, ["num_epoch"]),
-        (not config.faults.use_fault_tolerance, FaultConfig.model_fields),
+        (not config.faults.use_fault_tolerance, [name for name in FaultConfig.model_fields if "health" in name]),
+        (config.faults.on_sample_error == "stop", ["max_sample_retries"]),
+        (config.faults.on_sample_error != "drop", ["max_dropped_ratio"]),
         (not config.is_async and cluster.update_weights_interval > 1, ["update_weights_interval"]),
         (
             cluster.engine_count < 2 and not config.router.sglang_router_ip,

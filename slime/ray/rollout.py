@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from slime.checkpoint.sources import ModelSources
 from slime.config import Config
@@ -21,10 +20,8 @@ from slime.memory.sizes import context_length
 from slime.memory.snapshot import SelfReport
 from slime.observability.samples import Extremes, pick_extremes
 from slime.ray.placement_group import ActorContext
+from slime.rollout.sample_errors import is_dropped, survivors
 from slime.transport import BatchSender, Ticket
-
-if TYPE_CHECKING:
-    from slime.rollout.runner import RolloutResult
 
 NAME = "rollout-manager"
 
@@ -119,7 +116,9 @@ class RolloutManager:
                 "perf/transport_bytes": sum(handle.nbytes for handle in handles),
                 "perf/transport_send_time": time.perf_counter() - started,
             }
-        examples, extremes = self._examples(result), pick_extremes(rollout_id, samples, result.raw_rewards)
+        rewards = [raw for sample, raw in zip(samples, result.raw_rewards, strict=True) if not is_dropped(sample)]
+        samples = survivors(samples)
+        examples, extremes = self._examples(samples, rewards), pick_extremes(rollout_id, samples, rewards)
         return Rollout(handles, tokens, time.perf_counter() - began, metrics, result.warnings, examples, extremes)
 
     def evaluate(self, rollout_id: int) -> Evaluation:
@@ -146,8 +145,8 @@ class RolloutManager:
                 self._router.check_alive()  # if it has died, its log says more
             raise
 
-    def _examples(self, result: "RolloutResult") -> list[tuple[str, str, float]]:
+    def _examples(self, samples: list[Sample], rewards: list[float]) -> list[tuple[str, str, float]]:
         """Pick the samples for --show-samples, spread over the round so that they answer different prompts."""
-        count = min(self._config.run.show_samples, len(result.samples))
-        chosen = [index * len(result.samples) // count for index in range(count)]
-        return [(str(result.samples[i].prompt), result.samples[i].response, result.raw_rewards[i]) for i in chosen]
+        count = min(self._config.run.show_samples, len(samples))
+        chosen = [index * len(samples) // count for index in range(count)]
+        return [(str(samples[i].prompt), samples[i].response, rewards[i]) for i in chosen]

@@ -13,6 +13,7 @@ from slime.rollout.filter_hub.base_types import DynamicFilterOutput
 from slime.rollout.generation import generate_and_rm_group
 from slime.rollout.groups import Group, first_aborted, flatten, snapshot
 from slime.rollout.hooks import GENERATE_FLAG, SOURCE_FLAG, Hook, describe
+from slime.rollout.sample_errors import surviving_groups, survivors
 from slime.rollout.state import GenerateState
 from slime.rollout.validation import check_groups, untrainable
 
@@ -53,9 +54,9 @@ class Collection:
             self._put_back(surplus)
         groups = _in_order(self._kept)
         if hook := Hook.of(args, "rollout_sample_filter_path"):
-            hook.call(args, groups)
+            hook.call(args, surviving_groups(groups))
         if hook := Hook.of(args, "rollout_all_samples_process_path"):
-            hook.call(args, _in_order(self._judged), self._source.get_samples)
+            hook.call(args, surviving_groups(_in_order(self._judged)), self._source.get_samples)
         metrics = {f"rollout/dynamic_filter/drop_{reason}": count for reason, count in self._drops.items()}
         return RolloutFnTrainOutput(groups, metrics | ({"rollout/surplus_groups": len(surplus)} if surplus else {}))
 
@@ -92,9 +93,11 @@ class Collection:
         if aborted := first_aborted(group):
             raise untrainable(GENERATE_FLAG, "it was aborted, though the round is not full", aborted)
         first = flatten(group)[0]
-        self._round.whole[first.group_index] = snapshot(group)
+        scored = survivors(group)
+        if len(scored) == len(group):  # else a repeated or resumed round tries its failed samples again
+            self._round.whole[first.group_index] = snapshot(group)
         self._judged.append(group)
-        result = self._filter.call(self._args, group, about=first) if self._filter else True
+        result = self._filter.call(self._args, scored, about=first) if self._filter and scored else True
         if not isinstance(result, DynamicFilterOutput):
             result = DynamicFilterOutput(bool(result))
         is_needed = len(self._kept) + len(self._pending) < self._args.rollout_batch_size

@@ -12,6 +12,7 @@ from slime.core.errors import UsageError
 from slime.core.sample import Sample
 from slime.data.versioned_files import load_versioned, save_versioned
 from slime.rollout.groups import Group
+from slime.rollout.sample_errors import is_dropped
 from slime.rollout.validation import flaw_of
 
 _PLAIN = frozenset({type(None), bool, int, float, str, torch.Tensor})
@@ -29,6 +30,8 @@ def load_dump(path: Path) -> list[Sample]:
     if not samples:
         raise UsageError(f"{path} holds no samples. Write the dump again.")
     for number, sample in enumerate(samples):
+        if isinstance(sample, Sample) and is_dropped(sample):
+            continue
         if flaw := flaw_of(sample) if isinstance(sample, Sample) else "it is not a sample":
             raise UsageError(f"Entry {number} of {path} cannot be trained on: {flaw}.")
     return samples

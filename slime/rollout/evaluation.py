@@ -13,6 +13,7 @@ from slime.rollout.event_loop import together
 from slime.rollout.generation import generate_and_rm_group
 from slime.rollout.groups import first_aborted, flatten
 from slime.rollout.hooks import GENERATE_FLAG
+from slime.rollout.sample_errors import survivors
 from slime.rollout.sampling import sampling_params
 from slime.rollout.state import GenerateState
 from slime.rollout.validation import reward_value, untrainable
@@ -44,6 +45,8 @@ async def _evaluate(state: GenerateState, chosen: EvalSet) -> dict[str, Any]:
     samples = flatten(await together([generate_and_rm_group(args, group, params, evaluation=True) for group in groups]))
     if aborted := first_aborted(samples):
         raise untrainable(GENERATE_FLAG, f"it was aborted, in the evaluation of {chosen.name}", aborted)
+    state.errors.check_share(samples, f"the evaluation of {chosen.name}")
+    samples = survivors(samples)
     return {
         "rewards": [reward_value(sample, args.reward_key, f"The reward of {chosen.name}") for sample in samples],
         "truncated": [sample.status is Sample.Status.TRUNCATED for sample in samples],

@@ -13,6 +13,7 @@ from slime.rollout.hooks import GENERATE_FLAG, REWARD_FLAG, SAMPLE_FLAG, Hook
 from slime.rollout.rm_hub import async_rm, batched_async_rm
 from slime.rollout.rm_hub.dispatch import rm_type_of
 from slime.rollout.routing import complete_routing
+from slime.rollout.sample_errors import is_dropped, survivors
 from slime.rollout.sampling import seed_params
 from slime.rollout.state import GenerateState
 from slime.rollout.validation import check_reward_of, trajectory_of
@@ -64,11 +65,11 @@ async def _scored_group(
         turns = sum(map(_is_unfinished, group))
         async with state.pool.book(flatten(group)[0].group_index, turns):
             group = await together([_scored(state, args, member, params, evaluation) for member in group])
-        samples = flatten(group)
-        if args.group_rm and not first_aborted(samples):
+        samples = survivors(flatten(group))
+        if args.group_rm and samples and not first_aborted(samples):
             if turns or any(sample.reward is None for sample in samples):
-                await score_group(args, samples)
-            state.report(samples)
+                await state.errors.attempt(lambda: score_group(args, samples), "reward", samples)
+            state.report(survivors(samples))
         return group
 
 
@@ -83,10 +84,11 @@ async def _scored(
         if isinstance(member, Sample) and _is_unfinished(member):
             async with state.pool.turn(member) as engine, state.semaphore:
                 member = await _generated(state, args, member, params, evaluation, engine)
-            if not first_aborted(member):
+            if not first_aborted(member) and not is_dropped(flatten(member)[0]):
                 member = await _completed(state, args, member, evaluation)
-        await score_trajectory(args, member)
-        state.report([] if args.group_rm or first_aborted(member) else flatten(member))
+        if samples := survivors(flatten(member)):
+            await state.errors.attempt(lambda: score_trajectory(args, member), "reward", samples)
+        state.report([] if args.group_rm or first_aborted(member) else survivors(samples))
         return member
 
 
@@ -110,8 +112,17 @@ async def _generated(
         room = state.context_length - len(state.prompt_ids(sample))
         params["max_new_tokens"] = max(min(params["max_new_tokens"], room), 0)
     hook, before = Hook(GENERATE_FLAG, path), snapshot(sample)
-    result = await hook(args, sample, params, evaluation=evaluation)
-    trajectory_of(result, before, hook.name, is_trained=not evaluation)
+    unused = [sample]
+
+    async def call() -> Member:
+        own = unused.pop() if unused else snapshot(before)  # a call that fails may leave half an episode in its sample
+        result = await hook(args, own, copy.deepcopy(params), evaluation=evaluation)
+        trajectory_of(result, before, hook.name, is_trained=not evaluation)
+        return result
+
+    result = await state.errors.attempt(call, "generate", [before], state.pool.check_engines)
+    if result is None:
+        return before
     if isinstance(result, list) and args.partial_rollout and first_aborted(result):
         before.status = Sample.Status.ABORTED  # the function takes one sample, so this episode must start anew
         return before
@@ -164,7 +175,10 @@ async def score_group(args: Namespace, samples: list[Sample]) -> None:
 async def _set_rewards(args: Namespace, samples: list[Sample], as_list: bool) -> None:
     rewards = await batched_async_rm(args, samples) if as_list else [await async_rm(args, samples[0])]
     for sample, reward in zip(samples, rewards, strict=True):
-        sample.reward = reward
+        scored = copy.copy(sample)  # the sample itself gets no reward that is refused, which a retry would find there
+        scored.reward = reward
         path = (as_list and args.custom_rm_path) or sample.custom_rm_path or args.custom_rm_path
         origin = f"{REWARD_FLAG} {path}" if path else f"--rm-type {rm_type_of(args, sample)}"
-        check_reward_of(sample, args, origin)
+        check_reward_of(scored, args, origin)
+    for sample, reward in zip(samples, rewards, strict=True):
+        sample.reward = reward

@@ -2,19 +2,18 @@
 
 import asyncio
 import contextlib
-import contextvars
 import functools
 import inspect
 import traceback
 from argparse import Namespace
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from slime.config.section import flag_name
 from slime.core.errors import RunError, UsageError
 from slime.core.plugins import load_function
 from slime.core.sample import Sample
+from slime.rollout.deadlines import PluginThread
 
 GENERATE_FLAG, REWARD_FLAG = "--custom-generate-function-path", "--custom-rm-path"
 SAMPLE_FLAG, SOURCE_FLAG = "--rollout-sample-hook-path", "--data-source-path"
@@ -38,8 +37,7 @@ CALLS = {
 }
 _MAY_BE_ASYNC = (GENERATE_FLAG, REWARD_FLAG, SAMPLE_FLAG)
 
-# One thread: a plain function stays off the event loop, and need not be thread-safe.
-_SYNC_CALLS = ThreadPoolExecutor(1, thread_name_prefix="plugin")
+_PLUGIN_THREAD = PluginThread()
 
 
 class Hook:
@@ -69,7 +67,7 @@ class Hook:
         with self.blamed(subject[0] if isinstance(subject, list) else subject):
             if inspect.iscoroutinefunction(self.function):
                 return await call()
-            result = await asyncio.get_running_loop().run_in_executor(_SYNC_CALLS, contextvars.copy_context().run, call)
+            result = await _PLUGIN_THREAD.run(call)
             return await result if inspect.isawaitable(result) else result
 
     @contextlib.contextmanager

@@ -20,6 +20,7 @@ from slime.rollout.eval_sets import TEACHER_REWARD
 from slime.rollout.groups import flatten
 from slime.rollout.hooks import Hook, is_built_in
 from slime.rollout.rm_hub import flat_reward_hint, take_grader_failures
+from slime.rollout.sample_errors import survivors, with_stand_ins
 from slime.rollout.sources import LiveSource, ReplaySource, SampleSource
 from slime.rollout.state import GenerateState
 from slime.rollout.validation import finite, finite_list, reward_value
@@ -37,7 +38,7 @@ _CONVERTED = ("tokens", "loss_masks", "response_lengths", "rewards", "rollout_id
 
 @dataclass(frozen=True)
 class RolloutResult:
-    samples: list[Sample]
+    samples: list[Sample]  # with a masked stand-in for each that was dropped
     raw_rewards: list[float]
     rewards: list[float]  # as they are trained on
     metrics: dict[str, float]
@@ -85,19 +86,25 @@ class RolloutRunner:
                 given[id(sample)] = sample
                 on_sample(sample)
 
-        samples, extra = self._source.collect(rollout_id, give if is_early else lambda sample: None)
+        collected, extra = self._source.collect(rollout_id, give if is_early else lambda sample: None)
         seconds = time.perf_counter() - began
+        samples = survivors(collected)
         failures, warnings = self._grader_failures(len(samples))
-        warnings += self._dump(str(rollout_id), rollout_id, samples)
+        warnings += self._dump(str(rollout_id), rollout_id, collected)
+        self._state.errors.check_share(collected, f"round {rollout_id}")
+        errors, error_warnings = self._state.errors.take_report("rollout/")
+        warnings += error_warnings
         raw, rewards = self._rewards(samples)
         warnings += self._watch.warnings(samples, raw) if self._watch else []
-        logged = metrics.batch_metrics(samples, raw, rewards) | {"rollout/grader_errors": failures}
+        logged = metrics.batch_metrics(samples, raw, rewards) | {"rollout/grader_errors": failures} | errors
         hook = Hook.of(args, "custom_rollout_log_function_path")
         if not (hook and hook.call(rollout_id, args, samples, extra, seconds)):
             logged |= metrics.round_metrics(args, rollout_id, samples, raw, seconds) | _numbers(extra, warnings)
         if args.mask_truncated:
             for sample in samples:
                 sample.remove_sample = sample.remove_sample or sample.status is Sample.Status.TRUNCATED
+        if samples is not collected:
+            samples, raw, rewards = with_stand_ins(collected, raw, rewards)
         train_data = self._converted(samples)
         if train_data is None:
             for sample in samples:
@@ -110,10 +117,13 @@ class RolloutRunner:
         samples = [sample for entry in output.data.values() for sample in flatten(entry.get("samples") or [])]
         failures, warnings = self._grader_failures(sum(len(entry["rewards"]) for entry in output.data.values()))
         warnings += self._dump(f"eval_{rollout_id}", rollout_id, samples)
+        errors, error_warnings = self._state.errors.take_report("eval/")
+        warnings += error_warnings
         hook = Hook.of(args, "custom_eval_rollout_log_function_path")
         if hook and hook.call(rollout_id, args, output.data, output.metrics):
             return {}, warnings
         logged = _numbers(output.metrics or {}, warnings) | ({"eval/grader_errors": failures} if failures else {})
+        logged |= errors if error_warnings else {}
         for name, entry in output.data.items():
             logged |= metrics.eval_metrics(args, name, entry)
         return logged, warnings

@@ -21,6 +21,7 @@ from slime.rollout.hooks import EVAL_FLAG, ROLLOUT_FLAG, SOURCE_FLAG, Hook, is_b
 from slime.rollout.notices import flag_notices, prompt_notices
 from slime.rollout.rm_hub import close_graders, warm_graders
 from slime.rollout.routing import complete_routing
+from slime.rollout.sample_errors import survivors
 from slime.rollout.state import GenerateState
 from slime.rollout.validation import check_groups, check_reward_of, trajectory_of
 from slime.rollout.watchdog import RolloutWatchdog
@@ -73,10 +74,10 @@ class LiveSource:
         assert self._round
         for group in groups:
             self._round.fill_ids(group)
-            for member in group:
+            for member in survivors(group):
                 trajectory_of(member, flatten(member)[0], hook.name, may_be_aborted=False)
         samples = flatten(groups)
-        for sample in samples:
+        for sample in survivors(samples):
             check_reward_of(sample, self._args, hook.name)
             if self._args.use_rollout_routing_replay:
                 complete_routing(sample, self._args)
@@ -176,7 +177,7 @@ class ReplaySource:
     def collect(self, rollout_id: int, on_sample: Callable[[Sample], None]) -> Collected:
         path = dump_path(self._template, rollout_id)
         samples = load_dump(path)
-        for sample in samples:
+        for sample in survivors(samples):
             check_reward_of(sample, self._args, f"The reward in {path}")
         return samples, {}
 

@@ -17,6 +17,7 @@ from slime.engines.spec import EngineAddress
 from slime.rollout.engines import EnginePool, point_at
 from slime.rollout.event_loop import cancel_tasks
 from slime.rollout.groups import Round
+from slime.rollout.sample_errors import SampleErrors
 from slime.rollout.sampling import sampling_params
 from slime.rollout.singleton import SingletonMeta
 
@@ -56,6 +57,10 @@ class GenerateState(metaclass=SingletonMeta):
     @functools.cached_property
     def processor(self) -> Any:
         return load_processor(self._model, trust_remote_code=self.args.trust_remote_code)
+
+    @functools.cached_property
+    def errors(self) -> SampleErrors:
+        return SampleErrors(self.args, on_failure=lambda: self.report([]))
 
     @property
     def pool(self) -> EnginePool:

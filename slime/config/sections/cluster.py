@@ -94,6 +94,14 @@ class FaultConfig(Section):
     rollout_health_check_interval: float = option(30, "Seconds between probes of an engine.", gt=0)
     rollout_health_check_timeout: float = option(30, "Seconds after which a probe counts as failed.", gt=0)
     rollout_health_check_first_wait: float = option(0, "Seconds from the start of generation to the first probe.", ge=0)
+    on_sample_error: Literal["stop", "retry", "drop"] = option(
+        "stop", "When a reward or generate function fails: end the run, call it again, or leave the sample out."
+    )
+    sample_timeout: float | None = option(
+        None, "Seconds for one such call. Default: none under stop, else half of --distributed-timeout-minutes.", gt=0
+    )
+    max_sample_retries: int | None = option(None, "Retries of one call. Default: 3 under retry, 0 under drop.", ge=0)
+    max_dropped_ratio: float = option(0.5, "End the run if more of a round's samples are dropped.", ge=0, lt=1)
 
 
 class MemoryConfig(Section):
