@@ -13,7 +13,7 @@ Loader = Literal["direct", "general"]
 class Status(TypedDict):
     """What a rank of an engine reports before a sync."""
 
-    sender_id: str | None  # whose buckets it is prepared for
+    sender_id: str | None  # the colocated sender whose staging buffer it is prepared to read
     loader: Loader | None  # None until a sync has compared the two
     fallback: str | None  # why it cannot use the direct loader
     # After a dry run of the general loader: each tensor that this rank reads only in part, with its number of elements

@@ -84,7 +84,7 @@ class WeightReceiver:
             except RunError as error:
                 raise RunError(f"{error} The direct loader does not apply either: {unmappable}") from None
             status["loader"], status["fallback"] = "general", unmappable
-        status["sender_id"] = sender_id
+        status["sender_id"] = sender_id if staging else None
         return status
 
     def join(self, **rendezvous: Any) -> None:

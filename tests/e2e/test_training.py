@@ -5,6 +5,7 @@ from statistics import fmean
 
 import pytest
 
+from tests.engines.derived_norm import sglang_with_derived_norm
 from tests.observability.folders import Report
 from tests.runs import run_script
 
@@ -89,6 +90,18 @@ def test_real_sglang_on_gpus_of_its_own_behind_the_users_router_stays_in_step(tr
     assert len(set(run.series("sync/checksum"))) == 3
     assert users_router.generate_requests() == 3 * 8
     assert users_router.workers() == []
+
+
+@pytest.mark.slow
+def test_a_run_says_once_that_sglang_needs_its_own_loader_and_stays_in_step(train, job, tmp_path):
+    if not find_spec("sglang"):
+        pytest.skip("needs SGLang")
+    separate = job.replace("--colocate", "--rollout-num-gpus 1 --rollout-engine sglang --check-weight-update-equal")
+    run = train(tmp_path / "run", f"{separate} --num-rollout 3 --lr 1e-2", **sglang_with_derived_norm(tmp_path))
+    assert max(run.series(GAP)) < 1e-3
+    assert len(set(run.series("sync/checksum"))) == 3
+    assert run.output.count("model.norm.derived") == 1
+    assert run.verdicts() == []
 
 
 @pytest.mark.slow

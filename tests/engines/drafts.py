@@ -24,17 +24,17 @@ def without_kernels(last_workaround=compat.allow_experts_on_cpu):
     from sglang.srt.models.qwen3 import Qwen3ForCausalLM
     from sglang.srt.models.qwen3_moe import Qwen3MoeForCausalLM
     for family in Qwen3ForCausalLM, Qwen3MoeForCausalLM:
-        def tap(self, *arguments, choose=family.set_eagle3_layers_to_capture):
+        def record(self, *arguments, choose=family.set_eagle3_layers_to_capture):
             choose(self, *arguments)
-            pathlib.Path(__file__).with_name("taps").write_text(str(self.model.layers_to_capture))
-        family.set_eagle3_layers_to_capture = tap
+            pathlib.Path(__file__).with_name("aux_layers").write_text(str(self.model.layers_to_capture))
+        family.set_eagle3_layers_to_capture = record
 
 compat.allow_experts_on_cpu = without_kernels
 """
 
 
 def sglang_without_kernels(folder):
-    """The environment in which SGLang loads a draft on a CPU. It writes the layers that it taps to folder/taps."""
+    """The environment in which SGLang loads a draft on a CPU. It lists the captured layers in folder/aux_layers."""
     (folder / "sitecustomize.py").write_text(NO_KERNELS)
     return {"PYTHONPATH": environment(PYTHONPATH=str(folder))["PYTHONPATH"]}
 

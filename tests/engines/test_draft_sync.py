@@ -66,7 +66,7 @@ def test_a_sent_draft_equals_a_loaded_one_and_the_target_stays(kind, preset, siz
         client.resume(CACHES)
         assert client.audit_draft() == loaded
     if kind == "sglang":
-        assert (tmp_path / "taps").read_text() == str(aux_layers({}, load_spec(model).num_layers))
+        assert (tmp_path / "aux_layers").read_text() == str(aux_layers({}, load_spec(model).num_layers))
 
 
 @pytest.mark.slow

@@ -22,8 +22,8 @@ from slime.engines.process import EngineProcess
 from slime.engines.spec import EngineSpec
 from slime.weight_sync import control
 from slime.weight_sync.source import WeightSource
+from tests.engines.derived_norm import sglang_with_derived_norm
 from tests.engines.harness import ONE_THREAD, PROMPT, Server, info_of, load_model, log_prob_gap, needs_sglang, started
-from tests.runs import environment
 from tests.training.harness import make_samples, make_trainer, shard_of, weights_of
 from tests.training.ranks import EP2, LAYOUTS, PP2, TP2, UNEVEN, on_trainers
 from tests.training.syncing import colocated, on_engines, separate
@@ -172,28 +172,6 @@ def test_each_rank_of_sglang_holds_what_it_would_load_from_the_export(name, star
     server.process.stop()
 
 
-# The final norm computes with a copy of its weight, which it knows only by its first address, as a CUDA graph would.
-DERIVED_NORM = """
-from slime.engines.sglang import compat
-
-def plant(last_workaround=compat.allow_experts_on_cpu):
-    last_workaround()
-    from sglang.srt.models.qwen3 import Qwen3ForCausalLM
-
-    def load_weights(self, weights, load=Qwen3ForCausalLM.load_weights):
-        load(self, weights)
-        norm = self.model.norm
-        is_first, norm.derived = not hasattr(norm, "derived"), norm.weight.data.clone()
-        if is_first:
-            captured = norm.derived
-            norm.register_forward_pre_hook(lambda *_: [norm.weight.data.copy_(captured), None][1])
-
-    Qwen3ForCausalLM.load_weights = load_weights
-
-compat.allow_experts_on_cpu = plant
-"""
-
-
 def sync_scaled_weights(model, engine, direct_engine):
     """Returns the engine's reply after each sync."""
     trainer, replies = make_trainer(model, TP2)[0], []
@@ -209,8 +187,7 @@ def sync_scaled_weights(model, engine, direct_engine):
 @pytest.mark.slow
 @needs_sglang
 def test_a_derived_tensor_of_sglang_follows_each_sync(servers, tiny_model, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(DERIVED_NORM)
-    variables = {"PYTHONPATH": environment(PYTHONPATH=str(tmp_path))["PYTHONPATH"]}
+    variables = sglang_with_derived_norm(tmp_path)
     with started(EngineSpec("sglang", tiny_model, tp_size=2), tmp_path, variables) as server:
         replies = on_trainers(2, sync_scaled_weights, tiny_model, *addresses([server, servers["tiny"][0]]))
         for status in control.get_ready(server.client):

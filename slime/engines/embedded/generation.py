@@ -11,7 +11,7 @@ from slime.engines.embedded.tokenizer import Tokenizer
 
 
 class Generation:
-    """Prompt and response together get at most `longest` tokens."""
+    """The state of one request. Prompt and response together get at most `longest` tokens."""
 
     def __init__(self, request: Generate, tokenizer: Tokenizer, vocab_size: int, longest: int) -> None:
         if (request.input_ids is None) == (request.text is None):
@@ -47,7 +47,7 @@ class Generation:
         return self.finish_reason is not None or self.refusal is not None
 
     def append(self, token: int, log_prob: float) -> None:
-        """Ends in SGLang's order: by length, by a stop string, by a stop token."""
+        """Add a token, and check for the end in SGLang's order: length, stop string, stop token."""
         if not math.isfinite(log_prob):
             self.refusal = "The model's logits are not finite. Its weights have diverged; lower the learning rate."
             return
