@@ -72,6 +72,7 @@ class HuggingFaceExport:
                 with path.open("rb") as source, durable_file(self._unfinished / DRAFT_FOLDER / path.name) as copy:
                     shutil.copyfileobj(source, copy)
         config = read_hf_config(self._origin) | {"vocab_size": self._spec.vocab_size}
+        config.pop("quantization_config", None)
         write_config(self._unfinished, config, self.dtype)
         write_json(self._unfinished / MARKER, {"checkpoint": self._index.folder.name})
         write_shard_index(self._unfinished, self._shards)

@@ -1,10 +1,12 @@
 """Reads the weights of a Hugging Face folder, one tensor at a time."""
 
+import functools
 import json
+import math
 import operator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
@@ -12,26 +14,41 @@ from slime.core.errors import UsageError
 from slime.layers.mlp import unstacked_experts
 from slime.layers.weights import HfSlice, Size, Weight
 from slime.models import ModelSpec
+from slime.models.hf_config import read_hf_config
 
 if TYPE_CHECKING:
     import torch
 
 
+_PLAIN_DTYPES = ("BF16", "F16", "F32", "F64")
+
+
+class _Stored(NamedTuple):
+    path: Path
+    shape: Size
+    dtype: str
+
+
 class HuggingFaceWeights:
-    """A folder's weights. The constructor checks them against `spec`, from the headers alone and without torch."""
+    """A folder's weights. The constructor checks them against `spec`, from the headers alone and without torch.
+
+    FP8 tensors are dequantized as they are read, and stacked experts appear under their usual names.
+    """
 
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
-        self._files: dict[str, Path] = {}
+        self._folder = folder
+        self._stored: dict[str, _Stored] = {}
         self._unstacked: dict[str, HfSlice] = {}
-        stored: dict[str, Size] = {}
         for path in weight_files(folder):
             try:
                 with safe_open(path, "numpy") as file:
                     for name in file.keys():  # noqa: SIM118 (it is no mapping)
-                        self._files[name], stored[name] = path, tuple(file.get_slice(name).get_shape())
-                        self._unstacked |= unstacked_experts(name, stored[name])
+                        header = file.get_slice(name)
+                        self._stored[name] = _Stored(path, tuple(header.get_shape()), header.get_dtype())
+                        self._unstacked |= unstacked_experts(name, self._stored[name].shape)
             except (OSError, SafetensorError) as error:
                 raise UsageError(f"Cannot read {path}: {error}. Download the model again.") from None
+        stored = {name: tensor.shape for name, tensor in self._stored.items()}
         stored |= {name: place.shape[1:] for name, place in self._unstacked.items()}
         for name, size in spec.hf_shapes().items():
             if stored.get(name) != size:
@@ -39,17 +56,49 @@ class HuggingFaceWeights:
                 raise UsageError(
                     f"The model needs {name} as {list(size)}, but {folder} {found}. Name this model's weights."
                 )
+            self._scales(self._unstacked[name].name if name in self._unstacked else name)
 
     def read_into(self, weight: Weight, tensor: "torch.Tensor") -> None:
-        for part, view in weight.hf_views(tensor).items():
-            view.copy_(self.read(part).reshape(view.shape))
+        for hf_slice, view in weight.hf_views(tensor).items():
+            view.copy_(self.read(hf_slice).reshape(view.shape))
 
-    def read(self, part: HfSlice) -> "torch.Tensor":
-        if stack := self._unstacked.get(part.name):
-            offset = tuple(map(operator.add, stack.offset, (0, *part.offset)))
-            return self.read(replace(stack, offset=offset, shape=(1, *part.shape)))[0]
-        with safe_open(self._files[part.name], "pt") as file:
-            return file.get_slice(part.name)[part.slices]
+    def read(self, hf_slice: HfSlice) -> "torch.Tensor":
+        if stack := self._unstacked.get(hf_slice.name):
+            offset = tuple(map(operator.add, stack.offset, (0, *hf_slice.offset)))
+            return self.read(replace(stack, offset=offset, shape=(1, *hf_slice.shape)))[0]
+        with safe_open(self._stored[hf_slice.name].path, "pt") as file:
+            values = file.get_slice(hf_slice.name)[hf_slice.slices]
+        if not (found := self._scales(hf_slice.name)):
+            return values
+        name, block = found
+        with safe_open(self._stored[name].path, "pt") as file:
+            scales = file.get_tensor(name).float().view(_block_counts(hf_slice.whole_shape, block))
+        for axis, (size, own) in enumerate(zip(block, hf_slice.slices, strict=True)):
+            scales = scales[*[slice(None)] * axis, [index // size for index in range(own.start, own.stop)]]
+        return scales.mul_(values.float())
+
+    def _scales(self, name: str) -> tuple[str, Size] | None:
+        """For an FP8 tensor, return the name of its scales, and the shape of the block that each is for."""
+        _, shape, dtype = self._stored[name]
+        if dtype in _PLAIN_DTYPES:
+            return None
+        scales = next((own for own in (f"{name}_scale_inv", f"{name}_scale") if own in self._stored), None)
+        if dtype == "F8_E4M3" and scales:
+            block = (1,) * (len(shape) - 2) + (self._block_size or shape[-2:])
+            if math.prod(self._stored[scales].shape) == math.prod(_block_counts(shape, block)):
+                return scales, block
+        raise UsageError(
+            f"{self._folder} holds {name} as {dtype}. slime dequantizes only F8_E4M3 with a scale for the tensor, or "
+            "for each block of the config's weight_block_size. Use the model's bfloat16 or FP8 release."
+        )
+
+    @functools.cached_property
+    def _block_size(self) -> Size:
+        return tuple((read_hf_config(self._folder).get("quantization_config") or {}).get("weight_block_size") or ())
+
+
+def _block_counts(shape: Size, block: Size) -> Size:
+    return tuple(math.ceil(length / size) for length, size in zip(shape, block, strict=True))
 
 
 def weight_files(folder: Path) -> list[Path]:

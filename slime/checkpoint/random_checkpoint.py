@@ -70,6 +70,7 @@ def _hf_config(preset: str | Path, overrides: dict[str, Any]) -> dict[str, Any]:
         raise UsageError(f"There is no preset '{preset}'. Choose one of {', '.join(presets())}.")
     config = {"initializer_range": 0.02} | config | overrides
     special_tokens = special_token_ids(spec_of(config, preset).vocab_size)  # those of the tokenizer that we write
+    config.pop("quantization_config", None)
     return (
         {"architectures": [model_families()[config["model_type"]].architecture]} | config | special_tokens | overrides
     )

@@ -26,6 +26,7 @@ class EngineSpec:
     tp_size: int = 1
     returns_routed_experts: bool = False
     trusts_remote_code: bool = False
+    dequantizes: bool = False  # the files are in FP8, and the engine holds what a sync sends
     sglang_options: dict[str, list[str]] = field(default_factory=dict)
 
     def common_options(self) -> dict[str, list[str]]:

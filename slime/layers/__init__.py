@@ -9,7 +9,7 @@ from slime.layers.decoder import DecoderLayer
 from slime.layers.embedding import Embedding, LMHead, ValueHead
 from slime.layers.mlp import MLP, MoE, SharedExpert
 from slime.layers.norm import RMSNorm
-from slime.layers.rope import Llama3Scaling, RoPE
+from slime.layers.rope import Llama3Scaling, RoPE, YaRN
 
 __all__ = [
     "MLP",
@@ -23,4 +23,5 @@ __all__ = [
     "RoPE",
     "SharedExpert",
     "ValueHead",
+    "YaRN",
 ]

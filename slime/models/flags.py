@@ -1,7 +1,9 @@
 """Megatron's shape flags. With a `config.json` they are only checked against it; `slime plan` can also run on them."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from slime.config.section import flag_name
 from slime.config.sections import ModelConfig
@@ -17,6 +19,7 @@ from slime.layers import (
     RMSNorm,
     RoPE,
     SharedExpert,
+    YaRN,
 )
 from slime.models.registry import load_spec, model_families
 from slime.models.spec import ModelSpec
@@ -38,7 +41,8 @@ def checked_spec(flags: ModelConfig, folder: Path) -> ModelSpec:
     actual, given = spec.flags(), flags.model_dump(exclude_unset=True)
     if all(name in given for name in _DIMENSIONS):
         given = dict.fromkeys(_SWITCHES, False) | given  # in a full description, a missing switch means "off"
-    given.pop("group_query_attention", None)  # --num-query-groups says it all
+    for name in _without_effect(actual):
+        given.pop(name, None)
     conflicts = [
         f"  {flag_name(name)}: the flags say {value}, config.json says {actual.get(name, 'none')}"
         for name, value in given.items()
@@ -50,6 +54,21 @@ def checked_spec(flags: ModelConfig, folder: Path) -> ModelSpec:
     return spec
 
 
+def _without_effect(actual: dict[str, Any]) -> Iterator[str]:
+    """Yield the flags that say nothing about a model with these flags, whatever a script sets them to."""
+    yield "group_query_attention"  # --num-query-groups says it all
+    if "mscale" not in actual:
+        yield from ("mscale", "mscale_all_dim")
+
+
+def _rope_scaling(flags: ModelConfig) -> Llama3Scaling | YaRN | None:
+    if flags.use_rope_scaling:
+        return Llama3Scaling(flags.rotary_scaling_factor or 8.0)
+    if (factor := flags.rotary_scaling_factor or 1) == 1:
+        return None
+    return YaRN(factor, 4096, mscale=flags.mscale, mscale_all_dim=flags.mscale_all_dim)
+
+
 def spec_from_flags(flags: ModelConfig) -> ModelSpec:
     """Return the model that the flags alone describe, with Megatron's defaults for what is not given."""
     check_spec_flag(flags)
@@ -58,7 +77,7 @@ def spec_from_flags(flags: ModelConfig) -> ModelSpec:
         raise UsageError(f"The model's shape is unknown. Give --hf-checkpoint, or add {', '.join(missing)}.")
     num_layers, hidden, ffn, heads, vocab_size = (given[name] for name in _DIMENSIONS)
     norm, head_dim = RMSNorm(hidden, flags.norm_epsilon or 1e-5), flags.kv_channels or hidden // heads
-    scaling = Llama3Scaling(flags.rotary_scaling_factor or 8.0) if flags.use_rope_scaling else None
+    scaling = _rope_scaling(flags)
     attention = Attention(
         input_size=hidden,
         hidden_size=hidden,

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from slime.core.errors import UsageError
-from slime.layers import MLP, Attention, DecoderLayer, Embedding, Llama3Scaling, LMHead, RMSNorm, RoPE
+from slime.layers import MLP, Attention, DecoderLayer, Embedding, Llama3Scaling, LMHead, RMSNorm, RoPE, YaRN
 from slime.models.spec import ModelSpec
 
 # Keys that change no model's forward pass: provenance, special tokens, initialisation, and defaults of generation.
@@ -96,6 +96,18 @@ class HfConfig:
         for section in self._sections:
             yield from section.unread()
 
+    def is_fp8(self) -> bool:
+        """Return whether the files hold FP8 weights, which load by dequantizing. Refuse any other quantization."""
+        if not (quantization := self.get("quantization_config", None)):
+            return False
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
+        if method != "fp8":
+            raise UsageError(
+                f"{self.source} has a quantization_config for '{method}', and slime can dequantize only 'fp8'. "
+                "Use the model's bfloat16 or FP8 release."
+            )
+        return True
+
     def norm(self, default_eps: float = 1e-6) -> RMSNorm:
         return RMSNorm(self.size("hidden_size"), self.get("rms_norm_eps", default_eps))
 
@@ -114,8 +126,13 @@ class HfConfig:
         kind = rope.get("rope_type", rope.get("type", "default"))
         if kind == "default":
             return RoPE(dim, base)
+        if kind == "yarn":
+            rope.expect(truncate=True)
+            original = rope.size("original_max_position_embeddings", self.size("max_position_embeddings"))
+            optional = (float(rope.get(item.name, item.default)) for item in fields(YaRN)[2:])
+            return RoPE(dim, base, YaRN(float(rope.get("factor")), original, *optional))
         if kind != "llama3":
-            raise UsageError(f"{self.source} asks for '{kind}' rotary scaling; the trainer supports none, or llama3.")
+            raise UsageError(f"{self.source} asks for '{kind}' rotary scaling; the trainer supports llama3 and yarn.")
         return RoPE(dim, base, Llama3Scaling(*(rope.get(item.name) for item in fields(Llama3Scaling))))
 
     def attention(self, head_dim: int, rope: RoPE | None = None, **options: Any) -> Attention:
@@ -131,7 +148,7 @@ class HfConfig:
         """Return the model around `layers`. A single layer stands for all."""
         count = self.size("num_hidden_layers")
         layers = (layers,) * count if isinstance(layers, DecoderLayer) else tuple(layers)
-        self.expect(quantization_config={}, is_encoder_decoder=False, add_cross_attention=False, pruned_heads={})
+        self.expect(is_encoder_decoder=False, add_cross_attention=False, pruned_heads={})
         return ModelSpec(
             Embedding(self.size("vocab_size"), self.size("hidden_size")),
             layers,

@@ -42,13 +42,13 @@ def spec_of(values: Mapping[str, Any], source: object) -> ModelSpec:
     kind, config = str(values.get("model_type")), HfConfig(values, source)
     if not (family := model_families().get(kind)):
         raise UsageError(f"{source} describes a '{kind}' model. The supported types are {', '.join(model_families())}.")
-    spec = family.read(config)
+    is_fp8, spec = config.is_fp8(), family.read(config)
     if unread := list(config.unread()):
         raise UsageError(
             f"{source} sets {', '.join(unread)}, which slime does not know for a '{kind}' model, so it might train "
             "another model than this one. If such a key does not change the forward pass, remove it from the file."
         )
-    return replace(spec, family_flags={**spec.family_flags, "spec": list(family.spec_flag) or None})
+    return replace(spec, is_fp8=is_fp8, family_flags={**spec.family_flags, "spec": list(family.spec_flag) or None})
 
 
 def _from_switches(family: Family) -> ModelFamily:

@@ -20,6 +20,7 @@ class ModelSpec:
     norm: RMSNorm
     head: LMHead | ValueHead
     max_position_embeddings: int = field(compare=False)  # releases of one model differ in it
+    is_fp8: bool = field(default=False, compare=False, kw_only=True)  # in its Hugging Face files
     family_flags: Mapping[str, Any] = field(default_factory=dict, compare=False)  # shape flags that no block gives
     sglang_max_length: int | None = field(default=None, compare=False)  # beyond it, SGLang runs another model
 

@@ -163,7 +163,7 @@ def test_published_configs_of_these_families_are_read(shared):
     for name, billions in ("Qwen3-14B", 14.8), ("Qwen3-235B-A22B", 235.1):
         assert spec_of(configs[name], name).parameter_count / 1e9 == pytest.approx(billions, abs=0.05)
     for name, config in configs.items():
-        if config["model_type"] in model_families() and "quantization_config" not in config:
+        if config["model_type"] in model_families():
             assert math.prod(spec_of(config, name).hf_shapes()["model.embed_tokens.weight"]) > 1e7
 
 

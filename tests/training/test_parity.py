@@ -7,6 +7,8 @@ import torch
 
 from slime.checkpoint.random_checkpoint import make_random_checkpoint
 from slime.data.packing import Sequences, pack
+from slime.engines.embedded.kv_cache import KvCache, PromptPass
+from slime.engines.embedded.policy import Policy
 from slime.layers.kernels import attention as attention_kernels
 from slime.layers.kernels.tiled_attention import cut_into_tiles
 from slime.layers.megatron.attention import CoreAttention
@@ -40,6 +42,24 @@ def test_log_probs_gradients_and_weights_match(family, tied, tmp_path):
 
     train_both(trainer, plain, range(3))
     torch.testing.assert_close(gradients_of(trainer), plain.gradients, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3", {}),
+        ("glm4", {"beta_fast": 4, "beta_slow": 2, "mscale": 0.7, "mscale_all_dim": 1.2}),  # on half of each head
+        ("qwen2", {"beta_fast": 1, "beta_slow": 1, "original_max_position_embeddings": 6}),  # a ramp of no width
+    ],
+)
+def test_yarn_matches_in_the_trainer_and_the_engine(family, options, tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256} | options
+    make_random_checkpoint(f"tiny-{family}", tmp_path, rope_scaling=yarn, num_hidden_layers=2)
+    trainer, config = make_trainer(tmp_path)
+    plain, policy, tokens = PlainTrainer(tmp_path, config), Policy(tmp_path, torch.float32, 30), torch.arange(30)
+    hidden, *_ = policy(tokens, PromptPass(KvCache(policy.spec.layers, 30, torch.float32), [tokens]), ())
+    torch.testing.assert_close(policy.logits(hidden), plain.model(tokens[None]).logits[0], atol=1e-5, rtol=0)
+    train_both(trainer, plain, range(1))
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,8 @@ def sglang_options(spec: EngineSpec) -> dict[str, list[str]]:
         options["tp_size"] = str(spec.tp_size)
     if spec.returns_routed_experts:
         options["enable_return_routed_experts"] = ""
+    if spec.dequantizes:
+        options |= {"json_model_override_args": '{"quantization_config":null}', "load_format": "dummy"}
     if spec.trusts_remote_code:
         options["trust_remote_code"] = ""
     if spec.speculation:
