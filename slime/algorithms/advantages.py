@@ -16,6 +16,8 @@ from slime.core.plugins import load_function
 
 # Adds a few numbers up over the shards of a round.
 RoundSum = Callable[[Tensor], list[float]]
+# The column with the student's log-probs at temperature 1, if `Config.has_untempered_teacher`.
+UNTEMPERED_LOG_PROBS = "untempered_log_probs"
 
 
 def add_advantages(data: Batch, config: Config, args: Namespace, round_sum: RoundSum) -> None:
@@ -34,7 +36,8 @@ def add_advantages(data: Batch, config: Config, args: Namespace, round_sum: Roun
         if algorithm.has_critic and algorithm.kl_coef:  # its targets have no penalty
             _, returns = _estimate(data, responses, torch.zeros_like(kl), algorithm)
     if algorithm.use_opd:
-        reverse_kl = torch.cat(old) - torch.cat(data["teacher_log_probs"])
+        student = data.get(UNTEMPERED_LOG_PROBS, old)
+        reverse_kl = torch.cat(student) - torch.cat(data["teacher_log_probs"])
         advantages, data["opd_reverse_kl"] = (
             advantages - algorithm.opd_kl_coef * reverse_kl,
             responses.split(reverse_kl),
@@ -48,18 +51,16 @@ def add_advantages(data: Batch, config: Config, args: Namespace, round_sum: Roun
 
 def _estimate(data: Batch, responses: Responses, penalty: Tensor, config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
     """Return advantages and returns: GAE for PPO, discounted returns for REINFORCE++, else the sample's reward."""
-    rewards = responses.broadcast(data["rewards"])
     if config.advantage_estimator == "ppo":
         values = torch.cat(data["values"])
-        token_rewards = rewards * responses.last_of(torch.ones_like(rewards)) - penalty
-        td_errors = token_rewards + config.gamma * responses.shifted(values) - values
+        token_rewards = responses.at_last_trained(data["rewards"]) - penalty
+        td_errors = token_rewards + config.gamma * responses.at_next_trained(values) - values
         advantages = responses.discounted_sums(td_errors, config.gamma * config.lambd)
         return advantages, advantages + values
     if config.advantage_estimator == "reinforce_plus_plus":
-        token_rewards = rewards * responses.last_of(responses.mask) - penalty * responses.mask
-        advantages = responses.discounted_sums(token_rewards, config.gamma)
+        advantages = responses.discounted_sums(responses.at_last_trained(data["rewards"]) - penalty, config.gamma)
     else:
-        advantages = rewards - penalty
+        advantages = responses.broadcast(data["rewards"]) - penalty
     return advantages, advantages
 
 

@@ -26,12 +26,12 @@ def may_skip_zero_rewards(config: Config) -> bool:
     algorithm = config.algorithm
     adds = algorithm.entropy_coef, algorithm.kl_loss_coef, algorithm.kl_coef, algorithm.normalize_advantages
     is_plain = algorithm.loss_type == "policy_loss" and algorithm.compute_advantages_and_returns
-    return is_plain and not (any(adds) or algorithm.use_opd or needs_masked_tokens(config))
+    return is_plain and not (any(adds) or algorithm.use_opd or algorithm.has_critic or needs_masked_tokens(config))
 
 
 def needs_masked_tokens(config: Config) -> bool:
-    """Return whether masked tokens need outputs too: GAE runs through them, and a plugin may read any."""
-    return config.algorithm.has_critic or config.trainer_plugins.read_tokens
+    """Return whether masked tokens need outputs too, because a plugin may read any."""
+    return config.trainer_plugins.read_tokens
 
 
 class Objectives:
@@ -46,11 +46,13 @@ class Objectives:
     def policy(self, batch: Batch, log_probs: Tensor, entropy: Tensor) -> Terms:
         algorithm, responses = self._algorithm, Responses(batch["loss_masks"])
         reduce = self._reducer(batch, responses, responses.mask)
+        log_probs = responses.detach_masked(log_probs)
         own_old = _flat(batch.get("log_probs"), log_probs.detach())
         old = torch.cat(batch["rollout_log_probs"]) if algorithm.use_rollout_logprobs else own_old
-        token_ppo_kl = (old - log_probs).where(responses.mask != 0, 0)
-        is_by_sample = algorithm.advantage_estimator == "gspo"
-        ppo_kl = responses.broadcast(responses.masked_means(token_ppo_kl)) if is_by_sample else token_ppo_kl
+        token_ppo_kl = responses.masked(old - log_probs)
+        ppo_kl = token_ppo_kl
+        if algorithm.advantage_estimator == "gspo":
+            ppo_kl = responses.detach_masked(responses.broadcast(responses.masked_means(token_ppo_kl)))
         pg_loss, is_clipped = clipped_loss(algorithm, (-ppo_kl).exp(), torch.cat(batch["advantages"]), log_probs)
         terms = {}
         if batch.get("rollout_log_probs"):
@@ -61,7 +63,7 @@ class Objectives:
             reduce = self._reducer(batch, responses, torch.cat(list(masks)).to(responses.mask))
             batch = batch | {"loss_masks": masks}
         terms |= {"pg_clipfrac": reduce(is_clipped), "ppo_kl": reduce(ppo_kl), "entropy_loss": reduce(entropy)}
-        loss = terms["pg_loss"] = (self._custom_reducer(batch) or reduce)(pg_loss)
+        loss = terms["pg_loss"] = (self._custom_reducer(batch) or reduce)(responses.masked(pg_loss))
         if algorithm.entropy_coef:
             loss = loss - algorithm.entropy_coef * terms["entropy_loss"]
         if algorithm.use_kl_loss:
@@ -77,6 +79,7 @@ class Objectives:
 
     def critic(self, batch: Batch, values: Tensor) -> Terms:
         old, returns, reduce = torch.cat(batch["values"]), torch.cat(batch["returns"]), self.sum_of_sample_mean(batch)
+        values = Responses(batch["loss_masks"]).detach_masked(values)
         loss, is_clipped = map(reduce, value_loss(values, old, returns, self._algorithm.value_clip))
         return {"loss": loss, "value_loss": loss, "value_clipfrac": is_clipped}
 

@@ -26,13 +26,25 @@ class Responses:
         running = _running_sums(flat)
         return (running[self._ends] - running[self._starts]).float()
 
-    def masked_means(self, flat: Tensor) -> Tensor:
-        return self.sums(flat * self.mask) / self.sums(self.mask).clamp(min=1)
+    def masked(self, flat: Tensor) -> Tensor:
+        """Return the values with 0 at masked tokens, where they may be infinite or NaN."""
+        return flat.where(self.mask != 0, 0)
 
-    def last_of(self, chosen: Tensor) -> Tensor:
-        """Return a mask with 1 at each sample's last `chosen` token."""
-        running = _running_sums(chosen != 0)
-        return ((running[1:] == running[self._ends][self._owners]) & (chosen != 0)).float()
+    def detach_masked(self, flat: Tensor) -> Tensor:
+        """Return the same values, through which no gradient reaches a masked token. Not even a NaN does."""
+        return flat.where(self.mask != 0, flat.detach())
+
+    def masked_means(self, flat: Tensor) -> Tensor:
+        return self.sums(self.masked(flat) * self.mask) / self.sums(self.mask).clamp(min=1)
+
+    def at_last_trained(self, per_sample: Tensor | Sequence[float]) -> Tensor:
+        """Put each sample's value at its last trained token, and 0 at all others."""
+        running = _running_sums(self.mask != 0)
+        return self.masked(self.broadcast(per_sample).where(running[1:] == running[self._ends][self._owners], 0))
+
+    def at_next_trained(self, flat: Tensor) -> Tensor:
+        """Give each token the value of its sample's next trained token, or 0 if there is none."""
+        return self.shifted(self.discounted_sums(flat, 0))
 
     def shifted(self, flat: Tensor, distance: int = 1) -> Tensor:
         """Shift values left by `distance` tokens within each sample, filling with 0."""
@@ -40,10 +52,15 @@ class Responses:
         return flat.roll(-distance).where(inside, 0)
 
     def discounted_sums(self, flat: Tensor, discount: float) -> Tensor:
-        """Return the discounted sum from each token to its sample's end, by a parallel scan."""
-        total, reach = flat.double(), 1
+        """Return the discounted sum from each token to its sample's end, by a parallel scan.
+
+        Only trained tokens are steps: a masked one adds nothing, and discounts nothing.
+        """
+        total, reach = self.masked(flat).double(), 1
+        factors = torch.ones_like(total).masked_fill(self.mask != 0, discount)
         while reach < max(self.lengths):
-            total, reach = total + discount**reach * self.shifted(total, reach), 2 * reach
+            total = total + factors * self.shifted(total, reach)
+            factors, reach = factors * self.shifted(factors, reach), 2 * reach
         return total.float()
 
 

@@ -23,7 +23,24 @@ def notices_of(config: Config, parsed: ParsedFlags) -> list[str]:
         notices.append("With --n-samples-per-prompt 1 every advantage is zero. Sample more responses per prompt.")
     if rollout.rollout_top_p < 1 or rollout.rollout_top_k > 0:
         notices.append("Log-probs are those of the whole vocabulary, though top-p or top-k narrows the sampling.")
-    return notices
+    return [*notices, *_loss_notices(config)]
+
+
+def _loss_notices(config: Config) -> Iterator[str]:
+    algorithm, temperature = config.algorithm, config.rollout.rollout_temperature
+    is_policy_loss = algorithm.loss_type == "policy_loss"
+    if is_policy_loss and algorithm.kl_loss_coef and algorithm.kl_loss_type == "k1" and not algorithm.use_unbiased_kl:
+        yield (
+            "The gradient of --kl-loss-type k1, the default, does not depend on the reference, so this KL loss does "
+            "not pull towards it. Use --kl-loss-type low_var_kl or k2, or add --use-unbiased-kl."
+        )
+    if config.has_untempered_teacher:
+        yield (
+            f"A served teacher scores at temperature 1, whatever --rollout-temperature {temperature:g} says. The KL "
+            "from it takes the student at 1 too, which costs one more forward pass."
+        )
+    if config.loss_temperature != temperature:
+        yield f"--rollout-temperature {temperature:g} applies only to sampling. The SFT loss is taken at temperature 1."
 
 
 def _spelling(name: str) -> str:

@@ -22,7 +22,7 @@ def split_round(train_data: Batch, config: Config, flops: Callable[[int], int]) 
     steps = _cut_into_steps(train_data["rollout_ids"], training.global_batch_size, dp_size)
     plans = [_plan_step(step, sizes, config) for step in steps]
     mask_sums = [int(COLUMNS["loss_masks"].to_array(mask).sum()) for mask in train_data["loss_masks"]]
-    token_counts = [sum(max(mask_sums[sample], 1) for sample in step) for step in steps]
+    token_counts = [sum(mask_sums[sample] for sample in step) for step in steps]
     shards = []
     for rank in range(dp_size):
         batches = [batch for plan in plans for batch in plan[rank]]

@@ -1,8 +1,10 @@
 """One rank's shard of Megatron's GPTModel, which turns a packed sequence into log-probs or values."""
 
+import contextlib
+import dataclasses
 import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -70,7 +72,7 @@ class PolicyModel(GPTModel):
         self._softmax = Softmax(
             range(spec.vocab_size)[rows.start : rows.stop],
             parallel_state.get_tensor_model_parallel_group(),
-            config.rollout.rollout_temperature,
+            config.loss_temperature,
             config.training.logit_chunk_tokens,
             kernels,
         )
@@ -105,6 +107,15 @@ class PolicyModel(GPTModel):
         # Each rank of a context computes the whole loss, and passes back the gradient of its own tokens.
         context = parallel_state.get_context_parallel_group()
         return [tensor_parallel.reduce_from_tensor_model_parallel_region(whole, context) for whole in wholes]
+
+    @contextlib.contextmanager
+    def untempered(self) -> Iterator[None]:
+        """Compute log-probs at temperature 1 within this context."""
+        tempered, self._softmax = self._softmax, dataclasses.replace(self._softmax, temperature=1.0)
+        try:
+            yield
+        finally:
+            self._softmax = tempered
 
     @torch.no_grad()
     def embeddings(self, tokens: torch.Tensor) -> torch.Tensor:

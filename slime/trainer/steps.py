@@ -12,6 +12,7 @@ from slime.algorithms.responses import Responses
 from slime.config import Config
 from slime.config.layout import Shard
 from slime.core.batch import Batch
+from slime.core.collectives import from_all_ranks
 from slime.data.packing import PackedSequence, Sequences, pack
 from slime.memory.sizes import draft_batch_budget
 from slime.models import ModelSpec
@@ -47,7 +48,7 @@ def plan_steps(
     has_work = responses.lengths if needs_masked_tokens(config) else weights
     has_gradient = data["rewards"] if may_skip_zero_rewards(config) else has_work
     schedule, steps = iter(data["micro_batch_indices"]), []
-    divisors = data["step_token_counts" if per_token else "global_batch_sizes"]
+    divisors = data["step_token_counts"] if per_token else _count_step_trajectories(data, sums.tolist())
     for count, divisor in zip(data["num_microbatches"], divisors, strict=True):
         planned = list(itertools.islice(schedule, count))
         samples = [sample for micro_batch in planned for sample in micro_batch if has_work[sample]]
@@ -58,23 +59,38 @@ def plan_steps(
         kept = ([sample for sample in micro_batch if sample in needed] for micro_batch in planned)
         micro_batches = [pack_for_rank(sequences, micro_batch) for micro_batch in kept if micro_batch]
         # Ranks that exchange tokens for their experts must run as many passes, and each step ends in a collective.
-        if missing := max(1, max_over_ranks(len(micro_batches)) if spec.num_experts else len(micro_batches)) - len(
-            micro_batches
-        ):
+        passes = max_over_ranks(len(micro_batches)) if spec.num_experts else len(micro_batches)
+        if missing := max(1, passes) - len(micro_batches):
             micro_batches += [replace(pack_for_rank(_filler(spec, sums.device), [0]), samples=[])] * missing
-        steps.append(
-            Step(micro_batches, divisor, *(sum(weights[sample] for sample in some) for some in (samples, needed)))
-        )
+        total_weight, kept_weight = (sum(weights[sample] for sample in some) for some in (samples, needed))
+        steps.append(Step(micro_batches, max(divisor, 1), total_weight, kept_weight))
     return steps
 
 
 def count_step_tokens(data: Batch, config: Config) -> list[int]:
     """Recompute the column `step_token_counts` after the masks have changed. All ranks call this."""
-    responses, schedule = Responses(data["loss_masks"]), iter(data["micro_batch_indices"])
-    counts = responses.sums(responses.mask).clamp(min=1).double().cpu()
-    steps = (list(itertools.chain(*itertools.islice(schedule, count))) for count in data["num_microbatches"])
-    totals = sum_over_ranks(torch.stack([counts[samples].sum() for samples in steps]))
+    responses = Responses(data["loss_masks"])
+    counts = responses.sums(responses.mask).double().cpu()
+    totals = sum_over_ranks(torch.stack([counts[samples].sum() for samples in _samples_by_step(data)]))
     return [round(total / config.parallel.trainers_per_shard) for total in totals]
+
+
+def _count_step_trajectories(data: Batch, mask_sums: list[float]) -> list[int]:
+    """Return each step's batch size, less its wholly masked trajectories. A trajectory may lie on several ranks."""
+    own = [
+        [(data["rollout_ids"][sample], mask_sums[sample]) for sample in samples] for samples in _samples_by_step(data)
+    ]
+    counts = []
+    for size, *shards in zip(data["global_batch_sizes"], *from_all_ranks(own), strict=True):
+        samples = list(itertools.chain(*shards))
+        masked = {trajectory for trajectory, _ in samples} - {trajectory for trajectory, tokens in samples if tokens}
+        counts.append(size - len(masked))
+    return counts
+
+
+def _samples_by_step(data: Batch) -> list[list[int]]:
+    schedule = iter(data["micro_batch_indices"])
+    return [list(itertools.chain(*itertools.islice(schedule, count))) for count in data["num_microbatches"]]
 
 
 def _topped_up(needed: set[int], samples: list[int], data: Batch, config: Config, steps: int) -> set[int]:

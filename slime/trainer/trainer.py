@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
-from slime.algorithms.advantages import add_advantages
+from slime.algorithms.advantages import UNTEMPERED_LOG_PROBS, add_advantages
 from slime.algorithms.objectives import Objectives
 from slime.checkpoint.rng_states import seed_generators
 from slime.checkpoint.sources import ModelSources
@@ -172,6 +172,9 @@ class Trainer:
             data["values"] = first_outputs(self.critic.policy, steps, data)
         if (algorithm.kl_coef or algorithm.use_opd or self._plugins.read_tokens) and not algorithm.use_rollout_logprobs:
             data["log_probs"] = self._log_probs("", steps, data, log)
+        if self._config.has_untempered_teacher:
+            with self.actor.model.untempered():
+                data[UNTEMPERED_LOG_PROBS] = self._log_probs("untempered_", steps, data, log)
         add_advantages(data, self._config, self._args, lambda values: sum_over_ranks(values / copies))
 
     def _log_probs(self, prefix: str, steps: list[Step], data: Batch, log: RoundLog) -> list[torch.Tensor]:

@@ -23,17 +23,15 @@ def advantages_and_returns(sample, args, kl_coef):
     ]
     if args.advantage_estimator not in ("ppo", "reinforce_plus_plus"):
         return [reward - cost for cost in costs], [reward - cost for cost in costs]
-    advantages, ahead = [0.0] * count, 0.0
-    if args.advantage_estimator == "ppo":
-        values = [*map(float, sample["values"]), 0.0]
-        for t in reversed(range(count)):
-            delta = -costs[t] + reward * (t == count - 1) + args.gamma * values[t + 1] - values[t]
-            advantages[t] = ahead = delta + args.gamma * args.lambd * ahead
-        return advantages, [advantage + value for advantage, value in zip(advantages, values, strict=False)]
+    advantages, ahead, next_value = [0.0] * count, 0.0, 0.0
+    values = list(map(float, sample["values"])) if args.use_critic else [0.0] * count
     last = max((t for t in range(count) if mask[t]), default=None)
     for t in reversed(range(count)):
-        advantages[t] = ahead = -costs[t] * mask[t] + reward * (t == last) + args.gamma * ahead
-    return advantages, list(advantages)
+        if mask[t]:  # a masked token is no step
+            delta = -costs[t] + reward * (t == last) + args.gamma * next_value - values[t]
+            ahead, next_value = delta + args.gamma * (args.lambd if args.use_critic else 1) * ahead, values[t]
+        advantages[t] = ahead
+    return advantages, [advantage + value for advantage, value in zip(advantages, values, strict=True)]
 
 
 def add_advantages(samples, args):
@@ -91,11 +89,15 @@ def value_losses(values, sample, returns, args):
 
 
 def step_loss(samples, losses, args):
-    """`losses` has a list for each sample. A sample's `divisor`, if it has one, stands for its mask's sum."""
+    """`losses` has a list for each sample. A sample's `divisor`, if it has one, stands for its mask's sum.
+
+    Its `mask_of_the_step` is its mask before a correction within the loss rejected tokens.
+    """
     sums = [
         sum(x * m for x, m in zip(own, item["mask"], strict=True)) for own, item in zip(losses, samples, strict=True)
     ]
-    counts = [max(sample.get("divisor", sum(sample["mask"])), 1) for sample in samples]
+    counts = [sample.get("divisor", sum(sample["mask"])) for sample in samples]
     if args.calculate_per_token_loss:
         return sum(sums) / sum(counts)
-    return sum(total / count for total, count in zip(sums, counts, strict=True)) / len(samples)
+    trained = sum(any(sample.get("mask_of_the_step", sample["mask"])) for sample in samples)
+    return sum(total / max(count, 1) for total, count in zip(sums, counts, strict=True)) / trained

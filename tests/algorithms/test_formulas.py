@@ -69,7 +69,7 @@ def leaves(samples, *names):
 
 
 def assert_same(found, expected, inputs, samples, args):
-    found = found / (sum(max(sum(item["mask"]), 1) for item in samples) if args.calculate_per_token_loss else 8)
+    found = found / sum((sum if args.calculate_per_token_loss else any)(item["mask"]) for item in samples)
     inputs = [tensor for column in inputs for tensor in column]
     gradients = (torch.autograd.grad(loss, inputs, materialize_grads=True) for loss in (found, expected))
     torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-5)

@@ -91,7 +91,7 @@ def test_a_step_takes_whole_trajectories_and_the_rest_is_left_out():
     [shard] = split(data, global_batch_size=2, budget=100)
     assert steps(shard) == [[[0, 1, 3, 5]], [[2, 4]]]
     assert shard["global_batch_sizes"] == [2, 2]
-    assert shard["step_token_counts"] == [7, 4]  # a sample without a trained token counts as one
+    assert shard["step_token_counts"] == [6, 4]  # a sample without a trained token adds nothing
 
 
 def test_balancing_evens_out_the_work():

@@ -81,6 +81,7 @@ def shard_of(samples, config, device="cpu"):
         "tokens": torch.int64,
         "loss_masks": torch.int32,
         "rollout_log_probs": None,
+        "teacher_log_probs": None,
         "rollout_routed_experts": None,
     }
     for name, dtype in dtypes.items():
@@ -149,10 +150,9 @@ class PlainTrainer:
         tokens = torch.tensor(sample.tokens)
         with _routed(model or self.model, sample.rollout_routed_experts):
             logits = (model or self.model)(tokens[None, :-1]).logits[0, -sample.response_length :]
-        log_probs = (logits / self.config.rollout.rollout_temperature).log_softmax(-1)
-        return log_probs[range(len(log_probs)), tokens[-sample.response_length :]], -(log_probs.exp() * log_probs).sum(
-            -1
-        )
+        is_sft = self.config.algorithm.loss_type == "sft_loss"
+        table = (logits / (1 if is_sft else self.config.rollout.rollout_temperature)).log_softmax(-1)
+        return table[range(len(table)), tokens[-sample.response_length :]], -(table.exp() * table).sum(-1)
 
     def train(self, samples):
         """Returns each step's loss and gradient norm. `gradients` are then those of the last, before clipping."""
@@ -162,11 +162,12 @@ class PlainTrainer:
         results = []
         while step := list(itertools.islice(pairs, size)):
             sums = [(self._token_losses(sample, old) * torch.tensor(sample.loss_mask)).sum() for sample, old in step]
-            counts = [max(sum(sample.loss_mask), 1) for sample, _ in step]
+            counts = [sum(sample.loss_mask) for sample, _ in step]
             if self.config.algorithm.calculate_per_token_loss:
                 loss = sum(sums) / sum(counts)
             else:
-                loss = sum(total / count for total, count in zip(sums, counts, strict=True)) / size
+                means = [total / count for total, count in zip(sums, counts, strict=True) if count]
+                loss = sum(means) / len(means)
             self.adam.zero_grad()
             loss.backward()
             self.gradients = hf_named({name: item.grad.clone() for name, item in self.model.named_parameters()})

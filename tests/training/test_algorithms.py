@@ -128,6 +128,36 @@ def test_a_teacher_and_a_reference_that_follows(small):
     assert plugins.calls == [("ref_", 1), ("teacher_", 1), ("", 1)] * 2
 
 
+@pytest.mark.parametrize("flags", ["", "--use-rollout-logprobs"])
+def test_a_served_teacher_that_equals_the_student_teaches_nothing_at_any_temperature(flags, small):
+    trainer, config = make_trainer(small, f"--use-opd --opd-type sglang {flags}")
+    teacher, engine = PlainTrainer(small, config.updated(rollout_temperature=1)), PlainTrainer(small, config)
+    samples = sampled(0)
+    for sample in samples:
+        sample.teacher_log_probs = teacher.log_probs(sample)[0].tolist()
+        sample.rollout_log_probs = engine.log_probs(sample)[0].tolist()
+    step, whole = trainer.train(0, shard_of(samples, config))
+    assert whole["rollout/opd_reverse_kl"] == pytest.approx(0, abs=1e-5)
+    assert step["train/train_rollout_logprob_abs_diff"] < 1e-5  # the loss is still at the rollout's temperature
+    assert any("--rollout-temperature 0.7" in notice for notice in config.notices)
+
+
+@pytest.mark.parametrize("reduction", ["", "--calculate-per-token-loss"])
+@pytest.mark.parametrize("flags", ["--entropy-coef 0.1", "--advantage-estimator ppo", "--loss-type sft_loss", CUSTOM])
+def test_wholly_masked_samples_change_no_step(flags, reduction, small):
+    def step_on(samples, trajectories):
+        sizes = f"--rollout-batch-size {trajectories} --n-samples-per-prompt 1"
+        trainer, config = make_trainer(small, f"{flags} {reduction} {sizes}")
+        step = trainer.train(0, shard_of(samples, config))[0]
+        return step | {"train/global_batch_size": 0}, weights_of(trainer)
+
+    samples, removed = sampled(0)[:4], sampled(1)[4:7]
+    samples[0].rollout_id = removed[0].rollout_id = 99  # a trajectory with a masked part still counts
+    for sample in removed:
+        sample.remove_sample = True
+    torch.testing.assert_close(step_on([*removed, *samples], 6), step_on(samples, 4), atol=1e-5, rtol=1e-5)
+
+
 def test_a_custom_loss(small):
     records = assert_matches(small, CUSTOM, losses=lambda item, _: -item["lp"] - 0.5 * item["entropy"])
     assert records[0][0]["train/entropy"] > 1
@@ -146,6 +176,7 @@ def test_custom_advantages_and_an_edit_of_the_shard(small):
 
 def test_a_correction_changes_numerators_and_a_reducer_the_policy_term(small):
     def without_last(item):
+        item["mask_of_the_step"] = item["mask"]
         item["divisor"], item["mask"] = sum(item["mask"]), [*item["mask"][:-1], 0]
 
     def doubled(item, args):
@@ -154,7 +185,7 @@ def test_a_correction_changes_numerators_and_a_reducer_the_policy_term(small):
 
     flags = f"--use-tis --custom-tis-function-path {PLUGINS}.reject_last_tokens"
     records = assert_matches(small, flags, edit=without_last, losses=doubled)
-    assert records[0][0]["train/twos"] == pytest.approx(2 * 11 / 12)  # one sample is wholly masked
+    assert records[0][0]["train/twos"] == pytest.approx(2)  # the wholly masked sample does not count
     flags += f" --custom-pg-loss-reducer-function-path {PLUGINS}.constant_divisor"
     assert_matches(small, flags, edit=lambda item: (without_last(item), item.update(divisor=10)), losses=doubled)
 

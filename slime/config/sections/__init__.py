@@ -63,6 +63,16 @@ class Config(Section):
     def evaluates(self) -> bool:
         return bool(self.eval.eval_interval) and not self.rollout.debug_train_only
 
+    @property
+    def loss_temperature(self) -> float:
+        """The temperature of the trainer's log-probs. SFT fits the model itself, however responses are sampled."""
+        return 1.0 if self.algorithm.loss_type == "sft_loss" else self.rollout.rollout_temperature
+
+    @property
+    def has_untempered_teacher(self) -> bool:
+        """Whether the teacher's log-probs lack the temperature. SGLang applies none to the tokens that it is sent."""
+        return self.algorithm.opd_type == "sglang" and self.loss_temperature != 1
+
     def flat(self) -> Namespace:
         """Return a fresh, mutable `args` for plugins."""
         values: dict[str, Any] = dict(self.inert)

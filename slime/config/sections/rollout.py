@@ -38,7 +38,7 @@ class RolloutConfig(Section):
     rollout_batch_size: int = option(DERIVED, "Prompts per round. Required.", ge=1)
     n_samples_per_prompt: int = option(1, "Responses per prompt.", ge=1)
     rollout_max_response_len: int | None = option(None, "Most tokens of a response. Default: what fits.", ge=1)
-    rollout_temperature: float = option(1.0, "Sampling temperature. The trainer uses it too.", gt=0)
+    rollout_temperature: float = option(1.0, "Sampling temperature. The RL losses use it too.", gt=0)
     rollout_top_p: float = option(1.0, "Nucleus sampling.", gt=0, le=1)
     rollout_top_k: int = option(-1, "Top-k sampling; -1 is off.", ge=-1)
     rollout_stop: list[str] | None = option(None, "Strings that end a response.")
