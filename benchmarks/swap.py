@@ -2,7 +2,7 @@
 
 usage: python -m benchmarks.swap FLAGS      with the flags of a colocated `slime train`, --run-dir among them
 
-The job first runs its rounds. The handover is then repeated without generating, with the memory guard on. The
+The job first runs its rounds. The switch is then repeated without generating, with the memory guard on. The
 reference then reads four made-up samples of --max-tokens-per-gpu tokens.
 """
 
@@ -39,7 +39,7 @@ def part(name: str) -> Callable[[Any], Any]:
     return lambda actor: getattr(importlib.import_module("benchmarks.swap_in_trainer"), name)(actor)
 
 
-def handover(loop: Loop, version: int) -> dict[str, float]:
+def switch(loop: Loop, version: int) -> dict[str, float]:
     supervisor, job = loop.supervisor, loop.job
     supervisor.begin_round(version)
     phases = {
@@ -74,7 +74,7 @@ def measure(loop: Loop) -> int:
     """Returns the bytes of the weights."""
     loop.run()
     print("| Work | Median, s | Range, s | Repeats |\n|---|---|---|---|")
-    rounds = [handover(loop, 1000 + index) for index in range(1 + REPEATS)][1:]
+    rounds = [switch(loop, 1000 + index) for index in range(1 + REPEATS)][1:]
     for phase in rounds[0]:
         show(f"ours: {phase}", [times[phase] for times in rounds])
     show("ours: all of these", [sum(times.values()) for times in rounds])

@@ -101,7 +101,7 @@ def test_a_run_says_once_that_sglang_needs_its_own_loader_and_stays_in_step(trai
     assert max(run.series(GAP)) < 1e-3
     assert len(set(run.series("sync/checksum"))) == 3
     assert run.output.count("model.norm.derived") == 1
-    assert run.verdicts() == []
+    assert run.violations() == []
 
 
 @pytest.mark.slow

@@ -52,7 +52,7 @@ def test_float32_matches_transformers(placement, tiny_model, monkeypatch):
 @pytest.mark.parametrize("family", DENSE_FAMILIES)
 def test_flash_attention_over_shared_prompts_gives_the_gradient(family, kernels, tmp_path):
     make_random_checkpoint(f"tiny-{family}", tmp_path)
-    flags = f"--no-offload-train --clip-grad 0 --max-tokens-per-gpu 999 {kernels}"
+    flags = f"--debug-train-only --clip-grad 0 --max-tokens-per-gpu 999 {kernels}"
     trainer, config = make_trainer(tmp_path, flags, device=DEVICE)
     plain, samples = PlainTrainer(tmp_path, config), make_samples(0)
     trainer.train(0, shard_of(samples, config, DEVICE))
