@@ -11,7 +11,7 @@ from slime.checkpoint.safetensors_writer import StreamedTensor, Tensors, whole_a
 from slime.core.durable_files import make_folder, sync_folder
 from slime.core.errors import UsageError
 from slime.models.eagle3 import draft_spec
-from slime.models.hf_config import read_hf_config
+from slime.models.hf_config import read_hf_config, text_config
 
 DRAFT_FOLDER = "draft"  # in a checkpoint, and in an export
 
@@ -41,14 +41,14 @@ def write_blank_draft(folder: Path, config: dict[str, Any], token_ids: np.ndarra
 
 def common_tokens(model: Path, size: int, counts: np.ndarray | None = None) -> np.ndarray:
     """Choose a draft's vocabulary: special tokens, then the highest `counts`, then the lowest ids (BPE's commonest)."""
-    vocabulary = read_hf_config(model)["vocab_size"]
+    vocabulary = text_config(read_hf_config(model))["vocab_size"]
     ranks = np.zeros(vocabulary) if counts is None else counts.astype(float)
     ranks[[token for token in _special_tokens(model) if token < vocabulary][: size // 2]] = np.inf
     return np.sort(np.argsort(-ranks, kind="stable")[:size])
 
 
 def _special_tokens(model: Path) -> Iterable[int]:
-    ends, path = read_hf_config(model).get("eos_token_id"), model / "tokenizer.json"
+    ends, path = text_config(read_hf_config(model)).get("eos_token_id"), model / "tokenizer.json"
     try:
         added = [token["id"] for token in json.loads(path.read_bytes())["added_tokens"]] if path.is_file() else []
     except (ValueError, KeyError) as error:

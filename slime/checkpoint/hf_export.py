@@ -3,7 +3,7 @@
 import functools
 import shutil
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,10 +12,12 @@ import torch
 
 from slime.checkpoint.draft_folder import DRAFT_FOLDER
 from slime.checkpoint.export_folder import MARKER, discard_unfinished_export, publish_export, unfinished_export
+from slime.checkpoint.hf_weights import HuggingFaceWeights
 from slime.checkpoint.hub import BESIDE_WEIGHTS
 from slime.checkpoint.safetensors_writer import (
     DTYPES,
     StreamedTensor,
+    Tensors,
     split_into_shards,
     write_config,
     write_json,
@@ -28,8 +30,8 @@ from slime.checkpoint.weights import slices_of, split_by_rows
 from slime.core.durable_files import durable_file, make_folder, write_durably
 from slime.core.errors import UsageError
 from slime.layers.weights import HfSlice, Weight
-from slime.models import ModelSpec
-from slime.models.hf_config import read_hf_config
+from slime.models import ModelSpec, load_spec
+from slime.models.hf_config import read_hf_config, with_text_keys
 
 
 class HuggingFaceExport:
@@ -51,6 +53,7 @@ class HuggingFaceExport:
                 name: StreamedTensor(self.dtype, own[0][1].whole_shape, functools.partial(self._chunks, own))
                 for name, own in slices.items()
             }
+            | self._untrained(slices.keys())
         )
 
     def begin(self) -> None:
@@ -71,12 +74,28 @@ class HuggingFaceExport:
             for path in eagle3.iterdir():
                 with path.open("rb") as source, durable_file(self._unfinished / DRAFT_FOLDER / path.name) as copy:
                     shutil.copyfileobj(source, copy)
-        config = read_hf_config(self._origin) | {"vocab_size": self._spec.vocab_size}
+        config = with_text_keys(read_hf_config(self._origin), {"vocab_size": self._spec.vocab_size})
         config.pop("quantization_config", None)
         write_config(self._unfinished, config, self.dtype)
         write_json(self._unfinished / MARKER, {"checkpoint": self._index.folder.name})
         write_shard_index(self._unfinished, self._shards)
         publish_export(self._final, force)
+
+    def _untrained(self, trained: Container[str]) -> Tensors:
+        """Return the original's tensors that no checkpoint holds, such as a vision tower's, in the export's dtype."""
+        frozen, prefixes = self._spec.frozen_shapes(), self._spec.untrained_prefixes
+        if not frozen and not prefixes:
+            return {}
+        source = HuggingFaceWeights(self._origin, self._spec.with_vocab_size(load_spec(self._origin).vocab_size))
+
+        def chunks(name: str) -> list[np.ndarray]:
+            return [source.read_whole(name).to(getattr(torch, self.dtype)).reshape(-1).view(torch.uint8).numpy()]
+
+        return {
+            name: StreamedTensor(self.dtype, shape, functools.partial(chunks, name))
+            for name, shape in source.shapes.items()
+            if name in frozen or (name.startswith(prefixes) and name not in trained)
+        }
 
     def _chunks(self, slices: list[tuple[Weight, HfSlice]]) -> Iterator[np.ndarray]:
         for rows, hf_slice in slices:

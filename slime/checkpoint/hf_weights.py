@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
+from slime.config.layout import Shard
 from slime.core.errors import UsageError
 from slime.layers.mlp import unstacked_experts
-from slime.layers.weights import HfSlice, Size, Weight
+from slime.layers.weights import HfSlice, Size, Weight, slice_of
 from slime.models import ModelSpec
 from slime.models.hf_config import read_hf_config
 
@@ -50,7 +51,11 @@ class HuggingFaceWeights:
                 raise UsageError(f"Cannot read {path}: {error}. Download the model again.") from None
         stored = {name: tensor.shape for name, tensor in self._stored.items()}
         stored |= {name: place.shape[1:] for name, place in self._unstacked.items()}
-        for name, size in spec.hf_shapes().items():
+        # The tensors as `read` gives them: each expert on its own, and no scales.
+        hidden = {place.name for place in self._unstacked.values()}
+        hidden |= {f"{name}{suffix}" for name in self._stored for suffix in ("_scale", "_scale_inv")}
+        self.shapes = {name: shape for name, shape in stored.items() if name not in hidden}
+        for name, size in (spec.hf_shapes() | spec.frozen_shapes()).items():
             if stored.get(name) != size:
                 found = f"has it as {list(stored[name])}" if name in stored else "lacks it"
                 raise UsageError(
@@ -61,6 +66,9 @@ class HuggingFaceWeights:
     def read_into(self, weight: Weight, tensor: "torch.Tensor") -> None:
         for hf_slice, view in weight.hf_views(tensor).items():
             view.copy_(self.read(hf_slice).reshape(view.shape))
+
+    def read_whole(self, name: str) -> "torch.Tensor":
+        return self.read(slice_of(name, self.shapes[name], Shard(), 0))
 
     def read(self, hf_slice: HfSlice) -> "torch.Tensor":
         if stack := self._unstacked.get(hf_slice.name):

@@ -3,7 +3,7 @@
 import copy
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from pathlib import Path
@@ -25,7 +25,7 @@ from slime.checkpoint.safetensors_writer import (
 from slime.core.errors import UsageError
 from slime.models import model_families
 from slime.models.eagle3 import draft_spec
-from slime.models.hf_config import read_config_file
+from slime.models.hf_config import read_config_file, text_config, with_text_keys
 from slime.models.presets import PRESETS, presets
 from slime.models.registry import spec_of
 
@@ -46,18 +46,21 @@ def make_random_checkpoint(
     if seed < 0:
         raise UsageError(f"The seed {seed} is negative. Use 0 or more.")
     _make_empty_folders([folder] if eagle3_draft is None else [folder, eagle3_draft])
-    shards = split_into_shards(_random_tensors(_model_shapes(config), config["initializer_range"], seed))
+    text, means = text_config(config), model_families()[config["model_type"]].random_means
+    shards = split_into_shards(_random_tensors(_model_shapes(config), means, text["initializer_range"], seed))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         jobs = [pool.submit(_write_draft, eagle3_draft, config, seed)] if eagle3_draft else []
         jobs += [pool.submit(write_safetensors, folder / name, shard) for name, shard in shards.items()]
         try:
-            write_tokenizer(folder, config["vocab_size"], config["max_position_embeddings"])
+            write_tokenizer(folder, text["vocab_size"], text["max_position_embeddings"])
             for job in jobs:
                 job.result()
         finally:
             pool.shutdown(cancel_futures=True)
     write_shard_index(folder, shards)
-    write_json(folder / "generation_config.json", {key: config[key] for key in ("bos_token_id", "eos_token_id")})
+    write_json(folder / "generation_config.json", {key: text[key] for key in ("bos_token_id", "eos_token_id")})
+    if vision := config.get("vision_config"):
+        _write_preprocessors(folder, vision)
     write_json(folder / "config.json", config)  # last, so that an unfinished folder is no model
 
 
@@ -68,12 +71,25 @@ def _hf_config(preset: str | Path, overrides: dict[str, Any]) -> dict[str, Any]:
         config = presets()[preset]
     else:
         raise UsageError(f"There is no preset '{preset}'. Choose one of {', '.join(presets())}.")
-    config = {"initializer_range": 0.02} | config | overrides
+    config = with_text_keys(
+        config, {"initializer_range": text_config(config).get("initializer_range", 0.02)} | overrides
+    )
     special_tokens = special_token_ids(spec_of(config, preset).vocab_size)  # those of the tokenizer that we write
     config.pop("quantization_config", None)
-    return (
-        {"architectures": [model_families()[config["model_type"]].architecture]} | config | special_tokens | overrides
-    )
+    architecture = model_families()[config["model_type"]].architecture
+    return {"architectures": [architecture]} | with_text_keys(config, special_tokens | overrides)
+
+
+def _write_preprocessors(folder: Path, vision: dict[str, Any]) -> None:
+    """Write the settings for images and videos, without which SGLang does not start a vision-language model."""
+    settings = {
+        "processor_class": "Qwen3VLProcessor",
+        "patch_size": vision["patch_size"],
+        "temporal_patch_size": vision["temporal_patch_size"],
+        "merge_size": vision["spatial_merge_size"],
+    }
+    write_json(folder / "preprocessor_config.json", settings | {"image_processor_type": "Qwen2VLImageProcessor"})
+    write_json(folder / "video_preprocessor_config.json", settings | {"video_processor_type": "Qwen3VLVideoProcessor"})
 
 
 def _make_empty_folders(folders: list[Path]) -> None:
@@ -92,41 +108,47 @@ def _make_empty_folders(folders: list[Path]) -> None:
 def _model_shapes(config: dict[str, Any]) -> Shapes:
     """Return the tensors that transformers would save. The `ModelSpec` is tested on these files, so it has no say."""
     import torch  # these take seconds
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
     from transformers.core_model_loading import revert_weight_conversion
 
+    auto_class = AutoModelForImageTextToText if "vision_config" in config else AutoModelForCausalLM
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(config)))
+        model = auto_class.from_config(AutoConfig.for_model(**copy.deepcopy(config)))
     tensors = {name: tensor for name, tensor in model.state_dict().items() if name not in model.all_tied_weights_keys}
     return {name: tuple(tensor.shape) for name, tensor in revert_weight_conversion(model, tensors).items()}
 
 
 def _write_draft(folder: Path, target: dict[str, Any], seed: int) -> None:
     """Write a random Eagle3 draft: one Llama layer, no embedding, and a head for only some of the tokens."""
+    attention, target = spec_of(target, folder).last_attention_layer.full_attention, dict(text_config(target))
     vocabulary = target["vocab_size"]
     size = min(_DRAFT_VOCAB_SIZE, vocabulary // 2)
     config = {key: value for key, value in target.items() if key in PRESETS["tiny"] or key.endswith("_token_id")} | {
         "architectures": ["LlamaForCausalLMEagle3"],
         "model_type": "llama",
         "num_hidden_layers": 1,
-        "head_dim": spec_of(target, folder).layers[-1].attention.head_dim,
+        "head_dim": attention.head_dim,
         "tie_word_embeddings": False,
         "draft_vocab_size": size,
     }
-    weights = _random_tensors(draft_spec(config).hf_shapes(), target["initializer_range"], seed)
+    weights = _random_tensors(
+        draft_spec(config).hf_shapes(), model_families()["llama"].random_means, target["initializer_range"], seed
+    )
     write_draft(folder, config, weights, np.sort(np.random.default_rng(seed).choice(vocabulary, size, replace=False)))
 
 
-def _random_tensors(shapes: Shapes, std: float, seed: int) -> Tensors:
-    return {
-        name: StreamedTensor("bfloat16", shape, partial(_random_chunks, name, math.prod(shape), std, seed))
-        for name, shape in shapes.items()
-    }
+def _random_tensors(shapes: Shapes, means: Mapping[str, float], std: float, seed: int) -> Tensors:
+    tensors = {}
+    for name, shape in shapes.items():
+        mean = next((mean for ending, mean in means.items() if name.endswith(ending)), 0.0)
+        chunks = partial(_random_chunks, name, math.prod(shape), mean, std, seed)
+        tensors[name] = StreamedTensor("bfloat16", shape, chunks)
+    return tensors
 
 
-def _random_chunks(name: str, count: int, std: float, seed: int) -> Iterator[np.ndarray]:
+def _random_chunks(name: str, count: int, mean: float, std: float, seed: int) -> Iterator[np.ndarray]:
     """Yield the bits of random bfloat16 values. Looking up quantiles is several times faster than drawing normals."""
-    table = _bfloat16_quantiles(float(name.endswith("norm.weight")), std)
+    table = _bfloat16_quantiles(mean, std)
     generator = np.random.default_rng((seed, *name.encode()))
     for left in range(count, 0, -_CHUNK_VALUES):
         yield table.take(generator.integers(len(table), size=min(left, _CHUNK_VALUES), dtype=np.uint16))

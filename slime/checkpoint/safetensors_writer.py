@@ -11,6 +11,7 @@ import numpy as np
 
 from slime.core.durable_files import durable_file, write_durably
 from slime.core.units import MIB, round_up
+from slime.models.hf_config import text_config, with_text_keys
 
 INDEX = "model.safetensors.index.json"
 # The name of each dtype in a header, and its size.
@@ -78,8 +79,9 @@ def write_shard_index(folder: Path, shards: Mapping[str, Tensors]) -> None:
 
 
 def write_config(folder: Path, config: dict[str, Any], dtype: str) -> None:
-    names = config.keys() & {"dtype", "torch_dtype"} or {"torch_dtype"}  # transformers 5 has renamed it
-    write_json(folder / "config.json", config | dict.fromkeys(names, dtype))
+    keys = {*config, *text_config(config)}
+    names = keys & {"dtype", "torch_dtype"} or {"torch_dtype"}  # transformers 5 has renamed it
+    write_json(folder / "config.json", with_text_keys(config, dict.fromkeys(names, dtype)))
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

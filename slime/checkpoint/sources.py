@@ -1,5 +1,6 @@
 """Where a run's weights come from and go to, all checked before anything starts. Needs no torch."""
 
+import importlib.util
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from slime.checkpoint.torch_dist_index import TorchDistIndex
 from slime.config import Config
 from slime.core.durable_files import check_writable
 from slime.core.errors import UsageError
+from slime.core.installation import install_command
 from slime.layers.embedding import HEAD_WEIGHT
 from slime.models import ModelSpec, load_spec
 from slime.models.eagle3 import DraftSpec, new_draft_config
@@ -70,8 +72,11 @@ def find_sources(config: Config) -> ModelSources:
         _check_save_folder(save, resumed_from=load, iteration=iteration)
         if flags.save_hf:
             _check_exports(config, flags.save_hf, first_round, save, [hf_folder, policy, reference or policy])
-    if config.engine.rollout_engine == "embedded" or config.device == "cpu":
-        HuggingFaceWeights(hf_folder, spec)  # these engines boot from it
+    has_untrained = spec.vision or (spec.untrained_prefixes and flags.save_hf)
+    if config.engine.rollout_engine == "embedded" or config.device == "cpu" or has_untrained:
+        HuggingFaceWeights(hf_folder, spec)  # these engines boot from it, and no checkpoint holds untrained tensors
+    if spec.is_recurrent and config.training.fused_kernels and importlib.util.find_spec("fla") is None:
+        raise UsageError(f"This model's linear attention needs fla-core on a GPU. Run: {install_command('gpu')}")
     draft_folder, draft = find_draft(config, spec, policy if first_round else None)
     teacher = config.algorithm.opd_teacher_load
     sources = ModelSources(

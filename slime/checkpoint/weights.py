@@ -84,7 +84,7 @@ def split_by_rows(weight: Weight) -> Iterator[Weight]:
             shape, offset = (min(step, rows - start), *columns), list(stored.stored_offset)
             offset[-len(shape)] += start
             unpadded = len(range(part.shape[0])[start : start + step])
-            own = replace(part, offset=(part.offset[0] + start, *part.offset[1:]), shape=(unpadded, *columns))
+            own = replace(part, offset=(part.offset[0] + start, *part.offset[1:]), shape=(unpadded, *part.shape[1:]))
             yield replace(
                 weight, shape=shape, slices=(stored if others else StoredSlice(shape, tuple(offset), (own,)),)
             )

@@ -17,6 +17,8 @@ def main(argv: list[str]) -> int:
         raise UsageError(f"--input-dir {args.input_dir} holds no checkpoint. Name a --save folder, or an iter_ in one.")
     origin = model_folder(args.origin_hf_dir, "--origin-hf-dir", BESIDE_WEIGHTS)
     spec, output = load_spec(origin), args.output_dir.expanduser().resolve()
+    if spec.vision or spec.untrained_prefixes:  # the export copies tensors that no checkpoint holds
+        origin = model_folder(args.origin_hf_dir, "--origin-hf-dir")
     if args.vocab_size is not None:
         if args.vocab_size < 1:
             raise UsageError(f"--vocab-size {args.vocab_size} leaves no token. Leave it out, or use 1 or more.")

@@ -39,6 +39,7 @@ HINTS = """
     --no-gradient-accumulation-fusion --no-masked-softmax-fusion --no-persist-layer-norm --use-flash-attn
     --moe-token-dispatcher-type --moe-token-drop-policy --moe-permute-fusion --moe-enable-deepep
     --custom-update-weight-post-write-path --balance-by-flops
+    --use-gated-attention --qwen-gdn-backend
 """.split()
 
 # Known, but not built. Running without them would give another result than the one asked for.
@@ -51,7 +52,7 @@ NOT_BUILT: dict[str, list[str]] = {
         "float16 training": "--fp16",
         "this evaluation option": "--eval-max-prompt-len --eval-min-new-tokens --eval-max-context-len",
         "multimodal training": "--multimodal-keys",
-        "this model option": "--model-name --qwen-gdn-backend --freeze-indexer --allgather-cp --release-train",
+        "this model option": "--model-name --freeze-indexer --allgather-cp --release-train",
         "this algorithm option": """
             --use-opsm --opsm-delta --keep-old-actor --get-mismatch-metrics --use-rollout-entropy --use-stateless-adam
             --reset-optimizer-states --only-train-params-name-list --freeze-params-name-list --opd-teacher-ckpt-step""",

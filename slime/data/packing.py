@@ -32,6 +32,15 @@ class Sequences:
         )
 
 
+class Segment(NamedTuple):
+    """A sample, a shared prompt or a response to one, as it is before context parallelism cuts it."""
+
+    sample: int
+    positions: range  # in that sample
+    rows: range  # in the packed sequence as it would be on one rank
+    context: range  # the rows of a shared prompt
+
+
 @dataclass(frozen=True)
 class PackedSequence:
     """One rank's tokens of a micro-batch, in segments. A segment attends to the `key_rows` that end with its own.
@@ -51,13 +60,8 @@ class PackedSequence:
     trained: torch.Tensor  # which of the samples' response tokens the loss needs of this rank
     trained_rows: torch.Tensor  # the row that predicts each of those
     targets: torch.Tensor
-
-
-class _Segment(NamedTuple):
-    sample: int
-    positions: range  # in that sample
-    rows: range  # in the packed sequence as it would be on one rank
-    context: range  # the rows of a shared prompt
+    segments: list[Segment]
+    places: torch.Tensor  # on the host: where each of the segments' rows is in the ranks' sequences, concatenated
 
 
 def pack(
@@ -101,17 +105,19 @@ def pack(
         trained=trained,
         trained_rows=predicting[trained],
         targets=torch.cat([sequences.tokens[sample][sequences.prompt_length(sample) :] for sample in order])[trained],
+        segments=segments,
+        places=place,
     )
 
 
-def _segments(sequences: Sequences, samples: Sequence[int]) -> tuple[list[_Segment], dict[int, range]]:
+def _segments(sequences: Sequences, samples: Sequence[int]) -> tuple[list[Segment], dict[int, range]]:
     """Return the segments of the packed sequence, and the rows that predict each sample's response."""
-    segments: list[_Segment] = []
+    segments: list[Segment] = []
     responses = {}
 
     def add(sample: int, stop: int, context: range) -> range:
         row = segments[-1].rows.stop if segments else 0
-        segments.append(_Segment(sample, range(len(context), stop), range(row, row + stop - len(context)), context))
+        segments.append(Segment(sample, range(len(context), stop), range(row, row + stop - len(context)), context))
         return segments[-1].rows
 
     for group in _prompt_groups(sequences, samples):
@@ -136,7 +142,7 @@ def _prompt_groups(sequences: Sequences, samples: Sequence[int]) -> list[list[in
     return [group for groups in by_group.values() for group in groups]
 
 
-def _rank_slices(segments: Sequence[_Segment], context: Shard) -> list[tuple[_Segment, range]]:
+def _rank_slices(segments: Sequence[Segment], context: Shard) -> list[tuple[Segment, range]]:
     """Return a rank's slices of each segment: an early and a late one, so that all ranks attend to as many keys."""
     count = 2 * context.count
     shards = [Shard(context.index, count), Shard(count - 1 - context.index, count)] if context.count > 1 else [context]

@@ -28,6 +28,7 @@ class EngineSpec:
     trusts_remote_code: bool = False
     dequantizes: bool = False  # the files are in FP8, and the engine holds what a sync sends
     sglang_options: dict[str, list[str]] = field(default_factory=dict)
+    state_slots: int = 0  # of SGLang's pool of recurrent states
 
     def common_options(self) -> dict[str, list[str]]:
         """Return the server options that both engines take."""

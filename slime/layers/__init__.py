@@ -7,15 +7,18 @@ the trainer (`megatron/`) and for the embedded engine (`inference.py`).
 from slime.layers.attention import Attention
 from slime.layers.decoder import DecoderLayer
 from slime.layers.embedding import Embedding, LMHead, ValueHead
+from slime.layers.gated_delta_net import GatedDeltaNet
 from slime.layers.mlp import MLP, MoE, SharedExpert
 from slime.layers.norm import RMSNorm
 from slime.layers.rope import Llama3Scaling, RoPE, YaRN
+from slime.layers.vision import VisionTower
 
 __all__ = [
     "MLP",
     "Attention",
     "DecoderLayer",
     "Embedding",
+    "GatedDeltaNet",
     "LMHead",
     "Llama3Scaling",
     "MoE",
@@ -23,5 +26,6 @@ __all__ = [
     "RoPE",
     "SharedExpert",
     "ValueHead",
+    "VisionTower",
     "YaRN",
 ]

@@ -27,10 +27,20 @@ class Attention(Block):
     qkv_bias: bool = False
     qk_norm_eps: float | None = None  # set if each head's queries and keys go through an RMS norm
     window: int | None = None  # a sliding window: how many tokens a query sees, its own included
+    qk_norm_zero_centered: bool = False
+    has_output_gate: bool = False  # each head's query is followed by a sigmoid gate for its output
+
+    hf_name = "self_attn"
+    first_gemm = "linear_qkv"
+    state_shapes = ()  # an engine keeps nothing for a request beyond its tokens' keys and values
 
     @property
     def q_size(self) -> int:
         return self.num_heads * self.head_dim
+
+    @property
+    def q_proj_size(self) -> int:
+        return 2 * self.q_size if self.has_output_gate else self.q_size
 
     @property
     def kv_size(self) -> int:
@@ -62,10 +72,11 @@ class Attention(Block):
             "rotary_percent": self.rope.dim / self.head_dim,
             "add_qkv_bias": self.qkv_bias,
             "qk_layernorm": self.qk_norm_eps is not None,
+            "attention_output_gate": self.has_output_gate,
         }
 
     def flops(self, length: int) -> int:
-        gemms = self.input_size * (self.q_size + 2 * self.kv_size) + self.q_size * self.hidden_size
+        gemms = self.input_size * (self.q_proj_size + 2 * self.kv_size) + self.q_size * self.hidden_size
         return 2 * (gemms + self._twice_mean_keys(length) * self.q_size)
 
     def saved_activations(self, layout: PassLayout) -> float:
@@ -73,7 +84,9 @@ class Attention(Block):
         unfused = 0 if layout.is_fused and has_kernel else 1
         # Context parallelism gathers all keys and values, and each of a rank's two slices takes those before it.
         kv_copies = unfused + 4 * layout.context_parallel_size
-        return ((3 + unfused) * self.q_size + kv_copies * self.kv_size) / layout.shard.tensor.count
+        # A gate keeps its sigmoid, the gated output, and the projection that the queries are a view of.
+        q_copies = 3 + unfused + (3 if self.has_output_gate else 0)
+        return (q_copies * self.q_size + kv_copies * self.kv_size) / layout.shard.tensor.count
 
     def divisors(self, engine_tp_size: int) -> Iterator[Divisor]:
         yield Divisor("tensor_model_parallel_size", "key and value heads", self.num_kv_heads)
@@ -98,7 +111,7 @@ class Attention(Block):
 
     def _qkv(self, kind: str, columns: Size, shard: ModelShard) -> Weight:
         """Return Megatron's fused QKV weight or bias: for each KV head, its queries, its key and its value."""
-        rows = {"q_proj": self.q_size, "k_proj": self.kv_size, "v_proj": self.kv_size}
+        rows = {"q_proj": self.q_proj_size, "k_proj": self.kv_size, "v_proj": self.kv_size}
         hf = tuple(slice_of(f"{name}.{kind}", (count, *columns), shard.tensor, 0) for name, count in rows.items())
         stored = slice_of(f"linear_qkv.{kind}", (sum(rows.values()), *columns), shard.tensor, 0)
         return weight_of(stored, StoredSlice(stored.shape, stored.offset, hf, self.num_kv_heads // shard.tensor.count))

@@ -32,6 +32,7 @@ class Divisor(NamedTuple):
     option: str
     what: str
     size: int
+    split_by: str | None = None  # another parallel size, which has divided `size` before
 
 
 class Block(ABC):

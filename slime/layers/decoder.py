@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from slime.config.layout import ModelShard
 from slime.layers.attention import Attention
 from slime.layers.block import Block, Divisor, PassLayout
+from slime.layers.gated_delta_net import GatedDeltaNet
 from slime.layers.mlp import MLP, MoE
 from slime.layers.norm import RMSNorm
 from slime.layers.weights import Weight
@@ -30,15 +31,21 @@ class Child(NamedTuple):
 @dataclass(frozen=True)
 class DecoderLayer(Block):
     norm: RMSNorm  # each of the layer's norms is like this one
-    attention: Attention
+    attention: Attention | GatedDeltaNet
     mlp: MLP | MoE
     # Sandwich norms, on a branch's output before it joins the residual stream.
     has_post_attention_norm: bool = False
     has_post_mlp_norm: bool = False
 
+    @property
+    def full_attention(self) -> Attention:
+        """The attention of a layer that is known to have a KV cache, such as a draft's."""
+        assert not isinstance(self.attention, GatedDeltaNet)
+        return self.attention
+
     def children(self) -> Iterator[Child]:
-        yield Child("input_layernorm", "input_layernorm", self.norm, "self_attention.linear_qkv")
-        yield Child("self_attention", "self_attn", self.attention)
+        yield Child("input_layernorm", "input_layernorm", self.norm, f"self_attention.{self.attention.first_gemm}")
+        yield Child("self_attention", self.attention.hf_name, self.attention)
         fused_into = "mlp.linear_fc1" if isinstance(self.mlp, MLP) else None
         yield Child("pre_mlp_layernorm", "post_attention_layernorm", self.norm, fused_into)
         yield Child("mlp", "mlp", self.mlp)

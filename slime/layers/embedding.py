@@ -14,12 +14,13 @@ HEAD_WEIGHT = "output_layer.weight"
 class Embedding:
     vocab_size: int
     hidden_size: int
+    hf_prefix: str = "model"  # the module that holds it, the layers and the last norm
 
     def padded_vocab_size(self, tp_size: int = 1) -> int:
         return round_up(self.vocab_size, 128 * tp_size)
 
     def weight(self, shard: Shard) -> Weight:
-        return self.vocab_parallel("embedding.word_embeddings.weight", "model.embed_tokens.weight", shard)
+        return self.vocab_parallel("embedding.word_embeddings.weight", f"{self.hf_prefix}.embed_tokens.weight", shard)
 
     def vocab_parallel(self, name: str, hf_name: str, shard: Shard) -> Weight:
         """Return a matrix with a row for each token, padded as Megatron pads it and split by rows."""

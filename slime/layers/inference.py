@@ -10,10 +10,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from slime import layers
+from slime.layers.kernels import delta_rule
+from slime.layers.kernels.plain import zero_centered_norm
 from slime.layers.kernels.rope import Rotation
 
 # (queries, keys, values) -> the attention's output. Each tensor is [tokens, heads, head dim].
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+# (inputs [sequences, tokens, width], the sequences' states) -> the outputs and the new states.
+Advance = Callable[[Tensor, list[Tensor]], tuple[Tensor, list[Tensor]]]
+# (a layer's step, packed inputs) -> the packed outputs. The caller keeps the states.
+Recur = Callable[[Advance, Tensor], Tensor]
 
 # For so few tokens, MKL gains nothing from a second thread unless the weight is the left factor.
 _FEW_ROWS = range(8, 64)
@@ -37,11 +43,13 @@ class Linear(nn.Module):
 
 
 class Norm(nn.Module):
-    def __init__(self, size: int, eps: float) -> None:
+    def __init__(self, size: int, eps: float, zero_centered: bool = False) -> None:
         super().__init__()
-        self.weight, self._eps = _unset(size), eps
+        self.weight, self._eps, self._zero_centered = _unset(size), eps, zero_centered
 
     def forward(self, inputs: Tensor) -> Tensor:
+        if self._zero_centered:
+            return zero_centered_norm(inputs, self.weight, self._eps)
         return functional.rms_norm(inputs, self.weight.shape, self.weight, self._eps)
 
 
@@ -93,16 +101,19 @@ class Attention(nn.Module):
     def __init__(self, block: layers.Attention) -> None:
         super().__init__()
         self._block, eps = block, block.qk_norm_eps
-        self.q_proj = Linear(block.q_size, block.input_size, block.qkv_bias)
+        self.q_proj = Linear(block.q_proj_size, block.input_size, block.qkv_bias)
         self.k_proj = Linear(block.kv_size, block.input_size, block.qkv_bias)
         self.v_proj = Linear(block.kv_size, block.input_size, block.qkv_bias)
         self.o_proj = Linear(block.hidden_size, block.q_size)
-        self.q_norm = nn.Identity() if eps is None else Norm(block.head_dim, eps)
-        self.k_norm = nn.Identity() if eps is None else Norm(block.head_dim, eps)
+        self.q_norm = nn.Identity() if eps is None else Norm(block.head_dim, eps, block.qk_norm_zero_centered)
+        self.k_norm = nn.Identity() if eps is None else Norm(block.head_dim, eps, block.qk_norm_zero_centered)
 
     def forward(self, inputs: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
-        queries = rotation.apply(self.q_norm(self._heads(self.q_proj(inputs))))
-        return self.o_proj(attend(queries, *self.keys_and_values(inputs, rotation)).flatten(1))
+        queries, gate = self._heads(self.q_proj(inputs)), None
+        if self._block.has_output_gate:
+            queries, gate = queries.unflatten(1, (-1, 2)).unbind(2)
+        outputs = attend(rotation.apply(self.q_norm(queries)), *self.keys_and_values(inputs, rotation))
+        return self.o_proj((outputs if gate is None else outputs * gate.sigmoid()).flatten(1))
 
     def keys_and_values(self, inputs: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
         return rotation.apply(self.k_norm(self._heads(self.k_proj(inputs)))), self._heads(self.v_proj(inputs))
@@ -116,21 +127,48 @@ class Attention(nn.Module):
         return rows.unflatten(1, (-1, self._block.head_dim))
 
 
+class GatedDeltaNet(nn.Module):
+    def __init__(self, block: layers.GatedDeltaNet) -> None:
+        super().__init__()
+        self._block = block
+        for name, rows in block.hf_projections.items():
+            self.add_module(name, Linear(sum(rows), block.hidden_size))
+        self.conv1d = nn.ParameterDict({"weight": _unset(sum(block.qkv_sizes), 1, block.conv_size)})
+        self.A_log, self.dt_bias = _unset(block.num_value_heads), _unset(block.num_value_heads)
+        self.norm = nn.ParameterDict({"weight": _unset(block.value_dim)})
+        self.out_proj = Linear(block.hidden_size, block.value_size)
+
+    def forward(self, inputs: Tensor, recur: Recur) -> Tensor:
+        mixed = torch.cat([self.get_submodule(name)(inputs) for name in self._block.hf_projections], 1)
+        return self.out_proj(recur(self._advance, mixed))
+
+    def _advance(self, mixed: Tensor, states: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        block, (history, state) = self._block, states
+        qkv, gate, strength, steps = delta_rule.split_projections(block, mixed)
+        qkv = torch.cat([history.to(qkv.dtype), qkv], 1)
+        heads = delta_rule.split_heads(block, delta_rule.convolve(qkv, self.conv1d["weight"][:, 0]))
+        decay = delta_rule.log_decay(steps, self.A_log, self.dt_bias)
+        outputs, state = delta_rule.delta_rule(*heads, decay, strength.sigmoid(), state)
+        outputs = delta_rule.gated_norm(outputs, gate.reshape(outputs.shape), self.norm["weight"], block.eps)
+        return outputs.flatten(2), [qkv[:, mixed.shape[1] :].float(), state]
+
+
 class DecoderLayer(nn.Module):
     input_layernorm: Norm
-    self_attn: Attention
     post_attention_layernorm: Norm
     mlp: MLP | MoE
 
     def __init__(self, block: layers.DecoderLayer) -> None:
         super().__init__()
+        self._attention_name = block.attention.hf_name
         self.post_self_attn_layernorm, self.post_mlp_layernorm = nn.Identity(), nn.Identity()
         for child in block.children():
             self.add_module(child.hf_name, child.block.build_inference())
 
-    def forward(self, hidden: Tensor, rotation: Rotation, attend: Attend) -> tuple[Tensor, Tensor | None]:
-        """Return the new hidden states, and each token's experts if the layer has any."""
-        hidden = hidden + self.post_self_attn_layernorm(self.self_attn(self.input_layernorm(hidden), rotation, attend))
+    def forward(self, hidden: Tensor, *context: Rotation | Attend | Recur) -> tuple[Tensor, Tensor | None]:
+        """Return the new hidden states, and each token's experts if any. `context` goes to the attention."""
+        attended = self.get_submodule(self._attention_name)(self.input_layernorm(hidden), *context)
+        hidden = hidden + self.post_self_attn_layernorm(attended)
         inputs = self.post_attention_layernorm(hidden)
         outputs, experts = self.mlp(inputs) if isinstance(self.mlp, MoE) else (self.mlp(inputs), None)
         return hidden + self.post_mlp_layernorm(outputs), experts

@@ -119,6 +119,9 @@ def _stage(workload: Workload, placement: Placement, stage: int) -> Iterator[All
     yield on_device("activations", activations(in_flight=0), ("reference",))
     if cluster.rollout_num_gpus:
         yield on_device("sync staging", workload.staging_bytes)
+        if workload.spec.vision:  # in the first rank of each replica of the model
+            tower_bytes = workload.spec.frozen_count * workload.item_bytes
+            yield on_host("vision tower", tower_bytes / parallel.tensor_model_parallel_size)
     if workload.on_gpu:
         shard_tokens = config.rollout.samples_per_round * workload.sample_tokens / config.data_parallel_size
         yield on_device("batch", shard_tokens * (sizes.GPU_BYTES_PER_TOKEN + 2 * workload.routing_token_bytes))
@@ -174,6 +177,8 @@ def _engine(workload: Workload, kv_tokens: int) -> Iterator[Allocation]:
 
     yield on_device("weights", workload.engine_weight_bytes, loaded)
     yield on_device("KV cache", kv_tokens * workload.kv_token_bytes, serving)
+    if workload.spec.is_recurrent:
+        yield on_device("recurrent states", workload.state_bytes, serving)
     yield on_device("activations", engine_activation_bytes(workload), serving)
     if not cluster.colocate:
         yield on_device("sync staging", workload.staging_bytes)

@@ -1,5 +1,6 @@
 """Checksums of tensors' bits, computed where the tensors are. They catch accidents, not forgery."""
 
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -9,7 +10,8 @@ _CHUNK_WORDS = 1 << 22
 
 def word_sums(tensors: Sequence[torch.Tensor]) -> list[int]:
     """Return the sum of each tensor's words, which ignores their order. It reads each once, without a copy."""
-    return torch.stack([_words(tensor).sum() for tensor in tensors]).tolist()
+    by_device = itertools.groupby(tensors, lambda tensor: tensor.device)
+    return [total for _, run in by_device for total in torch.stack([_words(each).sum() for each in run]).tolist()]
 
 
 def ordered_fingerprints(tensors: Sequence[torch.Tensor]) -> list[int]:

@@ -14,6 +14,7 @@ from slime.models.layout import check_layout, stage_layers
 
 # The KV cache and stored activations take what is left, less this share of the limit, which absorbs errors.
 _HEADROOM = 0.04
+_STATE_SHARE = 0.3  # of a GPU, the most that recurrent states take unless a flag asks for more
 _CPU_KV_BYTES = 2 * GIB  # a CPU gains little from a larger batch
 _FLOPS_PER_LINK_BYTE = 10_000  # what a GPU computes while one byte crosses to the host
 
@@ -91,11 +92,21 @@ class Plan:
 def make_plan(workload: Workload, limits: Limits) -> Plan:
     """Choose, of the placements that fit, the one with the largest useful KV cache, and then the fastest."""
     check_layout(workload.config, workload.spec)
+    workload = _with_request_limit(workload, limits)
     plans = [_with_kv_cache(workload, limits, placement) for placement in _placements(workload)]
     if not (fitting := [plan for plan in plans if plan.fits]):
         return min(plans, key=lambda plan: sum(shortfall.nbytes for shortfall in plan.shortfalls))
     kv_tokens = max(plan.kv_tokens for plan in fitting)
     return min((_recomputing_least(plan) for plan in fitting if plan.kv_tokens == kv_tokens), key=_lost_time)
+
+
+def _with_request_limit(workload: Workload, limits: Limits) -> Workload:
+    """Run fewer requests at once if their recurrent states, which no request can do without, would crowd the engine."""
+    room = _STATE_SHARE * limits.gpu if workload.on_gpu else _CPU_KV_BYTES
+    workload = replace(workload, request_limit=None)
+    if workload.state_bytes <= room or "max_mamba_cache_size" in workload.config.sglang_options:
+        return workload
+    return replace(workload, request_limit=max(1, int(workload.running_requests * room / workload.state_bytes)))
 
 
 def _placements(workload: Workload) -> list[Placement]:
@@ -161,6 +172,7 @@ def _asked_kv_tokens(workload: Workload, limits: Limits, least: int) -> int | No
         asked["--sglang-max-total-tokens"] = engine.sglang_max_total_tokens
     if engine.sglang_mem_fraction_static and workload.on_gpu:
         room = engine.sglang_mem_fraction_static * limits.gpu - workload.engine_weight_bytes - workload.draft_bytes
+        room -= workload.state_bytes
         asked["--sglang-mem-fraction-static"] = max(0, int(room / workload.kv_token_bytes))
     for flag, tokens in asked.items():
         if tokens < least:

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 from slime.config import Config
 from slime.config.sections.rollout import SFT
+from slime.core.errors import UsageError
 from slime.memory import sizes
 from slime.memory.sizes import ITEM_BYTES
 from slime.models import ModelSpec
 from slime.models.eagle3 import DraftSpec
 
 _EVAL_REQUESTS = 64  # however small a round is
+_SGLANG_STATES = 5  # of a running request, with the prefix cache and the overlapped scheduler
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Workload:
     draft: DraftSpec | None
     prompt_tokens: int  # of the longest prompt
     eval_sample_tokens: int = 0  # of the longest sample of an evaluation
+    request_limit: int | None = None  # how many requests' recurrent states an engine has room for
 
     @property
     def on_gpu(self) -> bool:
@@ -73,11 +76,39 @@ class Workload:
         config = self.config
         groups = -(-config.rollout.over_sampling_batch_size // max(config.cluster.engine_count, 1))
         share = max(groups * config.rollout.n_samples_per_prompt, _EVAL_REQUESTS * bool(config.eval.eval_interval))
-        return config.engine.sglang_max_running_requests or min(share, config.engine.sglang_server_concurrency)
+        limit = min(config.engine.sglang_server_concurrency, self.request_limit or share)
+        return config.engine.sglang_max_running_requests or min(share, limit)
+
+    @property
+    def state_slots(self) -> int:
+        """The size of SGLang's pool of recurrent states, or 0 if the model has none."""
+        options = self.config.sglang_options
+        if not self.spec.is_recurrent:
+            return 0
+        if words := options.get("max_mamba_cache_size"):
+            if not words[0].isdecimal():
+                raise UsageError(f"--sglang-max-mamba-cache-size {words[0]} is not a count. Leave the flag out.")
+            return int(words[0])
+        return self.running_requests * (1 if "disable_radix_cache" in options else _SGLANG_STATES)
+
+    @property
+    def state_bytes(self) -> int:
+        """The bytes of an engine's recurrent states, which are in float32."""
+        engine, requests = self.config.engine, self.running_requests
+        if engine.rollout_engine == "embedded":  # one for the prompt, and one for each token of a decode pass
+            count = requests * (2 + (engine.sglang_speculative_num_steps if self.draft else 0))
+        else:  # each pool has a slot for padding
+            verified = engine.sglang_speculative_num_draft_tokens if self.draft else 0
+            count = self.state_slots + 1 + (requests + 1) * verified
+        return 4 * count * self.spec.state_size(self.config.cluster.rollout_num_gpus_per_engine)
+
+    @property
+    def synced_bytes(self) -> int:
+        return (self.spec.parameter_count + self.spec.frozen_count) * self.item_bytes
 
     @property
     def engine_weight_bytes(self) -> int:
-        return self.spec.parameter_count * self.item_bytes // self.config.cluster.rollout_num_gpus_per_engine
+        return self.synced_bytes // self.config.cluster.rollout_num_gpus_per_engine
 
     @property
     def draft_bytes(self) -> int:
@@ -108,11 +139,11 @@ class Workload:
     def staging_bytes(self) -> int:
         limit, draft = self.config.cluster.update_weight_buffer_size, self.trained_draft
         for_draft = min(limit, sizes.DRAFT_STAGING_BYTES, draft.parameter_count * self.item_bytes) if draft else 0
-        return min(limit, self.spec.parameter_count * self.item_bytes) + for_draft
+        return min(limit, self.synced_bytes) + for_draft
 
     @property
     def assembly_bytes(self) -> int:
         """The whole tensors in an engine's general loader: those being assembled, and the one it was last given."""
         largest = self.spec.largest_tensor * self.item_bytes
         assembling = max(largest, self.config.cluster.update_weight_buffer_size)
-        return min(self.spec.parameter_count * self.item_bytes, largest + assembling)
+        return min(self.synced_bytes, largest + assembling)

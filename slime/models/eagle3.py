@@ -42,13 +42,13 @@ class DraftSpec:
         return shapes
 
     def cache_size(self, engine_tp_size: int) -> int:
-        return sum(layer.attention.cache_size(engine_tp_size) for layer in self.layers)
+        return sum(layer.full_attention.cache_size(engine_tp_size) for layer in self.layers)
 
     def chain_activations(self, chains: float, keys: float) -> float:
         """Return the elements that training keeps of one step of so many chains, which attend to so many keys."""
         layer = self.layers[0]
         per_chain = 10 * layer.norm.size + 5 * layer.mlp.active_ffn_size + 2 * keys
-        return chains * per_chain + 2 * keys * layer.attention.q_size
+        return chains * per_chain + 2 * keys * layer.full_attention.q_size
 
 
 def load_draft_spec(folder: Path) -> DraftSpec:
@@ -61,7 +61,7 @@ def draft_spec(values: dict[str, Any], source: object = "The draft's config") ->
     hidden, head_dim = config.size("hidden_size"), config.head_dim()
     layer = DecoderLayer(config.norm(), config.attention(head_dim, RoPE(head_dim, base=10000.0)), config.mlp())
     # The first layer reads a token's embedding beside the state.
-    first = replace(layer, attention=replace(layer.attention, input_size=2 * hidden))
+    first = replace(layer, attention=replace(layer.full_attention, input_size=2 * hidden))
     is_tied = config.get("tie_word_embeddings", False)
     has_head = bool(config.get("draft_vocab_size", None)) and not is_tied
     return DraftSpec(
@@ -78,7 +78,7 @@ def plain_draft_layer(folder: Path) -> DecoderLayer:
     config = HfConfig(read_hf_config(folder), folder / "config.json")
     config.expect(hidden_act="silu", attention_bias=False, mlp_bias=False, use_sliding_window=False)
     [layer] = load_draft_spec(folder).layers
-    return replace(layer, attention=replace(layer.attention, rope=config.rope(layer.attention.head_dim)))
+    return replace(layer, attention=replace(layer.full_attention, rope=config.rope(layer.full_attention.head_dim)))
 
 
 def new_draft_config(target: ModelSpec, vocab_size: int | None) -> dict[str, Any]:
@@ -90,19 +90,19 @@ def new_draft_config(target: ModelSpec, vocab_size: int | None) -> dict[str, Any
             f"A draft reads three different layers, for which the model needs {_LEAST_LAYERS}; it has "
             f"{target.num_layers}. Use a deeper model, or no draft."
         )
-    layer = target.layers[-1]
+    layer = target.last_attention_layer
     return {
         "architectures": ["LlamaForCausalLMEagle3"],
         "model_type": "llama",
         "num_hidden_layers": 1,
         "hidden_size": target.hidden_size,
         "intermediate_size": layer.mlp.active_ffn_size,
-        "num_attention_heads": layer.attention.num_heads,
-        "num_key_value_heads": layer.attention.num_kv_heads,
-        "head_dim": layer.attention.head_dim,
+        "num_attention_heads": layer.full_attention.num_heads,
+        "num_key_value_heads": layer.full_attention.num_kv_heads,
+        "head_dim": layer.full_attention.head_dim,
         "hidden_act": "silu",
         "rms_norm_eps": layer.norm.eps,
-        "rope_theta": layer.attention.rope.base,
+        "rope_theta": layer.full_attention.rope.base,
         "max_position_embeddings": target.max_position_embeddings,
         "vocab_size": target.vocab_size,
         "draft_vocab_size": vocab_size,

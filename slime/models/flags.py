@@ -73,6 +73,8 @@ def spec_from_flags(flags: ModelConfig) -> ModelSpec:
     """Return the model that the flags alone describe, with Megatron's defaults for what is not given."""
     check_spec_flag(flags)
     given = flags.model_dump()
+    if flags.attention_output_gate or flags.apply_layernorm_1p:
+        raise UsageError("No flag describes the linear attention of a hybrid model. Give --hf-checkpoint.")
     if missing := [flag_name(name) for name in _DIMENSIONS if given[name] is None]:
         raise UsageError(f"The model's shape is unknown. Give --hf-checkpoint, or add {', '.join(missing)}.")
     num_layers, hidden, ffn, heads, vocab_size = (given[name] for name in _DIMENSIONS)

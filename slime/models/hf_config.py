@@ -43,6 +43,19 @@ def read_config_file(path: Path, if_absent: str) -> dict[str, Any]:
     return config
 
 
+def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return the keys of the language model, which a vision-language model nests."""
+    return config.get("text_config") or config
+
+
+def with_text_keys(config: Mapping[str, Any], keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `config` with these keys of its language model replaced, also where they are repeated outside it."""
+    if not config.get("text_config"):
+        return {**config, **keys}
+    repeated = {key: value for key, value in keys.items() if key in config}
+    return {**config, **repeated, "text_config": {**config["text_config"], **keys}}
+
+
 class HfConfig:
     """The keys of a `config.json`, with a record of which have been read. A null counts as absent."""
 
@@ -51,7 +64,7 @@ class HfConfig:
     ) -> None:
         self._values, self.source, self._if_lacking = values, source, if_lacking
         self._read: set[str] = set()
-        self._sections: list[HfConfig] = []
+        self._sections: dict[tuple[str, ...], HfConfig] = {}
 
     def __contains__(self, key: str) -> bool:
         return key in self._values
@@ -73,8 +86,7 @@ class HfConfig:
     def section(self, *keys: str) -> "HfConfig":
         """Return the first of these nested objects that is set, or an empty one."""
         values: Mapping[str, Any] = next(filter(None, [self.get(key, None) for key in keys]), {})
-        self._sections.append(HfConfig(values, self.source, self._if_lacking))
-        return self._sections[-1]
+        return self._sections.setdefault(keys, HfConfig(values, self.source, self._if_lacking))
 
     def expect(self, **supported: Any) -> None:
         """Refuse the model if one of these keys is set to another value than the one that is supported."""
@@ -93,7 +105,7 @@ class HfConfig:
         for key, value in self._values.items():
             if key not in self._read and value is not None and not _IRRELEVANT.fullmatch(key):
                 yield key
-        for section in self._sections:
+        for section in self._sections.values():
             yield from section.unread()
 
     def is_fp8(self) -> bool:

@@ -55,12 +55,21 @@ def check_layout(config: Config, spec: ModelSpec) -> None:
             f"SGLang ignores this model's sliding window, so beyond {limit} tokens it would sample from another model "
             f"than the one that is trained. Add --rollout-max-context-len {limit}."
         )
+    if config.engine.rollout_engine == "sglang" and config.cluster.rollout_num_gpus:
+        if spec.is_recurrent and config.device == "cpu":
+            raise UsageError("SGLang cannot run this model's linear attention on a CPU. Use --rollout-engine embedded.")
+        if spec.sglang_obstacle:
+            raise UsageError(spec.sglang_obstacle)
+    if spec.is_recurrent and config.trainer_plugins.custom_model_provider_path:
+        raise UsageError("--custom-model-provider-path cannot replace a model's linear attention. Leave it out.")
     args = vars(config.flat())
     for name, unset in ("expert_model_parallel_size", 1), ("use_rollout_routing_replay", False):
         if not spec.num_experts and args[name] != unset:
             raise UsageError(f"{flag_name(name)} is for a mixture of experts, and this is none. Leave it out.")
     for layer, _ in spec.runs():
-        for option, what, size in layer.divisors(config.cluster.rollout_num_gpus_per_engine):
+        for option, what, size, split_by in layer.divisors(config.cluster.rollout_num_gpus_per_engine):
+            if split_by and args[split_by] > 1:
+                what, size = f"{what} of one rank of {flag_name(split_by)} {args[split_by]}", size // args[split_by]
             if size % args[option]:
                 raise UsageError(
                     f"{flag_name(option)} {args[option]} does not divide the model's {what} evenly. "

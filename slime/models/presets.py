@@ -27,6 +27,15 @@ def _model(
     }
 
 
+def _nested(config: dict[str, Any]) -> dict[str, Any]:
+    """Move the language model's keys into `text_config`, if the model has a vision tower."""
+    if "vision_config" not in config:
+        return config
+    text = {key: value for key, value in config.items() if key != "vision_config"}
+    outer = {key: config[key] for key in ("model_type", "vision_config", "tie_word_embeddings")}
+    return outer | {"text_config": text | {"model_type": f"{config['model_type']}_text"}}
+
+
 _QWEN3 = {"head_dim": 128, "vocab_size": 151936, "max_position_embeddings": 40960, "attention_bias": False}
 # Awkward on purpose: the queries are wider than the residual stream, and the vocabulary needs padding. The weights
 # are large enough for a misplaced one to show in the logits. Eagle3's aux layers differ only from seven layers on.
@@ -71,6 +80,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 def presets() -> dict[str, dict[str, Any]]:
     """Return `PRESETS`, and a `tiny-<model_type>` for each family."""
     tiny = {
-        f"tiny-{name}": PRESETS["tiny"] | {"model_type": name, **item.tiny} for name, item in model_families().items()
+        f"tiny-{name}": _nested(PRESETS["tiny"] | {"model_type": name, **item.tiny})
+        for name, item in model_families().items()
     }
     return PRESETS | tiny

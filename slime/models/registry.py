@@ -23,6 +23,8 @@ class ModelFamily:
     read: Callable[[HfConfig], ModelSpec]
     tiny: Mapping[str, Any] = field(default_factory=dict)  # what its tiny preset sets beyond the common keys
     spec_flag: tuple[str, ...] = ()  # the words of --spec in THUDM/slime's scripts for it
+    # The means of a random checkpoint's tensors, by the end of their names. That of all others is 0.
+    random_means: Mapping[str, float] = field(default_factory=lambda: {"norm.weight": 1.0})
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from typing import Any
 
 from slime.config.layout import ModelShard
 from slime.core.units import round_up
-from slime.layers import DecoderLayer, Embedding, LMHead, MoE, RMSNorm, ValueHead
+from slime.layers import DecoderLayer, Embedding, LMHead, MoE, RMSNorm, ValueHead, VisionTower
 from slime.layers.weights import Size, Weight, hf_shapes
 
 
@@ -23,6 +23,10 @@ class ModelSpec:
     is_fp8: bool = field(default=False, compare=False, kw_only=True)  # in its Hugging Face files
     family_flags: Mapping[str, Any] = field(default_factory=dict, compare=False)  # shape flags that no block gives
     sglang_max_length: int | None = field(default=None, compare=False)  # beyond it, SGLang runs another model
+    sglang_obstacle: str | None = field(default=None, compare=False)  # why SGLang cannot serve this config.json
+    vision: VisionTower | None = None
+    # An export copies the tensors of the original files that begin so, unless they are among the weights.
+    untrained_prefixes: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def num_layers(self) -> int:
@@ -31,6 +35,10 @@ class ModelSpec:
     @property
     def hidden_size(self) -> int:
         return self.embedding.hidden_size
+
+    @property
+    def hf_prefix(self) -> str:
+        return self.embedding.hf_prefix
 
     @property
     def vocab_size(self) -> int:
@@ -46,6 +54,15 @@ class ModelSpec:
         return max((layer.mlp.top_k for layer in self.layers if isinstance(layer.mlp, MoE)), default=0)
 
     @property
+    def is_recurrent(self) -> bool:
+        return self.state_size(1) > 0
+
+    @property
+    def last_attention_layer(self) -> DecoderLayer:
+        """The last layer that has a KV cache."""
+        return next(layer for layer in reversed(self.layers) if not layer.attention.state_shapes)
+
+    @property
     def is_critic(self) -> bool:
         return isinstance(self.head, ValueHead)
 
@@ -57,6 +74,10 @@ class ModelSpec:
     def parameter_count(self) -> int:
         """The number of parameters on a single rank, with the vocabulary padded."""
         return sum(self.count_elements(self.unsharded))
+
+    @functools.cached_property
+    def frozen_count(self) -> int:
+        return sum(map(math.prod, self.frozen_shapes().values()))
 
     @functools.cached_property
     def largest_tensor(self) -> int:
@@ -81,7 +102,7 @@ class ModelSpec:
         weights = list(self._end_weights(shard))
         stacks_layers = len(self._all_runs) == 1  # as Megatron does, and only if all are alike
         for number in shard.layers:
-            module, hf_module = f"decoder.layers.{number - shard.layers.start}", f"model.layers.{number}"
+            module, hf_module = f"decoder.layers.{number - shard.layers.start}", f"{self.hf_prefix}.layers.{number}"
             for weight in self.layers[number].weights(shard):
                 if stacks_layers:
                     stacked = weight.within(module, hf_module, "decoder.layers").stacked(number, self.num_layers)
@@ -92,6 +113,10 @@ class ModelSpec:
 
     def hf_shapes(self) -> dict[str, Size]:
         return hf_shapes(self.weights())
+
+    def frozen_shapes(self) -> dict[str, Size]:
+        """Return the Hugging Face tensors that an engine needs beside the weights, and that no training changes."""
+        return self.vision.hf_shapes() if self.vision else {}
 
     def count_elements(self, shard: ModelShard, alignment: int = 1) -> tuple[int, int]:
         """Return one rank's number of dense and of expert parameters, with each weight padded to `alignment`."""
@@ -111,6 +136,11 @@ class ModelSpec:
     def cache_size(self, engine_tp_size: int) -> int:
         """Return the elements of KV cache that one token takes on one engine rank."""
         return sum(count * layer.attention.cache_size(engine_tp_size) for layer, count in self._all_runs)
+
+    def state_size(self, engine_tp_size: int) -> int:
+        """Return the elements of recurrent state that one request takes on one engine rank."""
+        sizes = (count * math.prod(shape) for layer, count in self._all_runs for shape in layer.attention.state_shapes)
+        return sum(sizes) // engine_tp_size
 
     def flags(self) -> dict[str, Any]:
         """Return the values of the Megatron flags that describe this model."""
@@ -137,7 +167,8 @@ class ModelSpec:
         if shard.layers.start == 0:
             yield self.embedding.weight(shard.tensor)
         if shard.layers.stop == self.num_layers:
-            yield from (weight.within("decoder.final_layernorm", "model.norm") for weight in self.norm.weights(shard))
+            for weight in self.norm.weights(shard):
+                yield weight.within("decoder.final_layernorm", f"{self.hf_prefix}.norm")
             yield from self.head.weights(self.embedding, shard)
 
 

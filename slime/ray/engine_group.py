@@ -75,6 +75,7 @@ def _spec(plan: Plan, sources: ModelSources) -> EngineSpec:
         seed=config.training.seed + sources.first_round * config.cluster.engine_count,
         max_total_tokens=plan.kv_tokens,
         max_running_requests=plan.workload.running_requests,
+        state_slots=plan.workload.state_slots,
         releases_memory=plan.workload.engines_release,
         speculation=speculation,
         tp_size=config.cluster.rollout_num_gpus_per_engine,

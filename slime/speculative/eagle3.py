@@ -29,7 +29,7 @@ class _Layer(nn.Module):
         super().__init__()
         self.input_layernorm = block.norm.build_inference()
         self.hidden_norm = block.norm.build_inference()
-        self.self_attn = block.attention.build_inference()
+        self.self_attn = block.full_attention.build_inference()
         self.post_attention_layernorm = block.norm.build_inference()
         self.mlp = block.mlp.build_inference()
 
@@ -70,7 +70,7 @@ class Eagle3Draft(nn.Module):
             weight.data = stored[name].to(dtype, copy=True)  # a copy lets go of the file
         self._has_token_map = "d2t" in stored
         self.register_buffer("hot_token_id", torch.arange(size) + stored.get("d2t", 0))
-        self.register_buffer("cos_sin_cache", cos_sin_cache(self.block.attention.rope, length, dtype))
+        self.register_buffer("cos_sin_cache", cos_sin_cache(self.block.full_attention.rope, length, dtype))
 
     def borrow(self, embedding: Linear, head: Linear) -> None:
         """Share the target's embedding and head, which `follow` and `guess` need."""
@@ -81,7 +81,7 @@ class Eagle3Draft(nn.Module):
     def forward(self, embeddings: Tensor, states: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """Return the next states. `self.fc` makes the first ones from the target's auxiliary hidden states."""
         return self._layer(
-            embeddings, states, look_up(self.block.attention.rope, self.cos_sin_cache, positions), attend
+            embeddings, states, look_up(self.block.full_attention.rope, self.cos_sin_cache, positions), attend
         )
 
     def follow(self, tokens: Tensor, states: Tensor, positions: Tensor, attend: Attend) -> Tensor:
@@ -94,7 +94,7 @@ class Eagle3Draft(nn.Module):
         """Return only the keys and values that `forward` would write to a cache."""
         inputs = self._layer.attention_inputs(embeddings, states)
         return self._layer.self_attn.keys_and_values(
-            inputs, look_up(self.block.attention.rope, self.cos_sin_cache, positions)
+            inputs, look_up(self.block.full_attention.rope, self.cos_sin_cache, positions)
         )
 
     @property

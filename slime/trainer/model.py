@@ -23,7 +23,7 @@ from slime.layers import MoE
 from slime.layers.kernels.log_probs import Softmax, token_log_probs
 from slime.layers.kernels.plain import Kernels
 from slime.layers.megatron.attention import AttentionMetadata
-from slime.layers.megatron.decoder import BuildContext, RMSNormModule, config_options, layer_spec
+from slime.layers.megatron.decoder import BuildContext, config_options, layer_spec, norm_module
 from slime.layers.weights import Weight
 from slime.memory.sizes import Placement, recomputation
 from slime.models import ModelSpec
@@ -49,7 +49,9 @@ class PolicyModel(GPTModel):
         context = BuildContext(_transformer_config(config, spec, placement), shard, kernels, device, may_use_cudnn)
         super().__init__(
             context.config,
-            TransformerBlockSubmodules([layer_spec(layer, context) for layer in layers], layer_norm=RMSNormModule),
+            TransformerBlockSubmodules(
+                [layer_spec(layer, context) for layer in layers], layer_norm=norm_module(spec.norm.zero_centered)
+            ),
             vocab_size=padded,
             max_sequence_length=spec.max_position_embeddings,
             pre_process=shard.layers.start == 0,

@@ -9,13 +9,15 @@ from megatron.core import parallel_state
 
 from slime.algorithms.advantages import UNTEMPERED_LOG_PROBS, add_advantages
 from slime.algorithms.objectives import Objectives
+from slime.checkpoint.hf_weights import HuggingFaceWeights
 from slime.checkpoint.rng_states import seed_generators
 from slime.checkpoint.sources import ModelSources
 from slime.config import Config
+from slime.config.layout import Shard
 from slime.core.batch import Batch
 from slime.core.errors import RunError
 from slime.core.plugins import load_function
-from slime.layers.weights import HfSlice
+from slime.layers.weights import HfSlice, slice_of
 from slime.memory.process import settled_allocator_bytes
 from slime.memory.sizes import Placement
 from slime.trainer.compat import claim_cublas_workspaces
@@ -159,12 +161,22 @@ class Trainer:
         for weight, parameter in self.actor.model.weights.items():
             if not weight.is_copy:
                 shards[weight.is_expert].views.update(weight.hf_views(parameter.data))
+        if groups[0].rank() == 0:
+            shards[0].views.update(self._frozen_views())
         return shards
 
     def draft_shards(self) -> list[WeightShard]:
         """Return the draft's weights. Each rank has them all, and is alone in its pipeline group."""
         assert self.draft
         return [WeightShard(self.draft.optimizer.views, parallel_state.get_pipeline_model_parallel_group())]
+
+    def _frozen_views(self) -> dict[HfSlice, torch.Tensor]:
+        """Read the tensors that no training changes into host memory. Engines drop them with the other weights."""
+        if not (shapes := self._spec.frozen_shapes()):
+            return {}
+        source = HuggingFaceWeights(self._sources.hf_folder, self._spec)
+        dtype, wholes = self.actor.model.config.params_dtype, (slice_of(*item, Shard(), 0) for item in shapes.items())
+        return {whole: source.read(whole).to(dtype, copy=True) for whole in wholes}
 
     def _add_advantages(self, data: Batch, steps: list[Step], log: RoundLog) -> None:
         algorithm, copies = self._config.algorithm, self._config.parallel.trainers_per_shard

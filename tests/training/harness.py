@@ -3,12 +3,14 @@
 import contextlib
 import functools
 import itertools
+import re
 import tempfile
 from datetime import timedelta
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from slime.checkpoint.sources import find_sources, with_draft_folder
@@ -139,6 +141,8 @@ class PlainTrainer:
             AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
             for _ in range(2)
         )
+        stored = {name: item for path in Path(folder).glob("*.safetensors") for name, item in load_file(path).items()}
+        self._vision = {name: item.float() for name, item in stored.items() if name.startswith("model.visual.")}
         parameters, options = list(self.model.parameters()), config.optimizer
         groups = [
             {"params": [item for item in parameters if item.dim() > 1], "weight_decay": options.weight_decay},
@@ -170,14 +174,19 @@ class PlainTrainer:
                 loss = sum(means) / len(means)
             self.adam.zero_grad()
             loss.backward()
-            self.gradients = hf_named({name: item.grad.clone() for name, item in self.model.named_parameters()})
+            self.gradients = self._as_stored({name: item.grad.clone() for name, item in self.model.named_parameters()})
             norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.config.optimizer.clip_grad or 1e30)
             self.adam.step()
             results.append((loss.item(), norm.item()))
         return results
 
     def weights(self):
-        return hf_named({name: item.detach() for name, item in self.model.named_parameters()})
+        return self._as_stored({name: item.detach() for name, item in self.model.named_parameters()}) | self._vision
+
+    def _as_stored(self, tensors):
+        """Of a vision-language model, transformers loads only the language model, and shortens its names."""
+        prefix = "model.language_model." if self._vision else "model."
+        return {re.sub(r"^model\.", prefix, name): tensor for name, tensor in hf_named(tensors).items()}
 
     def _token_losses(self, sample, old):
         options = self.config.algorithm

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import slime.config.families
 from slime.checkpoint.random_checkpoint import make_random_checkpoint
@@ -22,6 +22,7 @@ from slime.layers import DecoderLayer
 from slime.memory.sizes import trainer_size
 from slime.models import load_spec, model_families
 from slime.models.families import qwen3_moe
+from slime.models.hf_config import with_text_keys
 from slime.models.presets import presets
 from slime.models.registry import spec_of
 from slime.weight_sync.source import WeightSource
@@ -101,6 +102,8 @@ def test_after_a_sync_the_engine_gives_the_log_probs_of_transformers(family, mod
 @needs_sglang
 @pytest.mark.parametrize("family", model_families())
 def test_after_a_sync_sglang_gives_the_log_probs_of_transformers(family, models, tmp_path):
+    if load_spec(models[family]).is_recurrent:
+        pytest.skip("SGLang has no linear attention for a CPU")
     prompt = [5, 300, 17]
     with started(EngineSpec("sglang", models[family]), tmp_path) as server:
         weights = on_trainers(2, train_and_sync, {family: models[family]}, {family: server.process.address})
@@ -119,8 +122,16 @@ def test_the_plan_counts_the_weights_cache_and_flops_of_transformers(family, mod
     assert spec.parameter_count - padding == model.num_parameters()
     with FlopCounterMode(display=False) as counter:
         cache = model(torch.arange(length)[None], use_cache=True).past_key_values
-    assert length * spec.cache_size(1) == sum(layer.keys.numel() + layer.values.numel() for layer in cache.layers)
-    assert spec.forward_flops(length) == pytest.approx(counter.get_total_flops(), rel=0.01)
+    recurrent = [layer for layer in cache.layers if hasattr(layer, "recurrent_states")]
+    full = [layer for layer in cache.layers if layer not in recurrent]
+    assert length * spec.cache_size(1) == sum(layer.keys.numel() + layer.values.numel() for layer in full)
+    states = sum(layer.recurrent_states.numel() for layer in recurrent)
+    assert spec.state_size(1) == states + sum(layer.conv_states[..., 1:].numel() for layer in recurrent)
+    # Transformers pads a recurrence to a whole chunk. Token by token, it is three products with the state.
+    by_module = counter.get_flop_counts()
+    chunked = sum(counts[torch.ops.aten.bmm] for name, counts in by_module.items() if name.endswith("linear_attn"))
+    expected = counter.get_total_flops() - chunked + 6 * length * states
+    assert spec.forward_flops(length) == pytest.approx(expected, rel=0.01)
 
     flags = f"--hf-checkpoint {models[family]} --colocate --rollout-batch-size 2 --rollout-max-response-len 8 --json"
     assert plan_command.main(flags.split()) == 0
@@ -132,7 +143,7 @@ def test_the_plan_counts_the_weights_cache_and_flops_of_transformers(family, mod
     ("change", "named"),
     [
         ({"attn_logit_softcapping": 30.0}, "attn_logit_softcapping"),
-        ({"rope_parameters": {"rope_type": "default", "mrope_section": [4, 6, 6]}}, "mrope_section"),
+        ({"rope_parameters": {"rope_type": "default", "xdrope_section": [4, 6, 6]}}, "xdrope_section"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"hidden_size": "64"}, "hidden_size"),
@@ -140,7 +151,12 @@ def test_the_plan_counts_the_weights_cache_and_flops_of_transformers(family, mod
 )
 def test_a_key_that_might_change_the_model_is_refused_by_name(family, change, named):
     with pytest.raises(UsageError, match=named):
-        spec_of(presets()[f"tiny-{family}"] | change, "config.json")
+        spec_of(with_text_keys(presets()[f"tiny-{family}"], change), "config.json")
+
+
+def test_multimodal_rotary_positions_are_refused_where_the_family_has_none():
+    with pytest.raises(UsageError, match="mrope_section"):
+        spec_of(presets()["tiny"] | {"rope_parameters": {"mrope_section": [4, 6, 6]}}, "config.json")
 
 
 def test_partial_rotary_positions_are_refused_where_the_family_has_none():
@@ -150,12 +166,11 @@ def test_partial_rotary_positions_are_refused_where_the_family_has_none():
 
 @pytest.mark.parametrize("family", model_families())
 def test_a_config_as_transformers_saves_it_gives_the_same_model(family, models, tmp_path):
-    load_model(models[family]).config.save_pretrained(tmp_path)
+    AutoConfig.from_pretrained(models[family]).save_pretrained(tmp_path)
     make_command.main(["--config", str(tmp_path / "config.json"), "--save", str(tmp_path / "random")])
     assert load_spec(tmp_path / "random") == load_spec(models[family])
-    assert {name: tuple(item.shape) for name, item in tensors_in(tmp_path / "random").items()} == load_spec(
-        tmp_path
-    ).hf_shapes()
+    shapes = {name: tuple(item.shape) for name, item in tensors_in(tmp_path / "random").items()}
+    assert shapes == load_spec(tmp_path).hf_shapes() | load_spec(tmp_path).frozen_shapes()
 
 
 def test_published_configs_of_these_families_are_read(shared):
@@ -164,7 +179,8 @@ def test_published_configs_of_these_families_are_read(shared):
         assert spec_of(configs[name], name).parameter_count / 1e9 == pytest.approx(billions, abs=0.05)
     for name, config in configs.items():
         if config["model_type"] in model_families():
-            assert math.prod(spec_of(config, name).hf_shapes()["model.embed_tokens.weight"]) > 1e7
+            spec = spec_of(config, name)
+            assert math.prod(spec.hf_shapes()[f"{spec.hf_prefix}.embed_tokens.weight"]) > 1e7
 
 
 def test_layers_may_differ_within_a_model(tmp_path, monkeypatch):

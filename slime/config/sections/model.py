@@ -25,6 +25,8 @@ class ModelConfig(Section):
     max_position_embeddings: int | None = option(None, "Longest sequence of the model.", ge=1)
     add_qkv_bias: bool = option(False, "The query, key and value projections have biases.")
     qk_layernorm: bool = option(False, "Queries and keys are normalised per head.")
+    attention_output_gate: bool = option(False, "A sigmoid gate scales the output of each attention head.")
+    apply_layernorm_1p: bool = option(False, "The norms are zero-centred: they scale by 1 + weight.")
     post_self_attn_layernorm: bool = option(False, "The attention's output is normalised.")
     post_mlp_layernorm: bool = option(False, "The MLP's output is normalised.")
     spec: list[str] | None = option(None, "THUDM/slime's module and function for the family's layers.")

@@ -1,7 +1,8 @@
 """Continuous batching: each step admits the requests that fit, or else extends all that run."""
 
+import functools
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from slime.engines.embedded.generation import Generation
 from slime.engines.embedded.kv_cache import DecodePass, KvCache, PromptPass, SlotPool
 from slime.engines.embedded.policy import Policy
+from slime.engines.embedded.recurrent_states import RecurrentStates
 from slime.engines.embedded.sampling import chance, sample
 from slime.engines.embedded.speculator import Speculator
 
@@ -24,6 +26,7 @@ class _Prompt:
     tokens: tuple[int, ...]
     slots: Tensor
     is_scored: bool
+    state: Tensor  # the slot of the recurrent layers' state after it
     users: int = 0
     log_probs: list[float] = field(default_factory=list)
     hidden: Tensor = field(init=False)
@@ -35,6 +38,7 @@ class _Request:
     generation: Generation
     prompt: _Prompt
     table: Tensor  # the slot of each position, reserved to the end so that no request is ever evicted
+    ring: Tensor  # the slots of the recurrent layers' states
     draft_state: Tensor = field(init=False)
 
     @property
@@ -50,6 +54,7 @@ class Batcher:
         self._policy, self._speculator, self._max_requests = policy, speculator, max_requests
         self._aux_layers, self._lookahead = (speculator.draft.aux_layers, speculator.steps) if speculator else ([], 0)
         self.cache = KvCache(policy.spec.layers, capacity, policy.lm_head.weight.dtype)
+        self.states = RecurrentStates(policy.spec.layers, max_requests, ring_size=1 + self._lookahead)
         self.longest = min(policy.spec.max_position_embeddings, capacity - self._lookahead)
         self._slots = SlotPool(capacity)
         self._random = random.Random(seed)
@@ -64,6 +69,8 @@ class Batcher:
         requests, prompts = self._admit(waiting)
         if prompts:
             self._prefill(prompts)
+        for request in requests:
+            self.states.copy(request.prompt.state, request.ring[request.last % len(request.ring)][None])
         if requests:
             hidden = torch.cat([request.prompt.hidden for request in requests])
             aux_hidden = torch.cat([request.prompt.aux_hidden for request in requests])
@@ -84,12 +91,14 @@ class Batcher:
             if fresh + own > self._slots.free_count or pass_is_full:
                 break
             if fresh:
-                self._prompts[key] = _Prompt(tokens, self._slots.take(fresh), generation.wants_prompt_scored)
+                slots, state = self._slots.take(fresh), self.states.slots.take(1)
+                self._prompts[key] = _Prompt(tokens, slots, generation.wants_prompt_scored, state)
                 prompts.append(self._prompts[key])
             prompt = self._prompts[key]
             prompt.users += 1
             generation.cached_tokens = len(tokens) - fresh
-            self.running[generation] = _Request(generation, prompt, torch.cat([prompt.slots, self._slots.take(own)]))
+            table, ring = torch.cat([prompt.slots, self._slots.take(own)]), self.states.slots.take(1 + self._lookahead)
+            self.running[generation] = _Request(generation, prompt, table, ring)
             requests.append(self.running[generation])
         return requests, prompts
 
@@ -100,15 +109,18 @@ class Batcher:
             if generation.wants_experts and self._policy.spec.num_experts:
                 generation.experts = self._experts[request.table[: request.last]].numpy().tobytes()
             self._slots.give_back(request.table[len(request.prompt.tokens) :])
+            self.states.slots.give_back(request.ring)
             request.prompt.users -= 1
             if not request.prompt.users:
+                self.states.slots.give_back(request.prompt.state)
                 self._slots.give_back(self._prompts.pop((request.prompt.tokens, request.prompt.is_scored)).slots)
 
     def _prefill(self, prompts: Sequence[_Prompt]) -> None:
         step = PromptPass(self.cache, [prompt.slots for prompt in prompts])
         tokens = torch.tensor([token for prompt in prompts for token in prompt.tokens])
         lengths = [len(prompt.tokens) for prompt in prompts]
-        outputs = [output.split(lengths) for output in self._forward(tokens, step)]
+        recur = functools.partial(self.states.prefill, torch.cat([prompt.state for prompt in prompts]), lengths)
+        outputs = [output.split(lengths) for output in self._forward(tokens, step, recur)]
         for prompt, hidden, aux_hidden in zip(prompts, *outputs, strict=True):
             prompt.hidden, prompt.aux_hidden = hidden[-1:].clone(), aux_hidden[-1:].clone()
             if prompt.is_scored:
@@ -129,11 +141,15 @@ class Batcher:
             states = torch.stack([request.draft_state for request in requests])
             tokens = torch.cat([tokens, self._speculator.propose(states, tables, lasts)], 1)
         step = DecodePass(self.cache, tables, lasts, tokens.shape[1])
-        hidden, aux_hidden = self._forward(tokens.flatten(), step)
+        rings = torch.stack([request.ring for request in requests])
+        recur = functools.partial(self.states.decode, rings, torch.tensor(lasts))
+        hidden, aux_hidden = self._forward(tokens.flatten(), step, recur)
         self._extend(requests, hidden, aux_hidden, guesses=tokens[:, 1:])
 
-    def _forward(self, tokens: Tensor, step: PromptPass | DecodePass) -> tuple[Tensor, Tensor]:
-        hidden, aux_hidden, experts = self._policy(tokens, step, self._aux_layers)
+    def _forward(
+        self, tokens: Tensor, step: PromptPass | DecodePass, recur: Callable[..., Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        hidden, aux_hidden, experts = self._policy(tokens, step, self._aux_layers, recur)
         for layer, chosen in experts.items():
             self._experts[step.slots, layer] = chosen.int()
         return hidden, aux_hidden

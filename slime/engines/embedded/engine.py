@@ -25,10 +25,12 @@ class Engine:
         self.draft = speculator = None
         if folder := options.speculative_draft_model_path:
             self.draft = Eagle3Draft(folder, policy.spec, policy.lm_head.weight.dtype, capacity)
-            self.draft.borrow(policy.model.embed_tokens, policy.lm_head)
+            self.draft.borrow(policy.decoder.embed_tokens, policy.lm_head)
             speculator = Speculator(self.draft, options.speculative_num_steps, capacity)
         self.batcher = Batcher(policy, speculator, capacity, options.max_running_requests, options.random_seed)
-        self._caches = [self.batcher.cache, speculator.cache] if speculator else [self.batcher.cache]
+        self._cache_regions = [self.batcher.cache.region, self.batcher.states.region]
+        if speculator:
+            self._cache_regions.append(speculator.cache.region)
         self.weight_version = "default"
         self._released: set[str] = set()
         self._needs_sync = False
@@ -73,12 +75,12 @@ class Engine:
         self.policy.region.resume()
 
     def release_kv_cache(self) -> None:
-        for cache in self._caches:
-            cache.region.release()
+        for region in self._cache_regions:
+            region.release()
 
     def resume_kv_cache(self) -> None:
-        for cache in self._caches:
-            cache.region.resume()
+        for region in self._cache_regions:
+            region.resume()
 
     def serve_rpc(self, role: str) -> None:
         if role == "target":

@@ -12,15 +12,18 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
 
 from slime.engines.embedded.region import Region
-from slime.layers import DecoderLayer
+from slime.layers import DecoderLayer, GatedDeltaNet
 from slime.layers.kernels.attention import causal_mask
 
 
 class KvCache:
     def __init__(self, layers: Sequence[DecoderLayer], capacity: int, dtype: torch.dtype) -> None:
-        self.region = Region([(capacity, *layer.attention.cache_shape) for layer in layers], dtype)
-        self.entries = self.region.tensors
-        self.windows = [layer.attention.window for layer in layers]
+        blocks = {
+            n: layer.attention for n, layer in enumerate(layers) if not isinstance(layer.attention, GatedDeltaNet)
+        }
+        self.region = Region([(capacity, *block.cache_shape) for block in blocks.values()], dtype)
+        self.entries = dict(zip(blocks, self.region.tensors, strict=True))
+        self.windows = {number: block.window for number, block in blocks.items()}
 
 
 class SlotPool:
@@ -63,7 +66,9 @@ class DecodePass:
         # A short row is padded with its own last slot: masking another's NaN would still give NaN.
         self._context = pad_sequence(used, batch_first=True).gather(1, context.minimum(positions[:, -1:]))
         distances = (positions[:, :, None] - context)[:, None]
-        self._masks = {window: (distances >= 0) & (distances < (window or math.inf)) for window in set(cache.windows)}
+        self._masks = {
+            window: (distances >= 0) & (distances < (window or math.inf)) for window in set(cache.windows.values())
+        }
         self._cache, self.slots = cache, self._context.gather(1, positions).flatten()
         self.positions = positions.flatten()
 

@@ -4,8 +4,9 @@ Importing transformers would take longer than the rest of the start-up, and its 
 """
 
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,8 @@ from slime.checkpoint.hf_weights import HuggingFaceWeights
 from slime.config.layout import Shard
 from slime.engines.embedded.kv_cache import DecodePass, PromptPass
 from slime.engines.embedded.region import Region
-from slime.layers.inference import Linear
+from slime.layers import GatedDeltaNet
+from slime.layers.inference import Advance, Linear
 from slime.layers.kernels.rope import cos_sin_cache, look_up
 from slime.layers.weights import slice_of
 from slime.models import ModelSpec, load_spec
@@ -34,32 +36,56 @@ class Policy(nn.Module):
     def __init__(self, folder: Path, dtype: torch.dtype, length: int) -> None:
         super().__init__()
         self.spec = spec = load_spec(folder)
-        self.model = _Decoder(spec)
-        self.lm_head = self.model.embed_tokens if spec.head.is_tied else Linear(spec.vocab_size, spec.hidden_size)
-        ropes = {layer.attention.rope for layer in spec.layers}
+        self._place(spec.hf_prefix, _Decoder(spec))
+        self.lm_head = self.decoder.embed_tokens if spec.head.is_tied else Linear(spec.vocab_size, spec.hidden_size)
+        for name, shape in spec.frozen_shapes().items():  # never run, but synced as in SGLang
+            self._place(name, nn.Parameter(torch.empty(shape), requires_grad=False))
+        ropes = {layer.attention.rope for layer in spec.layers if layer.attention.rope}
         self._cos_sin_caches = {rope: cos_sin_cache(rope, length, dtype) for rope in ropes}
         self.region = Region([weight.shape for weight in self.parameters()], dtype)
         for weight, view in zip(self.parameters(), self.region.tensors, strict=True):
             weight.data = view
         self._load(folder)
 
+    @property
+    def decoder(self) -> _Decoder:
+        return cast(_Decoder, self.get_submodule(self.spec.hf_prefix))
+
     def forward(
-        self, tokens: Tensor, step: PromptPass | DecodePass, aux_layers: Collection[int]
+        self,
+        tokens: Tensor,
+        step: PromptPass | DecodePass,
+        aux_layers: Collection[int],
+        recur: Callable[[int, Advance, Tensor], Tensor] | None = None,
     ) -> tuple[Tensor, Tensor, dict[int, Tensor]]:
         """Return the last layer's output, the inputs of `aux_layers` side by side, and the chosen experts by layer."""
-        hidden = self.model.embed_tokens.weight[tokens]
+        hidden = self.decoder.embed_tokens.weight[tokens]
         rotations = {rope: look_up(rope, cache, step.positions) for rope, cache in self._cos_sin_caches.items()}
         aux_hidden, experts = [hidden[:, :0]], {}
-        for number, (block, layer) in enumerate(zip(self.spec.layers, self.model.layers, strict=True)):
+        for number, (block, layer) in enumerate(zip(self.spec.layers, self.decoder.layers, strict=True)):
             if number in aux_layers:
                 aux_hidden.append(hidden)
-            hidden, chosen = layer(hidden, rotations[block.attention.rope], functools.partial(step.attend, number))
+            if isinstance(block.attention, GatedDeltaNet):
+                assert recur, "a recurrent layer needs its states"
+                hidden, chosen = layer(hidden, functools.partial(recur, number))
+            else:
+                hidden, chosen = layer(hidden, rotations[block.attention.rope], functools.partial(step.attend, number))
             if chosen is not None:
                 experts[number] = chosen
         return hidden, torch.cat(aux_hidden, 1), experts
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.lm_head(self.model.norm(hidden)).float()
+        return self.lm_head(self.decoder.norm(hidden)).float()
+
+    def _place(self, name: str, item: nn.Module | nn.Parameter) -> None:
+        """Register `item` under a dotted name, with empty modules on the way to it."""
+        parent: nn.Module = self
+        *path, last = name.split(".")
+        for key in path:
+            if not hasattr(parent, key):
+                parent.add_module(key, nn.Module())
+            parent = getattr(parent, key)
+        setattr(parent, last, item)
 
     def _load(self, folder: Path) -> None:
         source = HuggingFaceWeights(folder, self.spec)

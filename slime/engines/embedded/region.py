@@ -18,7 +18,7 @@ class Region:
 
     def __init__(self, shapes: Sequence[Sequence[int]], dtype: torch.dtype) -> None:
         sizes = [round_up(math.prod(shape) * dtype.itemsize, _CACHE_LINE) for shape in shapes]
-        self._mapping = private_mapping(sum(sizes))
+        self._mapping = private_mapping(max(sum(sizes), _CACHE_LINE))  # a mapping cannot be empty
         self.tensors = [
             torch.frombuffer(self._mapping, dtype=dtype, count=math.prod(shape), offset=offset).view(*shape)
             for shape, offset in zip(shapes, itertools.accumulate(sizes, initial=0), strict=False)

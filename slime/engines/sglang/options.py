@@ -39,6 +39,8 @@ def sglang_options(spec: EngineSpec) -> dict[str, list[str]]:
             )
     if spec.tp_size > 1:
         options["tp_size"] = str(spec.tp_size)
+    if spec.state_slots:  # or SGLang would give them half of the free memory
+        options["max_mamba_cache_size"] = str(spec.state_slots)
     if spec.returns_routed_experts:
         options["enable_return_routed_experts"] = ""
     if spec.dequantizes:

@@ -1,5 +1,6 @@
 """`Kernels` for a GPU: each step reads and writes its tensors once, and keeps only its input for the backward pass."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from slime.layers.kernels import triton_programs as programs
-from slime.layers.kernels.plain import Kernels, SoftmaxRows
+from slime.layers.kernels.plain import Kernels, Lengths, SoftmaxRows
 from slime.layers.kernels.rope import Rotation
 
 _SWIGLU_BLOCK, _SOFTMAX_BLOCK, _HEADS_AT_ONCE = 1024, 4096, 32
@@ -23,6 +24,32 @@ class FusedKernels(Kernels):
         if rotation.interleaved or rotation.cos.shape[-1] < mixed.shape[-1]:  # the kernel pairs the halves of a head
             return super().heads(mixed, query_norm, key_norm, epsilon, rotation)
         return _Heads.apply(mixed.contiguous(), query_norm, key_norm, epsilon, rotation)
+
+    def causal_conv(self, inputs: Tensor, weight: Tensor, sequences: Lengths) -> Tensor:
+        from fla.modules.causal_conv1d import causal_conv1d
+
+        return causal_conv1d(inputs[None], weight, activation="silu", **_varlen(sequences))[0].squeeze(0)
+
+    def delta_rule(
+        self, inputs: Sequence[Tensor], sequences: Lengths, states: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        if inputs[0].dtype == torch.float32:  # fla's GEMMs would round to TF32
+            return super().delta_rule(inputs, sequences, states)
+        from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+        outputs, last_states = chunk_gated_delta_rule(
+            *(tensor[None] for tensor in inputs),
+            initial_state=states,
+            output_final_state=True,
+            use_qk_l2norm_in_kernel=True,
+            **_varlen(sequences),
+        )
+        return outputs.squeeze(0), last_states
+
+    def gated_norm(self, inputs: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+        from fla.modules.norm.fused_norm_gate import rms_norm_gated
+
+        return rms_norm_gated(inputs, gate, weight, None, eps=eps)
 
     def softmax(self, hidden: Tensor, columns: Tensor, weight: Tensor, temperature: float) -> tuple[Tensor, ...]:
         results = hidden.new_empty(len(hidden), 3, dtype=torch.float32)
@@ -41,6 +68,10 @@ class FusedKernels(Kernels):
             total.addmm_(left, right)
         else:
             torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+
+
+def _varlen(sequences: Lengths) -> dict[str, Tensor]:
+    return {"cu_seqlens": sequences.cu_seqlens, "cu_seqlens_cpu": sequences.cu_seqlens_cpu}
 
 
 class _Swiglu(torch.autograd.Function):

@@ -1,10 +1,14 @@
 """The memory-bound steps of a pass, in plain torch. `fused` has them as Triton kernels."""
 
+import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
-from torch.nn.functional import rms_norm, silu
+from torch.nn.functional import pad, rms_norm, silu
 
+from slime.layers.kernels import delta_rule
 from slime.layers.kernels.rope import Rotation
 
 _WEIGHT_ROWS_AT_ONCE = 16384
@@ -21,6 +25,25 @@ class SoftmaxRows(NamedTuple):
     by_entropy: Tensor | None
 
 
+class Lengths(NamedTuple):
+    """The lengths of packed sequences, and their `cu_seqlens` on the device and on the host."""
+
+    lengths: list[int]
+    cu_seqlens: Tensor
+    cu_seqlens_cpu: Tensor
+
+    @classmethod
+    def of(cls, lengths: list[int], device: torch.device) -> "Lengths":
+        on_host = torch.tensor([0, *itertools.accumulate(lengths)])
+        return cls(lengths, on_host.to(device, non_blocking=True), on_host)
+
+
+def zero_centered_norm(inputs: Tensor, weight: Tensor, eps: float | None) -> Tensor:
+    """Return the RMS norm scaled by 1 + `weight`. That sum is never formed, as bfloat16 would round updates away."""
+    normed = rms_norm(inputs, weight.shape, None, eps)
+    return torch.addcmul(normed, normed, weight)
+
+
 class Kernels:
     def swiglu(self, both: Tensor) -> Tensor:
         gate, up = both.chunk(2, -1)
@@ -35,6 +58,29 @@ class Kernels:
             width = mixed.shape[-1:]
             query, key = rms_norm(query, width, query_norm, epsilon), rms_norm(key, width, key_norm, epsilon)
         return rotation.apply(query), rotation.apply(key), value
+
+    def causal_conv(self, inputs: Tensor, weight: Tensor, sequences: Lengths) -> Tensor:
+        """Return the SiLU of a depthwise convolution within each sequence. `weight` is [channels, width]."""
+        padded = (pad(own, (0, 0, weight.shape[1] - 1, 0)) for own in inputs.split(sequences.lengths))
+        return torch.cat([delta_rule.convolve(own, weight) for own in padded])
+
+    def delta_rule(
+        self, inputs: Sequence[Tensor], sequences: Lengths, states: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Run the gated delta rule on each sequence, from `states` or from 0. Return the outputs and last states.
+
+        `inputs` are the queries, keys, values, log decays and write strengths.
+        """
+        if states is None:
+            key, value = inputs[1:3]
+            size = len(sequences.lengths), value.shape[1], key.shape[2], value.shape[2]
+            states = value.new_zeros(size, dtype=torch.float32)
+        each = zip(*(tensor.split(sequences.lengths) for tensor in inputs), states, strict=True)
+        outputs, last_states = zip(*itertools.starmap(delta_rule.delta_rule, each), strict=True)
+        return torch.cat(outputs), torch.stack(last_states)
+
+    def gated_norm(self, inputs: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return delta_rule.gated_norm(inputs, gate, weight, eps)
 
     def softmax(self, hidden: Tensor, columns: Tensor, weight: Tensor, temperature: float) -> tuple[Tensor, ...]:
         """Return for each token the log-prob in its column, the entropy, and the logsumexp of its logits."""

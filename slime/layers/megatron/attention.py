@@ -21,10 +21,11 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from slime.data.packing import PackedSequence
 from slime.layers.attention import Attention
+from slime.layers.block import Block
 from slime.layers.kernels.attention import causal_mask, flash_attention, has_fast_dense_attention
 from slime.layers.kernels.rope import Rotation, inverse_frequencies
 from slime.layers.kernels.tiled_attention import Tile, TiledAttention, are_faster, cut_into_tiles
-from slime.layers.megatron.decoder import BuildContext, RMSNormModule
+from slime.layers.megatron.decoder import BuildContext, norm_module
 from slime.layers.rope import RoPE
 
 
@@ -43,6 +44,7 @@ class AttentionMetadata(PackedSeqParams):
         # The first layer that needs an entry computes it for all that are like it.
         self.rotations: dict[RoPE, Rotation] = {}
         self.tiles: dict[Attention, list[Tile]] = {}
+        self.recurrent_orders: dict[Block, Any] = {}
 
 
 class CoreAttention(torch.nn.Module):
@@ -110,7 +112,7 @@ class AttentionModule(SelfAttention):
     """Megatron's SelfAttention, with a forward in which one kernel splits, normalises and rotates the heads."""
 
     def __init__(self, block: Attention, context: BuildContext) -> None:
-        norm = None if block.qk_norm_eps is None else RMSNormModule
+        norm = None if block.qk_norm_eps is None else norm_module(block.qk_norm_zero_centered)
         submodules = SelfAttentionSubmodules(
             linear_qkv=ColumnParallelLinear,
             core_attention=IdentityOp,
@@ -125,10 +127,21 @@ class AttentionModule(SelfAttention):
     def forward(self, hidden: torch.Tensor, *, packed_seq_params: AttentionMetadata, **_: Any) -> tuple[Any, None]:
         block, tokens = self._block, len(packed_seq_params.packed.tokens)
         mixed = self.linear_qkv(hidden)[0].view(tokens, self.num_query_groups_per_partition, -1, block.head_dim)
-        q_norm, k_norm = (getattr(norm, "weight", None) for norm in (self.q_layernorm, self.k_layernorm))
-        rotation = self.core_attention.rotation(packed_seq_params)
-        query, key, value = self._kernels.heads(mixed, q_norm, k_norm, block.qk_norm_eps or 0.0, rotation)
-        return self.linear_proj(self.core_attention.attend(query, key, value, packed_seq_params).flatten(1)[:, None])
+        rotation, gate = self.core_attention.rotation(packed_seq_params), None
+        if block.has_output_gate or block.qk_norm_zero_centered:  # the kernel knows neither
+            query, key, value = (part.flatten(1, 2) for part in mixed.split([mixed.shape[2] - 2, 1, 1], 2))
+            if block.has_output_gate:
+                query, gate = query.unflatten(1, (-1, 2)).unbind(2)
+            if block.qk_norm_eps is not None:
+                query, key = self.q_layernorm(query), self.k_layernorm(key)
+            query, key = rotation.apply(query), rotation.apply(key)
+        else:
+            q_norm, k_norm = (getattr(norm, "weight", None) for norm in (self.q_layernorm, self.k_layernorm))
+            query, key, value = self._kernels.heads(mixed, q_norm, k_norm, block.qk_norm_eps or 0.0, rotation)
+        output = self.core_attention.attend(query, key, value, packed_seq_params)
+        if gate is not None:
+            output = output * gate.sigmoid()
+        return self.linear_proj(output.flatten(1)[:, None])
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayer, Transf
 from slime.config.layout import ModelShard
 from slime.layers.block import Block
 from slime.layers.decoder import DecoderLayer
-from slime.layers.kernels.plain import Kernels
+from slime.layers.kernels.plain import Kernels, zero_centered_norm
 
 # The flags of a block that Megatron's modules read from a TransformerConfig.
 _CONFIG_FLAGS = (
@@ -23,6 +23,7 @@ _CONFIG_FLAGS = (
     "kv_channels",
     "add_qkv_bias",
     "qk_layernorm",
+    "attention_output_gate",
 )
 
 
@@ -71,6 +72,15 @@ class RMSNormModule(torch.nn.RMSNorm):
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> None:
         super().__init__(hidden_size, eps)
         vars(self.weight)["sequence_parallel"] = config.sequence_parallel
+
+
+class ZeroCenteredNormModule(RMSNormModule):
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return zero_centered_norm(inputs, self.weight, self.eps)
+
+
+def norm_module(zero_centered: bool) -> type[RMSNormModule]:
+    return ZeroCenteredNormModule if zero_centered else RMSNormModule
 
 
 class DecoderLayerModule(TransformerLayer):
