@@ -12,7 +12,7 @@ from slime.config.overlays import CRITIC_OPTIONS, apply_overlays
 from slime.config.rules import check_rules
 from slime.config.section import Section, flag_name
 from slime.config.sections import SECTION_OF, SECTIONS, Config
-from slime.config.sections.rollout import FULLY_ASYNC, fully_async_values
+from slime.config.sections.rollout import FULLY_ASYNC, SFT, fully_async_values
 from slime.core.errors import UsageError
 from slime.core.units import round_up
 
@@ -36,7 +36,6 @@ _NEEDS = {
     "group_rm": "custom_rm_path",
     "use_dynamic_batch_size": "max_tokens_per_gpu",
     "max_tokens_per_gpu": "use_dynamic_batch_size",
-    "apply_chat_template_kwargs": "apply_chat_template",
     "recompute_method": "recompute_granularity",
     "recompute_num_layers": "recompute_granularity",
     "exp_avg_dtype": "use_precision_aware_optimizer",
@@ -130,6 +129,8 @@ def _check_pairs(config: Config, given: set[str]) -> None:
     for name, needed in _NEEDS.items():
         if name in given and args[name] and not args[needed]:
             raise UsageError(f"{flag_name(name)} needs {flag_name(needed)}. Add that, or leave it out.")
+    if args["apply_chat_template_kwargs"] and not args["apply_chat_template"] and args["rollout_function_path"] != SFT:
+        raise UsageError("--apply-chat-template-kwargs needs --apply-chat-template. Add that, or leave it out.")
     for first, second in _EXCLUSIVE:
         if args[first] and args[second]:
             raise UsageError(f"{flag_name(first)} and {flag_name(second)} exclude each other. Keep one.")

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import functools
 import itertools
 import re
 from collections.abc import Generator, Iterator
@@ -11,10 +12,23 @@ from typing import Any
 
 from slime.config.sections import DataConfig
 from slime.core.errors import UsageError
-from slime.data.prompt_text import MAX_ROW_CHARACTERS, Rows, check_utf8, lines_of, nested_value, selected, too_large
+from slime.data.prompt_text import (
+    MAX_ROW_CHARACTERS,
+    MESSAGES,
+    Rows,
+    check_utf8,
+    lines_of,
+    nested_value,
+    selected,
+    too_large,
+)
 
 _HEADER_WITHIN = 20  # rows: a title or Excel's `sep=;` may come first
-_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_TOTAL = re.compile(
+    r"\W*(?:(?:grand |sub-?)?totals?|sum|summe|gesamt(?:summe)?|totale|totaal|total général|итого|合计|总计|合計)"
+    r"(?:\W+\d[\d,.]*(?: \w+)?)?\W*",
+    re.IGNORECASE,
+)
 _DECIMAL_COMMA = re.compile(r"(?![-+]?[1-9]\d{0,2},\d{3}$)[-+]?[\d.]+,\d+")
 
 
@@ -43,26 +57,41 @@ def csv_rows(path: Path, selection: slice, data: DataConfig) -> Rows:
         # Files joined with `cat` repeat the header.
         return ((line, cells) for line, cells in records if line > header.line and cells[: len(names)] != header.names)
 
+    @functools.cache
+    def last_line() -> int:
+        return max(line for line, _ in body())
+
     for line, cells in selected(body, selection):
         place, text = f"{path}, line {line}", "".join(cells)
         check_utf8(text, place)
         if len(text) > MAX_ROW_CHARACTERS:
             raise too_large(place)
+        row: dict[str, Any] = dict(zip(names, cells, strict=False))
+        if _is_total(row.get(input_key, ""), cells) and line == last_line():
+            raise UsageError(
+                f"{place} looks like a row of totals, not a prompt. Remove it, or leave it out with {path.name}@[:-1]."
+            )
         if len(cells) < len(names) or any(map(str.strip, cells[len(names) :])):
             raise UsageError(
                 f"{place} has {len(cells)} cells, but the header has {len(names)}. Give each column a cell, "
                 f"and put double quotes around one that holds {header.delimiter!r} or a line end."
             )
-        row: dict[str, Any] = dict(zip(names, cells, strict=False))
         if header.delimiter == ";" and _DECIMAL_COMMA.fullmatch(label := row.get(label_key or "", "").strip()):
             raise UsageError(
                 f"{place}: the label {label} may be one number or two. Write 0.5 for one, or 0, 5 for two."
             )
-        if _MESSAGES.match(row.get(input_key, "")):
+        if MESSAGES.match(row.get(input_key, "")):
             row[input_key] = nested_value(row[input_key])
             if isinstance(row[input_key], str):
                 raise UsageError(f"{place}: the messages in '{input_key}' cannot be read. Write them with json.dumps.")
         yield place, row
+
+
+def _is_total(prompt: str, cells: list[str]) -> bool:
+    """Return whether the prompt is a word such as "Total", or the first cell is and the prompt has no words."""
+    if _TOTAL.fullmatch(prompt):
+        return True
+    return bool(_TOTAL.fullmatch(cells[0])) and not any(map(str.isalpha, prompt))
 
 
 def _find_header(path: Path, input_key: str) -> _Header | None:

@@ -55,7 +55,9 @@ def _parquet_rows(path: Path, selection: slice) -> Rows:
             first = 0
             for batch in file.iter_batches(batch_size=1024, use_threads=False):
                 skipped = max(start - first, 0)
-                rows = batch[skipped : max(stop - first, skipped)].to_pylist(maps_as_pydicts="strict")
+                rows = _with_short_floats(batch[skipped : max(stop - first, skipped)]).to_pylist(
+                    maps_as_pydicts="strict"
+                )
                 for number, row in enumerate(rows, first + skipped + 1):
                     yield f"{path}, row {number}", {name: _without_null_fields(cell) for name, cell in row.items()}
                 first += len(batch)
@@ -66,11 +68,29 @@ def _parquet_rows(path: Path, selection: slice) -> Rows:
     pyarrow.default_memory_pool().release_unused()
 
 
+def _with_short_floats(batch: Any) -> Any:
+    """Widen 32-bit floats by way of their text, so that a label 0.1 does not become 0.10000000149011612."""
+    import pyarrow
+
+    def retyped(kind: Any, new: Any) -> Any:
+        if pyarrow.types.is_struct(kind):
+            return pyarrow.struct([field.with_type(retyped(field.type, new)) for field in kind])
+        if pyarrow.types.is_list(kind):
+            return pyarrow.list_(kind.value_field.with_type(retyped(kind.value_type, new)))
+        return new if pyarrow.types.is_float32(kind) else kind
+
+    row = pyarrow.struct(batch.schema)
+    for new in pyarrow.string(), pyarrow.float64():
+        batch = batch.cast(pyarrow.schema(retyped(row, new)))
+    return batch
+
+
 def _without_null_fields(cell: Any, in_list: bool = False) -> Any:
     """Drop the null fields that Parquet adds to messages and tools, since a chat template would print them."""
     if isinstance(cell, list):
         return [_without_null_fields(item, in_list=True) for item in cell]
     if not isinstance(cell, dict):
         return cell
-    kept = (item for item in cell.items() if item[1] is not None or not in_list or item[0] == "content")
-    return {name: _without_null_fields(value, in_list) for name, value in kept}
+    kept = [(name, value) for name, value in cell.items() if value is not None or not in_list]
+    content = {"content": None} if "role" in cell and "content" in cell else {}
+    return content | {name: _without_null_fields(value, in_list) for name, value in kept}

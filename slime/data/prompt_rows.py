@@ -11,7 +11,7 @@ from slime.config.sections import DataConfig
 from slime.core.errors import UsageError
 from slime.core.sample import Sample
 from slime.data.prompt_files import read_rows
-from slime.data.prompt_text import MAX_ROW_CHARACTERS, nested_value, too_large
+from slime.data.prompt_text import MAX_ROW_CHARACTERS, MESSAGES, nested_value, too_large
 
 _ABSENT: Any = object()
 
@@ -100,6 +100,8 @@ def _column_names(row: dict[str, Any]) -> Iterator[str]:
 
 
 def _checked_prompt(prompt: Any, key: str, place: str) -> Any:
+    if isinstance(prompt, str) and MESSAGES.match(prompt):
+        prompt = nested_value(prompt)
     if prompt is None or prompt == [] or (isinstance(prompt, str) and not prompt.strip()):
         raise UsageError(f"{place}: the prompt in '{key}' is empty. Fill it in, or remove the row.")
     if isinstance(prompt, str) or (isinstance(prompt, list) and all(map(_is_message, prompt))):
@@ -116,4 +118,4 @@ def _checked_prompt(prompt: Any, key: str, place: str) -> Any:
 def _is_message(message: Any) -> bool:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         return False
-    return message.get("content") is not None or "tool_calls" in message
+    return message.get("content") is not None or "tool_calls" in message or "function_call" in message

@@ -3,6 +3,7 @@
 import ast
 import itertools
 import json
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,6 +16,8 @@ T = TypeVar("T")
 Rows = Iterator[tuple[str, dict[str, Any]]]
 
 MAX_ROW_CHARACTERS = 16_000_000
+# The start of a list of messages that was saved as text.
+MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 
 
 def too_large(place: str) -> UsageError:

@@ -6,19 +6,25 @@ from typing import Any
 
 from slime.config.sections import DataConfig
 from slime.core.errors import UsageError
+from slime.data.chat_template import ChatTemplate
+from slime.data.loss_masks import MultiTurnLossMaskGenerator
 from slime.data.prompt_rows import PromptRow, read_prompt_rows
-from slime.data.tokenizer import encode_prompts, load_tokenizer, render_prompt
+from slime.data.tokenizer import encode_prompts, load_tokenizer
 
 _ROWS_PER_BATCH = 512
+_RENDERER_OPTIONS = ("add_generation_prompt", "chat_template", "continue_final_message", "tokenize")
 
 
 class PromptSet:
     """A run's prompts, kept as text: a Python int for each token of a million prompts would fill the memory."""
 
-    def __init__(self, data: DataConfig, model: Path | Any, context_length: int, limit_name: str = "") -> None:
+    def __init__(
+        self, data: DataConfig, model: Path | Any, context_length: int, limit_name: str = "", is_sft: bool = False
+    ) -> None:
         """Read, template and measure the prompts.
 
         `model` is a model's folder, or its tokenizer. `limit_name` says what limits the prompts, if no flag does.
+        With `is_sft`, each conversation is checked and measured as it will be trained.
         """
         self._data, self._limit_name = data, limit_name
         self._tokenizer = load_tokenizer(model, local_files_only=True) if isinstance(model, Path) else model
@@ -29,6 +35,14 @@ class PromptSet:
         if data.apply_chat_template and not self._tokenizer.chat_template:
             name = self._tokenizer.name_or_path
             raise UsageError(f"The tokenizer in {name} has no chat template. Leave --apply-chat-template out.")
+        options = data.apply_chat_template_kwargs
+        self._template = ChatTemplate(self._tokenizer, options)
+        self._masks = (
+            MultiTurnLossMaskGenerator(self._tokenizer, apply_chat_template_kwargs=options) if is_sft else None
+        )
+        source = str(self._tokenizer.chat_template)
+        if unread := [name for name in options if name not in source and name not in _RENDERER_OPTIONS]:
+            self.notices.append(f"The chat template does not read {', '.join(unread)} of --apply-chat-template-kwargs.")
         self._load()
 
     def token_ids(self, rows: list[PromptRow]) -> list[list[int]]:
@@ -89,10 +103,13 @@ class PromptSet:
 
     def _rendered(self, row: PromptRow) -> str:
         messages = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
+        tools = row.metadata.get("tools")
         try:
-            return render_prompt(self._tokenizer, messages, row.metadata, self._data.apply_chat_template_kwargs)
-        except Exception as error:  # a template is a program, and may raise anything
-            raise UsageError(
-                f"{row.place}: the chat template failed with {type(error).__name__}: {error}. "
-                "Fix the row, or --apply-chat-template-kwargs."
-            ) from None
+            if self._masks:
+                self._template.check_tools(tools)
+                return self._masks.text_and_spans(messages, tools)[0]
+            if self._data.apply_chat_template:
+                return self._template.prompt(messages, tools)
+            return self._template.rough_prompt(messages, tools)
+        except UsageError as error:
+            raise UsageError(f"{row.place}: {error}") from None

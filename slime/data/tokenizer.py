@@ -3,6 +3,7 @@
 The model's own code runs only with `trust_remote_code=True`.
 """
 
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -31,9 +32,14 @@ def load_processor(name_or_path: str | Path, **kwargs: Any) -> Any:
     return processor if isinstance(processor, ProcessorMixin) else None
 
 
-def render_prompt(tokenizer: Any, messages: Any, metadata: dict[str, Any], template_options: dict[str, Any]) -> str:
-    options = {"tools": metadata.get("tools"), "add_generation_prompt": True} | template_options
-    return tokenizer.apply_chat_template(messages, **options | {"tokenize": False})
+def end_token_ids(tokenizer: Any) -> set[int]:
+    """Return the ids at which an engine stops: the tokenizer's EOS, and those that the model's configs name."""
+    ids = {tokenizer.eos_token_id}
+    for path in (Path(tokenizer.name_or_path) / name for name in ("config.json", "generation_config.json")):
+        config = json.loads(path.read_bytes()) if path.is_file() else {}
+        for named in config.get("eos_token_id"), config.get("text_config", {}).get("eos_token_id"):
+            ids.update(named if isinstance(named, list) else [named])
+    return ids - {None}
 
 
 def encode_prompts(tokenizer: Any, texts: list[str]) -> list[list[int]]:

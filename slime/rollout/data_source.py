@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from slime.config.sections import DataConfig
+from slime.config.sections.rollout import SFT
 from slime.core.errors import RunError, UsageError
 from slime.data.cursor import Position, PromptCursor
 from slime.data.prompts import PromptSet
@@ -57,7 +58,10 @@ class RolloutDataSource(DataSource):
         self.metadata: dict[str, Any] = {}
         self.buffer: list[Group] = []
         data, state = section_of(DataConfig, args), GenerateState(args)
-        self.prompts = PromptSet(data, state.tokenizer, state.context_length) if data.prompt_data else None
+        is_sft = getattr(args, "rollout_function_path", None) == SFT
+        self.prompts = (
+            PromptSet(data, state.tokenizer, state.context_length, is_sft=is_sft) if data.prompt_data else None
+        )
         self.remarks = list(self.prompts.notices) if self.prompts else []  # for the user; the runner takes them
         self.prefetches = False
         self._cursor = PromptCursor(self.prompts.rows if self.prompts else [], data)

@@ -42,6 +42,7 @@ async def generate(args: Namespace, sample: Sample, sampling_params: dict[str, A
         if not state.aborted:
             raise RunError(f"{engine.name} aborted sample {sample.index}: {cause}. See its log.")
         sample.status = Sample.Status.ABORTED
+    state.complete_if_stopped(sample, sampling_params)
     return sample
 
 
@@ -109,7 +110,7 @@ async def _generated(
     if len(state.pool.engines) > 1:  # which have no router, so each call is told of its own
         args = point_at(copy.copy(args), engine.url)
     if params.get("max_new_tokens") and _can_measure(state, sample):
-        room = state.context_length - len(state.prompt_ids(sample))
+        room = state.context_length - len(state.prompt_ids(sample, only_to_measure=True))
         params["max_new_tokens"] = max(min(params["max_new_tokens"], room), 0)
     hook, before = Hook(GENERATE_FLAG, path), snapshot(sample)
     unused = [sample]
@@ -123,6 +124,8 @@ async def _generated(
     result = await state.errors.attempt(call, "generate", [before], state.pool.check_engines)
     if result is None:
         return before
+    if isinstance(result, Sample) and result.response_length == params.get("max_new_tokens"):
+        state.complete_if_stopped(result, params)  # the plugin took its status from the engine's finish reason
     if isinstance(result, list) and args.partial_rollout and first_aborted(result):
         before.status = Sample.Status.ABORTED  # the function takes one sample, so this episode must start anew
         return before

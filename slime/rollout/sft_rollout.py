@@ -6,6 +6,7 @@ from typing import Any
 from slime.core.errors import UsageError
 from slime.core.sample import Sample
 from slime.data.loss_masks import MultiTurnLossMaskGenerator
+from slime.data.messages import is_trained, normalize_messages
 from slime.rollout.groups import Group, flatten
 from slime.rollout.hooks import describe
 from slime.rollout.state import GenerateState
@@ -14,11 +15,15 @@ from slime.rollout.state import GenerateState
 def generate_rollout(args: Namespace, rollout_id: int, data_buffer: Any, evaluation: bool = False) -> list[Group]:
     if evaluation:
         raise UsageError("SFT generates nothing that could be evaluated. Name an --eval-function-path.")
-    masks = MultiTurnLossMaskGenerator(GenerateState(args).tokenizer, args.loss_mask_type)
+    tokenizer = GenerateState(args).tokenizer
+    generators: dict[str, MultiTurnLossMaskGenerator] = {}  # a data source may give a sample arguments of its own
     groups = data_buffer.get_samples(args.rollout_batch_size)
     for sample in flatten(groups):
+        options = sample.apply_chat_template_kwargs or getattr(args, "apply_chat_template_kwargs", None)
+        if repr(options) not in generators:
+            generators[repr(options)] = MultiTurnLossMaskGenerator(tokenizer, args.loss_mask_type, options)
         try:
-            _fill(sample, masks)
+            _fill(sample, generators[repr(options)])
         except UsageError as error:
             raise UsageError(f"{error} It is {describe(sample)}") from None
     return groups
@@ -27,14 +32,16 @@ def generate_rollout(args: Namespace, rollout_id: int, data_buffer: Any, evaluat
 def check_conversation(prompt: Any) -> None:
     if not isinstance(prompt, list):
         raise UsageError("SFT needs a list of messages, not a string. Name their column with --input-key.")
-    if not any(message["role"] == "assistant" and message.get("step_loss_mask") != 0 for message in prompt):
+    if not any(map(is_trained, normalize_messages(prompt))):
         raise UsageError("The conversation has no message of the assistant to train on. Add one, or remove the row.")
 
 
 def _fill(sample: Sample, masks: MultiTurnLossMaskGenerator) -> None:
     messages: Any = sample.prompt
     check_conversation(messages)
-    sample.tokens, mask = masks.get_loss_mask(messages, sample.metadata.get("tools"))
+    tools = sample.metadata.get("tools")
+    masks.template.check_tools(tools)
+    sample.tokens, mask = masks.get_loss_mask(messages, tools)
     [length] = masks.get_response_lengths([mask])
     sample.response_length = min(length, len(mask) - 1)  # nothing predicts the very first token
     start = len(mask) - sample.response_length

@@ -11,8 +11,9 @@ from typing import Any
 
 from slime.core.errors import RunError
 from slime.core.sample import Sample
+from slime.data.chat_template import ChatTemplate
 from slime.data.prompts import PromptSet
-from slime.data.tokenizer import encode_prompts, load_processor, load_tokenizer, render_prompt
+from slime.data.tokenizer import encode_prompts, end_token_ids, load_processor, load_tokenizer
 from slime.engines.spec import EngineAddress
 from slime.rollout.engines import EnginePool, point_at
 from slime.rollout.event_loop import cancel_tasks
@@ -75,11 +76,29 @@ class GenerateState(metaclass=SingletonMeta):
             self.semaphore = asyncio.Semaphore(concurrency * len(engines))
             point_at(self.args, router or engines[0].url)
 
-    def prompt_ids(self, sample: Sample) -> list[int]:
+    def prompt_ids(self, sample: Sample, only_to_measure: bool = False) -> list[int]:
         if isinstance(sample.prompt, str):
             return list(self._encode(sample.prompt))
-        text = render_prompt(self.tokenizer, sample.prompt, sample.metadata, sample.apply_chat_template_kwargs)
-        return list(self._encode(text))
+        template = ChatTemplate(self.tokenizer, sample.apply_chat_template_kwargs)
+        render = template.rough_prompt if only_to_measure else template.prompt
+        return list(self._encode(render(sample.prompt, sample.metadata.get("tools"))))
+
+    def complete_if_stopped(self, sample: Sample, sampling_params: dict[str, Any]) -> None:
+        """Mark a response as complete if its last allowed token stops it. Engines test the length first."""
+        if sample.status is not Sample.Status.TRUNCATED or not sample.response_length:
+            return
+        last, stops = sample.tokens[-1], sampling_params.get("stop") or []
+        is_end = last in self._end_ids or last in (sampling_params.get("stop_token_ids") or ())
+        is_stopped = is_end and not sampling_params.get("ignore_eos")
+        for stop in [stops] if isinstance(stops, str) else stops:
+            reach = len(stop) + len(self.tokenizer.decode([last])) - 1  # it must end within the last token
+            is_stopped = is_stopped or stop in sample.response[-reach:]
+        if is_stopped:
+            sample.status = Sample.Status.COMPLETED
+
+    @functools.cached_property
+    def _end_ids(self) -> set[int]:
+        return end_token_ids(self.tokenizer)
 
     @contextlib.contextmanager
     def at_work(self) -> Iterator[None]:

@@ -222,3 +222,22 @@ def test_an_array_may_end_in_a_comma_or_break_after_the_selection(tmp_path):
     assert [row.place for row in read(path)] == [f"{path}, line {row + 1}, row {row}" for row in range(1, 6)]
     path.write_text(json.dumps(ROWS)[:-5])
     assert [row.label for row in read(f"{path}@[:4]")] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("last", ["3,Total,12", ",GRAND TOTAL:,12", "Total,2,12", "Total,,12", "Summe"])
+def test_a_closing_row_of_totals_is_refused(last, tmp_path):
+    path = tmp_path / "a.csv"
+    path.write_text(f"id,input,label\n1,Total,5\n2,Sum 3 and 4,7\n{last}\n\n")
+    with pytest.raises(UsageError, match=r"line 4 looks like a row of totals.*a.csv@\[:-1\]"):
+        read(path)
+    assert [row.label for row in read(f"{path}@[:-1]")] == ["5", "7"]
+    assert [row.label for row in read(f"{path}@[:1]")] == ["5"]
+
+
+def test_a_32_bit_label_is_the_number_that_was_written(tmp_path):
+    short = pyarrow.float32()
+    nested = pyarrow.array([{"truths": [2.7, None]}], pyarrow.struct([("truths", pyarrow.list_(short))]))
+    table = pyarrow.table({"input": ["a"], "label": pyarrow.array([0.1], short), "metadata": nested})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    (row,) = read(tmp_path / "a.parquet")
+    assert (row.label, row.metadata) == (0.1, {"truths": [2.7, None]})

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from slime.core.errors import RunError
+from slime.core.errors import RunError, UsageError
 from slime.data.train_data import tensorize
 from slime.rollout.base_types import RolloutFnTrainOutput
 from slime.rollout.data_source import DataSource
@@ -180,6 +180,41 @@ def test_sft_trains_the_assistants_turns_without_engines(start):
     ]
     assert GenerateState(None).tokenizer.decode(trained) == "bb<|im_end|>dd<|im_end|>"
     assert (sample.loss_mask[0], results[2].raw_rewards, results[2].warnings) == (1, [0, 0], [])
+
+
+def test_sft_takes_template_arguments_and_refuses_a_row_before_it_trains(start):
+    flags = """--rollout-function-path slime.rollout.sft_rollout.generate_rollout --n-samples-per-prompt 1
+        --debug-train-only --loss-type sft_loss --apply-chat-template-kwargs {"tools":[{"name":"tide"}]}"""
+    good = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    sample = generate(start([], flags, rows=[{"input": good, "label": 0}], reward="")).samples[0]
+    assert "tide" in GenerateState(None).tokenizer.decode(sample.tokens)
+    bad = [good[0], good[1] | {"tool_calls": [{"name": "tide"}]}]
+    with pytest.raises(UsageError, match="line 2: The chat template leaves out a tool call"):
+        start([], flags, rows=[{"input": messages, "label": 0} for messages in (good, bad)], reward="")
+
+
+@pytest.mark.parametrize("by_plugin", [False, True])
+@pytest.mark.parametrize(
+    "last, flags, is_cut",
+    [("<|im_end|>", "", False), ("7", "", True), ("7", "--rollout-stop-token-ids 55", False)]
+    + [("7", f"--rollout-stop {stop}", stop == "8") for stop in "78"],
+)
+def test_a_response_that_stops_at_its_last_allowed_token_is_whole(
+    start, serve, plugins, last, flags, is_cut, by_plugin
+):
+    async def at_limit(body):
+        [token] = GenerateState(None).tokenizer.encode(last)
+        return {"finish_reason": {"type": "length"}, "output_token_logprobs": [[-1.0, token, None]]}
+
+    async def own(args, sample, sampling_params):
+        sample.tokens, sample.response = [1, *GenerateState(args).tokenizer.encode(last)], last
+        sample.response_length, sample.status = 1, sample.Status.TRUNCATED
+        return sample
+
+    plugins.own = own
+    flags += " --custom-generate-function-path plugins.own" if by_plugin else ""
+    result = generate(start([serve(at_limit)], f"{flags} --mask-truncated --rollout-max-response-len 1"))
+    assert {sample.remove_sample for sample in result.samples} == {is_cut}
 
 
 def test_a_teacher_scores_the_responses(start, engine_url, serve, tiny_model):
