@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from slime import __version__
 from slime.core.errors import RunError, UsageError
+from slime.core.preemption import STOP_SIGNALS
 from slime.observability.plain_text import printable
 
 _COMMANDS = {
@@ -41,7 +42,7 @@ def main() -> NoReturn:
 
 def run_tool(name: str, argv: list[str] | None = None) -> NoReturn:
     """Run the command's `main`, print any error, and exit with the matching code."""
-    for number in signal.SIGINT, signal.SIGTERM:
+    for number in STOP_SIGNALS:
         signal.signal(number, _interrupt)
     try:
         code = importlib.import_module(f"slime.commands.{name}").main(sys.argv[1:] if argv is None else argv)
@@ -52,12 +53,13 @@ def run_tool(name: str, argv: list[str] | None = None) -> NoReturn:
     except (UsageError, RunError) as error:
         print(printable(f"error: {error}"), file=sys.stderr)
         code = 2 if isinstance(error, UsageError) else 1
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+    except KeyboardInterrupt as interruption:
+        print(printable(f"Interrupted. {interruption}".strip()), file=sys.stderr)
         code = 130
     sys.exit(code)
 
 
-def _interrupt(number: int, _frame: FrameType | None) -> None:
-    signal.signal(number, signal.SIG_IGN)  # a second one must not cut the clean-up short
+def _interrupt(_number: int, _frame: FrameType | None) -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)  # a second one must not cut the clean-up short
     raise KeyboardInterrupt

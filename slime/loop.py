@@ -4,7 +4,10 @@ Each phase ends on all actors before the next begins, so one side releases a GPU
 rollout that train_async.py prefetches spans phases. The memory guard checks each phase as it ends.
 """
 
+import contextlib
+
 from slime.config.cadence import Cadence
+from slime.core import preemption
 from slime.core.errors import RunError, UsageError
 from slime.ray.job import Job
 from slime.ray.recovery import Recovery
@@ -21,21 +24,44 @@ class Loop:
         self.config, self.rounds = cadence.config, cadence.rounds
         self.saves = Saves(job, self.config.checkpoint, self.rounds)
         self.recovery = Recovery(job, supervisor, self.config.faults)
+        self.has_started = False
         self.weight_version = self.rounds.start + 1  # the trainers': 1 more than the rounds that they have learnt from
 
     def run(self) -> None:
-        """Run all rounds. An error that ends the run also says what became of its checkpoints."""
+        """Run all rounds. Whatever ends the run early, the last finished round is saved if the trainers hold it."""
         try:
             self.start()
-            for rollout_id in self.rounds:
-                self.run_round(rollout_id)
-        except GuardStop as stop:
-            saved = self.saves.save_on_stop()
-            raise RunError(f"{stop}\n{saved}To go on despite a violation, use --memory-guard warn.") from None
         except RunError as error:
-            raise RunError(f"{self.recovery.cause_of(error)}\n{self.saves.finish()}".strip()) from None
-        except UsageError as error:
-            raise UsageError(f"{error}\n{self.saves.finish()}".strip()) from None
+            raise self.explained(error, []) from None
+        self.has_started, self.job.watchdog.seconds = True, self.config.hang_seconds
+        grace = preemption.grace_period(self.config.faults.preemption_grace_seconds)
+        try:
+            with grace if self.config.checkpoint.save else contextlib.nullcontext():
+                try:
+                    for rollout_id in self.rounds:
+                        self.run_round(rollout_id)
+                except (Exception, preemption.Preempted) as error:
+                    raise self.explained(error, [*self.saves.save_on_exit(), *self.saves.how_to_resume()]) from None
+        except preemption.Preempted:
+            raise
+        except KeyboardInterrupt as interruption:  # with no time to save
+            raise KeyboardInterrupt("\n".join([str(interruption), *self.saves.how_to_resume()]).strip()) from None
+
+    def explained(self, error: BaseException, about_saves: list[str]) -> BaseException:
+        """Return the error to end the run with: its root cause, and what became of the checkpoints."""
+        if preemption.is_requested():  # an error may be no more than the signal's effect on an engine
+            return preemption.Preempted("\n".join([str(error), *about_saves]).strip())
+        if isinstance(error, GuardStop):
+            about_saves = [*about_saves, "To go on despite a violation, use --memory-guard warn."]
+        elif isinstance(error, RunError):
+            error = self.recovery.cause_of(error)
+        elif isinstance(error, OSError) and not isinstance(error, BrokenPipeError):
+            error = RunError(f"The driver cannot write in the run's folder: {error}. Make room there.")
+        if isinstance(error, RunError | UsageError):
+            return type(error)("\n".join([str(error), *about_saves]))
+        for line in about_saves:
+            error.add_note(line)
+        return error
 
     def start(self) -> None:
         """Load the model into the trainers, and give the engines its weights."""
@@ -89,8 +115,8 @@ class Loop:
 
         with phase("train"):
             records, receive_seconds = job.train(rollout_id, rollout)
-            self.supervisor.log_training(records, receive_seconds)
             self.saves.unsaved_round = rollout_id
+            self.supervisor.log_training(records, receive_seconds)
             self.weight_version = rollout_id + 2
 
         if prefetches and syncs:  # weights change only in idle engines

@@ -25,14 +25,18 @@ def generator_states(with_gpu: bool) -> bytes:
     return json.dumps(states, default=lambda array: array.tolist()).encode()
 
 
+def set_generator_states(content: bytes, with_gpu: bool) -> None:
+    states = json.loads(content)
+    version, words, gaussian = states["python"]
+    random.setstate((version, tuple(words), gaussian))
+    np.random.set_state(states["numpy"])
+    torch.set_rng_state(torch.tensor(states["torch"], dtype=torch.uint8))
+    if with_gpu and "cuda" in states:
+        torch.cuda.set_rng_state(torch.tensor(states["cuda"], dtype=torch.uint8))
+
+
 def restore_generators(path: Path, with_gpu: bool) -> None:
     try:
-        states = json.loads(path.read_bytes())
-        version, words, gaussian = states["python"]
-        random.setstate((version, tuple(words), gaussian))
-        np.random.set_state(states["numpy"])
-        torch.set_rng_state(torch.tensor(states["torch"], dtype=torch.uint8))
-        if with_gpu and "cuda" in states:
-            torch.cuda.set_rng_state(torch.tensor(states["cuda"], dtype=torch.uint8))
+        set_generator_states(path.read_bytes(), with_gpu)
     except (OSError, ValueError, LookupError, TypeError, RuntimeError) as error:
         raise damaged(path, repr(error)) from None

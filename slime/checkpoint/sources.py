@@ -128,6 +128,19 @@ def _critic(actor_config: Config, actor: ModelSources) -> ModelSources:
     return replace(critic, policy_spec=actor.spec)
 
 
+def resuming_from_save(config: Config, sources: ModelSources) -> Config:
+    """Return the options with which a run that started from `sources` goes on from what it has saved since."""
+    flags = config.checkpoint
+    save = Path(str(flags.save)).expanduser()
+    latest = latest_iteration(save)
+    if not isinstance(latest, int) or iteration_folder(save, latest).resolve() == sources.policy.resolve():
+        return config
+    critic = config.for_critic().checkpoint
+    critic_values = config.critic_values | {"no_load_optim": critic.no_save_optim}
+    resumed = config.updated(load=flags.save, ckpt_step=None, start_rollout_id=None, no_load_optim=flags.no_save_optim)
+    return resumed.model_copy(update={"critic_values": critic_values})
+
+
 def first_round_of(config: Config) -> int:
     """Return the run's first round, without downloading a model."""
     return _first_round(config, _loaded_iteration(config))

@@ -11,6 +11,7 @@ import torch
 from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
+from slime.core import heartbeat
 from slime.core.durable_files import durable_file, write_durably
 from slime.core.units import MIB
 
@@ -42,6 +43,7 @@ def write_slices(path: Path, slices: Iterable[TensorSlice]) -> list[Record]:
     records = []
     with durable_file(path) as file:
         for item in (piece for whole in slices for piece in _small_slices(whole)):
+            heartbeat.beat()
             start = file.tell()
             _save(item.tensor.detach().to("cpu", copy=True), file)  # a view would bring its whole storage
             place = _StorageInfo(path.name, start, file.tell() - start)

@@ -17,6 +17,7 @@ import torch
 from slime.checkpoint.folder import damaged
 from slime.checkpoint.torch_dist import TensorSlice, io_threads
 from slime.checkpoint.torch_dist_index import Chunk, TorchDistIndex, unpickle_inert
+from slime.core import heartbeat
 from slime.core.errors import UsageError
 from slime.core.units import MIB
 
@@ -36,6 +37,7 @@ def read_slices(index: TorchDistIndex, slices: Iterable[TensorSlice], in_threads
         jobs += [(stored.dtype, *overlap) for overlap in overlaps]
 
     def read(dtype: str, chunk: Chunk, corner: list[int], destination: torch.Tensor) -> None:
+        heartbeat.beat()
         path = index.folder / chunk.file
         try:
             with path.open("rb", buffering=0) as file:

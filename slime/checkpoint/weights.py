@@ -23,6 +23,7 @@ from slime.checkpoint.hf_weights import HuggingFaceWeights
 from slime.checkpoint.torch_dist import Record, TensorSlice, io_threads, write_index, write_object, write_slices
 from slime.checkpoint.torch_dist_index import TorchDistIndex
 from slime.checkpoint.torch_dist_reader import read_slices
+from slime.core import heartbeat
 from slime.core.durable_files import write_durably
 from slime.layers.weights import StoredSlice, Weight
 from slime.models import ModelSpec
@@ -42,6 +43,7 @@ def load_weights(path: Path, spec: ModelSpec, tensors: Mapping[Weight, torch.Ten
     if folder is None:
         source = HuggingFaceWeights(path, spec)
         for weight, tensor in tensors.items():
+            heartbeat.beat()
             source.read_into(weight, tensor)
         return
     index = TorchDistIndex(folder)

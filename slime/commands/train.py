@@ -5,15 +5,15 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from slime.checkpoint.sources import ModelSources, find_sources, with_draft_folder
+from slime.checkpoint.sources import ModelSources, find_sources, resuming_from_save, with_draft_folder
 from slime.config import Config, parse_config
 from slime.config.cadence import Cadence
 from slime.config.help import help_text, wants_help
 from slime.config.rules import check_trainable
-from slime.core.errors import UsageError
+from slime.core.errors import RunError, UsageError
 from slime.core.folder_claim import claimed
 from slime.core.plugins import check_importable
 from slime.core.units import GIB
@@ -33,6 +33,7 @@ from slime.rollout.checks import check_rollout
 
 if TYPE_CHECKING:
     from slime.loop import Loop
+    from slime.report.live import LiveReport
 
 
 def main(argv: list[str], is_async: bool = False) -> int:
@@ -47,25 +48,27 @@ def main(argv: list[str], is_async: bool = False) -> int:
     if config.run.dry_run:
         print(json.dumps(config.shown(), indent=2))
         return 0
-    with claimed({"--run-dir": config.run.run_dir, "--save": config.checkpoint.save}), started(config) as loop:
-        if loop:
-            loop.run()
+    with claimed({"--run-dir": config.run.run_dir, "--save": config.checkpoint.save}), _opened(config) as run:
+        run.train()
     return 0
 
 
 @contextlib.contextmanager
 def started(config: Config) -> Iterator["Loop | None"]:
     """Check all that can be checked, then start the actors and yield the loop, or None if no round is left."""
+    with _opened(config) as run, run.started() as loop:
+        yield loop
+
+
+@contextlib.contextmanager
+def _opened(config: Config) -> Iterator["_Run"]:
     sys.path.insert(0, os.getcwd())  # the actors look for plugins there, and an installed command would not
     sources = _checked_sources(config)
     # The prompts are measured later, by an actor. A job that does not fit with the shortest cannot fit at all.
     workload = Workload(config, sources.spec, sources.draft, prompt_tokens=1)
     plan = _fitting(make_plan(workload, find_limits(config, for_this_machine=True)))
 
-    from slime.loop import Loop
     from slime.ray.cluster import connected_cluster
-    from slime.ray.job import Job
-    from slime.ray.supervisor import Supervisor
     from slime.report.live import LiveReport
 
     with (
@@ -73,28 +76,82 @@ def started(config: Config) -> Iterator["Loop | None"]:
         LiveReport(folder.path) as report,
         Terminal() as terminal,
         connected_cluster(_store_bytes(plan)),
-        Job(config, with_draft_folder(sources, config, folder.path / "blank_draft"), folder.logs) as job,
     ):
         terminal.warnings(version_warnings(uses_sglang=config.engine.rollout_engine == "sglang"))
         terminal.notices([*config.notices, *_interval_notices(config)])
         terminal.say(f"Metrics, logs and report.html go to {folder.path}")
-        prompts = job.load_prompts()
-        cadence = Cadence(config, sources.first_round, prompts.count)
-        rounds = cadence.rounds
-        report.expect(rounds.stop)
-        if sources.first_round and config.rollout.num_rollout != 0:
-            left = f"{len(rounds)} rounds are left" if rounds else "none is left. Raise --num-rollout to train on"
-            terminal.say(f"The run goes on after round {sources.first_round - 1}; {left}.")
-        if not (rounds or cadence.evaluates_first):
-            yield None
-            return
-        prompt_tokens = prompts.longest or config.data.rollout_max_prompt_len or 1  # a replay has no prompts
-        workload = replace(workload, prompt_tokens=prompt_tokens, eval_sample_tokens=prompts.longest_eval_sample)
-        plan = _fitting(make_plan(workload, plan.limits))
-        folder.write(PLAN, plan_json(plan))
-        terminal.say(plan_summary(plan))
-        terminal.notices(job.start(plan))
-        yield Loop(job, Supervisor(job, plan, rounds, folder, terminal), cadence)
+        yield _Run(config, sources, plan, folder, report, terminal)
+
+
+@dataclass
+class _Run:
+    """What outlives a job's actors. `config` and `sources` are those of the next start."""
+
+    config: Config
+    sources: ModelSources
+    first_plan: Plan
+    folder: RunFolder
+    report: "LiveReport"
+    terminal: Terminal
+    restarts: int = 0
+
+    def train(self) -> None:
+        """Run all rounds. With --use-fault-tolerance, the death of an actor restarts all from the last checkpoint."""
+        from slime.ray.watchdog import ActorDied
+
+        while True:
+            loop = None
+            try:
+                with self.started() as loop:
+                    if loop:
+                        loop.run()
+                return
+            except ActorDied as death:
+                if obstacle := self._why_not_restart():
+                    raise RunError(f"{death}\n{obstacle}") from None
+                self.restarts += 1
+                self.terminal.warnings([f"{death}\nRestart {self.restarts} of {self.config.faults.max_restarts}."])
+            if loop and loop.has_started:  # before that, the tracker may name a later round than --ckpt-step
+                self.config = resuming_from_save(self.config, self.sources)
+                self.sources = find_sources(self.config)
+
+    @contextlib.contextmanager
+    def started(self) -> Iterator["Loop | None"]:
+        from slime.loop import Loop
+        from slime.ray.job import Job
+        from slime.ray.supervisor import Supervisor
+
+        config, sources, folder, terminal = self.config, self.sources, self.folder, self.terminal
+        with Job(config, with_draft_folder(sources, config, folder.path / "blank_draft"), folder.logs) as job:
+            prompts = job.load_prompts()
+            cadence = Cadence(config, sources.first_round, prompts.count)
+            rounds = cadence.rounds
+            self.report.expect(rounds.stop)
+            if sources.first_round and config.rollout.num_rollout != 0:
+                left = f"{len(rounds)} rounds are left" if rounds else "none is left. Raise --num-rollout to train on"
+                terminal.say(f"The run goes on after round {sources.first_round - 1}; {left}.")
+            if not (rounds or cadence.evaluates_first):
+                yield None
+                return
+            workload = replace(
+                self.first_plan.workload,
+                config=config,
+                prompt_tokens=prompts.longest or config.data.rollout_max_prompt_len or 1,  # a replay has no prompts
+                eval_sample_tokens=prompts.longest_eval_sample,
+            )
+            plan = _fitting(make_plan(workload, self.first_plan.limits))
+            folder.write(PLAN, plan_json(plan))
+            terminal.say(plan_summary(plan))
+            terminal.notices(job.start(plan))
+            yield Loop(job, Supervisor(job, plan, rounds, folder, terminal, self.restarts), cadence)
+
+    def _why_not_restart(self) -> str | None:
+        faults = self.config.faults
+        if not (faults.use_fault_tolerance and self.config.checkpoint.save):
+            return "With --use-fault-tolerance and --save, the run would restart from its last checkpoint."
+        if self.restarts >= faults.max_restarts:
+            return f"The run has used up --max-restarts {faults.max_restarts}."
+        return None
 
 
 def _checked_sources(config: Config) -> ModelSources:

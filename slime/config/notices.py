@@ -68,6 +68,8 @@ def _unread(config: Config) -> Iterator[str]:
         (True, ["loss_mask_type"]),
         (config.rollout.num_rollout is not None, ["num_epoch"]),
         (not config.faults.use_fault_tolerance, [name for name in FaultConfig.model_fields if "health" in name]),
+        (not (config.faults.use_fault_tolerance and config.checkpoint.save), ["max_restarts"]),
+        (not config.checkpoint.save, ["preemption_grace_seconds"]),
         (config.faults.on_sample_error == "stop", ["max_sample_retries"]),
         (config.faults.on_sample_error != "drop", ["max_dropped_ratio"]),
         (not config.is_async and cluster.update_weights_interval > 1, ["update_weights_interval"]),

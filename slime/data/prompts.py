@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from slime.config.sections import DataConfig
+from slime.core import heartbeat
 from slime.core.errors import UsageError
 from slime.data.chat_template import ChatTemplate
 from slime.data.loss_masks import MultiTurnLossMaskGenerator
@@ -54,6 +55,7 @@ class PromptSet:
                 raise UsageError(
                     f"{row.place}: the prompt holds {text[error.start]!r}, half of a character. Remove it."
                 ) from None
+        heartbeat.beat()
         return encode_prompts(self._tokenizer, texts)
 
     def _load(self) -> None:

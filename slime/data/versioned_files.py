@@ -1,6 +1,10 @@
 """Reads and writes versioned `torch.save` files of plain data: cursors and dumps. THUDM/slime's have no version."""
 
+import contextlib
+import io
 import pickle
+from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +14,25 @@ from slime.core.durable_files import make_folder, replacing
 from slime.core.errors import RunError, UsageError
 
 _VERSION = 1
+_captured: ContextVar[dict[Path, bytes] | None] = ContextVar("captured_files", default=None)
+
+
+@contextlib.contextmanager
+def capturing_files() -> Iterator[dict[Path, bytes]]:
+    """Within the block, `save_versioned` puts each file into the dict that is yielded, and not on the disk."""
+    files: dict[Path, bytes] = {}
+    token = _captured.set(files)
+    try:
+        yield files
+    finally:
+        _captured.reset(token)
 
 
 def save_versioned(path: Path, content: dict[str, Any]) -> None:
+    if (files := _captured.get()) is not None:
+        torch.save(content | {"format_version": _VERSION}, buffer := io.BytesIO())
+        files[path.absolute()] = buffer.getvalue()
+        return
     try:
         if not path.parent.is_dir():
             make_folder(path.parent)

@@ -1,6 +1,7 @@
 """Kills an engine when the process that started it ends, even by SIGKILL."""
 
 import contextlib
+import faulthandler
 import os
 import signal
 import threading
@@ -9,6 +10,7 @@ from collections.abc import Callable
 
 import psutil
 
+from slime.core.heartbeat import STACKS_SIGNAL
 from slime.weight_sync.rpc import RPC_PATH_VARIABLE
 
 LIFELINE_VARIABLE = "SLIME_LIFELINE_FD"
@@ -38,4 +40,5 @@ def _kill_group_after(wait: Callable[[], object]) -> None:
         wait()
         os.killpg(0, signal.SIGKILL)
 
+    faulthandler.register(STACKS_SIGNAL)  # the parent asks for the stacks before it kills an engine that hangs
     threading.Thread(target=watch, name="lifeline", daemon=True).start()

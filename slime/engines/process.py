@@ -1,5 +1,6 @@
 """Starts an engine's server, watches it, and stops it."""
 
+import contextlib
 import os
 import secrets
 import subprocess
@@ -9,7 +10,10 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
+import psutil
+
 from slime.core.errors import RunError
+from slime.core.heartbeat import stacks_of
 from slime.engines.client import EngineClient
 from slime.engines.lifeline import ADMIN_KEY_VARIABLE, LIFELINE_VARIABLE
 from slime.engines.server_process import ServerProcess, reserve_port
@@ -88,6 +92,13 @@ class EngineProcess:
 
     def check_alive(self) -> None:
         self._process.check_alive()
+
+    def stacks(self) -> str:
+        """Return the Python stacks of the server and its children. Kill it afterwards: a child may die of this."""
+        processes = []
+        with contextlib.suppress(psutil.NoSuchProcess):
+            processes = [server := psutil.Process(self.pid), *server.children()]
+        return "\n".join(f"Process {each.pid}:\n{stacks_of(each, self.address.log_path)}" for each in processes)
 
     def kill(self) -> None:
         """Kill the server, from any thread. `stop` still has to clean up."""

@@ -95,5 +95,6 @@ def _wait_and_sweep(folder: str, tree: _ProcessTree) -> None:
 
 
 if __name__ == "__main__" and not os.fork():
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler sends it to all processes of a job at once
+    for number in signal.SIGTERM, signal.SIGUSR1:  # a scheduler sends these to all processes of a job at once
+        signal.signal(number, signal.SIG_IGN)
     _wait_and_sweep(sys.argv[1], _ProcessTree(map(int, sys.argv[2:])))

@@ -1,7 +1,6 @@
 """Groups of Ray actors that the driver calls as one: the trainer ranks, and the nodes with their engines."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 from slime.checkpoint.sources import ModelSources
@@ -12,14 +11,15 @@ from slime.ray.calls import gather
 from slime.ray.node_actor import NodeActor, NodeInfo
 from slime.ray.placement_group import Nodes, sees_only
 from slime.ray.train_actor import TrainRayActor
+from slime.ray.watchdog import Watchdog
 from slime.transport import actor_options
 
 
 class ActorGroup:
     """Calls a method on several named actors at once."""
 
-    def __init__(self, actors: dict[str, Any], logs: Path) -> None:
-        self.actors, self._logs = actors, logs
+    def __init__(self, actors: dict[str, Any], watchdog: Watchdog) -> None:
+        self.actors, self._watchdog = actors, watchdog
 
     def begin(self, method: str, *arguments: Any) -> dict[str, Any]:
         """Submit the call to each actor, and return the object refs by actor name."""
@@ -35,7 +35,7 @@ class ActorGroup:
         return self.wait({name: getattr(actor, method).remote(*own) for (name, actor), own in pairs})
 
     def wait(self, calls: dict[str, Any]) -> list[Any]:
-        return list(gather(calls, self._logs).values())
+        return list(gather(calls, self._watchdog).values())
 
 
 class NodeGroup(ActorGroup):
@@ -44,10 +44,10 @@ class NodeGroup(ActorGroup):
     def __init__(self, config: Config, nodes: Nodes) -> None:
         timeout = 60 * config.cluster.distributed_timeout_minutes
         actors = {
-            f"node-{node}": nodes.start(NodeActor, node, f"node-{node}", gpus, timeout, config.faults, num_gpus=gpus)
+            f"node-{node}": nodes.start(NodeActor, f"node-{node}", node, gpus, timeout, config.faults, num_gpus=gpus)
             for node, gpus in enumerate(nodes.gpus)
         }
-        super().__init__(actors, nodes.context.logs)
+        super().__init__(actors, nodes.watchdog)
         self.infos: list[NodeInfo] = self.call("describe")
         self._is_local = len(actors) == 1 and config.router.sglang_router_ip in (None, "127.0.0.1", "localhost")
         self._networks = self.call_each("network", [(self.host(node),) for node in range(len(actors))])
@@ -86,8 +86,8 @@ class TrainerGroup(ActorGroup):
             if gpu is None:  # large tensors in huge pages: faults on fresh ones take a sixth of a step
                 env["THP_MEM_ALLOC_ENABLE"] = "1"
             env |= cluster.train_env_vars | sees_only(gpu)
-            actors[name] = nodes.start(TrainRayActor, node, config, sources, rank, env=env, **options)
-        super().__init__(actors, nodes.context.logs)
+            actors[name] = nodes.start(TrainRayActor, name, node, config, sources, rank, env=env, **options)
+        super().__init__(actors, nodes.watchdog)
 
     def prepare(self, plan: Plan) -> None:
         """Open the rendezvous store on rank 0, and have all ranks join it and allocate their CPU memory."""

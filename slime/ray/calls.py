@@ -1,6 +1,6 @@
 """Waits for actor calls, and reports the first failure under the name of the process that had it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,29 +8,37 @@ import ray
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
 from slime.core.errors import RunError, UsageError
+from slime.ray.watchdog import ActorDied, Calls, Watchdog
 
+_CHECK_SECONDS = 0.5
 _GRACE_SECONDS = 3  # a peer sees a dead process's sockets close before Ray reports it
 
 
-class ActorDied(RunError):
-    """An actor's process has died, which is the cause of any other failure from then on."""
+def wait_for_any(calls: Calls, check: Callable[[Calls], None]) -> str:
+    """Return the name of the first call to end. `check` runs twice a second, and raises to give up."""
+    while not (done := ray.wait(list(calls.values()), timeout=_CHECK_SECONDS)[0]):
+        check(calls)
+    return next(name for name, call in calls.items() if call == done[0])
 
 
-def gather(calls: Mapping[str, ray.ObjectRef], logs: Path) -> dict[str, Any]:
+def gather(calls: Calls, watchdog: Watchdog) -> dict[str, Any]:
     """Return the calls' results by name, in the order of `calls`.
 
     The first failure is raised at once, because the other actors may be waiting for the one that failed.
     """
     names, results = {reference: name for name, reference in calls.items()}, {}
-    waiting = list(names)
+    waiting, logs, check_deadline = dict(calls), watchdog.logs, watchdog.deadline()
     while waiting:
-        [done], waiting = ray.wait(waiting)
+        name = wait_for_any(waiting, check_deadline)
         try:
-            results[names[done]] = ray.get(done)
+            results[name] = ray.get(waiting.pop(name))
         except RayTaskError as error:
-            raise _death_among(waiting, names, logs) or _explained(error, names[done], logs) from None
+            if death := _death_among(list(waiting.values()), names, logs):
+                raise death from None
+            check_deadline(waiting)  # a collective's timeout is the fault of the rank that has not come
+            raise _explained(error, name, logs) from None
         except RayError as error:
-            raise _explained(error, names[done], logs) from None
+            raise _explained(error, name, logs) from None
     return {name: results[name] for name in calls}
 
 

@@ -5,6 +5,7 @@ import logging
 import os
 import secrets
 import signal
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ import psutil
 
 from slime.config.hardware import gpu_sizes
 from slime.core.errors import UsageError
+from slime.core.preemption import shielding_children
 from slime.core.units import GIB
 from slime.engines.sweeper import Sweeper
 
@@ -73,11 +75,9 @@ def worker_environment() -> dict[str, dict[str, str]]:
 def private_cluster(object_store_bytes: int = 2 * GIB) -> Iterator[str]:
     """Start Ray on this machine, connect to it, and yield its address."""
     with loopback_environment() as folder, contextlib.ExitStack() as stack:
-        import ray
-
         runtime_env, others = worker_environment(), set(psutil.Process().children())
         try:
-            with scratch_home(folder):
+            with scratch_home(folder), shielding_children():  # Ray must outlive the signal, for the run to be saved
                 context = _connect(
                     address="local",
                     _node_ip_address="127.0.0.1",
@@ -92,7 +92,22 @@ def private_cluster(object_store_bytes: int = 2 * GIB) -> Iterator[str]:
             stack.callback(Sweeper(folder, [child.pid for child in {*psutil.Process().children()} - others]).sweep)
             yield context.address_info["gcs_address"]
         finally:
-            ray.shutdown()
+            _shut_down({*psutil.Process().children()} - others)
+
+
+def _shut_down(daemons: set[psutil.Process]) -> None:
+    """End a private cluster. Its processes block SIGTERM, and Ray would wait a second for each before it kills it."""
+    import ray
+
+    workers = []
+    for daemon in daemons:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            workers += daemon.children() if daemon.name() == "raylet" else []
+    with mock.patch.object(subprocess.Popen, "terminate", subprocess.Popen.kill):
+        ray.shutdown()
+    for worker in workers:  # one that is stopped would not notice
+        with contextlib.suppress(psutil.NoSuchProcess):
+            worker.kill()
 
 
 @contextlib.contextmanager

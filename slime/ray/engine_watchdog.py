@@ -47,6 +47,7 @@ class EngineWatchdog:
                 self.kill_reason = (
                     f"{address.name} failed a probe of /{self._route} ({type(error).__name__}), and was killed. See "
                     f"{address.log_path}. If it is only slow, raise --rollout-health-check-timeout from {timeout:g} s."
+                    f"\n{self._process.stacks()}"
                 )
                 self._process.kill()
 

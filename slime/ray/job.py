@@ -11,6 +11,7 @@ import ray
 from slime.checkpoint.sources import ModelSources
 from slime.config import Config
 from slime.config.layout import data_rank
+from slime.core.errors import RunError
 from slime.engines.client import CACHES, WEIGHTS
 from slime.memory.heap import trim_heap
 from slime.memory.monitor import Watched
@@ -18,14 +19,16 @@ from slime.memory.plan import Plan
 from slime.memory.snapshot import SelfReport, Snapshot
 from slime.ray import rollout
 from slime.ray.actor_group import NodeGroup, TrainerGroup
+from slime.ray.calls import wait_for_any
 from slime.ray.engine_group import EngineGroup
 from slime.ray.placement_group import Nodes
 from slime.ray.rollout import Evaluation, Prompts, Rollout
 from slime.ray.rollout_client import RolloutClient
 from slime.ray.sync import WeightSync
+from slime.ray.watchdog import ActorDied
 from slime.weight_sync.rpc import Role
 
-_CLOSING_SECONDS = 10
+_CLOSING_SECONDS, _ANSWER_SECONDS, _DEATH_SECONDS = 10, 15, 3
 # After these phases the engines are idle and have their weights.
 _ENGINES_AT_REST = (
     "start",
@@ -45,14 +48,17 @@ class Job(contextlib.AbstractContextManager["Job"]):
     def __init__(self, config: Config, sources: ModelSources, logs: Path) -> None:
         self._config, self._sources = config, sources
         self._reserved = Nodes(config, logs)
+        self.watchdog = self._reserved.watchdog
         self._is_started = False
         self._collected: tuple[int, Rollout] | None = None
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         try:
             if self._is_started:  # engines and router would follow their actors in any case, but a moment later
                 stopping = [*self.nodes.begin("stop_engines").values(), *self._rollouts.begin("close_router").values()]
                 ray.wait(stopping, num_returns=len(stopping), timeout=_CLOSING_SECONDS)
+            if isinstance(error, ActorDied) and self._config.faults.use_fault_tolerance:  # a new job needs their GPUs
+                self.watchdog.kill_all()
         finally:
             self._reserved.close()
 
@@ -92,6 +98,8 @@ class Job(contextlib.AbstractContextManager["Job"]):
             if not self._rollouts.is_busy:
                 self.begin_rollout(rollout_id)
             self._collected = rollout_id, self._rollouts.finish(self._check_processes)
+            if self._config.checkpoint.save:
+                self._rollouts.keep_cursor(rollout_id)
             self.engines.call("set_serving", False)
         return self._collected[1]
 
@@ -121,11 +129,23 @@ class Job(contextlib.AbstractContextManager["Job"]):
         self.trainers.call("save", rollout_id, wait)
         return warnings
 
+    def save_after_failure(self, rollout_id: int) -> list[str]:
+        """Save like `save`, even without the rollout manager. Raise unless all ranks hold exactly that round."""
+        calls = self.trainers.begin("return_to_round", rollout_id)
+        busy = ray.wait(list(calls.values()), num_returns=len(calls), timeout=_ANSWER_SECONDS)[1]
+        if not all(self.trainers.wait({name: call for name, call in calls.items() if call not in busy})):
+            raise RunError("the trainers have begun the optimizer steps of the next round.")
+        if busy:  # as in a collective that a failed rank has left
+            raise RunError(f"{next(name for name, call in calls.items() if call in busy)} does not answer.")
+        warnings = self._rollouts.save_kept_cursor(rollout_id, self._config.is_async)
+        self.trainers.call("save", rollout_id, True)
+        return warnings
+
     def finish_saving(self) -> None:
         """Wait until one rank reports how the async save ended. After a failure, others may hang in a collective."""
         calls = self.trainers.begin("finish_saving")
-        done, _ = ray.wait(list(calls.values()), timeout=60 * self._config.cluster.distributed_timeout_minutes)
-        self.trainers.wait({name: call for name, call in calls.items() if call in done})
+        name = wait_for_any(calls, self.watchdog.deadline())
+        self.trainers.wait({name: calls[name]})
 
     def resume_engine_weights(self) -> None:
         self.engines.call("resume", WEIGHTS)
@@ -155,9 +175,12 @@ class Job(contextlib.AbstractContextManager["Job"]):
         self.wake_trainers()
         self.connect_trainers()
 
-    def stop_generating(self) -> None:
-        self._rollouts.interrupt()
-        self.nodes.call("stop_engines")
+    def check_actors(self) -> None:
+        """Raise ActorDied if an actor has died. Those that are busy are not waited for."""
+        groups = self._rollouts, self.trainers, self.nodes
+        calls = {name: call for group in groups for name, call in group.begin("__ray_ready__").items()}
+        answered = ray.wait(list(calls.values()), num_returns=len(calls), timeout=_DEATH_SECONDS)[0]
+        self.nodes.wait({name: call for name, call in calls.items() if call in answered})
 
     def read_memory(self, rollout_id: int, phase: str) -> Snapshot:
         """Take a memory snapshot of all processes on all nodes."""

@@ -10,6 +10,7 @@ import psutil
 import ray
 
 from slime.config.sections import FaultConfig
+from slime.core import heartbeat
 from slime.memory.monitor import NodeMonitor, Watched
 from slime.memory.snapshot import SelfReport, Snapshot
 from slime.ray.engine_handle import EngineHandle, EngineLaunch
@@ -29,11 +30,11 @@ class NodeInfo:
 
 
 class NodeActor:
-    def __init__(self, context: ActorContext, name: str, slots: int, timeout: float, faults: FaultConfig) -> None:
-        context.enter(name)
-        self._name, self._logs, self._timeout, self._faults = name, context.logs, timeout, faults
+    def __init__(self, context: ActorContext, slots: int, timeout: float, faults: FaultConfig) -> None:
+        context.enter()
+        self._name, self._logs, self._timeout, self._faults = context.name, context.logs, timeout, faults
         self._gpus = gpus_of_slots(ray.get_gpu_ids(), slots)
-        self._monitor = NodeMonitor(name, self._gpus)
+        self._monitor = NodeMonitor(context.name, self._gpus)
         self._engines: dict[str, EngineHandle] = {}
         self._threads = ThreadPoolExecutor(_MOST_ENGINES)
 
@@ -83,5 +84,6 @@ class NodeActor:
         """Run `work` on the engines in parallel. Raise only once all are done, so that recovery finds them idle."""
         names = self._engines if names is None else names
         futures = {name: self._threads.submit(work, self._engines[name]) for name in names}
-        wait(futures.values())
+        with heartbeat.beating():  # each request to an engine has a deadline
+            wait(futures.values())
         return {name: future.result() for name, future in futures.items()}

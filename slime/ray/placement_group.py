@@ -13,9 +13,12 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from slime.config import Config
 from slime.config.layout import engine_places
 from slime.config.sections import ClusterConfig
+from slime.core import heartbeat
 from slime.core.errors import RunError, UsageError
+from slime.core.preemption import outlive_signals
 from slime.observability.run_folder import send_output_to
 from slime.ray.cluster import worker_environment
+from slime.ray.watchdog import Watchdog, heartbeat_path
 
 _ACTOR_ENVIRONMENT = {
     "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # so that CUDA and NVML mean the same GPU by a number
@@ -44,16 +47,20 @@ def gpus_of_slots(granted: Iterable[int | str], slots: int) -> list[str]:
 
 @dataclass(frozen=True)
 class ActorContext:
-    """The driver's working folder and the run's log folder, which each actor adopts as it starts."""
+    """An actor's name, with the driver's working folder and the run's log folder, which it adopts as it starts."""
 
+    name: str
+    job_id: str
     folder: Path
     logs: Path
 
-    def enter(self, name: str) -> None:
-        """Change to the driver's folder, and send this process's output to the log of that name."""
+    def enter(self) -> None:
+        """Change to the driver's folder, send this process's output to its log, and start its heartbeat."""
+        outlive_signals()
+        heartbeat.start(heartbeat_path(self.job_id, self.name))
         if self.folder.is_dir():
             os.chdir(self.folder)
-        send_output_to(self.logs / f"{name}.log")
+        send_output_to(self.logs / f"{self.name}.log")
 
 
 class Nodes:
@@ -64,28 +71,31 @@ class Nodes:
 
     def __init__(self, config: Config, logs: Path) -> None:
         cluster = config.cluster
-        self.context = ActorContext(Path.cwd(), logs)
         self.gpus = [slots if config.device == "cuda" else 0 for slots in slots_by_node(cluster)]
         self._check_cluster(config)
         self._actors: list[Any] = []
         bundles = [{"GPU": count} if count else {"CPU": 0.01} for count in self.gpus]
         self._group = placement_group(bundles, strategy="STRICT_SPREAD")
         minutes = cluster.distributed_timeout_minutes
+        self.watchdog = Watchdog(self._group.id.hex(), logs, max(60 * minutes, config.hang_seconds))
         if not self._group.wait(60 * minutes):
             self.close()
             raise RunError(f"The nodes did not come free within {minutes:g} minutes. End the jobs that hold them.")
 
-    def start(self, actor: type, node: int, *arguments: Any, env: dict[str, str] | None = None, **options: Any) -> Any:
+    def start(
+        self, actor: type, name: str, node: int, *arguments: Any, env: dict[str, str] | None = None, **options: Any
+    ) -> Any:
         """Start an actor on a node, with the `ActorContext` as its first argument, and return its Ray handle."""
+        place = {
+            "num_cpus": 0,
+            "scheduling_strategy": PlacementGroupSchedulingStrategy(self._group, node),
+            "enable_task_events": False,  # Ray would keep a record of each call
+        }
+        self.watchdog.watch(name, place | {"runtime_env": worker_environment(), "max_retries": 0})
         variables = worker_environment()["env_vars"] | _ACTOR_ENVIRONMENT | (env or {})
-        remote = ray.remote(
-            num_cpus=0,
-            scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, node),
-            runtime_env={"env_vars": variables},
-            enable_task_events=False,  # Ray would keep a record of each call
-            **options,
-        )
-        self._actors.append(remote(actor).remote(self.context, *arguments))
+        remote = ray.remote(runtime_env={"env_vars": variables}, **place, **options)
+        context = ActorContext(name, self._group.id.hex(), Path.cwd(), self.watchdog.logs)
+        self._actors.append(remote(actor).remote(context, *arguments))
         return self._actors[-1]
 
     def close(self) -> None:

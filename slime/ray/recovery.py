@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from slime.config.sections import FaultConfig
+from slime.core import preemption
 from slime.core.errors import RunError
-from slime.ray.calls import ActorDied
 from slime.ray.job import Job
 from slime.ray.supervisor import GuardStop, Supervisor
+from slime.ray.watchdog import ActorDied
 
 T = TypeVar("T")
 _MOST_RESTARTS, _WITHIN_ROUNDS = 3, 10  # of one engine
@@ -55,19 +56,23 @@ class Recovery:
             except (ActorDied, GuardStop, _GivenUp):
                 raise
             except RunError:
+                preemption.check()  # the signal may be what has ended an engine
                 if not self._is_on or not (failed := self._to_replace()):
                     raise
 
     def cause_of(self, error: RunError) -> RunError:
-        """Return the error to report: an engine's death if there was one, since its log says more, else `error`."""
-        if not isinstance(error, ActorDied | _GivenUp):
-            try:
-                self._job.engines.call("check_alive")
-            except ActorDied as death:
-                return death
-            except RunError as death:
-                return death if self._is_on else RunError(f"{death}\nWith --use-fault-tolerance it would be replaced.")
-        return error
+        """Return the error to report: the death of a process if there was one, which says more, else `error`."""
+        if isinstance(error, ActorDied | _GivenUp):
+            return error
+        try:
+            self._job.check_actors()
+            self._job.engines.call("check_alive")
+            hung = self._job.engines.failures()
+        except ActorDied as death:
+            return death
+        except RunError as death:
+            return death if self._is_on else RunError(f"{death}\nWith --use-fault-tolerance it would be replaced.")
+        return RunError("\n".join([str(error), *hung.values()]))
 
     def _to_replace(self) -> list[str]:
         """Return the names of the failed engines. Raise if one has used up its restarts."""

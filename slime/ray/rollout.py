@@ -5,9 +5,11 @@ import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from slime.checkpoint.sources import ModelSources
 from slime.config import Config
+from slime.core import heartbeat
 from slime.core.errors import RunError
 from slime.core.sample import Sample
 from slime.data.schedule import split_round
@@ -54,12 +56,13 @@ class RolloutManager:
     """Generates, scores and sends rollouts. `interrupt`, `save` and `report` may be called while it generates."""
 
     def __init__(self, context: ActorContext, config: Config, sources: ModelSources) -> None:
-        context.enter(NAME)
+        context.enter()
         self._config, self._sources, self._logs = config, sources, context.logs
         self._router: Router | None = None
 
     def load_prompts(self) -> Prompts:
-        from slime.rollout.runner import RolloutRunner  # imports torch, which the driver does without
+        with heartbeat.beating():
+            from slime.rollout.runner import RolloutRunner  # imports torch, which the driver does without
 
         config, sources = self._config, self._sources
         # Plugins and the routed experts need these two, whether or not a flag gave them.
@@ -83,7 +86,8 @@ class RolloutManager:
     def connect(self, engines: list[EngineAddress]) -> list[str]:
         """Point the router and the rollout at these engines. Return the notices about prompts, rewards and engines."""
         if self._router:
-            self._router.serve([engine.url for engine in engines])
+            with heartbeat.beating():  # it has a deadline
+                self._router.serve([engine.url for engine in engines])
         self._runner.connect(engines, self._router.url if self._router else None)
         return self._runner.notices
 
@@ -131,6 +135,9 @@ class RolloutManager:
 
     def save(self, rollout_id: int) -> list[str]:
         return self._runner.save(rollout_id)
+
+    def cursor_files(self, rollout_id: int) -> tuple[dict[Path, bytes], list[str]] | None:
+        return self._runner.cursor_files(rollout_id)
 
     def report(self) -> SelfReport:
         trim_heap()

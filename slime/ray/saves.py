@@ -1,4 +1,4 @@
-"""Saves checkpoints for the loop, and tells the user what became of them when a run ends early."""
+"""Saves checkpoints for the loop, and on the way out of a run that ends early."""
 
 from pathlib import Path
 
@@ -9,6 +9,8 @@ from slime.ray.job import Job
 
 
 class Saves:
+    """The loop sets `unsaved_round` as soon as the trainers have finished a round."""
+
     def __init__(self, job: Job, checkpoint: CheckpointConfig, rounds: range) -> None:
         self._job, self._checkpoint, self._rounds = job, checkpoint, rounds
         self.unsaved_round: int | None = None
@@ -21,33 +23,42 @@ class Saves:
         self.unsaved_round, self._in_background = None, None if wait else rollout_id
         return warnings
 
-    def finish(self) -> str:
-        """Wait for a background save, if there is one, and return a message that says how it ended."""
+    def save_on_exit(self) -> list[str]:
+        """Save the last finished round if the trainers still hold it, and return lines about what went wrong.
+
+        Trainers save as they are, awake or offloaded, so this takes no GPU memory, and it needs no engine.
+        """
+        lines = self._finish_in_background()
+        if (rollout_id := self.unsaved_round) is None or not self._checkpoint.save or self._latest() == rollout_id:
+            return lines
+        try:
+            return [*lines, *self._job.save_after_failure(rollout_id)]
+        except RunError as error:
+            what = "exported" if self._latest() == rollout_id else "saved"
+            return [*lines, f"Round {rollout_id} could not be {what}: {_first_line(error)}"]
+
+    def how_to_resume(self) -> list[str]:
+        if (latest := self._latest()) is None:
+            return []
+        return [f"Round {latest} is saved; --load {self._checkpoint.save} resumes after it."]
+
+    def _latest(self) -> int | None:
+        latest = latest_iteration(Path(self._checkpoint.save).expanduser()) if self._checkpoint.save else None
+        return latest if isinstance(latest, int) else None
+
+    def _finish_in_background(self) -> list[str]:
         if (rollout_id := self._in_background) is None:
-            return ""
-        cause = "It took longer than --distributed-timeout-minutes."
+            return []
+        cause = ""
         try:
             self._job.finish_saving()
         except RunError as error:
-            cause = str(error).splitlines()[0]
-        if latest_iteration(Path(str(self._checkpoint.save)).expanduser()) == rollout_id:
-            return self._saved(rollout_id)
-        return f"The save of round {rollout_id} did not finish; earlier checkpoints are whole. {cause}\n"
+            cause = _first_line(error)
+        if self._latest() == rollout_id:
+            return [cause] if cause else []
+        self.unsaved_round = rollout_id if self.unsaved_round is None else self.unsaved_round
+        return [f"The save of round {rollout_id} did not finish; earlier checkpoints are whole. {cause}".strip()]
 
-    def save_on_stop(self) -> str:
-        """Save the last trained round of a job whose actors are all alive, and return a message about it.
 
-        Trainers save as they are, awake or offloaded, so this takes no GPU memory.
-        """
-        finished = self.finish()
-        if self.unsaved_round is None or not self._checkpoint.save:
-            return finished
-        try:
-            self._job.stop_generating()
-            warnings = self._job.save(self.unsaved_round)
-        except RunError as error:
-            return f"{finished}Saving round {self.unsaved_round} failed too: {error}\n"
-        return "\n".join([*warnings, self._saved(self.unsaved_round)])
-
-    def _saved(self, rollout_id: int) -> str:
-        return f"Round {rollout_id} is saved; --load {self._checkpoint.save} resumes after it. "
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from statistics import fmean
 
+from slime.core import preemption
 from slime.core.errors import RunError
 from slime.core.units import GIB
 from slime.memory.guard import Guard
@@ -24,12 +25,14 @@ class GuardStop(RunError):
 
 
 class Supervisor:
-    def __init__(self, job: Job, plan: Plan, rounds: range, folder: RunFolder, terminal: Terminal) -> None:
+    def __init__(
+        self, job: Job, plan: Plan, rounds: range, folder: RunFolder, terminal: Terminal, job_restarts: int
+    ) -> None:
         self._job, self._rounds, self._folder, self._terminal = job, rounds, folder, terminal
         config = plan.workload.config
         engines = [name for parts in job.engines.parts.values() for name in parts]
         self._is_async, self._tolerates_faults = config.is_async, config.faults.use_fault_tolerance
-        self._restarts = 0
+        self._restarts, self._job_restarts = 0, job_restarts
         self._mode, self._guard = config.memory.memory_guard, Guard(plan, engines, rounds.stop - 1)
         self._warned: set[tuple[str, str, str]] = set()
         self.begin_round(START)
@@ -45,6 +48,7 @@ class Supervisor:
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
         """Time the block as that phase. The guard checks for room before it, and takes a snapshot after it."""
+        preemption.check()
         self._terminal.show_phase(name)
         if self._snapshots:
             self._judge(self._guard.check_room(name))
@@ -102,7 +106,7 @@ class Supervisor:
         record: dict = {time_metric(name): value for name, value in seconds.items()}
         record["perf/wait_time_ratio"] = seconds["train_wait"] / seconds["step"]
         if self._tolerates_faults:
-            record["faults/engine_restarts"] = self._restarts
+            record |= {"faults/engine_restarts": self._restarts, "faults/job_restarts": self._job_restarts}
         if self._snapshots:
             for name, of_gpus in ("gpu", True), ("host", False):
                 record[f"memory/{name}_peak_gib"] = max(snapshot.peak(of_gpus) for snapshot in self._snapshots) / GIB

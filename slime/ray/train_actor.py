@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from slime.checkpoint.sources import ModelSources
 from slime.config import Config
+from slime.core import heartbeat
 from slime.core.errors import RunError
 from slime.engines.client import EngineClient
 from slime.engines.spec import EngineAddress
@@ -25,11 +26,12 @@ if TYPE_CHECKING:
 
 class TrainRayActor:
     def __init__(self, context: ActorContext, config: Config, sources: ModelSources, rank: int) -> None:
-        context.enter(f"trainer-{rank}")
-        import torch
+        context.enter()
+        with heartbeat.beating():
+            import torch
 
-        import slime.trainer.trainer  # noqa: F401 (slow, and all ranks can do it at once)
-        from slime.engines.sglang.compat import match_nccl_settings
+            import slime.trainer.trainer  # noqa: F401 (slow, and all ranks can do it at once)
+            from slime.engines.sglang.compat import match_nccl_settings
 
         if config.engine.rollout_engine == "sglang" and not config.cluster.colocate:
             match_nccl_settings()
@@ -39,6 +41,7 @@ class TrainRayActor:
         self._weights: dict[Role, WeightSource] = {}
         self._rendezvous_stores: dict[Role, object] = {}
         self._is_built = False
+        self._finished: tuple[int, int, bytes] | None = None  # a round, and the steps and RNG states after it
 
     def open_store(self, host: str) -> int:
         from slime.trainer.process_group import open_store
@@ -113,16 +116,29 @@ class TrainRayActor:
         """Receive this rank's shard and train on it. Return the metric records, and the seconds it took to arrive."""
         import torch
 
+        from slime.checkpoint.rng_states import generator_states
+
         started = time.perf_counter()
         batch = self._receiver.receive(handle)
         seconds = time.perf_counter() - started
         try:
-            return self.trainer.train(rollout_id, batch), seconds
+            records = self.trainer.train(rollout_id, batch)
         except torch.OutOfMemoryError as error:
             raise RunError(
                 f"The GPU ran out of memory in round {rollout_id}. Lower --max-tokens-per-gpu, or add "
                 f"--recompute-granularity full, or end what else uses the GPU.\n{error}"
             ) from None
+        self._finished = rollout_id, self.trainer.steps_begun, generator_states(self._device.type == "cuda")
+        return records, seconds
+
+    def return_to_round(self, rollout_id: int) -> bool:
+        """Undo a round that failed before its first optimizer step. Return whether this rank now holds that round."""
+        from slime.checkpoint.rng_states import set_generator_states
+
+        if not self._finished or self._finished[:2] != (rollout_id, self.trainer.steps_begun):
+            return False
+        set_generator_states(self._finished[2], self._device.type == "cuda")
+        return True
 
     def wake(self, for_training: bool) -> None:
         self.trainer.wake(for_training)

@@ -7,11 +7,14 @@ import queue
 import sys
 import threading
 import traceback
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
 from slime.core.errors import RunError
+
+_FRAMES = 6  # the innermost of a stack
 
 
 class _Clock:
@@ -73,6 +76,21 @@ def off_the_clock() -> Iterator[None]:
         yield
     finally:
         clock.resume()
+
+
+def stacks(tasks: list[asyncio.Task[Any]]) -> str:
+    """Return where the tasks wait and where the other threads are, each different stack once."""
+    found: Counter[str] = Counter()
+    for task in tasks:
+        frames, awaited = [], task.get_coro()
+        while frame := getattr(awaited, "cr_frame", None):
+            frames.append((frame, frame.f_lineno))
+            awaited = getattr(awaited, "cr_await", None)
+        found["task(s) at:\n" + "".join(traceback.StackSummary.extract(frames[-_FRAMES:]).format())] += 1
+    for thread, frame in sys._current_frames().items():
+        if thread != threading.get_ident():
+            found["thread(s) at:\n" + "".join(traceback.format_stack(frame, _FRAMES))] += 1
+    return "".join(f"{count} {stack}" for stack, count in found.items()).rstrip()
 
 
 class PluginThread:

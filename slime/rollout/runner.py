@@ -21,7 +21,7 @@ from slime.rollout.groups import flatten
 from slime.rollout.hooks import Hook, is_built_in
 from slime.rollout.rm_hub import flat_reward_hint, take_grader_failures
 from slime.rollout.sample_errors import survivors, with_stand_ins
-from slime.rollout.sources import LiveSource, ReplaySource, SampleSource
+from slime.rollout.sources import CursorFiles, LiveSource, ReplaySource, SampleSource
 from slime.rollout.state import GenerateState
 from slime.rollout.validation import finite, finite_list, reward_value
 
@@ -135,6 +135,10 @@ class RolloutRunner:
     def save(self, rollout_id: int) -> list[str]:
         """Write the data cursor as it was after that round, under --save. Return warnings."""
         return self._source.save(rollout_id)
+
+    def cursor_files(self, rollout_id: int) -> CursorFiles | None:
+        """Return what `save` would write, or None if the data source has a `save` of its own."""
+        return self._source.cursor_files(rollout_id)
 
     def load(self, rollout_id: int) -> None:
         """Resume after that round, from the data cursor under --load."""

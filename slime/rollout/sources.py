@@ -3,12 +3,14 @@
 import contextlib
 from collections import deque
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from slime.config import Config
 from slime.config.cadence import Cadence
 from slime.core.errors import RunError, UsageError
 from slime.core.sample import Sample
+from slime.data.versioned_files import capturing_files
 from slime.rollout.base_types import RolloutFnEvalOutput
 from slime.rollout.checks import check_eval_row, check_row, dump_path
 from slime.rollout.data_source import RolloutDataSource
@@ -28,6 +30,8 @@ from slime.rollout.watchdog import RolloutWatchdog
 
 # A round's samples, and the rollout function's own metrics.
 Collected = tuple[list[Sample], dict[str, Any]]
+# The contents of files by their paths, and warnings.
+CursorFiles = tuple[dict[Path, bytes], list[str]]
 
 _CLOSING_SECONDS = 5
 
@@ -106,6 +110,13 @@ class LiveSource:
         if not self._ours and self._round and self._round.rollout_id > rollout_id:
             return [f"{self._hook.name} is saved after the next round took its prompts. A resumed run skips those."]
         return self._take_remarks()
+
+    def cursor_files(self, rollout_id: int) -> CursorFiles | None:
+        if not self._ours or type(self._ours).save is not RolloutDataSource.save:
+            return None
+        with capturing_files() as files:
+            warnings = self.save(rollout_id)
+        return files, warnings
 
     def load(self, rollout_id: int) -> None:
         self._state.activate()
@@ -186,6 +197,9 @@ class ReplaySource:
 
     def save(self, rollout_id: int) -> list[str]:
         return []
+
+    def cursor_files(self, rollout_id: int) -> CursorFiles | None:
+        return {}, []
 
     def load(self, rollout_id: int) -> None:
         pass

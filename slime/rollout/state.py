@@ -69,6 +69,10 @@ class GenerateState(metaclass=SingletonMeta):
             raise RunError("The rollout has no engines. Leave --debug-train-only out, or generate nothing.")
         return self.engines
 
+    @property
+    def busy_tasks(self) -> list[asyncio.Task[Any]]:
+        return list(self._busy.values())
+
     def connect(self, engines: list[EngineAddress], router: str | None) -> None:
         if engines:
             concurrency = self.args.sglang_server_concurrency

@@ -7,9 +7,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from slime.core import heartbeat
 from slime.core.errors import RunError
 from slime.core.sample import Sample
 from slime.rollout.base_types import call_rollout_fn
+from slime.rollout.deadlines import stacks
 from slime.rollout.event_loop import Waits, run, shared_loop, waits
 from slime.rollout.groups import Round
 from slime.rollout.hooks import GENERATE_FLAG, Hook
@@ -39,9 +41,10 @@ class RolloutWatchdog:
         self._thread = threading.Thread(target=self._work, args=(hook, evaluation, own, events), daemon=True)
         self._thread.start()
         try:
-            while not isinstance(event := self._next(events, hook), Future):
-                for sample in event:
-                    on_sample(sample)
+            with heartbeat.beating():  # the driver keeps the deadline of a plugin that holds the GIL
+                while not isinstance(event := self._next(events, hook), Future):
+                    for sample in event:
+                        on_sample(sample)
             return event.result()
         except BaseException:
             own.cancel()
@@ -88,5 +91,5 @@ class RolloutWatchdog:
             awaited = f"{GENERATE_FLAG} {path}" if busy and path else ", ".join(busy) or f"rewards or {hook.name}"
             raise RunError(
                 f"No sample was finished for {self._timeout:g} s, while waiting for {awaited}. "
-                "If that is only slow, raise --distributed-timeout-minutes."
+                f"If that is only slow, raise --distributed-timeout-minutes.\n{stacks(self._state.busy_tasks)}"
             ) from None

@@ -10,6 +10,7 @@ from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from slime.config import sections
+from slime.core import heartbeat
 from slime.core.errors import RunError
 from slime.layers.weights import Weight
 from slime.memory.sizes import OPTIMIZER_PIECE
@@ -57,6 +58,7 @@ class PiecewiseAdamW(torch.optim.AdamW):
         divisor = torch.tensor(self.grad_divisor, device=device) if self.grad_divisor > 1 else None
         states = self.adam_state.on_device([piece.span for piece in self.pieces])
         for state, piece in zip(states, self.pieces, strict=True):
+            heartbeat.beat()
             self._step_piece(piece, state, step, divisor)
 
     def _step_piece(self, piece: Piece, state: State, step: torch.Tensor, divisor: torch.Tensor | None) -> None:

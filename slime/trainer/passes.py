@@ -10,6 +10,7 @@ from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from slime.algorithms.objectives import ZERO_WITHOUT_ADVANTAGE, Terms
+from slime.core import heartbeat
 from slime.core.batch import Batch
 from slime.core.collectives import from_all_ranks
 from slime.data.packing import PackedSequence
@@ -79,6 +80,7 @@ def _run(
     as_logits: bool = False,
 ) -> None:
     def forward(waiting: Iterator[PackedSequence], model: DataParallelPolicy) -> tuple[torch.Tensor, Callable]:
+        heartbeat.beat()
         packed = next(waiting)
         output = model(packed, as_logits)
         return finish(packed, *output) if policy.module.post_process else output, _as_megatron_loss

@@ -94,6 +94,12 @@ class Trainer:
         return sum(learner.movable_bytes for learner in self._learners)
 
     @property
+    def steps_begun(self) -> int:
+        """The steps that all optimizers have begun. While this stays the same, so does all that a save writes."""
+        draft_steps = self.draft.optimizer.adam.steps if self.draft else 0
+        return draft_steps + sum(learner.optimizer.adam.steps for learner in self._learners)
+
+    @property
     def borrowed_host_bytes(self) -> int:
         return sum(model.borrowed_bytes for model in self.frozen.values())
 

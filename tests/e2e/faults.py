@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import os
+import re
 import signal
 import threading
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -109,6 +111,44 @@ def second_trainer_dies(args, rollout_id, step_id, model, optimizer, schedule):
 
     if rollout_id == 1 and dist.get_rank() == 1:
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+async def judge_is_away_in_round_3(args, sample):
+    if round_of(args, sample) == 3 and once("judge"):
+        raise ConnectionError("the judge is away")
+    return await even_tokens(args, sample)
+
+
+async def hold_the_gil_in_round_3(args, sample):
+    if round_of(args, sample) == 3:
+        re.fullmatch(r"(\w+\s?)+\.", "word" * 20 + "!")
+    return await even_tokens(args, sample)
+
+
+async def wait_in_round_3(args, sample):
+    if round_of(args, sample) == 3:
+        Path(args.run_dir, "waiting").touch()
+        await asyncio.Event().wait()
+    return await even_tokens(args, sample)
+
+
+def wait_for_a_file_in_round_2(args, rollout_id, step_id, model, optimizer, schedule):
+    if (rollout_id, step_id) == (2, 1):
+        Path(args.run_dir, "waiting").touch()
+        while not Path(args.run_dir, "go on").exists():
+            time.sleep(0.1)
+
+
+def last_rank_hangs_in_round_2(args, rollout_id, step_id, model, optimizer, schedule):
+    import torch.distributed as dist
+
+    if rollout_id == 2 and dist.get_rank() == dist.get_world_size() - 1:
+        threading.Event().wait()
+
+
+def fail_after_a_step_of_round_2(args, rollout_id, step_id, model, optimizer, schedule):
+    if (rollout_id, step_id) == (2, 1):
+        raise KeyError("planted")
 
 
 async def nan_reward_in_round_2(args, sample):

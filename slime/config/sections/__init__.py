@@ -64,6 +64,10 @@ class Config(Section):
         return bool(self.eval.eval_interval) and not self.rollout.debug_train_only
 
     @property
+    def hang_seconds(self) -> float:
+        return self.faults.hang_timeout or 60 * self.cluster.distributed_timeout_minutes
+
+    @property
     def loss_temperature(self) -> float:
         """The temperature of the trainer's log-probs. SFT fits the model itself, however responses are sampled."""
         return 1.0 if self.algorithm.loss_type == "sft_loss" else self.rollout.rollout_temperature

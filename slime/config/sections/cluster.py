@@ -90,7 +90,14 @@ class RouterConfig(Section):
 class FaultConfig(Section):
     """Fault tolerance"""
 
-    use_fault_tolerance: bool = option(False, "Replace an engine that dies or hangs, and redo its requests.")
+    use_fault_tolerance: bool = option(
+        False, "Replace an engine that dies or hangs; after any other process, resume from --save."
+    )
+    max_restarts: int = option(3, "How often the run resumes by itself.", ge=0)
+    hang_timeout: float | None = option(
+        None, "Seconds without progress after which a process is killed. Default: --distributed-timeout-minutes.", gt=0
+    )
+    preemption_grace_seconds: float = option(300, "Seconds from a signal to finish training the round and save.", ge=0)
     rollout_health_check_interval: float = option(30, "Seconds between probes of an engine.", gt=0)
     rollout_health_check_timeout: float = option(30, "Seconds after which a probe counts as failed.", gt=0)
     rollout_health_check_first_wait: float = option(0, "Seconds from the start of generation to the first probe.", ge=0)

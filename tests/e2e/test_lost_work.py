@@ -1,0 +1,119 @@
+"""Whatever ends a run between two saves, it keeps the last round that the trainers hold, and never half of one."""
+
+import os
+import signal
+import time
+
+import pytest
+
+from slime.checkpoint.folder import latest_iteration
+from tests.e2e.watched_run import WatchedRun
+from tests.runs import still_alive
+
+REWARD = "--custom-rm-path tests.e2e.faults"
+HOOK = "--custom-megatron-before-train-step-hook-path tests.e2e.faults"
+RARELY = "--save-interval 20 --num-rollout 5"
+SAVES = f"--save RUN_DIR/saved --load RUN_DIR/saved {RARELY}"
+
+
+@pytest.fixture(scope="module")
+def assert_resumes_exactly(train, job, tmp_path_factory):
+    alone = train(tmp_path_factory.mktemp("alone"), f"{job} --num-rollout 5").series("sync/checksum")
+
+    def check(saved, last):
+        assert latest_iteration(saved) == last
+        run = train(saved.with_name("resumed"), f"{job} --num-rollout 5 --load {saved}")
+        assert run.series("sync/checksum") == alone[last + 1 :]
+
+    return check
+
+
+def test_a_reward_error_in_round_3_leaves_round_2(train, job, tmp_path):
+    run = train(tmp_path, f"{job} {SAVES} {REWARD}.judge_is_away_in_round_3", expect=1)
+    assert "ConnectionError: the judge is away" in run.output
+    assert f"Round 2 is saved; --load {tmp_path}/saved resumes after it." in run.output
+    assert latest_iteration(tmp_path / "saved") == 2
+    assert [path.name for path in tmp_path.glob("saved/rollout/*")] == ["global_dataset_state_dict_2.pt"]
+
+
+@pytest.mark.slow
+def test_with_drop_the_same_error_costs_one_sample(train, job, tmp_path):
+    run = train(tmp_path, f"{job} {SAVES} {REWARD}.judge_is_away_in_round_3 --on-sample-error drop")
+    assert run.series("rollout/dropped_samples") == [0, 0, 0, 1, 0]
+    assert "warning: 1 call(s) of a reward or generate function failed" in run.output
+    assert latest_iteration(tmp_path / "saved") == 4
+
+
+@pytest.mark.slow
+def test_a_reward_that_holds_the_gil_is_shown_and_the_round_before_is_saved_without_its_process(
+    train, job, assert_resumes_exactly, tmp_path
+):
+    run = train(tmp_path, f"{job} {SAVES} {REWARD}.hold_the_gil_in_round_3 --hang-timeout 15", expect=1)
+    assert "error: rollout-manager made no progress for 15 s" in run.output
+    assert "in hold_the_gil_in_round_3" in run.output
+    assert_resumes_exactly(tmp_path / "saved", 2)
+
+
+@pytest.mark.slow
+def test_a_rank_that_hangs_outside_a_collective_is_shown_and_replaced_but_not_for_ever(train, job, tmp_path):
+    ranks = "--actor-num-gpus-per-node 2 --rollout-num-gpus 1 --save-interval 1"
+    faults = f"{HOOK}.last_rank_hangs_in_round_2 --hang-timeout 20 --use-fault-tolerance --max-restarts 1"
+    run = train(tmp_path, f"{job} --save RUN_DIR/saved {RARELY} {ranks} {faults}", expect=1)
+    assert run.output.count("in last_rank_hangs_in_round_2") == 2
+    assert "The run goes on after round 1" in run.output
+    assert "The run has used up --max-restarts 1" in run.output
+
+
+@pytest.mark.slow
+def test_a_round_that_fails_before_its_first_step_leaves_the_one_before(train, job, assert_resumes_exactly, tmp_path):
+    train(tmp_path, f"{job} {SAVES} {HOOK}.nan_gradient_in_round_2", expect=1)
+    assert_resumes_exactly(tmp_path / "saved", 1)
+
+
+@pytest.mark.slow
+def test_a_round_that_fails_between_its_steps_is_not_saved(train, job, tmp_path):
+    run = train(tmp_path, f"{job} {SAVES} {HOOK}.fail_after_a_step_of_round_2 --num-steps-per-rollout 2", expect=1)
+    assert "Round 1 could not be saved: the trainers have begun the optimizer steps of the next round" in run.output
+    assert latest_iteration(tmp_path / "saved") is None
+
+
+def to_the_group_as_timeout_does(run):
+    run.driver.terminate()
+    os.killpg(run.driver.pid, signal.SIGTERM)
+
+
+def to_every_process_as_slurm_does(run):
+    for process in run.driver, *still_alive(run.processes, 0):
+        process.send_signal(signal.SIGUSR1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("send", [to_the_group_as_timeout_does, to_every_process_as_slurm_does])
+def test_a_signal_during_generation_saves_the_round_before(send, job, assert_resumes_exactly, tmp_path):
+    with WatchedRun(tmp_path, f"{job} {RARELY} {REWARD}.wait_in_round_3") as run:
+        run.wait_until((tmp_path / "waiting").exists)
+        send(run)
+        run.assert_ends_cleanly(130, "Round 2 is saved")
+    assert_resumes_exactly(tmp_path / "saved", 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("grace", "then", "last_words", "saved"),
+    [
+        (300, lambda run: (run.folder / "go on").touch(), "Round 2 is saved", 2),
+        (300, lambda run: run.driver.terminate(), "Interrupted. A second signal", None),
+        (2, lambda run: None, "Interrupted. --preemption-grace-seconds 2 has passed", None),
+    ],
+    ids=["in time", "second signal", "too late"],
+)
+def test_a_signal_between_two_steps_waits_for_the_end_of_the_round(grace, then, last_words, saved, job, tmp_path):
+    flags = f"{HOOK}.wait_for_a_file_in_round_2 --num-steps-per-rollout 2 --preemption-grace-seconds {grace}"
+    with WatchedRun(tmp_path, f"{job} {RARELY} {flags}") as run:
+        run.wait_until((tmp_path / "waiting").exists)
+        run.driver.terminate()
+        run.wait_until(lambda: "SIGTERM: saving" in run.output)
+        time.sleep(0.5)  # two signals in one instant are one request
+        then(run)
+        run.assert_ends_cleanly(130, last_words)
+    assert latest_iteration(tmp_path / "saved") == saved
