@@ -22,7 +22,7 @@ def flash_attention(
     longest_key: int,
     window: int | None = None,
 ) -> torch.Tensor:
-    """Causal, with a segment's last query at its last key.
+    """Return causal attention over packed segments, with each one's last query at its last key.
 
     This is the kernel under `torch.nn.attention.varlen`, whose arguments change with each release of torch.
     """
@@ -33,7 +33,7 @@ def flash_attention(
 
 
 def has_fast_dense_attention(device: torch.device, key_heads: int, head_width: int) -> bool:
-    """Before Hopper, cuDNN is no faster than the packed kernel. Later GPUs, and a lone key head, are untested."""
+    """Return whether cuDNN beats the varlen kernel: only on Hopper. Later GPUs and a lone key head are untested."""
     is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
     return is_hopper and key_heads > 1 and head_width <= 128 and head_width % 8 == 0
 
@@ -41,7 +41,7 @@ def has_fast_dense_attention(device: torch.device, key_heads: int, head_width: i
 def dense_attention(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, is_causal: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Of one sequence, as [tokens, heads, width]. Also the log of each softmax's sum, which torch's own API hides."""
+    """Return one sequence's attention as [tokens, heads, head dim], and the logsumexp, which torch's API hides."""
     inputs, aten = map(_by_head, (query, key, value)), torch.ops.aten
     if query.is_cuda:
         result, logsumexp, *_ = aten._scaled_dot_product_cudnn_attention(*inputs, None, True, 0.0, is_causal)
@@ -59,7 +59,7 @@ def dense_attention_gradients(
     logsumexp: torch.Tensor,
     is_causal: bool,
 ) -> list[torch.Tensor]:
-    """`result` and `logsumexp` may be those of attention to more keys, of which these then get their part."""
+    """Return the gradients of query, key and value. `result` and `logsumexp` may be of attention to more keys."""
     inputs, aten = map(_by_head, (gradient, query, key, value, result)), torch.ops.aten
     logsumexp = logsumexp.T.contiguous()[None]
     if query.is_cuda:

@@ -117,7 +117,7 @@ class _Heads(torch.autograd.Function):
 
 
 def _slots(mixed: Tensor) -> tuple[range, range]:
-    """Those of a group's queries, and that of its key."""
+    """Return the indices of the query heads and of the key head within one KV group of `mixed`."""
     slots = range(mixed.shape[2])
     return slots[:-2], slots[-2:-1]
 
