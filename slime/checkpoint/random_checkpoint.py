@@ -120,7 +120,10 @@ def _model_shapes(config: dict[str, Any]) -> Shapes:
 
 def _write_draft(folder: Path, target: dict[str, Any], seed: int) -> None:
     """Write a random Eagle3 draft: one Llama layer, no embedding, and a head for only some of the tokens."""
-    attention, target = spec_of(target, folder).last_attention_layer.full_attention, dict(text_config(target))
+    layer = spec_of(target, folder).last_attention_layer
+    attention = layer.full_attention
+    # A config.json may have its base in rope_parameters, and no dense width if all its layers have experts.
+    target = {"rope_theta": attention.rope.base, "intermediate_size": layer.mlp.active_ffn_size, **text_config(target)}
     vocabulary = target["vocab_size"]
     size = min(_DRAFT_VOCAB_SIZE, vocabulary // 2)
     config = {key: value for key, value in target.items() if key in PRESETS["tiny"] or key.endswith("_token_id")} | {
