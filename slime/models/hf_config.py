@@ -11,17 +11,20 @@ from slime.core.errors import UsageError
 from slime.layers import MLP, Attention, DecoderLayer, Embedding, Llama3Scaling, LMHead, RMSNorm, RoPE, YaRN
 from slime.models.spec import ModelSpec
 
-# Keys that change no model's forward pass: provenance, special tokens, initialisation, and defaults of generation.
+# Keys that change no model's forward pass: provenance, tokens, initialisation, dropout (always off), defaults of
+# generation, and what fine-tuning tools leave behind.
 _IRRELEVANT = re.compile(
     r"""_.* | .*_token_ids? | .*_version | unsloth_.* | transformers\.js_config | is_llama_config | model_name
     | architectures | model_type | auto_map | (torch_)?dtype | tokenizer_class | torchscript | use_bfloat16
     | use_cache | cache_implementation | return_dict(_in_generate)? | output_(attentions|hidden_states|scores)
     | attn_implementation | use_flash_attn | gradient_checkpointing | chunk_size_feed_forward | pretraining_tp
-    | initializer_range | attention_dropout | id2label | label2id | num_labels | problem_type | finetuning_task
+    | initializer_range | id2label | label2id | num_labels | problem_type | finetuning_task
     | task_specific_params | prefix | is_decoder | tie_encoder_decoder | (max|min)_(length|new_tokens) | do_sample
     | temperature | top_[kp] | typical_p | num_(beams|beam_groups|return_sequences) | early_stopping
     | (diversity|repetition|length)_penalty | (encoder_)?no_repeat_ngram_size | bad_words_ids | remove_invalid_values
-    | (begin_)?suppress_tokens | tf_legacy_loss""",
+    | (begin_)?suppress_tokens | tf_legacy_loss | name_or_path | keys_to_ignore_at_inference
+    | max_sequence_length | max_seq_len(gth)? | seq_length | (tokenizer_)?(model_max_length|padding_side)
+    | (bos|eos|pad|unk)_token | .*_dropout(_prob)? | .*_pdrop | use_flash_attention(_2)? | bf16 | fp16""",
     re.VERBOSE,
 )
 _REQUIRED: Any = object()
@@ -130,6 +133,12 @@ class HfConfig:
         """Return the rotary embedding. Only a family that gives a `default_share` may rotate a part of each head."""
         rope = self.section("rope_parameters", "rope_scaling")
         self.expect(rope_interleaved=False)
+        new, old = self.get("rope_parameters", {}), self.get("rope_scaling", {})
+        if new and any(new.get(key, new.get(f"rope_{key}")) != value for key, value in old.items()):
+            raise UsageError(
+                f"{self.source} has rope_scaling {json.dumps(old)} beside rope_parameters {json.dumps(new)}, and "
+                "transformers would read only the former. Move its keys into rope_parameters."
+            )
         if default_share is None:
             self.expect(partial_rotary_factor=1.0)
             rope.expect(partial_rotary_factor=1.0)

@@ -7,7 +7,7 @@ from slime.models.spec import ModelSpec
 
 
 def read(config: HfConfig) -> ModelSpec:
-    config.expect(attention_bias=False)
+    config.expect(attention_bias=False, bias=False)  # models converted from InternLM keep its key
     config.expect_full_attention()
     return config.model(DecoderLayer(config.norm(), config.attention(config.head_dim()), config.mlp()))
 

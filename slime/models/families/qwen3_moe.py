@@ -10,6 +10,7 @@ from slime.models.spec import ModelSpec
 
 def read(config: HfConfig) -> ModelSpec:
     config.expect(attention_bias=False)
+    config.expect(qkv_bias=False, use_qk_norm=True, shared_expert_intermediate_size=0)  # Qwen3-Coder spells these out
     config.expect_full_attention()
     norm = config.norm()
     attention = config.attention(config.head_dim(), qk_norm_eps=norm.eps)
