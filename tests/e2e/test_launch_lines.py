@@ -32,7 +32,7 @@ def line_of(shared, name):
     return (shared / "launch-lines" / f"{name}.args").read_text()
 
 
-@pytest.mark.parametrize("name", LINES)
+@pytest.mark.parametrize("name", [*LINES, "glm4-9B"])
 def test_a_line_passes_a_dry_run(name, shared, capsys):
     words = line_of(shared, name).split()
     assert train_command.main([*words, "--dry-run"], is_async="sft" in name) == 0
