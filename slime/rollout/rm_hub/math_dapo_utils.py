@@ -7,7 +7,9 @@ from slime.rollout.rm_hub.answers import extract_answer, tidy, without_special_t
 from slime.rollout.rm_hub.math_utils import is_right_blocking
 
 _TAIL = 300
-_ANSWER_MARK = re.compile(r"answer[\s*]*:[\s*]*", re.IGNORECASE)
+_ANSWER_MARK = re.compile(r"(?<!wrong )(?<!incorrect )answer[\s*]*[:\uff1a][\s*]*", re.IGNORECASE)
+_DISPLAY = re.compile(r"\$\$(.*?)\$\$|\\\[(.*?)\\\]", re.DOTALL)
+_LINE_END = re.compile(r"(?:[\s*`]|</answer>|(?<!\.)\.(?!\.))+$")  # the dots of 0.33... stay
 
 
 def compute_score(solution_str: str, ground_truth: Any, strict_box_verify: bool = False) -> dict[str, Any]:
@@ -23,8 +25,10 @@ def final_answer(response: str, boxed: bool) -> str | None:
     _, *answers = _ANSWER_MARK.split(tail)
     if not answers:
         return None
-    line = answers[-1].partition("\n")[0]
-    return extract_answer(line) or line.rstrip("*. \t\r")
+    line, display = answers[-1].partition("\n")[0], _DISPLAY.match(answers[-1])
+    if display and "\n" in display[0]:
+        line = "".join(display.groups("")).strip()
+    return extract_answer(line) or _LINE_END.sub("", line).lstrip("`").replace("** ", " ")
 
 
 def score_of(answer: str | None, correct: bool) -> dict[str, Any]:

@@ -87,7 +87,7 @@ class MathGrader:
         self._discard(process)
         if self._closed:
             raise GraderError("the graders were closed")
-        raise RunError("The grader of math answers did not start. Check that `import math_verify` works.")
+        raise RunError("The grader of math answers did not start. Check that `import latex2sympy2_extended` works.")
 
     def _discard(self, process: Process) -> None:
         with contextlib.suppress(BrokenPipeError), process:  # closes the pipes, and waits

@@ -2,39 +2,26 @@
 
 import ctypes
 import json
-import logging
 import resource
 import signal
 import sys
 
 import psutil
-from math_verify import LatexExtractionConfig, parse, verify
 
 from slime.core.units import GIB
+from slime.rollout.rm_hub.math_algebra import equivalent
 
 _PR_SET_PDEATHSIG = 1
 
 
-def equivalent(answer: str, expected: str) -> bool:
-    # No timeouts here: math-verify's cannot interrupt arithmetic in C, so the owner kills this process instead.
-    gold, target = (
-        parse(f"\\boxed{{{text}}}", [LatexExtractionConfig()], parsing_timeout=None, raise_on_error=True)
-        for text in (expected, answer)
-    )
-    if not gold:
-        raise ValueError("math-verify cannot read the label")
-    return verify(gold, target, timeout_seconds=None, raise_on_error=True)
-
-
 def main() -> None:
-    logging.disable()
     replies, sys.stdout = sys.stdout, sys.stderr
     if sys.platform == "linux":  # an idle grader ends with its input, but a busy one reads none
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     equivalent(r"\frac{x+1}{\sqrt{4}}", "0.5x+0.5")  # loads what the first real answer would
     _limit_memory()
     print(json.dumps({"ready": True}), file=replies, flush=True)
-    for line in sys.stdin:
+    for line in sys.stdin:  # no timeout here could interrupt arithmetic in C, so the owner kills this process
         try:
             reply: dict[str, object] = {"correct": bool(equivalent(*json.loads(line)))}
         except Exception as error:
