@@ -2,6 +2,7 @@
 
 import json
 import reprlib
+import unicodedata
 from typing import Any
 
 from slime.core.errors import UsageError
@@ -56,8 +57,8 @@ def split_reasoning(content: str) -> tuple[str, str, str]:
 def _message(original: Message) -> Message:
     message = {key: value for key, value in original.items() if value is not None}
     role = message["role"]
-    if role not in _ROLES and role.strip().lower() in _ROLES:
-        raise ValueError(f"has the role {role!r}. Write it as {role.strip().lower()!r}.")
+    if role not in _ROLES and (meant := unicodedata.normalize("NFKC", role).strip(" \t\n.:").lower()) in _ROLES:
+        raise ValueError(f"has the role {role!r}. Write it as {meant!r}.")
     for key in _MASK_KEYS:
         if message.get(key, 1) not in (0, 1):
             raise ValueError(f"has the {key} {message[key]!r}. Give it the number 0 or 1.")

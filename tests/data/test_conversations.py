@@ -255,7 +255,7 @@ def load(tokenizer, path, conversations, is_sft=True, tools=None, **options):
     [
         (STRINGS_ONLY, ASK | {"content": [{"type": "image_url", "image_url": "a.png"}]}, "Message 1.*not text"),
         (STRINGS_ONLY, ASK | {"role": "developer"}, "leaves out the content of message 1.*'developer'"),
-        (STRINGS_ONLY, REPLY | {"role": "Assistant"}, "Write it as 'assistant'"),
+        (STRINGS_ONLY, REPLY | {"role": "Assistant:"}, "Write it as 'assistant'"),
         (STRINGS_ONLY, REPLY | {"step_loss_mask": "0"}, "0 or 1"),
         (STRINGS_ONLY, REPLY | {"content": "First <think>so</think> then"}, "a part of message 1"),
         (STRINGS_ONLY, ASK | {"content": "Is </think> a token?"}, "a part of message 1"),

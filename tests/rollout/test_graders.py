@@ -277,6 +277,7 @@ def test_a_label_means_the_same_in_each_format(tmp_path, rm_type, label, right, 
         ("math", ["1", "2"], "not of one answer"),
         ("math", float("nan"), "missing|finite"),
         ("f1", float("nan"), "missing|finite"),
+        ("math", "n/a", "missing"),
         ("f1", "?!", "punctuation"),
     ],
 )

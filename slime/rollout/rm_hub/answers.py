@@ -79,6 +79,8 @@ def label_answer(label: Any) -> str:
     answer = tidy(label if boxed is None else boxed)
     if not answer:
         raise ValueError("it is empty")
+    if answer.lower() == "n/a":
+        raise ValueError("it stands for a missing value. Write a fraction with \\frac")
     return answer
 
 
