@@ -1,4 +1,5 @@
-# The shape of Qwen/Qwen2.5-0.5B. Source this file, and pass "${MODEL_ARGS[@]}".
+# The shape of qwen2.5-0.5B. Source this file, and pass "${MODEL_ARGS[@]}".
+# Written by tools/write_model_scripts.py.
 MODEL_ARGS=(
     --num-layers 24
     --hidden-size 896
@@ -8,11 +9,11 @@ MODEL_ARGS=(
     --num-query-groups 2
     --kv-channels 64
     --vocab-size 151936
+    --norm-epsilon 1e-06
+    --rotary-base 1000000
+    --add-qkv-bias
     --swiglu
     --disable-bias-linear
-    --add-qkv-bias
     --normalization RMSNorm
-    --norm-epsilon 1e-6
     --use-rotary-position-embeddings
-    --rotary-base 1000000
 )

@@ -1,4 +1,5 @@
-# The shape of Qwen/Qwen3-8B. Source this file, and pass "${MODEL_ARGS[@]}".
+# The shape of qwen3-8B. Source this file, and pass "${MODEL_ARGS[@]}".
+# Written by tools/write_model_scripts.py.
 MODEL_ARGS=(
     --num-layers 36
     --hidden-size 4096
@@ -8,12 +9,12 @@ MODEL_ARGS=(
     --num-query-groups 8
     --kv-channels 128
     --vocab-size 151936
+    --norm-epsilon 1e-06
+    --rotary-base 1000000
+    --qk-layernorm
+    --untie-embeddings-and-output-weights
     --swiglu
     --disable-bias-linear
-    --qk-layernorm
     --normalization RMSNorm
-    --norm-epsilon 1e-6
     --use-rotary-position-embeddings
-    --rotary-base 1000000
-    --untie-embeddings-and-output-weights
 )

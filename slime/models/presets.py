@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from slime.models.families.qwen3_5 import vision_config
 from slime.models.registry import model_families
 
 
@@ -61,6 +62,29 @@ _LLAMA3_1 = {
         "original_max_position_embeddings": 8192,
     },
 }
+_HYBRID = {
+    "head_dim": 256,
+    "max_position_embeddings": 262144,
+    "rope_theta": 10_000_000,
+    "partial_rotary_factor": 0.25,
+    "full_attention_interval": 4,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "tie_word_embeddings": False,
+}
+_HYBRID_EXPERTS = {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
+
+
+def _qwen3_5(kind: str, *sizes: int, tower: tuple[int, ...] = (27, 1152, 4304, 16), **rest: Any) -> dict[str, Any]:
+    text = _model(kind, *sizes, **_HYBRID | rest, vocab_size=248320, attn_output_gate=True)
+    del text["rope_scaling"]
+    rope = {key: text.pop(key) for key in ("rope_theta", "partial_rotary_factor")}
+    text["rope_parameters"] = rope | {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [11, 11, 10]}
+    return _nested(text | {"vision_config": vision_config(tower, text["hidden_size"])})
+
 
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": _model("qwen3", 7, 64, 96, 4, 2, **_TINY),
@@ -70,11 +94,23 @@ PRESETS: dict[str, dict[str, Any]] = {
     "qwen3-4B": _model("qwen3", 36, 2560, 9728, 32, 8, **_QWEN3, tie_word_embeddings=True),
     "qwen3-8B": _model("qwen3", 36, 4096, 12288, 32, 8, **_QWEN3, tie_word_embeddings=False),
     "qwen3-30B-A3B": _model("qwen3_moe", 48, 2048, 6144, 32, 4, **_A3B, tie_word_embeddings=False),
+    "qwen3-next-80B-A3B": _model("qwen3_next", 48, 2048, 5120, 16, 2, **_HYBRID | _HYBRID_EXPERTS)
+    | {"vocab_size": 151936, "num_experts": 512, "num_experts_per_tok": 10},
+    "qwen3.5-0.8B": _qwen3_5(
+        "qwen3_5", 24, 1024, 3584, 8, 2, tower=(12, 768, 3072, 12), linear_num_value_heads=16, tie_word_embeddings=True
+    ),
+    "qwen3.5-4B": _qwen3_5("qwen3_5", 32, 2560, 9216, 16, 4, tower=(24, 1024, 4096, 16), tie_word_embeddings=True),
+    "qwen3.5-9B": _qwen3_5("qwen3_5", 32, 4096, 12288, 16, 4),
+    "qwen3.5-27B": _qwen3_5("qwen3_5", 64, 5120, 17408, 24, 4, linear_num_value_heads=48),
+    "qwen3.5-35B-A3B": _qwen3_5(
+        "qwen3_5_moe", 40, 2048, 512, 16, 2, num_experts=256, num_experts_per_tok=8, **_HYBRID_EXPERTS
+    ),
     "qwen2.5-0.5B": _model(
         "qwen2", 24, 896, 4864, 14, 2, vocab_size=151936, max_position_embeddings=32768, tie_word_embeddings=True
     ),
     "llama3.1-8B-Instruct": _model("llama", 32, 4096, 14336, 32, 8, **_LLAMA3_1, tie_word_embeddings=False),
 }
+PRESETS |= {f"qwen3.6-{size}": PRESETS[f"qwen3.5-{size}"] for size in ("27B", "35B-A3B")}
 
 
 def presets() -> dict[str, dict[str, Any]]:

@@ -8,6 +8,8 @@ from slime.config import parse_config
 from slime.core.errors import UsageError
 from slime.models.flags import checked_spec, spec_from_flags
 from slime.models.presets import PRESETS
+from slime.models.registry import spec_of
+from tools.write_model_scripts import script
 
 SCRIPTS = Path(__file__).parents[2] / "scripts" / "models"
 NAMES = sorted(path.stem for path in SCRIPTS.glob("*.sh"))
@@ -32,7 +34,20 @@ def test_each_real_preset_has_a_script():
 def test_a_script_describes_its_preset(name, tmp_path):
     flags = flags_of(name)
     spec = checked_spec(flags, folder_of(name, tmp_path))
-    assert spec_from_flags(flags) == spec
+    assert (SCRIPTS / f"{name}.sh").read_text() == script(name), "Run tools/write_model_scripts.py."
+    if spec.is_recurrent:
+        with pytest.raises(UsageError, match="Give --hf-checkpoint"):
+            spec_from_flags(flags)
+    else:
+        assert spec_from_flags(flags) == spec
+
+
+def test_presets_are_the_published_models(shared):
+    published = {path.stem.lower(): path for path in (shared / "data/configs").glob("*.json")}
+    names = [name for name in NAMES if name.lower() in published]
+    assert names
+    for name in names:
+        assert spec_of(PRESETS[name], name) == spec_of(json.loads(published[name.lower()].read_text()), name)
 
 
 def test_another_models_script_is_refused(tmp_path):

@@ -43,13 +43,10 @@ def _vision_tower(config: HfConfig) -> VisionTower:
     return tower
 
 
-def vision_config(depth: int, hidden: int, ffn: int, heads: int, output: int, patch: int = 16) -> dict[str, object]:
+def vision_config(sizes: tuple[int, ...], output: int, patch: int = 16) -> dict[str, object]:
     """Return the `vision_config` of a preset."""
     return {
-        "depth": depth,
-        "hidden_size": hidden,
-        "intermediate_size": ffn,
-        "num_heads": heads,
+        **dict(zip(("depth", "hidden_size", "intermediate_size", "num_heads"), sizes, strict=True)),
         "out_hidden_size": output,
         "patch_size": patch,
         "in_channels": 3,
@@ -63,7 +60,7 @@ def vision_config(depth: int, hidden: int, ffn: int, heads: int, output: int, pa
 FAMILY = ModelFamily(
     "Qwen3_5ForConditionalGeneration",
     read,
-    tiny=qwen3_next.TINY | {"vision_config": vision_config(1, 16, 24, 2, 64, patch=4)},
+    tiny=qwen3_next.TINY | {"vision_config": vision_config((1, 16, 24, 2), 64, patch=4)},
     spec_flag=("slime_plugins.models.qwen3_5", "get_qwen3_5_spec"),
     random_means=qwen3_next.RANDOM_MEANS,
 )

@@ -1,0 +1,24 @@
+# The shape of qwen3.6-27B. Source this file, and pass "${MODEL_ARGS[@]}".
+# Written by tools/write_model_scripts.py.
+MODEL_ARGS=(
+    --num-layers 64
+    --hidden-size 5120
+    --ffn-hidden-size 17408
+    --num-attention-heads 24
+    --group-query-attention
+    --num-query-groups 4
+    --kv-channels 256
+    --vocab-size 248320
+    --norm-epsilon 1e-06
+    --rotary-base 10000000
+    --rotary-percent 0.25
+    --qk-layernorm
+    --attention-output-gate
+    --apply-layernorm-1p
+    --spec slime_plugins.models.qwen3_5 get_qwen3_5_spec
+    --untie-embeddings-and-output-weights
+    --swiglu
+    --disable-bias-linear
+    --normalization RMSNorm
+    --use-rotary-position-embeddings
+)
