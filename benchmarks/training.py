@@ -2,7 +2,8 @@
 
 usage: python -m benchmarks.training KIND --hf-checkpoint MODEL [--prompt N] [--response N] [FLAGS of `slime train`]
 
-  flops     forward and backward with the loss, beside transformers with each layer compiled
+  flops     forward and backward with the loss, beside transformers with each layer compiled, and with fla
+            for a hybrid model
   sharing   a step on a group of 8 that share their prompt, beside one on 8 samples that do not
   draft     a round with --train-draft, and the share of it that the draft takes
 """
@@ -29,6 +30,7 @@ from slime.memory.limits import find_limits
 from slime.memory.plan import make_plan
 from slime.memory.plan_text import plan_summary
 from slime.memory.workload import Workload
+from slime.models import load_spec
 from slime.trainer.passes import accumulate_gradients
 from slime.trainer.process_group import join
 from slime.trainer.shard import open_shard
@@ -78,8 +80,11 @@ def our_passes(rig: Rig, together: int) -> float:
 def passes_of_transformers(folder: Path, dtype: str, length: int) -> Iterator[float]:
     """Time transformers' passes. Its gradients have the dtype of the weights, which favours this side."""
     from transformers import AutoModelForCausalLM
+    from transformers.utils.import_utils import is_flash_linear_attention_available
 
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(DEVICE).train()
+    if load_spec(folder).is_recurrent and DEVICE.type == "cuda" and not is_flash_linear_attention_available():
+        sys.exit("transformers does not find fla, and would run linear attention in plain torch. Install fla-core.")
     for layer in model.model.layers:
         layer.compile(dynamic=False)
     for together in SAMPLES_IN_A_PASS:

@@ -87,10 +87,10 @@ class GatedDeltaNet(Block):
 
     def saved_activations(self, layout: PassLayout) -> float:
         qkv, chunks = sum(self.qkv_sizes), self.num_value_heads * CHUNK_SIZE
-        # The projections; the convolution's input in its order, and its output; the norm's two inputs and its output.
-        kept: float = sum(self.projection_sizes) + 2 * qkv + chunks + 3 * self.value_size
+        # The projections, the convolution's output, each chunk's inverse, and the norm's two inputs and its output.
+        kept: float = sum(self.projection_sizes) + qkv + chunks + 3 * self.value_size
         if not layout.is_fused:
-            kept += 3 * qkv + 5 * chunks + (8 + self.key_dim / CHUNK_SIZE) * self.value_size
+            kept += 4 * qkv + 5 * chunks + (8 + self.key_dim / CHUNK_SIZE) * self.value_size
         return kept / layout.shard.tensor.count
 
     def divisors(self, engine_tp_size: int) -> Iterator[Divisor]:

@@ -53,6 +53,8 @@ def _changes(workload: Workload) -> Iterator[_Change]:
     cluster, training, engine = config.cluster, config.training, config.engine
     if engine.sglang_max_total_tokens:
         yield "no --sglang-max-total-tokens", {"sglang_max_total_tokens": None}
+    if engine.sglang_max_running_requests and workload.spec.is_recurrent:
+        yield "no --sglang-max-running-requests", {"sglang_max_running_requests": None}
     if engine.sglang_mem_fraction_static:
         yield "no --sglang-mem-fraction-static", {"sglang_mem_fraction_static": None}
     if config.optimizer.optimizer_cpu_offload:

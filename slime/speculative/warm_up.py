@@ -9,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from slime.core.errors import RunError
+from slime.models import load_spec
 from slime.speculative.eagle3 import Eagle3Draft
 from slime.speculative.training import (
     ADAM_BETAS,
@@ -33,6 +34,7 @@ class WarmUp:
         self._dtype = torch.bfloat16 if self._device.type == "cuda" else torch.float32
         target = AutoModelForCausalLM.from_pretrained(model, dtype=self._dtype, trust_remote_code=False)
         self._target = target.requires_grad_(False).to(self._device)
+        self._is_recurrent = load_spec(model).is_recurrent
         self._draft, self._random = draft.requires_grad_().to(self._device), random.Random(seed)
         if is_blank:
             draft.initialize(target.model.norm.weight, target.lm_head.weight, seed)
@@ -77,12 +79,15 @@ class WarmUp:
             torch.tensor([item for own in column for item in own], device=self._device)
             for column in zip(*((item.tokens, range(len(item.tokens)), item.is_label) for item in batch), strict=True)
         )
-        output = self._target.model(
-            tokens[None], position_ids=positions[None], output_hidden_states=True, use_cache=False
-        )
-        aux_hidden = torch.cat([output.hidden_states[layer][0] for layer in self._draft.aux_layers], 1)
+        # Its recurrent layers do not, and would carry their state into the next passage.
+        lengths = [len(item.tokens) for item in batch] if self._is_recurrent else [len(tokens)]
+        aux_hidden, hidden = [], []
+        for own, places in zip(tokens[None].split(lengths, 1), positions[None].split(lengths, 1), strict=True):
+            output = self._target.model(own, position_ids=places, output_hidden_states=True, use_cache=False)
+            aux_hidden.append(torch.cat([output.hidden_states[layer][0] for layer in self._draft.aux_layers], 1))
+            hidden.append(output.last_hidden_state[0])
         starts = torch.arange(len(tokens), device=self._device) - positions
-        return DraftBatch(tokens, positions, starts, starts, is_label, aux_hidden, output.last_hidden_state[0])
+        return DraftBatch(tokens, positions, starts, starts, is_label, torch.cat(aux_hidden), torch.cat(hidden))
 
 
 def _batch(waiting: Iterator[Passage], labels: int, most: int) -> list[Passage]:

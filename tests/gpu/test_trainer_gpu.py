@@ -26,7 +26,9 @@ from tests.training.harness import (
 FLAGS = "--use-kl-loss --kl-loss-type k3 --kl-loss-coef 0.3 --recompute-granularity full"
 DEVICE = "cuda:0"
 # In bfloat16 a router picks other experts than in float32; test_layouts_gpu.py covers those.
-DENSE_FAMILIES = [name for name in model_families() if not spec_of(presets()[f"tiny-{name}"], name).num_experts]
+# With fla installed, transformers cannot run linear attention on the CPU; test_hybrid_gpu.py covers that.
+SPECS = {name: spec_of(presets()[f"tiny-{name}"], name) for name in model_families()}
+DENSE_FAMILIES = [name for name, spec in SPECS.items() if not spec.num_experts and not spec.is_recurrent]
 
 
 @pytest.fixture(scope="module", autouse=True)
