@@ -71,9 +71,8 @@ def _hf_config(preset: str | Path, overrides: dict[str, Any]) -> dict[str, Any]:
         config = presets()[preset]
     else:
         raise UsageError(f"There is no preset '{preset}'. Choose one of {', '.join(presets())}.")
-    config = with_text_keys(
-        config, {"initializer_range": text_config(config).get("initializer_range", 0.02)} | overrides
-    )
+    std = text_config(config).get("initializer_range", 0.02)
+    config = with_text_keys(config, {"initializer_range": std} | overrides)
     special_tokens = special_token_ids(spec_of(config, preset).vocab_size)  # those of the tokenizer that we write
     config.pop("quantization_config", None)
     architecture = model_families()[config["model_type"]].architecture
