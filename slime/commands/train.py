@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from slime.checkpoint.sources import ModelSources, find_sources, resuming_from_save, with_draft_folder
+from slime.commands.plan import print_notices
 from slime.config import Config, parse_config
 from slime.config.cadence import Cadence
 from slime.config.help import help_text, wants_help
@@ -18,6 +19,7 @@ from slime.core.folder_claim import claimed
 from slime.core.plugins import check_importable
 from slime.core.units import GIB
 from slime.core.versions import version_warnings
+from slime.data.prompt_size import prompt_set_bytes
 from slime.engines.router_options import check_router, check_router_is_installed
 from slime.engines.sglang.options import check_option_names, check_sglang
 from slime.memory.limits import check_allocator_settings, find_limits
@@ -46,6 +48,7 @@ def main(argv: list[str], is_async: bool = False) -> int:
     check_option_names(config.sglang_options)
     check_router(config)
     if config.run.dry_run:
+        print_notices(config)
         print(json.dumps(config.shown(), indent=2))
         return 0
     with claimed({"--run-dir": config.run.run_dir, "--save": config.checkpoint.save}), _opened(config) as run:
@@ -78,7 +81,7 @@ def _opened(config: Config) -> Iterator["_Run"]:
         connected_cluster(_store_bytes(plan)),
     ):
         terminal.warnings(version_warnings(uses_sglang=config.engine.rollout_engine == "sglang"))
-        terminal.notices([*config.notices, *_interval_notices(config)])
+        terminal.notices(config.notices)
         terminal.say(f"Metrics, logs and report.html go to {folder.path}")
         yield _Run(config, sources, plan, folder, report, terminal)
 
@@ -123,9 +126,11 @@ class _Run:
 
         config, sources, folder, terminal = self.config, self.sources, self.folder, self.terminal
         with Job(config, with_draft_folder(sources, config, folder.path / "blank_draft"), folder.logs) as job:
+            prompt_bytes = prompt_set_bytes(config) or 0  # while the actors start
             prompts = job.load_prompts()
             cadence = Cadence(config, sources.first_round, prompts.count)
             rounds = cadence.rounds
+            terminal.notices(cadence.notices)
             self.report.expect(rounds.stop)
             if sources.first_round and config.rollout.num_rollout != 0:
                 left = f"{len(rounds)} rounds are left" if rounds else "none is left. Raise --num-rollout to train on"
@@ -138,6 +143,7 @@ class _Run:
                 config=config,
                 prompt_tokens=prompts.longest or config.data.rollout_max_prompt_len or 1,  # a replay has no prompts
                 eval_sample_tokens=prompts.longest_eval_sample,
+                prompt_set_bytes=prompt_bytes,
             )
             plan = _fitting(make_plan(workload, self.first_plan.limits))
             folder.write(PLAN, plan_json(plan))
@@ -170,13 +176,6 @@ def _checked_sources(config: Config) -> ModelSources:
         check_sglang(config.sglang_options, needs_memory_saver=on_gpu and config.cluster.offload_rollout)
         check_allocator_settings(config)
     return find_sources(config)
-
-
-def _interval_notices(config: Config) -> list[str]:
-    saves, syncs = config.checkpoint.save_interval, config.cluster.update_weights_interval
-    if not (config.is_async and saves and saves % syncs):
-        return []
-    return [f"Each save also syncs, and --save-interval {saves} is no multiple of --update-weights-interval {syncs}."]
 
 
 def _fitting(plan: Plan) -> Plan:

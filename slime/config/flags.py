@@ -7,6 +7,7 @@ import types
 import typing
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any
 
 from pydantic.fields import FieldInfo
@@ -17,6 +18,7 @@ from slime.config.sections import SECTIONS, parse_word
 from slime.core.errors import UsageError
 
 _SGLANG_PREFIX, _ROUTER_PREFIX = "--sglang-", "--router-"
+_MULTIPLIERS = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class ParsedFlags:
     router_options: dict[str, list[str]] = field(default_factory=dict)
     inert: dict[str, Any] = field(default_factory=dict)
     hints: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
 
 
 def spellings(name: str, info: FieldInfo) -> dict[str, Flag]:
@@ -56,7 +59,9 @@ FLAGS: dict[str, Flag] = {
     for name, info in section.model_fields.items()
     for spelling, flag in spellings(name, info).items()
 }
-FEATURE_OF = {flag: feature for feature, flags in support.NOT_BUILT.items() for flag in flags}
+FEATURE_OF = {
+    flag: feature for feature, flags in (support.NOT_BUILT | support.LEFT_TO_PLUGINS).items() for flag in flags
+}
 
 
 def parse_flags(argv: Sequence[str]) -> ParsedFlags:
@@ -73,9 +78,16 @@ def parse_flags(argv: Sequence[str]) -> ParsedFlags:
     return parsed
 
 
-def suggestion(word: str, known: Sequence[str]) -> str:
-    close = difflib.get_close_matches(word, known, n=1, cutoff=0.7)
+def suggestion(word: str, known: Sequence[str], cutoff: float = 0.7) -> str:
+    close = difflib.get_close_matches(word, known, n=1, cutoff=cutoff)
     return f" Did you mean {close[0]}?" if close else ""
+
+
+def canonical(flag: str) -> str:
+    """Return the spelling under which a flag's rules are listed. One for SGLang or its router has several."""
+    if flag.startswith((_SGLANG_PREFIX, _ROUTER_PREFIX)):
+        flag = flag.replace("_", "-")
+    return support.SGLANG_ALIASES.get(flag, flag)
 
 
 def _last_uses(argv: Sequence[str]) -> dict[str, list[str]]:
@@ -84,6 +96,7 @@ def _last_uses(argv: Sequence[str]) -> dict[str, list[str]]:
     for word in argv:
         if word.startswith("--") and word[2:3].isalpha():
             flag, has_value, value = word.partition("=")
+            flag = canonical(flag)
             earlier = uses.pop(flag, [])  # so that the later of --x and --no-x wins
             words = uses[flag] = earlier if flag in support.REPEATABLE else []
             if has_value:
@@ -100,6 +113,8 @@ def _attribute(flag: str) -> str:
 
 
 def claim(flag: str, words: list[str], parsed: ParsedFlags) -> None:
+    if flag in support.SGLANG_TOKEN_COUNTS:
+        words = [_token_count(flag, words)]
     if flag in FLAGS:
         parsed.values[FLAGS[flag].field_name] = _value(flag, FLAGS[flag], words)
     elif flag in support.FIXED:
@@ -124,6 +139,14 @@ def claim(flag: str, words: list[str], parsed: ParsedFlags) -> None:
     else:
         known = [*FLAGS, *support.FIXED, *support.ALWAYS_ON, *support.HINTS, *FEATURE_OF]
         raise UsageError(f"Unknown flag {flag}.{suggestion(flag, known) or ' See --help.'}")
+
+
+def _token_count(flag: str, words: list[str]) -> str:
+    """Write out a count that SGLang would read with a suffix."""
+    match = re.fullmatch(r"([-+]?\d[\d_]*(?:\.\d+(?=[kMG]$))?)(\w*)", " ".join(words).strip())
+    if not match or match[2] not in _MULTIPLIERS:
+        raise UsageError(f"{flag} takes one count of tokens, such as 8192, 128k or 128Ki, not '{' '.join(words)}'.")
+    return str(int(Decimal(match[1]) * _MULTIPLIERS[match[2]]))
 
 
 def _value(spelling: str, flag: Flag, words: list[str]) -> Any:

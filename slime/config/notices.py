@@ -2,15 +2,43 @@
 
 from collections.abc import Iterator
 
+from slime.config import support
 from slime.config.flags import FLAGS, ParsedFlags
 from slime.config.section import flag_name
-from slime.config.sections import Config, EvalConfig, FaultConfig, LoggingConfig, RouterConfig
+from slime.config.sections import (
+    AlgorithmConfig,
+    Config,
+    EngineConfig,
+    EvalConfig,
+    FaultConfig,
+    LoggingConfig,
+    OptimizerConfig,
+    ParallelConfig,
+    RouterConfig,
+    TrainerPluginConfig,
+)
+from slime.config.sections.rollout import SFT
 
 _OF_EVALUATION = (*EvalConfig.model_fields, "eval_function_path", "custom_eval_rollout_log_function_path")
+_OF_CLIPPING = ["eps_clip", "eps_clip_high", "eps_clip_c"]
+_OF_POLICY_LOSS = [*_OF_CLIPPING, "entropy_coef", "kl_loss_coef", "use_unbiased_kl"]
+_OF_CORRECTIONS = ["use_tis", "custom_tis_function_path", "custom_pg_loss_reducer_function_path"]
+_OF_NORMALIZATION = ["rewards_normalization", "grpo_std_normalization"]
+_OF_SAMPLING = """rollout_max_response_len rollout_top_p rollout_top_k rollout_stop rollout_stop_token_ids
+    rollout_skip_special_tokens""".split()
+_OF_ENGINES = """rollout_num_gpus rollout_num_gpus_per_engine num_gpus_per_node offload offload_rollout
+    update_weight_buffer_size update_weights_interval check_weight_update_equal""".split()
+_OF_STEPS = """use_dynamic_batch_size max_tokens_per_gpu micro_batch_size balance_data recompute_granularity
+    log_probs_chunk_size ci_test""".split()
+_OF_LOSSES = [
+    name
+    for name in AlgorithmConfig.model_fields
+    if name not in (*_OF_NORMALIZATION, "advantage_estimator", "reward_clip", "mask_truncated", "loss_type")
+]
 
 
 def notices_of(config: Config, parsed: ParsedFlags) -> list[str]:
-    algorithm, rollout, notices = config.algorithm, config.rollout, []
+    algorithm, rollout, notices = config.algorithm, config.rollout, list(parsed.notices)
     given = {*parsed.values, *(f"sglang_{name}" for name in config.sglang_options)}
     given |= {f"router_{name}" for name in config.router_options}
     if idle := [*parsed.hints, *(_spelling(name) for name in dict.fromkeys(_unread(config)) if name in given)]:
@@ -23,10 +51,33 @@ def notices_of(config: Config, parsed: ParsedFlags) -> list[str]:
         notices.append("With --n-samples-per-prompt 1 every advantage is zero. Sample more responses per prompt.")
     if rollout.rollout_top_p < 1 or rollout.rollout_top_k > 0:
         notices.append("Log-probs are those of the whole vocabulary, though top-p or top-k narrows the sampling.")
-    return [*notices, *_loss_notices(config)]
+    asked, steps = parsed.values.get("num_steps_per_rollout"), config.training.num_steps_per_rollout
+    if asked and int(asked) != steps:
+        notices.append(
+            f"--num-steps-per-rollout {asked} does not divide a round's {rollout.samples_per_round} responses. Steps "
+            f"have equal sizes, so a round has {steps} steps of {config.training.global_batch_size}."
+        )
+    return [*notices, *_loss_notices(config, given), *_engine_notices(config, given)]
 
 
-def _loss_notices(config: Config) -> Iterator[str]:
+def _engine_notices(config: Config, given: set[str]) -> Iterator[str]:
+    cluster, saves = config.cluster, config.checkpoint.save_interval
+    keeps_weights = not cluster.colocate or config.device == "cpu"
+    if cluster.offload_train and keeps_weights and given & {"offload", "offload_train"}:
+        yield "--offload-train frees only the gradients here. Weights are offloaded only with --colocate on a GPU."
+    if config.is_async and saves and saves % (syncs := cluster.update_weights_interval):
+        yield f"Each save also syncs, and --save-interval {saves} is no multiple of --update-weights-interval {syncs}."
+    if config.engine.rollout_engine != "sglang" or not cluster.rollout_num_gpus:
+        return
+    for names, remark in [
+        (support.SGLANG_OPTIONS_THAT_CHANGE_SAMPLES, "can make the samples differ from the trainer's policy"),
+        (support.SGLANG_OPTIONS_OUTSIDE_THE_PLAN, "not counted in the memory plan"),
+    ]:
+        if flags := [flag_name(f"sglang_{name}") for name in names if name in config.sglang_options]:
+            yield f"{', '.join(flags)}: passed to SGLang, but {remark}."
+
+
+def _loss_notices(config: Config, given: set[str]) -> Iterator[str]:
     algorithm, temperature = config.algorithm, config.rollout.rollout_temperature
     is_policy_loss = algorithm.loss_type == "policy_loss"
     if is_policy_loss and algorithm.kl_loss_coef and algorithm.kl_loss_type == "k1" and not algorithm.use_unbiased_kl:
@@ -34,6 +85,12 @@ def _loss_notices(config: Config) -> Iterator[str]:
             "The gradient of --kl-loss-type k1, the default, does not depend on the reference, so this KL loss does "
             "not pull towards it. Use --kl-loss-type low_var_kl or k2, or add --use-unbiased-kl."
         )
+    if is_policy_loss and algorithm.use_kl_loss and not algorithm.kl_loss_coef:
+        yield "With --kl-loss-coef 0, --use-kl-loss keeps a reference model only to log train/kl_loss."
+    if algorithm.loss_type == "custom_loss" and (names := [n for n in _OF_POLICY_LOSS + _OF_CORRECTIONS if n in given]):
+        yield f"{', '.join(map(flag_name, names))}: no effect with --loss-type custom_loss, unless that reads them."
+    if config.run.ci_test and not is_policy_loss:
+        yield f"With --loss-type {algorithm.loss_type}, --ci-test checks only that the loss is finite."
     if config.has_untempered_teacher:
         yield (
             f"A served teacher scores at temperature 1, whatever --rollout-temperature {temperature:g} says. The KL "
@@ -59,10 +116,16 @@ def _evaluation_notices(config: Config, given: set[str]) -> list[str]:
 
 
 def _unread(config: Config) -> Iterator[str]:
-    algorithm, cluster = config.algorithm, config.cluster
+    """Yield the options that have no effect in this run."""
+    algorithm, cluster, optimizer, reward = config.algorithm, config.cluster, config.optimizer, config.reward
+    rollout, plugins = config.rollout, config.rollout_plugins
+    of_engines = [name for name in config.sglang_options if name != "context_length"]
+    is_constant = optimizer.lr_decay_style == config.for_critic().optimizer.lr_decay_style == "constant"
+    is_on_policy = config.training.num_steps_per_rollout == 1 and not algorithm.use_rollout_logprobs  # so ratios are 1
+    trains_nothing = rollout.debug_rollout_only or rollout.num_rollout == 0
     is_embedded = config.engine.rollout_engine == "embedded"
     for is_idle, names in [
-        (is_embedded, [f"sglang_{name}" for name in config.sglang_options if name != "context_length"]),
+        (is_embedded, [f"sglang_{name}" for name in of_engines]),
         (config.device == "cpu", ["sglang_mem_fraction_static", "max_gpu_memory_gib"]),
         (config.training.use_dynamic_batch_size, ["micro_batch_size"]),
         (True, ["loss_mask_type"]),
@@ -87,7 +150,33 @@ def _unread(config: Config) -> Iterator[str]:
         (not algorithm.use_tis, ["tis_clip", "tis_clip_low"]),
         (not algorithm.use_opd, ["opd_kl_coef"]),
         (not algorithm.has_reference, ["ref_update_interval"]),
-        (algorithm.loss_type == "sft_loss", ["entropy_coef", "use_kl_loss", "eps_clip", "eps_clip_high"]),
+        (algorithm.loss_type == "sft_loss", [*_OF_POLICY_LOSS, "use_kl_loss", "reward_clip", *_OF_NORMALIZATION]),
+        (algorithm.loss_type == "policy_loss" and is_on_policy, _OF_CLIPPING),
+        (config.training.num_steps_per_rollout == 1, ["value_clip"]),
+        (not algorithm.has_reference, ["kl_loss_type"]),
+        (algorithm.advantage_estimator in ("ppo", "reinforce_plus_plus"), _OF_NORMALIZATION),
+        (plugins.custom_reward_post_process_path, _OF_NORMALIZATION),
+        (algorithm.advantage_estimator == "reinforce_plus_plus_baseline", ["grpo_std_normalization"]),
+        (not algorithm.rewards_normalization, ["grpo_std_normalization"]),
+        (is_constant, ["min_lr"]),
+        (is_constant and not optimizer.lr_warmup_fraction, ["lr_decay_iters"]),
+        (optimizer.exp_avg_dtype == optimizer.exp_avg_sq_dtype == "fp32", ["use_precision_aware_optimizer"]),
+        (config.parallel.tensor_model_parallel_size == 1, ["sequence_parallel"]),
+        (config.data_parallel_size == 1, ["balance_data"]),
+        (config.device == "cpu", ["fused_kernels"]),
+        (cluster.colocate, ["num_gpus_per_node"]),
+        (not config.checkpoint.load, ["ckpt_step"]),
+        (not config.data.rollout_shuffle, ["rollout_seed"]),
+        (config.is_async and config.eval.eval_interval, ["skip_eval_before_train"]),
+        (config.eval.eval_interval and config.eval.eval_temperature == 0, ["eval_top_p", "eval_top_k"]),
+        (reward.rm_type and "remote_rm" not in reward.rm_type and not reward.custom_rm_path, ["rm_url"]),
+        (plugins.rollout_function_path == SFT and not config.evaluates, [*_OF_SAMPLING, "mask_truncated"]),
+        (rollout.load_debug_rollout_data, [*_OF_SAMPLING, "prompt_data", "rollout_shuffle", "rm_type"]),
+        (rollout.debug_train_only, [*_OF_ENGINES, *(f"sglang_{name}" for name in of_engines)]),
+        (rollout.debug_train_only and not config.draft.train_draft, EngineConfig.model_fields),
+        (trains_nothing, [*OptimizerConfig.model_fields, *_OF_LOSSES, *_OF_STEPS]),
+        (rollout.debug_rollout_only, [*ParallelConfig.model_fields, *TrainerPluginConfig.model_fields]),
+        (rollout.debug_rollout_only, ["train_env_vars", "offload_train", "check_weight_update_equal"]),
     ]:
         if is_idle:
             yield from names

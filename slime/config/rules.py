@@ -1,5 +1,6 @@
 """The rules that span several flags, once the derived values are filled in."""
 
+from slime.config import support
 from slime.config.section import flag_name
 from slime.config.sections import Config
 from slime.core.errors import UsageError
@@ -11,6 +12,7 @@ _OF_POLICY_GRADIENTS = """advantage_estimator kl_coef use_opd use_tis use_rollou
 def check_rules(config: Config) -> None:
     _check_parallelism(config)
     _check_engines(config)
+    _check_restatements(config)
     _check_algorithm(config)
     engine, rollout = config.engine, config.rollout
     if 0 in (rollout.rollout_top_k, config.eval.eval_top_k):
@@ -96,6 +98,13 @@ def _check_engines(config: Config) -> None:
             "In train-async the engines generate during training, so they cannot share GPUs or sleep. "
             "Replace --colocate or --offload with --rollout-num-gpus N, or use `slime train`."
         )
+
+
+def _check_restatements(config: Config) -> None:
+    args = vars(config.flat())
+    for name, own in support.SGLANG_RESTATEMENTS.items():
+        if config.sglang_options.get(name, [str(args[own])]) != [str(args[own])]:
+            raise UsageError(f"{flag_name(f'sglang_{name}')} is set by the library: use {flag_name(own)}.")
 
 
 def _check_algorithm(config: Config) -> None:

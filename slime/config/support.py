@@ -30,10 +30,13 @@ REPEATABLE = ["--rollout-sample-hook-path"]
 ALWAYS_ON = """
     --swiglu --disable-bias-linear --use-rotary-position-embeddings --use-distributed-optimizer
     --accumulate-allreduce-grads-in-fp32 --attention-softmax-in-fp32 --overlap-cpu-optimizer-d2h-h2d --moe-grouped-gemm
+    --no-position-embedding
 """.split()
 
 # Hints about speed or placement. They cannot change a result, so they get one notice.
 HINTS = """
+    --distributed-backend --enable-experimental --transformer-impl --seq-length --make-vocab-size-divisible-by
+    --padded-vocab-size --ref-micro-batch-size
     --attention-backend --overlap-grad-reduce --overlap-param-gather --data-pad-size-multiplier
     --log-probs-max-tokens-per-gpu --recompute-loss-function --no-rope-fusion
     --no-gradient-accumulation-fusion --no-masked-softmax-fusion --no-persist-layer-norm --use-flash-attn
@@ -68,6 +71,57 @@ NOT_BUILT: dict[str, list[str]] = {
         "a quantized engine": "--sglang-quantization",
     }.items()
 }
+
+# Not built either. As keys of --custom-config-path they reach plugins, with a notice: a plugin may own such a name.
+LEFT_TO_PLUGINS: dict[str, list[str]] = {
+    feature: flags.split()
+    for feature, flags in {
+        "this option of a sync through files": """
+            --update-weight-delta-checksum --update-weight-delta-encoding --update-weight-disk-keep-files
+            --update-weight-local-checkpoint-dir""",
+        "this option of --ci-test": """
+            --ci-disable-kl-checker --ci-load-grad-norm --ci-save-grad-norm
+            --ci-train-rollout-logprob-abs-diff-threshold""",
+        "recording the allocator's history": "--memory-recorder --memory-snapshot-dir --memory-snapshot-num-steps",
+        "a rollout buffer server": "--fetch-trajectory-retry-times --min-batch-collection-ratio --rollout-task-type",
+        "FP8 training": "--fp8-format --fp8-recipe",
+        "training with DeepGEMM": """
+            --megatron-deepgemm-forward-layers --megatron-deepgemm-forward-modules
+            --megatron-deepgemm-moe-forward-layers --megatron-deepgemm-moe-forward-modules""",
+        "a mode that forces deterministic kernels": "--deterministic-mode",
+        "training on with a NaN gradient": "--no-check-for-nan-in-loss-and-grad",
+        # Shape flags of architectures. One that a section declares is accepted, and its entry here can go.
+        "multi-head latent attention": """
+            --multi-latent-attention --kv-lora-rank --q-lora-rank --qk-head-dim --qk-pos-emb-head-dim --v-head-dim""",
+        "this kind of router": """
+            --moe-router-bias-update-rate --moe-router-enable-expert-bias --moe-router-group-topk
+            --moe-router-load-balancing-type --moe-router-num-groups --moe-router-pre-softmax
+            --moe-router-topk-scaling-factor""",
+    }.items()
+}
+
+# SGLang's second names for options that have rules here.
+SGLANG_ALIASES = {
+    "--sglang-data-parallel-size": "--sglang-dp-size",
+    "--sglang-pipeline-parallel-size": "--sglang-pp-size",
+    "--sglang-speculative-draft-model": "--sglang-speculative-draft-model-path",
+}
+# Its second names for options that the library sets. Each is accepted if it agrees with the option on the right.
+SGLANG_RESTATEMENTS = {"tensor_parallel_size": "rollout_num_gpus_per_engine", "model": "hf_checkpoint"}
+# Its token counts that the plan reads. They may be written as 128k or 128Ki.
+SGLANG_TOKEN_COUNTS = """--sglang-context-length --sglang-chunked-prefill-size --sglang-max-prefill-tokens
+    --sglang-max-total-tokens""".split()
+# With these, the engines sample from something other than the trainer's model, or read another prompt.
+SGLANG_OPTIONS_THAT_CHANGE_SAMPLES = """
+    json_model_override_args tokenizer_path kv_cache_dtype torchao_config modelopt_quant quantize_and_serve lora_paths
+    speculative_accept_threshold_single speculative_accept_threshold_acc preferred_sampling_params allow_auto_truncate
+""".split()
+# These move or enlarge the engines' memory in ways that the plan does not count.
+SGLANG_OPTIONS_OUTSIDE_THE_PLAN = """
+    kv_cache_dtype cpu_offload_gb offload_group_size enable_hierarchical_cache enable_lora ep_num_redundant_experts
+    gpu_id_step attn_cp_size attention_context_parallel_size moe_dp_size moe_data_parallel_size dcp_size
+    decode_context_parallel_size
+""".split()
 
 # Options of SGLang's server that the library sets, and what to use instead.
 OWNED_SGLANG_OPTIONS = {

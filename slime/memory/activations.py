@@ -7,7 +7,6 @@ from slime.memory.workload import Workload
 from slime.models.eagle3 import DraftSpec
 from slime.models.layout import uses_sequence_parallel
 
-_PREFILL_TOKENS = 8192  # SGLang's chunk on GPUs of this class
 _FRAGMENTATION = 1.15
 _CUSTOM_LOGIT_COPIES = 5  # of a whole packed sequence, in a loss that takes a softmax of them
 
@@ -74,6 +73,6 @@ def engine_activation_bytes(workload: Workload) -> float:
     tp_size = config.cluster.rollout_num_gpus_per_engine
     widths = max(layer.mlp.prefill_activations(tp_size) for layer, _ in spec.runs())
     widths += (10 if workload.draft else 4) * spec.hidden_size
-    prefill = min(_PREFILL_TOKENS, requests * workload.prompt_tokens) * workload.item_bytes * widths
+    prefill = workload.prefill_tokens * workload.item_bytes * widths
     rows = requests * (config.engine.sglang_speculative_num_draft_tokens if workload.draft else 1)
     return _FRAGMENTATION * (prefill + 6 * 4 * rows * spec.vocab_size)

@@ -50,6 +50,8 @@ def allocations(workload: Workload, placement: Placement, kv_tokens: int) -> lis
         found += _trainer(workload, placement)
     if workload.config.cluster.rollout_num_gpus:
         found += _engine(workload, kv_tokens)
+    if workload.prompt_set_bytes:
+        found.append(Allocation("rollout manager", "prompts", HOST, workload.prompt_set_bytes))
     return [
         *found,
         Allocation("rollout manager", "samples", HOST, batch_bytes),

@@ -84,7 +84,7 @@ def optimizer_dtypes(config: Config) -> dict[str, str]:
 def context_length(config: Config, spec: ModelSpec) -> int:
     """Return the most tokens of prompt and response together. An engine keeps a few positions for itself."""
     words = config.sglang_options.get("context_length", [])
-    positions = int(words[0]) if words and words[0].isdecimal() else spec.max_position_embeddings
+    positions = int(words[0]) if words else spec.max_position_embeddings
     positions = min(positions, spec.max_position_embeddings) - spare_tokens(config)
     return min(positions, config.data.rollout_max_context_len or positions)
 

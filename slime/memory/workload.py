@@ -11,6 +11,8 @@ from slime.models import ModelSpec
 from slime.models.eagle3 import DraftSpec
 
 _EVAL_REQUESTS = 64  # however small a round is
+_PREFILL_CHUNK = 8192  # SGLang's default on GPUs of this class
+_UNCHUNKED_PREFILL = 16384  # its default for --max-prefill-tokens
 _SGLANG_STATES = 5  # of a running request, with the prefix cache and the overlapped scheduler
 
 
@@ -21,6 +23,7 @@ class Workload:
     draft: DraftSpec | None
     prompt_tokens: int  # of the longest prompt
     eval_sample_tokens: int = 0  # of the longest sample of an evaluation
+    prompt_set_bytes: int = 0
     request_limit: int | None = None  # how many requests' recurrent states an engine has room for
 
     @property
@@ -53,7 +56,25 @@ class Workload:
         if self.is_supervised:
             return self.prompt_tokens
         context = sizes.context_length(self.config, self.spec)
+        if self.may_take_turns and self.config.data.rollout_max_context_len:
+            return context
         return min(context, self.prompt_tokens + (self.config.rollout.rollout_max_response_len or context))
+
+    @property
+    def may_take_turns(self) -> bool:
+        """Whether a plugin generates, so that --rollout-max-response-len may limit only one of a sample's turns."""
+        is_built_in = self.config.rollout_plugins.rollout_function_path.startswith("slime.")
+        return bool(self.config.rollout.custom_generate_function_path) or not is_built_in
+
+    @property
+    def prefill_tokens(self) -> int:
+        """The most tokens of an engine's prefill pass."""
+        options = self.config.sglang_options if self.config.engine.rollout_engine == "sglang" else {}
+        longest = self.sample_tokens if self.may_take_turns else self.prompt_tokens
+        chunk = int(options.get("chunked_prefill_size", [_PREFILL_CHUNK])[0])
+        if chunk <= 0:  # a prompt is then never split
+            chunk = max(longest, int(options.get("max_prefill_tokens", [_UNCHUNKED_PREFILL])[0]))
+        return min(chunk, self.running_requests * longest)
 
     @property
     def held_sample_tokens(self) -> int:

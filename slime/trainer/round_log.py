@@ -1,6 +1,7 @@
 """The metrics that the ranks report of a round."""
 
 import contextlib
+import math
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -82,21 +83,29 @@ class RoundLog:
                 logged
             )
             if self._config.run.ci_test:
-                self._check(metrics, index, step)
+                self._check(metrics, index, step, is_critic=bool(prefix))
 
     def records(self) -> list[dict[str, float]]:
         steps = [{f"train/{name}": value for name, value in step.items()} for step in self._steps.values()]
         return [*steps, self._round | {"rollout/step": self._rollout_id}]
 
-    def _check(self, metrics: dict[str, float], index: int, step: int) -> None:
-        bounds = {GAP: 0.1}
-        if index == 0 and not self._config.algorithm.use_rollout_logprobs:
-            bounds["ppo_kl"] = 1e-8
-        if step == 0:
-            bounds["kl_loss"] = 1e-8
+    def _check(self, metrics: dict[str, float], index: int, step: int, is_critic: bool) -> None:
+        """Check a step for --ci-test. A metric that is missing or NaN fails."""
+        algorithm, bounds = self._config.algorithm, {"loss": math.inf}
+        if algorithm.loss_type == "policy_loss" and not is_critic:
+            bounds[GAP] = 0.1
+            if index == 0 and not algorithm.use_rollout_logprobs:
+                bounds["ppo_kl"] = 1e-8
+            if step == 0 and algorithm.use_kl_loss:
+                bounds["kl_loss"] = 1e-8
         for name, bound in bounds.items():
-            if abs(value := metrics.get(name, 0)) > bound:
-                raise RunError(f"--ci-test: in step {step}, train/{name} is {value:.3g}, which is over {bound:g}.")
+            if name not in metrics:
+                raise RunError(
+                    f"--ci-test: step {step} has no train/{name} to check. "
+                    "It needs samples with rollout_log_probs and with tokens that are not masked."
+                )
+            if not abs(value := metrics[name]) < bound:
+                raise RunError(f"--ci-test: in step {step}, train/{name} is {value:.3g}, which is not below {bound:g}.")
 
     def _dump(self, path: Path, data: Batch) -> None:
         ranks = [data_rank(self._config, rank) for rank in range(dist.get_world_size())]

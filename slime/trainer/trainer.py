@@ -220,7 +220,9 @@ class Trainer:
                 raise RunError(
                     "With --disable-compute-advantages-and-returns, a plugin must add the column advantages."
                 )
-            # In the first step, the old policy is the one that is being trained.
+            # In the first step, the old policy is the one that is being trained. --ci-test verifies that.
+            if self._config.run.ci_test and "log_probs" not in data and not algorithm.use_rollout_logprobs:
+                data = later = data | {"log_probs": self._log_probs("", steps, data, log)}
             if steps[1:] and "log_probs" not in data and not algorithm.use_rollout_logprobs:
                 later = data | {"log_probs": self._log_probs("", steps[1:], data, log)}
         draft = self.draft if self._config.draft.learns_in(rollout_id) else None

@@ -14,11 +14,11 @@ def cadence(flags, first_round=0, is_async=False):
 @pytest.mark.parametrize(
     ("flags", "saves", "evaluations"),
     [
-        (f"--num-rollout 9 --save-interval 2 {EVAL}", [1, 3, 5, 7, 8], [3, 7]),
-        (f"--num-epoch 3 --save-interval 5 {EVAL}", [2, 4, 5, 8], [2, 3, 5, 7, 8]),
-        ("--num-epoch 3", [8], []),
+        (f"--num-rollout 9 --save-interval 2 {EVAL}", [1, 3, 5, 7, 8], [3, 7, 8]),
+        (f"--num-epoch 3 --save-interval 5 {EVAL}", [3, 4, 6, 9, 10], [3, 6, 7, 10]),
+        ("--num-epoch 3", [10], []),
         (f"--num-rollout 9 {EVAL} --debug-train-only", [8], []),
-        (f"--num-rollout 9 {EVAL} --debug-rollout-only", [], [3, 7]),
+        (f"--num-rollout 9 {EVAL} --debug-rollout-only", [], [3, 7, 8]),
     ],
 )
 def test_when_a_run_saves_and_evaluates(flags, saves, evaluations):
@@ -34,3 +34,18 @@ def test_only_a_fresh_run_or_a_pure_evaluation_evaluates_first():
     assert not cadence(flags, first_round=5).evaluates_first
     assert not cadence(flags, is_async=True).evaluates_first
     assert not cadence(f"{flags} --skip-eval-before-train").evaluates_first
+
+
+@pytest.mark.parametrize("prompts", [1, 3, 4, 7, 8, 9])
+@pytest.mark.parametrize("epochs", [1, 2, 3, 4])
+def test_epochs_take_each_prompt_that_often_and_say_what_is_over(prompts, epochs):
+    found = Cadence(parse_config(f"--rollout-batch-size 4 --num-epoch {epochs}".split(), 0), 0, prompts)
+    extra = 4 * len(found.rounds) - epochs * prompts
+    assert 0 <= extra < 4
+    assert [f"with {extra} prompts" in notice for notice in found.notices] == ([True] if extra else [])
+
+
+def test_over_sampling_makes_more_passes_and_says_so():
+    [notice] = cadence("--num-epoch 2 --over-sampling-batch-size 4").notices
+    assert "more passes" in notice
+    assert not cadence("--num-rollout 2 --over-sampling-batch-size 4").notices

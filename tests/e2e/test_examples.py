@@ -51,8 +51,8 @@ def gsm8k(example, tmp_path):
 def test_gsm8k_is_prepared_and_evaluated(gsm8k, tmp_path):
     run = gsm8k("--use-tensorboard --wandb-key hunter2")
     assert {sample["label"] for sample in run.samples("eval_1")} == {"999", "1000", "1001"}
-    assert run.series("eval/step") == [0, 1]
-    assert run.series("eval/gsm8k") == run.series("eval/gsm8k-pass@2") == [0, 0]
+    assert run.series("eval/step") == [0, 1, 2]
+    assert run.series("eval/gsm8k") == run.series("eval/gsm8k-pass@2") == [0, 0, 0]
     assert run.series("rollout/grader_errors") == [0, 0, 0]
     assert "eval after 2 rounds | gsm8k 0.000" in run.output
     assert b"eval/gsm8k" in next(tmp_path.glob("tensorboard/events*")).read_bytes()
@@ -63,7 +63,7 @@ def test_gsm8k_is_prepared_and_evaluated(gsm8k, tmp_path):
 def test_gsm8k_is_evaluated_without_trainers_too(gsm8k):
     gsm8k()
     alone = gsm8k("--debug-rollout-only --num-rollout 1")
-    assert alone.series("eval/step") == [0, 1, 0]  # the folder is appended to
+    assert alone.series("eval/step") == [0, 1, 2, 0, 0]  # the folder is appended to
     assert len(alone.series("rollout/raw_reward")) == 4
     assert len(alone.series("train/loss")) == 3
 

@@ -52,7 +52,7 @@ def test_a_line_runs_at_a_tiny_size(name, shared, presets, train, tmp_path):
     flags = f"{line_of(shared, name)} --hf-checkpoint {model} --ref-load {model} {sizes}"
     run = train(tmp_path, flags, script="train_async.py" if is_sft else "train.py")
     assert run.series("train/step") == list(range(4 if is_sft else 2))
-    assert len(run.series("eval/step")) == (not is_sft)
+    assert len(run.series("eval/step")) == (0 if is_sft else 2)  # before the first round and after the last
     assert (tmp_path / "saved/latest_checkpointed_iteration.txt").is_file()
 
 

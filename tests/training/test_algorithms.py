@@ -212,6 +212,49 @@ def test_a_mistake_is_named(flags, cause, tiny_model):
         rounds_of(tiny_model, flags, range(1))
 
 
+def checked_round(model, flags="", fault=None):
+    """Train one round under --ci-test, on samples with the log-probs that a right engine gives."""
+    trainer, config = make_trainer(model, f"--ci-test {flags}")
+    samples, engine = make_samples(0), PlainTrainer(model, config)
+    for sample in samples:
+        sample.rollout_log_probs = engine.log_probs(sample)[0].tolist()
+    if fault:
+        fault(trainer, samples)
+    return trainer.train(0, shard_of(samples, config))
+
+
+def drifting_pass(trainer, _):
+    """The pass with gradients computes something else than the one without."""
+    norm = trainer.actor.model.decoder.final_layernorm
+    norm.register_forward_hook(lambda _, __, output: output * 1.01 if torch.is_grad_enabled() else output)
+
+
+def engine_log_probs(value):
+    def fault(_, samples):
+        for sample in samples:
+            sample.rollout_log_probs = value and [value] * sample.response_length
+
+    return fault
+
+
+@pytest.mark.parametrize("flags", ["", "--use-kl-loss --advantage-estimator ppo --num-steps-per-rollout 2"])
+def test_ci_test_passes_a_sound_round(flags, small):
+    assert checked_round(small, flags)[0]["train/ppo_kl"] == 0
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (drifting_pass, "train/ppo_kl is"),
+        (engine_log_probs(None), "has no train/train_rollout_logprob_abs_diff"),
+        (engine_log_probs(float("nan")), "abs_diff is nan"),
+    ],
+)
+def test_ci_test_fails_on_a_planted_fault(fault, cause, small):
+    with pytest.raises(RunError, match=cause):
+        checked_round(small, fault=fault)
+
+
 def in_turn(model, layout, settings):
     """PPO needs a second round, since its values are zero in the first."""
     return [rounds_of(model, f"{layout} {flags}", range(1 + (flags == PPO))) for flags in settings]

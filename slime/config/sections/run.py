@@ -30,5 +30,5 @@ class RunConfig(Section):
     run_dir: str | None = option(None, "Folder for config, metrics and logs. Default: a new one under runs/.")
     show_samples: int = option(0, "Print this many answers of the first round and of the last.", ge=0)
     start_rollout_id: int | None = option(None, "The first round. Default: that after the checkpoint, or 0.", ge=0)
-    ci_test: bool = option(False, "Stop if the first KLs are not zero, or the gap to the engine is over 0.1.")
+    ci_test: bool = option(False, "Stop unless the first KLs are zero, and the gap to the engine is below 0.1.")
     dry_run: bool = option(False, "Check the flags, print them as JSON, and stop.")

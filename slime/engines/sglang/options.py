@@ -14,6 +14,7 @@ from pathlib import Path
 from slime.config.flags import FLAGS, suggestion
 from slime.config.hardware import gpu_sizes
 from slime.config.section import flag_name
+from slime.config.support import SGLANG_RESTATEMENTS
 from slime.core.durable_files import replacing
 from slime.core.errors import UsageError
 from slime.core.installation import install_command
@@ -54,7 +55,8 @@ def sglang_options(spec: EngineSpec) -> dict[str, list[str]]:
             "speculative_eagle_topk": str(spec.speculation.topk),
             "speculative_num_draft_tokens": str(spec.speculation.num_draft_tokens),
         }
-    return spec.common_options() | {name: value.split() for name, value in options.items()} | spec.sglang_options
+    given = {name: words for name, words in spec.sglang_options.items() if name not in SGLANG_RESTATEMENTS}
+    return spec.common_options() | {name: value.split() for name, value in options.items()} | given
 
 
 def sglang_environment(spec: EngineSpec, host: str) -> dict[str, str]:
