@@ -13,7 +13,7 @@ import torch
 from slime.checkpoint.draft_folder import DRAFT_FOLDER
 from slime.checkpoint.export_folder import MARKER, discard_unfinished_export, publish_export, unfinished_export
 from slime.checkpoint.hf_weights import HuggingFaceWeights
-from slime.checkpoint.hub import BESIDE_WEIGHTS
+from slime.checkpoint.hub import BESIDE_WEIGHTS, TEMPLATE_FOLDER
 from slime.checkpoint.safetensors_writer import (
     DTYPES,
     StreamedTensor,
@@ -24,6 +24,7 @@ from slime.checkpoint.safetensors_writer import (
     write_safetensors,
     write_shard_index,
 )
+from slime.checkpoint.stop_tokens import add_to_export
 from slime.checkpoint.torch_dist_index import TorchDistIndex
 from slime.checkpoint.torch_dist_reader import read_slices
 from slime.checkpoint.weights import slices_of, split_by_rows
@@ -66,9 +67,11 @@ class HuggingFaceExport:
             list(pool.map(lambda name: write_safetensors(self._unfinished / name, self._shards[name]), names))
 
     def finish(self, force: bool = False) -> None:
-        for path in self._origin.iterdir():
-            if f"*{path.suffix}" in BESIDE_WEIGHTS and path.is_file() and not path.name.endswith(".index.json"):
-                write_durably(self._unfinished / path.name, path.read_bytes())
+        for path in *self._origin.iterdir(), *self._origin.glob(f"{TEMPLATE_FOLDER}/*"):
+            if _is_exported(path):
+                target = self._unfinished / path.relative_to(self._origin)
+                make_folder(target.parent)
+                write_durably(target, path.read_bytes())
         if (eagle3 := self._index.folder / DRAFT_FOLDER).is_dir():
             make_folder(self._unfinished / DRAFT_FOLDER)
             for path in eagle3.iterdir():
@@ -76,7 +79,10 @@ class HuggingFaceExport:
                     shutil.copyfileobj(source, copy)
         config = with_text_keys(read_hf_config(self._origin), {"vocab_size": self._spec.vocab_size})
         config.pop("quantization_config", None)
+        if load_spec(self._origin).head != self._spec.head:
+            config = with_text_keys(config, untie := {"tie_word_embeddings": False}) | untie
         write_config(self._unfinished, config, self.dtype)
+        add_to_export(self._index.folder, self._unfinished)
         write_json(self._unfinished / MARKER, {"checkpoint": self._index.folder.name})
         write_shard_index(self._unfinished, self._shards)
         publish_export(self._final, force)
@@ -103,3 +109,10 @@ class HuggingFaceExport:
             tensor = torch.from_numpy(buffer).view(getattr(torch, self.dtype)).view(rows.shape)
             read_slices(self._index, slices_of(rows, tensor.view(-1), padded=False), in_threads=False)
             yield rows.hf_views(tensor)[hf_slice].contiguous().view(-1).view(torch.uint8).numpy()
+
+
+def _is_exported(path: Path) -> bool:
+    """Return whether a file of the original model is a setting or a part of its tokenizer."""
+    is_of_weights = path.name.endswith(".index.json") or path.name == "adapter_config.json"
+    is_wanted = f"*{path.suffix}" in BESIDE_WEIGHTS or path.name.startswith("tokenizer.")  # such as tokenizer.model.v3
+    return path.is_file() and is_wanted and not is_of_weights

@@ -14,12 +14,12 @@ from slime.core.errors import UsageError
 BESIDE_WEIGHTS = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py")
 _EVERYTHING = (*BESIDE_WEIGHTS, "*.safetensors")
 _WEIGHTS = ("*.safetensors", "*.bin")
-_TEMPLATE_FOLDER = "additional_chat_templates"
+TEMPLATE_FOLDER = "additional_chat_templates"
 # The names that transformers tries. They, and the files that they name, stand in for a mirror's missing listing.
 _STANDARD_NAMES = f"""
     config.json generation_config.json tokenizer_config.json tokenizer.json special_tokens_map.json added_tokens.json
     vocab.json vocab.txt merges.txt tokenizer.model tiktoken.model spiece.model sentencepiece.bpe.model tekken.json
-    chat_template.jinja chat_template.json {_TEMPLATE_FOLDER}/tool_use.jinja
+    chat_template.jinja chat_template.json {TEMPLATE_FOLDER}/tool_use.jinja
     processor_config.json preprocessor_config.json video_preprocessor_config.json
     model.safetensors.index.json model.safetensors pytorch_model.bin
 """.split()
@@ -132,7 +132,7 @@ def _matching(names: Iterable[str], patterns: tuple[str, ...]) -> set[str]:
     return {
         name
         for name in names
-        if name.rpartition("/")[0] in ("", _TEMPLATE_FOLDER) and any(fnmatch(name, pattern) for pattern in patterns)
+        if name.rpartition("/")[0] in ("", TEMPLATE_FOLDER) and any(fnmatch(name, pattern) for pattern in patterns)
     }
 
 

@@ -1,6 +1,7 @@
 """Where a run's weights come from and go to, all checked before anything starts. Needs no torch."""
 
 import importlib.util
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,8 +15,9 @@ from slime.checkpoint.folder import (
     read_manifest,
     torch_dist_folder,
 )
-from slime.checkpoint.hf_weights import HuggingFaceWeights
+from slime.checkpoint.hf_weights import HuggingFaceWeights, as_stored
 from slime.checkpoint.hub import model_folder
+from slime.checkpoint.stop_tokens import engine_stop_ids, read_stop_ids, special_tokens, unlisted
 from slime.checkpoint.torch_dist_index import TorchDistIndex
 from slime.config import Config
 from slime.core.durable_files import check_writable
@@ -43,12 +45,15 @@ class ModelSources:
     teacher: Path | None = None
     critic: "ModelSources | None" = None
     policy_spec: ModelSpec | None = None  # of a critic's `policy`, if that is a language model
+    has_stray_head: bool = False  # config.json ties the head, and the files of `hf_folder` hold another
 
 
 def find_sources(config: Config) -> ModelSources:
     flags = config.checkpoint
     hf_folder = model_folder(str(flags.hf_checkpoint), "--hf-checkpoint")
-    spec = checked_spec(config.model, hf_folder)
+    declared = checked_spec(config.model, hf_folder)
+    stored = as_stored(declared, hf_folder)
+    spec = declared if stored != declared and _starts_without_head(config) else stored
     check_layout(config, spec)
     load = Path(flags.load).expanduser().absolute() if flags.load else None
     iteration, policy = _loaded_iteration(config), None
@@ -63,7 +68,7 @@ def find_sources(config: Config) -> ModelSources:
         folder = hf_folder if flags.ref_load == flags.hf_checkpoint else model_folder(str(flags.ref_load), "--ref-load")
         if flags.ref_ckpt_step is not None:
             folder = chosen_folder(folder, flags.ref_ckpt_step, "--ref-ckpt-step")
-        reference = _checked(folder, spec)
+        reference = _checked(folder, spec, is_described=folder == hf_folder)
     policy = policy or reference
     assert policy is not None
     first_round = _round_after(iteration)
@@ -82,6 +87,7 @@ def find_sources(config: Config) -> ModelSources:
     sources = ModelSources(
         spec=spec,
         hf_folder=hf_folder,
+        has_stray_head=stored != declared,
         policy=policy,
         reference=reference if config.algorithm.has_reference else None,
         first_round=_first_round(config, iteration),
@@ -92,6 +98,32 @@ def find_sources(config: Config) -> ModelSources:
         teacher=_checked(model_folder(teacher, "--opd-teacher-load"), spec) if teacher else None,
     )
     return replace(sources, critic=_critic(config, sources)) if config.algorithm.has_critic else sources
+
+
+def source_notices(config: Config, sources: ModelSources) -> Iterator[str]:
+    """Yield what a user should know of how the model's files are read."""
+    folder = sources.hf_folder
+    if sources.has_stray_head:
+        fact = f"{folder} sets tie_word_embeddings, but holds an lm_head.weight that differs from the embedding."
+        if sources.spec.head.is_tied:
+            yield f"{fact} {sources.policy} has no head, so this run stays tied. To use that head, start from {folder}."
+        else:
+            yield f"{fact} As in transformers, the head is untied."
+    if (folder / "adapter_config.json").is_file():
+        yield f"The adapter in {folder} is neither applied nor exported. To train on from it, merge it first."
+    taught = read_stop_ids(sources.policy) if config.cluster.rollout_num_gpus else set()
+    if taught and (ids := unlisted(taught - engine_stop_ids(config, folder, special_tokens(folder)), folder)):
+        words = " ".join(map(str, ids))
+        yield f"{sources.policy} ends its turns where the engines do not stop. Add --rollout-stop-token-ids {words}."
+
+
+def _starts_without_head(config: Config) -> bool:
+    """Return whether the first weights are a torch_dist checkpoint of a tied model."""
+    for path in (Path(name).expanduser() for name in (config.checkpoint.load, config.checkpoint.ref_load) if name):
+        if _holds_weights(path):
+            folder = torch_dist_folder(path)
+            return folder is not None and HEAD_WEIGHT not in TorchDistIndex(folder).tensors
+    return False
 
 
 def _critic(actor_config: Config, actor: ModelSources) -> ModelSources:
@@ -166,13 +198,13 @@ def _holds_weights(folder: Path) -> bool:
     return torch_dist_folder(folder) is not None or ((folder / "config.json").is_file() and any(folder.glob("*model*")))
 
 
-def _checked(path: Path, spec: ModelSpec) -> Path:
+def _checked(path: Path, spec: ModelSpec, is_described: bool = False) -> Path:
     if folder := torch_dist_folder(path):
         TorchDistIndex(folder).check(spec)
         return folder
     HuggingFaceWeights(path, spec)
-    if (path / "config.json").is_file():
-        found = load_spec(path)
+    if not is_described and (path / "config.json").is_file():  # else `spec` comes from this folder
+        found = as_stored(load_spec(path), path)
         if found != spec:
             theirs, ours = found.flags(), replace(spec, max_position_embeddings=found.max_position_embeddings).flags()
             differences = (

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from slime.checkpoint.folder import discard_unfinished, latest_iteration
-from slime.checkpoint.hf_weights import HuggingFaceWeights
+from slime.checkpoint.hf_weights import HuggingFaceWeights, as_stored
 from slime.checkpoint.hub import model_folder
 from slime.config.derive import validate_sections
 from slime.config.flags import parse_flags
@@ -43,7 +43,7 @@ def _convert(name: str, shape_flags: ModelConfig, dtype: str, root: Path) -> Non
     if latest_iteration(root) is not None:
         raise UsageError(f"--save {root} already holds a checkpoint. Remove it, or name another folder.")
     folder = model_folder(name, "--hf-checkpoint")
-    spec = checked_spec(shape_flags, folder)
+    spec = as_stored(checked_spec(shape_flags, folder), folder)
     source = HuggingFaceWeights(folder, spec)
 
     from slime.checkpoint.weights import convert_hf_to_torch_dist

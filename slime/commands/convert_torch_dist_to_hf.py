@@ -5,9 +5,11 @@ from pathlib import Path
 
 from slime.checkpoint.export_folder import check_destination, discard_unfinished_export
 from slime.checkpoint.folder import torch_dist_folder
+from slime.checkpoint.hf_weights import as_stored
 from slime.checkpoint.hub import BESIDE_WEIGHTS, model_folder
 from slime.checkpoint.torch_dist_index import TorchDistIndex
 from slime.core.errors import UsageError
+from slime.layers.embedding import HEAD_WEIGHT
 from slime.models import load_spec
 
 
@@ -27,6 +29,8 @@ def main(argv: list[str]) -> int:
     if output.exists() and any(output.iterdir()) and not args.force:
         raise UsageError(f"--output-dir {output} is not empty. Add --force to replace the model in it.")
     index = TorchDistIndex(folder)
+    if HEAD_WEIGHT in index.tensors:  # else the original's weights are not needed
+        spec = as_stored(spec, origin)
     index.check(spec)
 
     from slime.checkpoint.hf_export import HuggingFaceExport

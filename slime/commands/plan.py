@@ -1,14 +1,17 @@
 """Says whether a job fits, from its flags alone. Takes those of `slime train`, --json and --async."""
 
+import contextlib
 import json
 import sys
 
 from slime.checkpoint.draft_source import new_draft_spec
+from slime.checkpoint.hf_weights import as_stored
 from slime.checkpoint.hub import model_folder
 from slime.config import Config, parse_config
 from slime.config.flags import parse_flags
 from slime.config.hardware import gpu_sizes
 from slime.config.help import help_text, wants_help
+from slime.core.errors import UsageError
 from slime.data.prompt_size import prompt_set_bytes
 from slime.memory.limits import find_limits
 from slime.memory.plan import make_plan
@@ -60,7 +63,11 @@ def print_notices(config: Config) -> None:
 
 def _spec(config: Config) -> ModelSpec:
     if name := config.checkpoint.hf_checkpoint:
-        return checked_spec(config.model, model_folder(name, "--hf-checkpoint", _ONLY_CONFIG))
+        folder = model_folder(name, "--hf-checkpoint", _ONLY_CONFIG)
+        spec = checked_spec(config.model, folder)
+        with contextlib.suppress(UsageError):  # a plan needs no weights, so a download may be under way
+            return as_stored(spec, folder)
+        return spec
     return spec_from_flags(config.model)
 
 

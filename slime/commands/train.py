@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from slime.checkpoint.sources import ModelSources, find_sources, resuming_from_save, with_draft_folder
+from slime.checkpoint.sources import ModelSources, find_sources, resuming_from_save, source_notices, with_draft_folder
 from slime.commands.plan import print_notices
 from slime.config import Config, parse_config
 from slime.config.cadence import Cadence
@@ -81,7 +81,7 @@ def _opened(config: Config) -> Iterator["_Run"]:
         connected_cluster(_store_bytes(plan)),
     ):
         terminal.warnings(version_warnings(uses_sglang=config.engine.rollout_engine == "sglang"))
-        terminal.notices(config.notices)
+        terminal.notices([*config.notices, *source_notices(config, sources)])
         terminal.say(f"Metrics, logs and report.html go to {folder.path}")
         yield _Run(config, sources, plan, folder, report, terminal)
 

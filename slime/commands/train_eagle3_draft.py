@@ -12,6 +12,7 @@ import numpy as np
 from slime.checkpoint.draft_check import check_draft, check_plain
 from slime.checkpoint.draft_folder import common_tokens, write_blank_draft
 from slime.checkpoint.draft_source import named_draft_folder
+from slime.checkpoint.hf_weights import as_stored
 from slime.checkpoint.hub import model_folder
 from slime.core.durable_files import check_writable
 from slime.core.errors import UsageError
@@ -31,7 +32,7 @@ def main(argv: list[str]) -> int:
     if args.save.exists() and any(args.save.iterdir()):
         raise UsageError(f"--save {args.save} holds files. Name a new or empty folder.")
     model = model_folder(args.hf_checkpoint, "--hf-checkpoint")
-    spec, start = load_spec(model), args.draft and named_draft_folder(args.draft, "--draft")
+    spec, start = as_stored(load_spec(model), model), args.draft and named_draft_folder(args.draft, "--draft")
     if start:
         check_draft(start, spec)
         check_plain(start, spec, "training", "Name a plain Eagle3 draft.")

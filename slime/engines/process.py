@@ -54,6 +54,8 @@ class EngineProcess:
             defaults["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{self._folder}/store"
         else:
             module, options, defaults = "embedded", spec.common_options(), COMPUTE_ENVIRONMENT
+            if spec.ties_head:
+                options["keep_head_tied"] = []
         options |= {"host": [host], "port": [str(port)]}
         read_end, self._lifeline = os.pipe()
         private = {

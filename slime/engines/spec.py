@@ -27,6 +27,7 @@ class EngineSpec:
     returns_routed_experts: bool = False
     trusts_remote_code: bool = False
     dequantizes: bool = False  # the files are in FP8, and the engine holds what a sync sends
+    ties_head: bool | None = None  # in place of tie_word_embeddings in config.json
     sglang_options: dict[str, list[str]] = field(default_factory=dict)
     state_slots: int = 0  # of SGLang's pool of recurrent states
 

@@ -81,6 +81,7 @@ def _spec(plan: Plan, sources: ModelSources) -> EngineSpec:
         tp_size=config.cluster.rollout_num_gpus_per_engine,
         returns_routed_experts=config.training.use_rollout_routing_replay,
         trusts_remote_code=config.checkpoint.trust_remote_code,
+        ties_head=sources.spec.head.is_tied if sources.has_stray_head else None,
         dequantizes=sources.spec.is_fp8 and not config.rollout.debug_rollout_only,
         # Without trainers, no sync brings the weights.
         sglang_options=({"load_format": ["auto"]} if config.rollout.debug_rollout_only else {}) | config.sglang_options,

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from slime.checkpoint import folder as checkpoint_folder
+from slime.checkpoint import stop_tokens
 from slime.checkpoint.draft_folder import DRAFT_FOLDER
 from slime.checkpoint.export_folder import discard_unfinished_export, export_path
 from slime.checkpoint.folder import Manifest, iteration_folder
@@ -24,6 +25,9 @@ from slime.checkpoint.torch_dist_index import TorchDistIndex
 from slime.checkpoint.torch_dist_reader import read_slices
 from slime.checkpoint.weights import finish_checkpoint, slices_of, write_files
 from slime.config import Config
+from slime.config.sections.rollout import SFT
+from slime.core.batch import Batch
+from slime.core.collectives import from_all_ranks
 from slime.core.durable_files import write_durably
 from slime.core.errors import RunError
 from slime.trainer.draft_learner import DraftLearner
@@ -52,6 +56,22 @@ class Checkpoints:
         if config.checkpoint.save:  # the writer's collectives must not mix with those of the training
             self._root = Path(config.checkpoint.save).expanduser()
             self._group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+            specials = stop_tokens.special_tokens(sources.hf_folder)
+            self._special_ids = set(specials.values())
+            self._stop_ids = stop_tokens.engine_stop_ids(config, sources.hf_folder, specials)
+            self._stop_ids |= stop_tokens.read_stop_ids(sources.policy)
+
+    def note_turn_ends(self, data: Batch) -> None:
+        """In SFT, remember the special tokens that end the trained turns. All ranks call this."""
+        config, ends = self._config, set()
+        is_sft = config.algorithm.loss_type == "sft_loss" or config.rollout_plugins.rollout_function_path == SFT
+        if not (is_sft and config.checkpoint.save):
+            return
+        are_cut = data.get("truncated") or [False] * len(data["tokens"])
+        for tokens, mask, is_cut in zip(data["tokens"], data["loss_masks"], are_cut, strict=True):
+            is_last = (mask != 0) & (torch.nn.functional.pad(mask, (0, 1), value=is_cut)[1:] == 0)
+            ends.update(tokens[len(tokens) - len(mask) :][is_last].tolist())
+        self._stop_ids = self._stop_ids.union(*from_all_ranks(ends & self._special_ids))
 
     def restore(self) -> None:
         """Restore what a checkpoint holds beside the weights: the optimizer and RNG states."""
@@ -120,6 +140,8 @@ class Checkpoints:
             write_durably(unfinished / self._generator_file, generators)
             if self._draft and self._rank == 0:
                 self._draft.model.save(unfinished / DRAFT_FOLDER)
+            if self._rank == 0:
+                stop_tokens.write_stop_ids(unfinished, stop_tokens.unlisted(self._stop_ids, self._sources.hf_folder))
             return write_files(root, iteration, self._rank, files)
 
         with self._failing_as(f"Cannot save round {iteration} in {root}", "Earlier checkpoints are whole.", clean_up):

@@ -129,6 +129,7 @@ class Trainer:
             data["step_token_counts"] = count_step_tokens(data, config)
             steps = plan_steps(data, config, self._spec, for_draft=for_draft)
         log.add_shard(data, steps)
+        self.actor.checkpoints.note_turn_ends(data)
         if self.critic:
             with log.timed("critic_train"):
                 log.add_steps(self._train_critic(self.critic, rollout_id, data, steps), prefix="critic-")

@@ -27,6 +27,7 @@ def main() -> None:
     parser.add_argument("--max-running-requests", type=positive, default=64)
     parser.add_argument("--speculative-draft-model-path", type=Path)
     parser.add_argument("--speculative-num-steps", type=positive, default=3)
+    parser.add_argument("--keep-head-tied", action="store_true", help="Ignore a head that config.json says is tied.")
     options = parser.parse_args()
 
     from slime.engines.embedded.server import serve  # torch takes seconds, in which the owner may already go

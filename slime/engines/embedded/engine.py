@@ -21,7 +21,8 @@ class Engine:
     def __init__(self, options: Namespace) -> None:
         capacity = options.max_total_tokens
         self.tokenizer = Tokenizer(options.model_path)
-        self.policy = policy = Policy(options.model_path, getattr(torch, options.dtype), capacity)
+        dtype = getattr(torch, options.dtype)
+        self.policy = policy = Policy(options.model_path, dtype, capacity, options.keep_head_tied)
         self.draft = speculator = None
         if folder := options.speculative_draft_model_path:
             self.draft = Eagle3Draft(folder, policy.spec, policy.lm_head.weight.dtype, capacity)

@@ -11,7 +11,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from slime.checkpoint.hf_weights import HuggingFaceWeights
+from slime.checkpoint.hf_weights import HuggingFaceWeights, as_stored
 from slime.config.layout import Shard
 from slime.engines.embedded.kv_cache import DecodePass, PromptPass
 from slime.engines.embedded.region import Region
@@ -33,9 +33,9 @@ class _Decoder(nn.Module):
 class Policy(nn.Module):
     """The model, for positions below `length`. All its weights live in `region`."""
 
-    def __init__(self, folder: Path, dtype: torch.dtype, length: int) -> None:
+    def __init__(self, folder: Path, dtype: torch.dtype, length: int, keeps_head_tied: bool = False) -> None:
         super().__init__()
-        self.spec = spec = load_spec(folder)
+        self.spec = spec = load_spec(folder) if keeps_head_tied else as_stored(load_spec(folder), folder)
         self._place(spec.hf_prefix, _Decoder(spec))
         self.lm_head = self.decoder.embed_tokens if spec.head.is_tied else Linear(spec.vocab_size, spec.hidden_size)
         for name, shape in spec.frozen_shapes().items():  # never run, but synced as in SGLang

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import importlib.util
+import json
 import os
 import re
 import subprocess
@@ -45,7 +46,7 @@ def sglang_options(spec: EngineSpec) -> dict[str, list[str]]:
     if spec.returns_routed_experts:
         options["enable_return_routed_experts"] = ""
     if spec.dequantizes:
-        options |= {"json_model_override_args": '{"quantization_config":null}', "load_format": "dummy"}
+        options["load_format"] = "dummy"
     if spec.trusts_remote_code:
         options["trust_remote_code"] = ""
     if spec.speculation:
@@ -56,7 +57,17 @@ def sglang_options(spec: EngineSpec) -> dict[str, list[str]]:
             "speculative_num_draft_tokens": str(spec.speculation.num_draft_tokens),
         }
     given = {name: words for name, words in spec.sglang_options.items() if name not in SGLANG_RESTATEMENTS}
+    if overrides := _config_overrides(spec):
+        given["json_model_override_args"] = [json.dumps(overrides, separators=(",", ":"))]
     return spec.common_options() | {name: value.split() for name, value in options.items()} | given
+
+
+def _config_overrides(spec: EngineSpec) -> dict[str, object]:
+    """Return the keys of config.json that the library replaces, with the user's, or nothing if it replaces none."""
+    own: dict[str, object] = {"quantization_config": None} if spec.dequantizes else {}
+    if spec.ties_head is not None:
+        own["tie_word_embeddings"] = spec.ties_head
+    return own and json.loads(spec.sglang_options.get("json_model_override_args", ["{}"])[0]) | own
 
 
 def sglang_environment(spec: EngineSpec, host: str) -> dict[str, str]:
