@@ -17,7 +17,7 @@ def poison(model: torch.nn.Module, load_weights: LoadWeights | None, folder: str
     weights, expected = unpadded_parameters(model), {}
     if folder:
         load_in_place(model, load_weights or _load_by_name, _stored_tensors(Path(folder)))
-        expected = dict(zip(weights, ordered_fingerprints(list(weights.values())), strict=True))
+        expected = _fingerprints(weights)
     for weight in weights.values():
         weight.fill_(torch.nan)
     return expected
@@ -26,12 +26,18 @@ def poison(model: torch.nn.Module, load_weights: LoadWeights | None, folder: str
 def unrestored(model: torch.nn.Module, expected: dict[str, int]) -> list[str]:
     """Return the parameters that still hold a NaN, or lack the expected fingerprint."""
     weights = unpadded_parameters(model)
-    found = dict(zip(weights, ordered_fingerprints(list(weights.values())), strict=True))
+    found = _fingerprints(weights)
     return [
         name
         for name, weight in weights.items()
         if weight.max().isnan() or expected.get(name) not in (None, found[name])
     ]
+
+
+def _fingerprints(weights: dict[str, torch.Tensor]) -> dict[str, int]:
+    """Fingerprint in the model's dtype. Files and engine may hold a tensor in float32 that the trainer has rounded."""
+    dtype = next(iter(weights.values())).dtype
+    return dict(zip(weights, ordered_fingerprints([weight.to(dtype) for weight in weights.values()]), strict=True))
 
 
 def _load_by_name(model: torch.nn.Module, tensors: NamedTensors) -> None:

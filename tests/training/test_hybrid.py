@@ -36,6 +36,7 @@ from slime.models.registry import spec_of
 from slime.ray.engine_group import _spec as engine_spec
 from slime.speculative.eagle3 import Eagle3Draft
 from slime.speculative.warm_up import Passage, WarmUp
+from slime.weight_sync.equality_check import poison, unrestored
 from tests.engines.drafts import PlainDraft
 from tests.engines.harness import PROMPT, is_greedy, load_model, log_prob_gap, started
 from tests.models.test_conversion import tensors_in, to_hf, to_torch_dist
@@ -153,6 +154,18 @@ def test_a_missing_vision_tower_is_named_before_the_launch_and_the_export(dense,
         find_sources(parse_config(f"{ROUND} --hf-checkpoint {lacking} --ref-load {root} --no-fused-kernels".split(), 1))
     with pytest.raises(UsageError, match=r"needs model\.visual\.merger"):
         to_hf(root, tmp_path / "out", lacking)
+
+
+def test_the_equality_check_allows_for_a_float32_tensor_that_the_trainer_rounds(tmp_path):
+    """As with `A_log` in published files and in SGLang."""
+    stored = {"weight": torch.ones(4, dtype=torch.bfloat16), "A_log": torch.linspace(0.1, 2.7, 4)}
+    save_file(stored, tmp_path / "model.safetensors")
+    model = torch.nn.ParameterDict([(name, item.clone()) for name, item in stored.items()]).requires_grad_(False)
+    expected = poison(model, None, str(tmp_path))
+    model.load_state_dict({name: item.bfloat16() for name, item in stored.items()})
+    assert not unrestored(model, expected)
+    model["A_log"][0] += 0.01
+    assert unrestored(model, expected) == ["A_log"]
 
 
 def save_first_round(model, flags):
