@@ -1,7 +1,8 @@
 """The training loop: generate, train, save, update the engines' weights, evaluate.
 
 Each phase ends on all actors before the next begins, so one side releases a GPU before the other takes it. Only the
-rollout that train_async.py prefetches spans phases. The memory guard checks each phase as it ends.
+rollout that train_async.py prefetches spans phases, and a continuous one, which pauses while the engines are released.
+The memory guard checks each phase as it ends.
 """
 
 import contextlib
@@ -98,9 +99,10 @@ class Loop:
         """Train on a rollout, then save and update the engines if due. Return the checksum of any weights sent."""
         job, phase = self.job, self.supervisor.phase
         prefetches = self.config.is_async and rollout_id + 1 in self.rounds
+        overlaps = prefetches or (self.config.generates_while_training and rollout_id + 1 in self.rounds)
         saves = self.cadence.saves_after(rollout_id)
         syncs = (
-            not prefetches
+            not overlaps
             or saves  # a checkpoint holds one set of weights, so the engines of a run that goes on must have those too
             or self.cadence.evaluates_after(rollout_id)
             or (rollout_id + 1) % self.config.cluster.update_weights_interval == 0
@@ -108,7 +110,7 @@ class Loop:
 
         if prefetches:
             job.begin_rollout(rollout_id + 1)
-        else:
+        if not overlaps:
             self.recovery.retry(self.release_engines)
         with phase("wake"):
             job.wake_trainers(for_training=True)
@@ -119,8 +121,9 @@ class Loop:
             self.supervisor.log_training(records, receive_seconds)
             self.weight_version = rollout_id + 2
 
-        if prefetches and syncs:  # weights change only in idle engines
-            self.recovery.retry(self.wait_for_prefetch, rollout_id + 1, restore=self.switch_to_engines)
+        if overlaps and syncs:  # weights change only in idle engines
+            if prefetches:
+                self.recovery.retry(self.wait_for_prefetch, rollout_id + 1, restore=self.switch_to_engines)
             self.recovery.retry(self.release_engines)
             with phase("wake"):
                 job.wake_trainers(for_training=False)
@@ -164,6 +167,7 @@ class Loop:
             job.sleep_trainers()
         with phase("resume_cache"):
             job.resume_engine_caches()
+        job.resume_generation(self.weight_version)
         return checksum
 
     def evaluate(self, rollout_id: int) -> None:

@@ -12,7 +12,7 @@ from slime.config.overlays import CRITIC_OPTIONS, apply_overlays
 from slime.config.rules import check_rules
 from slime.config.section import Section, flag_name
 from slime.config.sections import SECTION_OF, SECTIONS, Config
-from slime.config.sections.rollout import FULLY_ASYNC, SFT, fully_async_values
+from slime.config.sections.rollout import FULLY_ASYNC, FULLY_ASYNC_STALENESS, SFT
 from slime.core.errors import UsageError
 from slime.core.units import round_up
 
@@ -75,9 +75,7 @@ def parse_config(argv: Sequence[str], gpu_count: int | None = None, is_async: bo
         critic_values=_critic_values(critic) if critic is not None else {},
         notices=(),
     )
-    if config.rollout_plugins.rollout_function_path == FULLY_ASYNC:
-        sizes = config.rollout.rollout_batch_size or 0, config.rollout.over_sampling_batch_size
-        config = config.updated(**fully_async_values(*sizes))
+    config = _with_continuous_values(config)
     if config.draft.train_draft:
         config = config.updated(sglang_speculative_algorithm="EAGLE3")
     _check_pairs(config, given=set(parsed.values))
@@ -85,6 +83,22 @@ def parse_config(argv: Sequence[str], gpu_count: int | None = None, is_async: bo
     check_rules(config)
     notices = notices_of(config, parsed)
     return (config if config.run.dry_run else _as_it_runs(config)).model_copy(update={"notices": tuple(notices)})
+
+
+def _with_continuous_values(config: Config) -> Config:
+    """Fill in the defaults of the fully async function. A continuous rollout takes the place of async's prefetch."""
+    rollout = config.rollout
+    if rollout.debug_train_only or rollout.load_debug_rollout_data:
+        return config.updated(max_staleness=None)
+    if config.rollout_plugins.rollout_function_path == FULLY_ASYNC:
+        bound = max(FULLY_ASYNC_STALENESS, config.cluster.update_weights_interval)
+        config = config.updated(
+            max_staleness=bound if rollout.max_staleness is None else rollout.max_staleness,
+            over_sampling_batch_size=rollout.over_sampling_batch_size or 2 * (rollout.rollout_batch_size or 0),
+        )
+    if config.is_continuous and config.is_async:
+        config = config.updated(skip_eval_before_train=True).model_copy(update={"is_async": False})
+    return config
 
 
 def _as_it_runs(config: Config) -> Config:

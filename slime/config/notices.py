@@ -49,6 +49,12 @@ def notices_of(config: Config, parsed: ParsedFlags) -> list[str]:
     is_taught = algorithm.use_opd or algorithm.loss_type == "sft_loss"
     if rollout.n_samples_per_prompt == 1 and algorithm.subtracts_group_mean and not is_taught:
         notices.append("With --n-samples-per-prompt 1 every advantage is zero. Sample more responses per prompt.")
+    is_corrected = algorithm.use_tis or algorithm.use_rollout_logprobs or algorithm.loss_type != "policy_loss"
+    if rollout.max_staleness and not (is_corrected or rollout.debug_rollout_only):
+        notices.append(
+            f"--max-staleness {rollout.max_staleness} trains on tokens that older weights sampled, and nothing "
+            "corrects for that. Add --use-tis."
+        )
     if rollout.rollout_top_p < 1 or rollout.rollout_top_k > 0:
         notices.append("Log-probs are those of the whole vocabulary, though top-p or top-k narrows the sampling.")
     asked, steps = parsed.values.get("num_steps_per_rollout"), config.training.num_steps_per_rollout
@@ -124,6 +130,7 @@ def _unread(config: Config) -> Iterator[str]:
     is_on_policy = config.training.num_steps_per_rollout == 1 and not algorithm.use_rollout_logprobs  # so ratios are 1
     trains_nothing = rollout.debug_rollout_only or rollout.num_rollout == 0
     is_embedded = config.engine.rollout_engine == "embedded"
+    overlaps = config.is_async or config.generates_while_training
     for is_idle, names in [
         (is_embedded, [f"sglang_{name}" for name in of_engines]),
         (config.device == "cpu", ["sglang_mem_fraction_static", "max_gpu_memory_gib"]),
@@ -135,7 +142,9 @@ def _unread(config: Config) -> Iterator[str]:
         (not config.checkpoint.save, ["preemption_grace_seconds"]),
         (config.faults.on_sample_error == "stop", ["max_sample_retries"]),
         (config.faults.on_sample_error != "drop", ["max_dropped_ratio"]),
-        (not config.is_async and cluster.update_weights_interval > 1, ["update_weights_interval"]),
+        (not overlaps and cluster.update_weights_interval > 1, ["update_weights_interval"]),
+        (config.is_continuous, ["partial_rollout", "mask_offpolicy_in_partial_rollout"]),
+        (not config.is_continuous, ["max_staleness"]),
         (
             cluster.engine_count < 2 and not config.router.sglang_router_ip,
             [*RouterConfig.model_fields, *(f"router_{name}" for name in config.router_options)],

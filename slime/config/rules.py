@@ -93,6 +93,12 @@ def _check_engines(config: Config) -> None:
         raise UsageError(
             f"An engine cannot span nodes, and with {width} GPUs it would. Lower --rollout-num-gpus-per-engine."
         )
+    bound = config.rollout.max_staleness or 0
+    if config.generates_while_training and cluster.update_weights_interval > bound + 1:
+        raise UsageError(
+            f"With --update-weights-interval {cluster.update_weights_interval} the engines lag by more than "
+            f"--max-staleness {bound}. Lower the first to {bound + 1}, or raise the second."
+        )
     if config.is_async and (cluster.colocate or cluster.offload_rollout):
         raise UsageError(
             "In train-async the engines generate during training, so they cannot share GPUs or sleep. "

@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields
 from enum import Enum
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -86,6 +86,9 @@ class Sample:
 
     spec_info: SpecInfo = field(default_factory=SpecInfo)
     prefix_cache_info: PrefixCacheInfo = field(default_factory=PrefixCacheInfo)
+    # With --max-staleness: [version, start, end] for each run of response tokens that one set of weights sampled.
+    # It is no field, so that only such a sample has it in a dump.
+    weight_version_spans = cast(list[list[Any]] | None, None)
 
     @property
     def effective_response_length(self) -> int:
@@ -127,7 +130,7 @@ class Sample:
         if meta_info and meta_info.get("routed_experts"):
             self._note_routing(meta_info["routed_experts"], getattr(args, "moe_router_topk", None))
         if meta_info is not None and update_terminal_info:
-            self._note_reply(meta_info)
+            self._note_reply(meta_info, self.response_length - count)
 
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {
@@ -156,10 +159,14 @@ class Sample:
             raise ValueError(f"{experts.size} routed experts do not fit {rows + 1} tokens. Send all tokens so far.")
         self.rollout_routed_experts = experts.reshape((rows, -1, topk) if topk else (rows, -1))
 
-    def _note_reply(self, meta_info: dict[str, Any]) -> None:
+    def _note_reply(self, meta_info: dict[str, Any], offset: int) -> None:
         self.spec_info.add(meta_info)
         self.prefix_cache_info.add(meta_info)
-        if "weight_version" in meta_info:
+        if spans := meta_info.get("weight_version_spans"):
+            self.weight_versions += [version for version, _, _ in spans]
+            shifted = [[version, offset + start, offset + end] for version, start, end in spans]
+            self.weight_version_spans = [*(self.weight_version_spans or ()), *shifted]
+        elif "weight_version" in meta_info:
             self.weight_versions.append(meta_info["weight_version"])
         if reason := meta_info.get("finish_reason"):
             self.status = _STATUS_OF_FINISH_REASON[reason["type"]]

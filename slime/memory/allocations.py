@@ -52,6 +52,8 @@ def allocations(workload: Workload, placement: Placement, kv_tokens: int) -> lis
         found += _engine(workload, kv_tokens)
     if workload.prompt_set_bytes:
         found.append(Allocation("rollout manager", "prompts", HOST, workload.prompt_set_bytes))
+    if workload.queue_bytes:
+        found.append(Allocation("rollout manager", "queue", HOST, workload.queue_bytes))
     return [
         *found,
         Allocation("rollout manager", "samples", HOST, batch_bytes),

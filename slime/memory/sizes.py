@@ -18,6 +18,7 @@ ITEM_BYTES = {"float32": 4, "bfloat16": 2, "int16": 2}
 # For each token of a round: Python lists, arrays and transport buffers; the batch and its packed sequences.
 HOST_BYTES_PER_TOKEN = 100
 GPU_BYTES_PER_TOKEN = 100
+PAUSED_BYTES_PER_TOKEN = 250  # of a request that a weight update holds: its JSON, as Python objects
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,17 @@ class Workload:
         return (1 + self.config.is_async) * self.config.rollout.samples_per_round * self.sample_tokens
 
     @property
+    def queue_bytes(self) -> int:
+        """The most that a continuous rollout holds beside the round in training: its queue, and paused requests."""
+        rollout = self.config.rollout
+        if rollout.max_staleness is None:
+            return 0
+        admitted = (rollout.max_staleness + 1) * rollout.samples_per_round
+        queued = (admitted + 2 * rollout.samples_per_round) * self.host_token_bytes  # it keeps two rounds for a save
+        running = min(admitted, (rollout.over_sampling_batch_size + 1) * rollout.n_samples_per_prompt)
+        return (queued + running * (sizes.PAUSED_BYTES_PER_TOKEN + 2 * self.routing_token_bytes)) * self.sample_tokens
+
+    @property
     def micro_batch_tokens(self) -> int:
         """The most tokens of a micro-batch on one rank."""
         training = self.config.training

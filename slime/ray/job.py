@@ -50,6 +50,7 @@ class Job(contextlib.AbstractContextManager["Job"]):
         self._reserved = Nodes(config, logs)
         self.watchdog = self._reserved.watchdog
         self._is_started = False
+        self._is_producing = False  # whether a continuous rollout may have requests in the engines
         self._collected: tuple[int, Rollout] | None = None
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
@@ -89,6 +90,7 @@ class Job(contextlib.AbstractContextManager["Job"]):
 
     def begin_rollout(self, rollout_id: int) -> None:
         """Start generating a rollout, without waiting for it."""
+        self._is_producing = self._config.is_continuous
         self.engines.call("set_serving", True)
         self._rollouts.start("generate", rollout_id)
 
@@ -100,17 +102,36 @@ class Job(contextlib.AbstractContextManager["Job"]):
             self._collected = rollout_id, self._rollouts.finish(self._check_processes)
             if self._config.checkpoint.save:
                 self._rollouts.keep_cursor(rollout_id)
-            self.engines.call("set_serving", False)
+            if self._config.generates_while_training or self._config.rollout.debug_rollout_only:
+                self.engines.call("set_serving", self._is_producing)
+            else:
+                self.pause_generation()
         return self._collected[1]
 
     def evaluate(self, rollout_id: int) -> Evaluation:
         self.engines.call("set_serving", True)
         self._rollouts.start("evaluate", rollout_id)
         evaluation = self._rollouts.finish(self._check_processes)
-        self.engines.call("set_serving", False)
+        self.engines.call("set_serving", self._is_producing)
         return evaluation
 
+    def pause_generation(self) -> None:
+        """Leave the engines idle. The requests of a continuous rollout wait in the rollout manager."""
+        self.engines.call("set_serving", False)
+        if self._is_producing:
+            self._rollouts.pause()
+            self._is_producing = False
+
+    def resume_generation(self, weight_version: int) -> None:
+        """Let a continuous rollout go on, with the weights that the engines have just been given."""
+        if self._config.is_continuous:
+            self._is_producing = True
+            self.engines.call("set_serving", True)
+            self._rollouts.call("resume", weight_version)
+
     def release_engines(self) -> None:
+        if self._is_producing:
+            self.pause_generation()
         self.engines.call("release")
 
     def wake_trainers(self, for_training: bool = False) -> None:
@@ -166,9 +187,9 @@ class Job(contextlib.AbstractContextManager["Job"]):
     def replace_engines(self, names: list[str]) -> None:
         """Restart the named engines. This leaves all engines idle and released and the trainers awake, for a sync."""
         self._rollouts.interrupt()
+        self.pause_generation()
         self.sleep_trainers()  # an engine starts with all its memory
         self.engines.replace(names)
-        self.engines.call("set_serving", False)
         self.engines.call("abort_requests")
         self._connect_rollouts()
         self.release_engines()
@@ -193,14 +214,14 @@ class Job(contextlib.AbstractContextManager["Job"]):
         for own, info in zip(watched, self.nodes.infos, strict=True):
             if info.ray_id == ray.get_runtime_context().get_node_id():
                 own["driver"] = Watched(SelfReport(os.getpid()))
-        inspect_engines = phase in _ENGINES_AT_REST
+        inspect_engines = phase in _ENGINES_AT_REST and not self._is_producing
         first, *rest = self.nodes.call_each("read", [(rollout_id, phase, own, inspect_engines) for own in watched])
         merged: dict[str, Any] = {
             part: {name: value for snapshot in (first, *rest) for name, value in getattr(snapshot, part).items()}
             for part in ("processes", "pools", "drafts")
         }
         generating = (rollout.NAME, *(name for parts in self.engines.parts.values() for name in parts))
-        return replace(first, **merged, busy=generating if self._rollouts.is_busy else ())
+        return replace(first, **merged, busy=generating if self._rollouts.is_busy or self._is_producing else ())
 
     def _connect_rollouts(self) -> list[str]:
         return self._rollouts.call("connect", self.engines.addresses())[0]

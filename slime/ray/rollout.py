@@ -75,7 +75,7 @@ class RolloutManager:
         return Prompts(self._runner.prompt_count, self._runner.longest_prompt, self._runner.longest_eval_sample)
 
     def open_router(self, host: str) -> None:
-        config = self._config
+        config, self._host = self._config, host
         if starts_router(config) or (config.router.sglang_router_ip and config.cluster.engine_count):
             self._router = Router(config, host, self._logs)
 
@@ -88,7 +88,7 @@ class RolloutManager:
         if self._router:
             with heartbeat.beating():  # it has a deadline
                 self._router.serve([engine.url for engine in engines])
-        self._runner.connect(engines, self._router.url if self._router else None)
+        self._runner.connect(engines, self._router.url if self._router else None, self._host)
         return self._runner.notices
 
     def generate(self, rollout_id: int) -> Rollout:
@@ -130,6 +130,13 @@ class RolloutManager:
         with self._blaming_the_router():
             return Evaluation(*self._runner.evaluate(rollout_id))
 
+    def pause(self) -> None:
+        with heartbeat.beating():  # it has a deadline
+            self._runner.pause()
+
+    def resume(self, weight_version: int) -> None:
+        self._runner.resume(weight_version)
+
     def interrupt(self) -> None:
         self._runner.interrupt()
 
@@ -141,7 +148,7 @@ class RolloutManager:
 
     def report(self) -> SelfReport:
         trim_heap()
-        return SelfReport(os.getpid(), movable_host=self._sender.held_bytes)
+        return SelfReport(os.getpid(), movable_host=self._sender.held_bytes + self._runner.queue_bytes)
 
     @contextlib.contextmanager
     def _blaming_the_router(self) -> Iterator[None]:

@@ -91,8 +91,12 @@ class RolloutClient(ActorGroup):
                 raise RunError(f"Cannot write {path}: {error}.") from None
         return warnings
 
+    def pause(self) -> None:
+        self.call("pause")
+        self._report = None
+
     def report(self) -> SelfReport:
-        """Return the manager's memory report, which is cached until the next rollout ends."""
+        """Return the manager's memory report, which is cached until a rollout ends or pauses."""
         if self._report is None:
             [self._report] = self.call("report")
         return self._report

@@ -33,6 +33,7 @@ class Supervisor:
         engines = [name for parts in job.engines.parts.values() for name in parts]
         self._is_async, self._tolerates_faults = config.is_async, config.faults.use_fault_tolerance
         self._restarts, self._job_restarts = 0, job_restarts
+        self._is_continuous = config.is_continuous
         self._mode, self._guard = config.memory.memory_guard, Guard(plan, engines, rounds.stop - 1)
         self._warned: set[tuple[str, str, str]] = set()
         self.begin_round(START)
@@ -105,6 +106,8 @@ class Supervisor:
         seconds["train_wait"] = seconds["step"] - seconds.get("train", 0)
         record: dict = {time_metric(name): value for name, value in seconds.items()}
         record["perf/wait_time_ratio"] = seconds["train_wait"] / seconds["step"]
+        if self._is_continuous:
+            record["perf/trainer_idle_ratio"] = record["perf/wait_time_ratio"]
         if self._tolerates_faults:
             record |= {"faults/engine_restarts": self._restarts, "faults/job_restarts": self._job_restarts}
         if self._snapshots:

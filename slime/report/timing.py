@@ -4,14 +4,15 @@ from dataclasses import dataclass
 
 from slime.observability.phase_times import SWITCH_PHASES, time_metric
 from slime.report import wording
-from slime.report.charts import Chart, Line, stacked_chart
+from slime.report.charts import Chart, Line, line_chart, stacked_chart
 from slime.report.metric_history import ROUND_SECONDS
 from slime.report.run_record import RunRecord
 
 _GENERATION, _WAIT = time_metric("generate"), time_metric("rollout_wait")
 _AFTER_GENERATION = {name: time_metric(name) for name in ("train", "switch", "evaluate", "save")}
 _SWITCH_METRICS = {name.replace("_", " "): time_metric(name) for name in SWITCH_PHASES}
-TIME_METRICS = (_GENERATION, _WAIT, *_AFTER_GENERATION.values(), *_SWITCH_METRICS.values())
+_IDLE = {"perf/engine_idle_ratio": ("engines", "generate"), "perf/trainer_idle_ratio": ("trainers", "train")}
+TIME_METRICS = (_GENERATION, _WAIT, *_AFTER_GENERATION.values(), *_SWITCH_METRICS.values(), *_IDLE)
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Timing:
     parts: list[Part]
     switch: list[Part]
     chart: Chart
+    idle: Chart | None  # of a continuous rollout
 
 
 def timing_of(run: RunRecord) -> Timing | None:
@@ -50,4 +52,6 @@ def timing_of(run: RunRecord) -> Timing | None:
         parts.append(Part("other", "other", rest, rest / seconds))
     switch = [part(label, "switch", key) for label, key in _SWITCH_METRICS.items() if key in series]
     lines = [Line(label, series[key].over(series[ROUND_SECONDS]), colour) for label, colour, key in phases]
-    return Timing(seconds, parts, switch, stacked_chart(lines, wording.duration))
+    idle = [Line(label, series[key], colour) for key, (label, colour) in _IDLE.items() if key in series]
+    idle_chart = line_chart(idle, floor=0, write="{:.0%}".format) if idle else None
+    return Timing(seconds, parts, switch, stacked_chart(lines, wording.duration), idle_chart)

@@ -11,7 +11,7 @@ from slime.rollout.base_types import RolloutFnTrainOutput
 from slime.rollout.event_loop import cancel_tasks
 from slime.rollout.filter_hub.base_types import DynamicFilterOutput
 from slime.rollout.generation import generate_and_rm_group
-from slime.rollout.groups import Group, first_aborted, flatten, snapshot
+from slime.rollout.groups import Group, Round, first_aborted, flatten, snapshot
 from slime.rollout.hooks import GENERATE_FLAG, SOURCE_FLAG, Hook, describe
 from slime.rollout.sample_errors import surviving_groups, survivors
 from slime.rollout.state import GenerateState
@@ -22,20 +22,65 @@ _HOPELESS_GROUPS, _HOPELESS_REFILLS = 256, 16
 _MOST_REASONS = 40  # each is a metric key
 
 
+class GroupFilter:
+    """Applies the dynamic sampling filter to finished groups, and the hooks that see a whole round."""
+
+    def __init__(self, args: Namespace) -> None:
+        self._args, self._filter = args, Hook.of(args, "dynamic_sampling_filter_path")
+        self._dropped: list[Group] = []  # only if a hook wants to see them
+        self._drops: Counter[str] = Counter()
+        self._drops_in_a_row = 0
+
+    def keeps(self, group: Group, is_needed: bool, rollout_id: int) -> bool:
+        """Return whether to train on a group. It `is_needed` if the round would take more prompts without it."""
+        if aborted := first_aborted(group):
+            raise untrainable(GENERATE_FLAG, "it was aborted, though the round is not full", aborted)
+        first, scored = flatten(group)[0], survivors(group)
+        result = self._filter.call(self._args, scored, about=first) if self._filter and scored else True
+        if not isinstance(result, DynamicFilterOutput):
+            result = DynamicFilterOutput(bool(result))
+        if result.keep or (result.keep_when_insufficient and is_needed):
+            self._drops_in_a_row = 0
+            return True
+        if self._args.rollout_all_samples_process_path:
+            self._dropped.append(group)
+        self._note_drop(result.reason or "unspecified", first, rollout_id)
+        return False
+
+    def end_round(self, groups: list[Group], source: Any) -> dict[str, float]:
+        """Call the hooks on a round's groups, and return the metrics of the drops since the last round."""
+        args, dropped, drops = self._args, self._dropped, self._drops
+        self._dropped, self._drops = [], Counter()
+        judged = in_order(groups + dropped)
+        if hook := Hook.of(args, "rollout_sample_filter_path"):
+            hook.call(args, surviving_groups(groups))
+        if hook := Hook.of(args, "rollout_all_samples_process_path"):
+            hook.call(args, surviving_groups(judged), source.get_samples)
+        return {f"rollout/dynamic_filter/drop_{reason}": count for reason, count in drops.items()}
+
+    def _note_drop(self, reason: str, example: Sample, rollout_id: int) -> None:
+        self._drops[reason if reason in self._drops or len(self._drops) < _MOST_REASONS else "other"] += 1
+        self._drops_in_a_row += 1
+        if self._drops_in_a_row >= max(_HOPELESS_GROUPS, _HOPELESS_REFILLS * self._args.over_sampling_batch_size):
+            assert self._filter
+            reasons = ", ".join(f"{name}: {count}" for name, count in self._drops.most_common(5))
+            raise RunError(
+                f"{self._filter.name} has dropped {self._drops_in_a_row} groups in a row ({reasons}), so round "
+                f"{rollout_id} may never fill. Check the reward, use prompts that the model sometimes solves, "
+                f"or loosen the filter. The last group had {describe(example)}"
+            )
+
+
 class Collection:
     def __init__(self, args: Namespace, rollout_id: int, source: Any) -> None:
         self._args, self._rollout_id, self._source = args, rollout_id, source
         self._state = GenerateState(args)
         self._round = self._state.round
         self._earlier = dict(self._round.whole)
-        self._filter = Hook.of(args, "dynamic_sampling_filter_path")
-        self._source_hook = Hook(SOURCE_FLAG, args.data_source_path)
+        self._filter = GroupFilter(args)
         self._pending: set[asyncio.Task[Group]] = set()
         self._done: asyncio.Queue[asyncio.Task[Group]] = asyncio.Queue()
         self._kept: list[Group] = []
-        self._judged: list[Group] = []
-        self._drops: Counter[str] = Counter()
-        self._drops_in_a_row = 0
 
     async def run(self) -> RolloutFnTrainOutput:
         args, state = self._args, self._state
@@ -52,12 +97,8 @@ class Collection:
         state.aborted = False
         if args.partial_rollout and surplus:
             self._put_back(surplus)
-        groups = _in_order(self._kept)
-        if hook := Hook.of(args, "rollout_sample_filter_path"):
-            hook.call(args, surviving_groups(groups))
-        if hook := Hook.of(args, "rollout_all_samples_process_path"):
-            hook.call(args, surviving_groups(_in_order(self._judged)), self._source.get_samples)
-        metrics = {f"rollout/dynamic_filter/drop_{reason}": count for reason, count in self._drops.items()}
+        groups = in_order(self._kept)
+        metrics = self._filter.end_round(groups, self._source)
         return RolloutFnTrainOutput(groups, metrics | ({"rollout/surplus_groups": len(surplus)} if surplus else {}))
 
     def _refill(self) -> None:
@@ -68,11 +109,7 @@ class Collection:
             self._pending.add(task)
 
     def _take(self) -> list[Group]:
-        with self._source_hook.blamed():
-            groups = self._source.get_samples(self._args.over_sampling_batch_size)
-        check_groups(groups, f"get_samples of {self._source_hook.name}")
-        for group in groups:
-            self._round.fill_ids(group)
+        groups = take_groups(self._args, self._source, self._args.over_sampling_batch_size, self._round)
         if self._round.taken is not None:
             self._round.taken += snapshot(groups)
         return groups
@@ -90,42 +127,31 @@ class Collection:
         return task.result()
 
     def _judge(self, group: Group) -> None:
-        if aborted := first_aborted(group):
-            raise untrainable(GENERATE_FLAG, "it was aborted, though the round is not full", aborted)
-        first = flatten(group)[0]
-        scored = survivors(group)
-        if len(scored) == len(group):  # else a repeated or resumed round tries its failed samples again
-            self._round.whole[first.group_index] = snapshot(group)
-        self._judged.append(group)
-        result = self._filter.call(self._args, scored, about=first) if self._filter and scored else True
-        if not isinstance(result, DynamicFilterOutput):
-            result = DynamicFilterOutput(bool(result))
+        # A repeated or resumed round tries its failed samples again.
+        if len(survivors(group)) == len(group) and not first_aborted(group):
+            self._round.whole[flatten(group)[0].group_index] = snapshot(group)
         is_needed = len(self._kept) + len(self._pending) < self._args.rollout_batch_size
-        if result.keep or (result.keep_when_insufficient and is_needed):
+        if self._filter.keeps(group, is_needed, self._rollout_id):
             self._kept.append(group)
-            self._drops_in_a_row = 0
-        else:
-            self._note_drop(result.reason or "unspecified", first)
-
-    def _note_drop(self, reason: str, example: Sample) -> None:
-        self._drops[reason if reason in self._drops or len(self._drops) < _MOST_REASONS else "other"] += 1
-        self._drops_in_a_row += 1
-        if self._drops_in_a_row >= max(_HOPELESS_GROUPS, _HOPELESS_REFILLS * self._args.over_sampling_batch_size):
-            assert self._filter
-            reasons = ", ".join(f"{name}: {count}" for name, count in self._drops.most_common(5))
-            raise RunError(
-                f"{self._filter.name} has dropped {self._drops_in_a_row} groups in a row ({reasons}), so round "
-                f"{self._rollout_id} may never fill. Check the reward, use prompts that the model sometimes solves, "
-                f"or loosen the filter. The last group had {describe(example)}"
-            )
 
     def _put_back(self, groups: list[Group]) -> None:
         for sample in flatten(groups):
             if sample.response_length:
                 sample.metadata.setdefault("start_rollout_id", self._rollout_id)
-        with self._source_hook.blamed():
-            self._source.add_samples(_in_order(groups))
+        with Hook(SOURCE_FLAG, self._args.data_source_path).blamed():
+            self._source.add_samples(in_order(groups))
 
 
-def _in_order(groups: list[Group]) -> list[Group]:
+def take_groups(args: Namespace, source: Any, count: int, current: Round) -> list[Group]:
+    """Take groups from the data source, check them, and give them any ids that they lack."""
+    hook = Hook(SOURCE_FLAG, args.data_source_path)
+    with hook.blamed():
+        groups = source.get_samples(count)
+    check_groups(groups, f"get_samples of {hook.name}")
+    for group in groups:
+        current.fill_ids(group)
+    return groups
+
+
+def in_order(groups: list[Group]) -> list[Group]:
     return sorted(groups, key=lambda group: flatten(group)[0].index or 0)

@@ -64,6 +64,7 @@ class RolloutDataSource(DataSource):
         )
         self.remarks = list(self.prompts.notices) if self.prompts else []  # for the user; the runner takes them
         self.prefetches = False
+        self.has_moved_on = False  # whether `load` has found a cursor that is not for these prompts, or none
         self._cursor = PromptCursor(self.prompts.rows if self.prompts else [], data)
         self._starts: dict[int, _Start] = {}
         self._lock = threading.Lock()  # a save may come while a round is collected
@@ -108,6 +109,7 @@ class RolloutDataSource(DataSource):
         if rollout_id is None or not self.args.load:
             return
         extras, notices = self._cursor.load(self.args.load, rollout_id)
+        self.has_moved_on = not extras
         self.metadata, buffer, prefetched = unpack_groups(extras, f"the cursor in {self.args.load}")
         size = self.args.n_samples_per_prompt
         self.buffer = [group for group in buffer if len(group) == size and self._has_buffer()]
@@ -119,6 +121,10 @@ class RolloutDataSource(DataSource):
         self.remarks += notices
         following = Round(rollout_id + 1, {flatten(group)[0].group_index: group for group in whole})
         self._starts = {rollout_id + 1: self._now(following)}
+
+    def forget_rounds(self) -> None:
+        """Make the present state that of any round's start and of a save, as after groups were added from outside."""
+        self._starts = {}
 
     def _has_buffer(self) -> bool:
         return type(self).add_samples is not RolloutDataSource.add_samples

@@ -38,6 +38,20 @@ class _Clock:
 
 
 _clock: contextvars.ContextVar[_Clock | None] = contextvars.ContextVar("sample_clock", default=None)
+_live: set[_Clock] = set()
+_are_stopped = threading.Event()
+
+
+def stop_clocks(stop: bool) -> None:
+    """Stop or restart the clocks of all calls, as the engines pause for training or a sync. Call it on their loop."""
+    if stop and not _are_stopped.is_set():
+        _are_stopped.set()
+        for clock in _live:
+            clock.pause()
+    elif not stop and _are_stopped.is_set():
+        _are_stopped.clear()
+        for clock in _live:
+            clock.resume()
 
 
 @contextlib.asynccontextmanager
@@ -50,10 +64,13 @@ async def deadline(seconds: float | None, describe: Callable[[], str]) -> AsyncI
     token = _clock.set(clock)
     try:
         async with clock.timeout:
-            clock.resume()
+            _live.add(clock)
+            if not _are_stopped.is_set():
+                clock.resume()
             try:
                 yield
             finally:
+                _live.remove(clock)
                 clock.pause()  # for good: a task that the block has left behind may still join a queue
     except TimeoutError as error:
         if not clock.timeout.expired():

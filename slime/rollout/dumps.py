@@ -21,12 +21,12 @@ _PLAIN = frozenset({type(None), bool, int, float, str, torch.Tensor})
 def save_dump(path: Path, rollout_id: int, samples: list[Sample]) -> list[str]:
     """Write a round's samples to a file, and return warnings."""
     foreign: set[str] = set()
-    save_versioned(path, {"rollout_id": rollout_id, "samples": _to_entries(samples, foreign)})
-    return _losses(str(path), foreign)
+    save_versioned(path, {"rollout_id": rollout_id, "samples": to_entries(samples, foreign)})
+    return losses(str(path), foreign)
 
 
 def load_dump(path: Path) -> list[Sample]:
-    samples = _from_entries(load_versioned(path, "rollout dump", ("samples",))["samples"], str(path))
+    samples = from_entries(load_versioned(path, "rollout dump", ("samples",))["samples"], str(path))
     if not samples:
         raise UsageError(f"{path} holds no samples. Write the dump again.")
     for number, sample in enumerate(samples):
@@ -42,24 +42,24 @@ def pack_groups(
 ) -> tuple[dict[str, Any], list[str]]:
     """Convert buffered groups to plain data for the cursor file. Return that, and warnings."""
     foreign: set[str] = set()
-    extras = {"partial": _to_entries(partial, foreign), "prefetched": _to_entries(prefetched, foreign)}
-    return extras | {"metadata": _plain(metadata, foreign)}, _losses("The checkpoint", foreign)
+    extras = {"partial": to_entries(partial, foreign), "prefetched": to_entries(prefetched, foreign)}
+    return extras | {"metadata": _plain(metadata, foreign)}, losses("The checkpoint", foreign)
 
 
 def unpack_groups(extras: dict[str, Any], place: str) -> tuple[dict[str, Any], list[Group], list[Group]]:
-    partial, prefetched = (_from_entries(extras.get(key, []), place) for key in ("partial", "prefetched"))
+    partial, prefetched = (from_entries(extras.get(key, []), place) for key in ("partial", "prefetched"))
     return extras.get("metadata", {}), partial, prefetched
 
 
-def _to_entries(nested: Any, foreign: set[str]) -> Any:
+def to_entries(nested: Any, foreign: set[str]) -> Any:
     if isinstance(nested, Sample):
         return _plain(nested.to_dict() | _compact_routing(nested), foreign)
-    return [_to_entries(item, foreign) for item in nested]
+    return [to_entries(item, foreign) for item in nested]
 
 
-def _from_entries(nested: Any, place: str) -> Any:
+def from_entries(nested: Any, place: str) -> Any:
     if isinstance(nested, list):
-        return [_from_entries(item, place) for item in nested]
+        return [from_entries(item, place) for item in nested]
     try:
         sample = Sample.from_dict(nested)
     except (AttributeError, TypeError, ValueError) as error:
@@ -69,7 +69,7 @@ def _from_entries(nested: Any, place: str) -> Any:
     return sample
 
 
-def _losses(place: str, foreign: set[str]) -> list[str]:
+def losses(place: str, foreign: set[str]) -> list[str]:
     return [f"{place} holds only the text of values of these types: {', '.join(sorted(foreign))}."] if foreign else []
 
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import math
 from argparse import Namespace
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +17,8 @@ from slime.core.errors import RunError
 from slime.core.sample import Sample
 from slime.engines.server_process import allow_open_files
 from slime.engines.spec import EngineAddress
-from slime.rollout.http import new_session, routing_headers, routing_key
+from slime.rollout.groups import snapshot
+from slime.rollout.http import new_session, routing_headers, routing_key, server_events
 
 _CONTROL_SECONDS = 120
 
@@ -30,13 +31,26 @@ class Engine:
         self.load = 0  # samples that were given to it and are still to be generated
         self.slots = asyncio.Semaphore(concurrency)
 
-    async def generate(self, sample: Sample, sampling_params: dict[str, Any], wants_routing: bool) -> str | None:
+    async def generate(
+        self, sample: Sample, sampling_params: dict[str, Any], wants_routing: bool, streams: bool = False
+    ) -> str | None:
         """Append the engine's sampled ids to `sample.tokens`. Return the engine's message if it aborted."""
         body = {"input_ids": sample.tokens, "sampling_params": sampling_params, "return_logprob": True}
-        reply = await self._post(body | ({"return_routed_experts": True} if wants_routing else {}))
+        body |= {"return_routed_experts": True} if wants_routing else {}
+        if not streams:
+            return self._append(sample, await self._post(body))
+        before, cause = snapshot(sample), None
+        async with self._posted(body | {"stream": True}) as got:
+            async for data in server_events(got):  # each chunk has the whole response so far
+                updated = snapshot(before)
+                cause = self._append(updated, self._parsed(data.decode(errors="replace")))
+                vars(sample).update(vars(updated))
+        return cause
+
+    def _append(self, sample: Sample, reply: Any) -> str | None:
         try:
             meta_info = reply["meta_info"]
-            reason = meta_info["finish_reason"]
+            reason = meta_info["finish_reason"] or {"type": None}  # a stream has one only at its end
             if is_aborted := reason["type"] == "abort":  # maybe before it began; a later reply has all the experts
                 meta_info = {"output_token_logprobs": []} | meta_info | {"routed_experts": None}
             rows = meta_info["output_token_logprobs"]
@@ -55,19 +69,29 @@ class Engine:
         return str(reason.get("message")) if is_aborted else None
 
     async def _post(self, body: dict[str, Any]) -> Any:
+        async with self._posted(body) as got:
+            return self._parsed(await got.text(errors="replace"))
+
+    @contextlib.asynccontextmanager
+    async def _posted(self, body: dict[str, Any]) -> AsyncIterator[aiohttp.ClientResponse]:
         """Send a request without a deadline, since it may queue for long. The round has a deadline."""
         url = f"{self.url}/generate"
         try:
             async with new_session(None) as session, session.post(url, json=body, headers=routing_headers(url)) as got:
-                text = await got.text(errors="replace")
+                if not got.ok:
+                    text = await got.text(errors="replace")
+                    raise RunError(f"{self.name} answered /generate with {got.status}: {text[:500]}")
+                yield got
         except (aiohttp.ClientError, TimeoutError) as error:
             raise RunError(
                 f"{self.name} did not answer /generate ({type(error).__name__}: {error}). See its log."
             ) from None
-        if got.ok:
-            with contextlib.suppress(ValueError):
-                return from_json(text, cache_strings=False)  # several times faster than json on so many floats
-        raise RunError(f"{self.name} answered /generate with {got.status}: {text[:500]}")
+
+    def _parsed(self, text: str) -> Any:
+        try:
+            return from_json(text, cache_strings=False)  # several times faster than json on so many floats
+        except ValueError:
+            raise RunError(f"{self.name} answered /generate with 200: {text[:500]}") from None
 
 
 @dataclass
@@ -80,10 +104,16 @@ _booking: ContextVar[_Booking | None] = ContextVar("booking", default=None)
 
 
 class EnginePool:
-    def __init__(self, addresses: list[EngineAddress], router: str | None, concurrency: int) -> None:
-        allow_open_files(len(addresses) * concurrency + 1024)
-        self._addresses, self._router = addresses, router
+    """Spreads groups over the engines, or sends all to their router. `proxies` stand in front of those, one each."""
+
+    def __init__(
+        self, addresses: list[EngineAddress], router: str | None, concurrency: int, proxies: Sequence[str] = ()
+    ) -> None:
+        sockets = 3 if proxies else 1  # for a request
+        allow_open_files(sockets * len(addresses) * concurrency + 1024)
         named = {"the router": router} if router else {address.name: address.url for address in addresses}
+        named |= zip(list(named), proxies, strict=False)
+        self.addresses, self._router = addresses, named["the router"] if router else None
         self._concurrency = concurrency * len(addresses) // len(named)
         self.engines = [Engine(name, url, self._concurrency) for name, url in named.items()]
         self._room, self._queue = asyncio.Event(), asyncio.Lock()
@@ -123,18 +153,30 @@ class EnginePool:
             finally:
                 self._use(booking, min(booking.unused, 1))
 
+    async def wait_for_room(self, most_samples: int) -> None:
+        """Wait until fewer samples than that, and than the engines may have in flight, are still to be generated."""
+        while sum(engine.load for engine in self.engines) >= min(most_samples, self._concurrency * len(self.engines)):
+            self._room.clear()
+            await self._room.wait()
+
     async def abort_requests(self) -> None:
-        await asyncio.gather(
-            *(_control(item, "POST", "abort_request", {"abort_all": True}) for item in self._addresses)
-        )
+        await abort_requests(self.addresses)
 
     async def check_engines(self) -> None:
-        await asyncio.gather(*(_control(address, "GET", "model_info") for address in self._addresses))
+        await check_engines(self.addresses)
 
     def _use(self, booking: _Booking, turns: int) -> None:
         booking.unused -= turns
         booking.engine.load -= turns
         self._room.set()
+
+
+async def abort_requests(addresses: list[EngineAddress]) -> None:
+    await asyncio.gather(*(_control(address, "POST", "abort_request", {"abort_all": True}) for address in addresses))
+
+
+async def check_engines(addresses: list[EngineAddress]) -> None:
+    await asyncio.gather(*(_control(address, "GET", "model_info") for address in addresses))
 
 
 def point_at(args: Namespace, url: str) -> Namespace:

@@ -28,6 +28,10 @@ def get_model_url(args: Namespace, model_name: str, endpoint: str = "/generate")
 
 async def generate(args: Namespace, sample: Sample, sampling_params: dict[str, Any]) -> Sample:
     """Send one request. A sample with tokens is continued, and its response so far counts against `max_new_tokens`."""
+    return await send_request(args, sample, sampling_params, streams=False)
+
+
+async def send_request(args: Namespace, sample: Sample, sampling_params: dict[str, Any], streams: bool) -> Sample:
     state = GenerateState(args)
     sample.tokens = sample.tokens or state.prompt_ids(sample)
     cap = sampling_params.get("max_new_tokens")
@@ -37,7 +41,8 @@ async def generate(args: Namespace, sample: Sample, sampling_params: dict[str, A
         sample.status = Sample.Status.ABORTED if state.aborted else Sample.Status.TRUNCATED
         return sample
     engine = state.pool.engine_for(sample)
-    cause = await engine.generate(sample, sampling_params | {"max_new_tokens": room}, args.use_rollout_routing_replay)
+    params = sampling_params | {"max_new_tokens": room}
+    cause = await engine.generate(sample, params, args.use_rollout_routing_replay, streams)
     if cause is not None:
         if not state.aborted:
             raise RunError(f"{engine.name} aborted sample {sample.index}: {cause}. See its log.")

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections.abc import AsyncIterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -64,6 +65,18 @@ async def request(method: str, url: str, attempts: int, largest_reply: int = GIB
             if response.status < 500 and response.status not in _TRY_LATER:
                 break
     raise RunError(f"{method} {url} failed on attempt {attempt + 1} with {failure}")
+
+
+async def server_events(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+    """Yield the data of each server-sent event, up to SGLang's closing [DONE]."""
+    rest = b""
+    async for chunk in response.content.iter_any():  # aiohttp limits the length of a line
+        *lines, rest = (rest + chunk).split(b"\n")
+        for data in (line[5:].strip() for line in lines if line.startswith(b"data:")):
+            if data == b"[DONE]":
+                return
+            yield data
+    raise aiohttp.ClientPayloadError("the stream ended before its [DONE]")
 
 
 async def _text(response: aiohttp.ClientResponse, limit: int, url: str) -> str:

@@ -104,7 +104,12 @@ def _staleness(samples: list[Sample], trained_version: int) -> dict[str, float]:
     """Measure by how many rounds the oldest weights that generated a sample lag those that train on it."""
     versions = ([int(name) for name in map(str, sample.weight_versions) if name.isdecimal()] for sample in samples)
     lags = [trained_version - min(own) for own in versions if own]
-    return {"rollout/staleness/mean": fmean(lags), "rollout/staleness/max": max(lags)} if lags else {}
+    metrics = {"rollout/staleness/mean": fmean(lags), "rollout/staleness/max": max(lags)} if lags else {}
+    spans = [span for sample in samples for span in sample.weight_version_spans or () if str(span[0]).isdecimal()]
+    if spans:
+        token_lags = [trained_version - int(version) for version, _, _ in spans]
+        metrics["rollout/staleness/token_mean"] = fmean(token_lags, [end - start for _, start, end in spans])
+    return metrics
 
 
 class FlatRewardWatch:

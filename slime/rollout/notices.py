@@ -8,6 +8,7 @@ from slime.rollout.eval_sets import TEACHER_REWARD
 from slime.rollout.hooks import REWARD_FLAG, ROLLOUT_FLAG
 
 _OF_COLLECTION = (
+    "max_staleness",
     "partial_rollout",
     "dynamic_sampling_filter_path",
     "rollout_sample_filter_path",
@@ -34,15 +35,13 @@ def prompt_notices(config: Config, count: int, longest: int, context_length: int
 
 def flag_notices(config: Config) -> list[str]:
     args, notices = config.flat(), []
-    function = args.rollout_function_path
+    function, bound = args.rollout_function_path, args.max_staleness
     over_samples = args.over_sampling_batch_size > args.rollout_batch_size
     if args.rm_type and args.custom_rm_path and args.custom_rm_path != TEACHER_REWARD:
         notices.append(f"{REWARD_FLAG} gives the rewards. --rm-type {args.rm_type} counts only if it calls async_rm.")
-    if function == FULLY_ASYNC:
-        notices.append(
-            "generate_rollout_fully_async over-samples with partial rollout: generation pauses when a round is "
-            "full, and the next round goes on with the unfinished groups."
-        )
+    if function in GENERATING and config.is_continuous:
+        if function == FULLY_ASYNC:
+            notices.append(f"generate_rollout_fully_async generates continuously, with --max-staleness {bound}.")
     elif function not in GENERATING:
         unread = _OF_COLLECTION + _OF_GENERATION if function == SFT else _OF_COLLECTION
         names = [name for name in unread if getattr(args, name)]

@@ -68,9 +68,26 @@ class RolloutRunner:
         if folder := config.rollout.dump_details:
             state.tokenizer.save_pretrained(Path(folder).expanduser() / "tokenizer")
 
-    def connect(self, engines: list[EngineAddress], router: str | None = None) -> None:
-        """Send requests to these engines from now on, through `router` if they have one."""
-        self._state.connect(engines, router)
+    def connect(self, engines: list[EngineAddress], router: str | None = None, host: str = "127.0.0.1") -> None:
+        """Send requests to these engines from now on, through `router` if they have one. A gateway binds to `host`."""
+        if self._source.continuous:
+            self._source.continuous.connect(engines, router, host)
+        else:
+            self._state.connect(engines, router)
+
+    def pause(self) -> None:
+        """Take a continuous rollout's requests out of the engines, and hold them until `resume`."""
+        assert self._source.continuous
+        self._source.continuous.pause()
+
+    def resume(self, weight_version: int) -> None:
+        """Let a continuous rollout go on, now that the engines have the weights of that version."""
+        assert self._source.continuous
+        self._source.continuous.resume(weight_version)
+
+    @property
+    def queue_bytes(self) -> int:
+        return self._source.continuous.most_bytes if self._source.continuous else 0
 
     def generate(self, rollout_id: int, on_sample: Callable[[Sample], None]) -> RolloutResult:
         """Generate and score a round.
@@ -88,6 +105,8 @@ class RolloutRunner:
 
         collected, extra = self._source.collect(rollout_id, give if is_early else lambda sample: None)
         seconds = time.perf_counter() - began
+        if self._source.continuous:  # which has also generated between the rounds
+            seconds = max(seconds, extra["perf/engine_busy_time"])
         samples = survivors(collected)
         failures, warnings = self._grader_failures(len(samples))
         warnings += self._dump(str(rollout_id), rollout_id, collected)
@@ -149,6 +168,8 @@ class RolloutRunner:
 
     def _are_final_when_scored(self) -> bool:
         args = self._args
+        if self._source.continuous:  # a sample that is scored now may be for a later round
+            return False
         paths = filter(None, (args.rollout_function_path, args.dynamic_sampling_filter_path))
         return all(map(is_built_in, paths)) and not any(getattr(args, name) for name in _LATE_HOOKS)
 

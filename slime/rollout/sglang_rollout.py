@@ -18,4 +18,6 @@ def generate_rollout(
 ) -> RolloutFnTrainOutput | RolloutFnEvalOutput:
     if evaluation:
         return run(evaluate_sets(args))
+    if producer := GenerateState(args).producer:
+        return run(producer.take_round(rollout_id))
     return run(Collection(args, rollout_id, data_source).run())

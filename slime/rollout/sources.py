@@ -13,6 +13,7 @@ from slime.core.sample import Sample
 from slime.data.versioned_files import capturing_files
 from slime.rollout.base_types import RolloutFnEvalOutput
 from slime.rollout.checks import check_eval_row, check_row, dump_path
+from slime.rollout.continuous import ContinuousRollout
 from slime.rollout.data_source import RolloutDataSource
 from slime.rollout.dumps import load_dump
 from slime.rollout.eval_sets import eval_sets
@@ -21,6 +22,7 @@ from slime.rollout.event_loop import cancel_tasks, run, shared_loop
 from slime.rollout.groups import Round, flatten, snapshot
 from slime.rollout.hooks import EVAL_FLAG, ROLLOUT_FLAG, SOURCE_FLAG, Hook, is_built_in
 from slime.rollout.notices import flag_notices, prompt_notices
+from slime.rollout.queue_file import load_queue, save_queue
 from slime.rollout.rm_hub import close_graders, warm_graders
 from slime.rollout.routing import complete_routing
 from slime.rollout.sample_errors import survivors
@@ -67,6 +69,10 @@ class LiveSource:
         except BaseException:
             close_graders()
             raise
+        self.continuous: ContinuousRollout | None = None
+        if config.is_continuous:
+            round_count = Cadence(config, 0, self.prompt_count).rounds.stop
+            self.continuous = ContinuousRollout(state, data, round_count)
 
     def collect(self, rollout_id: int, on_sample: Callable[[Sample], None]) -> Collected:
         hook = Hook(ROLLOUT_FLAG, self._args.rollout_function_path)
@@ -87,7 +93,7 @@ class LiveSource:
                 complete_routing(sample, self._args)
         if not self._config.is_async:  # no save will want them
             self._round.whole = {}
-        return samples, output.metrics or {}
+        return samples, (output.metrics or {}) | (self.continuous.take_metrics() if self.continuous else {})
 
     def evaluate(self, rollout_id: int) -> RolloutFnEvalOutput:
         hook = Hook(EVAL_FLAG, self._args.eval_function_path)
@@ -105,11 +111,15 @@ class LiveSource:
     def save(self, rollout_id: int) -> list[str]:
         if rollout_id in self._saved_early or not self._config.checkpoint.save:
             return []
-        with self._hook.blamed():
-            self._data.save(rollout_id)
-        if not self._ours and self._round and self._round.rollout_id > rollout_id:
+        with self.continuous.saving(rollout_id) if self.continuous else contextlib.nullcontext([]) as queue:
+            warnings = save_queue(self._config.checkpoint.save, rollout_id, queue)
+            if self._ours and self._is_producing():
+                self._ours.forget_rounds()  # what later rounds have taken is in the queue
+            with self._hook.blamed():
+                self._data.save(rollout_id)
+        if not (self._ours or self._is_producing()) and self._round and self._round.rollout_id > rollout_id:
             return [f"{self._hook.name} is saved after the next round took its prompts. A resumed run skips those."]
-        return self._take_remarks()
+        return warnings + self._take_remarks()
 
     def cursor_files(self, rollout_id: int) -> CursorFiles | None:
         if not self._ours or type(self._ours).save is not RolloutDataSource.save:
@@ -123,14 +133,48 @@ class LiveSource:
         with self._hook.blamed():
             self._data.load(rollout_id)
         self.notices += self._take_remarks()
+        if self._config.checkpoint.load:
+            self._load_queue(self._config.checkpoint.load, rollout_id)
 
     def close(self) -> None:
         with contextlib.suppress(TimeoutError):  # a plugin blocks the loop
             shared_loop().submit(cancel_tasks()).result(_CLOSING_SECONDS)
+        if self.continuous:
+            self.continuous.close()
         close_graders()
 
+    def _is_producing(self) -> bool:
+        """Return whether the producer takes the prompts. A rollout function of the user's may never start it."""
+        return bool(self.continuous and self.continuous.producer.has_begun)
+
+    def _load_queue(self, folder: str, rollout_id: int) -> None:
+        """Give the queue of a continuous rollout's checkpoint to the producer, or its prompts back to the source."""
+        if not (entries := load_queue(folder, rollout_id)):
+            return
+        size = self._args.n_samples_per_prompt
+        if self._ours and (self._ours.has_moved_on or any(len(entry.prompts) != size for entry in entries)):
+            self.notices.append(
+                f"{len(entries)} queued groups of the checkpoint do not suit this run, and are left out."
+            )
+        elif self.continuous:
+            self.continuous.producer.restore(entries)
+        elif type(self._data).add_samples is RolloutDataSource.add_samples:
+            raise UsageError(
+                f"The checkpoint has {len(entries)} queued groups, which {self._hook.name} has no buffer for. "
+                "Resume with --max-staleness; 0 makes the rounds synchronous."
+            )
+        else:
+            with self._hook.blamed():
+                self._data.add_samples([entry.prompts for entry in entries])
+            if self._ours:
+                self._ours.forget_rounds()
+
     def _begin(self, rollout_id: int) -> Round:
-        if self._ours:
+        if self.continuous:
+            self.continuous.begin_round()
+        if self._is_producing():  # which never goes back
+            self._round = Round(rollout_id)
+        elif self._ours:
             self._round = self._ours.begin_round(rollout_id)
         elif self._round and self._round.rollout_id == rollout_id:
             self._round.again = snapshot(self._round.taken)
@@ -177,6 +221,7 @@ class ReplaySource:
     """Reads samples from dumps. It has no engines, no cursor and nothing to close."""
 
     prompt_count = longest_prompt = longest_eval_sample = 0
+    continuous = None
 
     def __init__(self, template: str, state: GenerateState) -> None:
         self._template, self._args = template, state.args

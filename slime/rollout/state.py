@@ -5,9 +5,10 @@ import contextlib
 import functools
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from slime.core.errors import RunError
 from slime.core.sample import Sample
@@ -22,7 +23,12 @@ from slime.rollout.sample_errors import SampleErrors
 from slime.rollout.sampling import sampling_params
 from slime.rollout.singleton import SingletonMeta
 
+if TYPE_CHECKING:
+    from slime.rollout.producer import Producer
+
 _POLL_SECONDS, _POLLS_PER_ABORT = 0.01, 25
+# True in the producer's tasks, which outlive any call of a rollout function.
+in_background: ContextVar[bool] = ContextVar("in_background", default=False)
 
 
 class GenerateState(metaclass=SingletonMeta):
@@ -38,7 +44,9 @@ class GenerateState(metaclass=SingletonMeta):
         self.report: Callable[[list[Sample]], None] = lambda samples: None  # of progress, with what is final by now
         self.eval_prompts: dict[str, PromptSet] = {}
         self.engines: EnginePool | None = None
+        self.producer: Producer | None = None  # of a continuous rollout
         self._busy: dict[object, asyncio.Task[Any]] = {}
+        self._in_background: dict[object, asyncio.Task[Any]] = {}
         self._encode = functools.lru_cache(maxsize=256)(self._encode_anew)  # a group's samples come together
 
     @classmethod
@@ -71,14 +79,16 @@ class GenerateState(metaclass=SingletonMeta):
 
     @property
     def busy_tasks(self) -> list[asyncio.Task[Any]]:
-        return list(self._busy.values())
+        return [*self._busy.values(), *self._in_background.values()]
 
-    def connect(self, engines: list[EngineAddress], router: str | None) -> None:
-        if engines:
+    def connect(self, engines: list[EngineAddress], router: str | None, proxies: Sequence[str] = ()) -> None:
+        if proxies and self.engines:  # their addresses outlast a replaced engine, and groups are booked with them
+            self.engines.addresses = engines
+        elif engines:
             concurrency = self.args.sglang_server_concurrency
-            self.engines = EnginePool(engines, router, concurrency)
+            self.engines = EnginePool(engines, router, concurrency, proxies)
             self.semaphore = asyncio.Semaphore(concurrency * len(engines))
-            point_at(self.args, router or engines[0].url)
+            point_at(self.args, proxies[0] if proxies else router or engines[0].url)
 
     def prompt_ids(self, sample: Sample, only_to_measure: bool = False) -> list[int]:
         if isinstance(sample.prompt, str):
@@ -108,17 +118,20 @@ class GenerateState(metaclass=SingletonMeta):
     def at_work(self) -> Iterator[None]:
         task, key = asyncio.current_task(), object()
         assert task
-        self._busy[key] = task
+        busy = self._in_background if in_background.get() else self._busy
+        busy[key] = task
         try:
             yield
         finally:
-            del self._busy[key]
+            del busy[key]
 
     async def abort(self) -> None:
         """Abort all requests, and wait until each sample is back with what it has.
 
         The deadline is that of the round.
         """
+        if self.producer and self.producer.has_begun:  # an abort would hit its requests too
+            return await self.cancel()
         self.aborted, polls = True, 0
         while self._busy:
             if polls % _POLLS_PER_ABORT == 0:  # again and again, since a request may have been on its way

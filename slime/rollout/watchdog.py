@@ -52,7 +52,8 @@ class RolloutWatchdog:
                 shared_loop().submit(state.cancel()).result(min(_CANCEL_SECONDS, self._timeout))
             raise
         finally:
-            self._events, state.report, state.round = None, lambda samples: None, Round()
+            between = state.round.rollout_id if state.producer else 0  # what the hooks of its groups are told
+            self._events, state.report, state.round = None, lambda samples: None, Round(between)
 
     def interrupt(self) -> None:
         """Make `call` raise, from another thread."""

@@ -34,7 +34,7 @@ def refusal(server, route, **body):
     [
         ({"input_ids": PROMPT, "sampling_params": {"min_p": 0.1}}, "min_p"),
         ({"input_ids": PROMPT, "sampling_params": {"top_k": 0}}, "top_k"),
-        ({"input_ids": PROMPT, "stream": True}, "stream"),
+        ({"input_ids": PROMPT, "background": True}, "background"),
         ({"input_ids": PROMPT, "top_logprobs_num": 2}, "top_logprobs_num"),
         ({"input_ids": [PROMPT]}, "input_ids"),
         ({"input_ids": [500]}, "between 0 and 499"),

@@ -49,6 +49,7 @@ def test_the_cache_holds_what_the_rollout_function_asks_for(plan):
     fully_async = "--rollout-function-path slime.rollout.fully_async_rollout.generate_rollout_fully_async"
     assert cache(fully_async) == cache("--over-sampling-batch-size 8") > cache("")
     assert cache(f"{fully_async} --over-sampling-batch-size 5") == cache("--over-sampling-batch-size 5")
+    assert cache(f"{fully_async} --over-sampling-batch-size 4") == cache("")
     assert cache("--rollout-function-path post_sft_rollout.generate_rollout") == cache("")
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from slime.core.errors import RunError
 from slime.core.sample import Sample
+from slime.rollout.fully_async_rollout import generate_rollout_fully_async
 from slime.rollout.sglang_rollout import generate as default_generate
 
 NONZERO = "--dynamic-sampling-filter-path slime.rollout.filter_hub.dynamic_sampling_filters.check_reward_nonzero_std"
@@ -111,7 +112,7 @@ def test_the_real_engine_is_aborted_and_a_continued_sample_is_the_one_it_would_h
 
     plugins.uneven = uneven
     flags = "--custom-generate-function-path plugins.uneven --rollout-batch-size 1 --n-samples-per-prompt 1"
-    path = "slime.rollout.fully_async_rollout.generate_rollout_fully_async"
+    plugins.wrapper, path = generate_rollout_fully_async, "plugins.wrapper"
     runners = start([engine_url], f"{flags} --rollout-function-path {path}"), start([engine_url], flags)
     [continued], [whole] = ([generate(runner, index) for index in range(2)][1].samples for runner in runners)
     assert (len(continued.weight_versions), len(whole.weight_versions)) == (2, 1)

@@ -77,6 +77,16 @@ class Config(Section):
         """Whether the teacher's log-probs lack the temperature. SGLang applies none to the tokens that it is sent."""
         return self.algorithm.opd_type == "sglang" and self.loss_temperature != 1
 
+    @property
+    def is_continuous(self) -> bool:
+        """Whether generation goes on across rounds."""
+        return self.rollout.max_staleness is not None
+
+    @property
+    def generates_while_training(self) -> bool:
+        """Whether a continuous rollout pauses only for a sync, since the engines keep GPUs of their own."""
+        return self.is_continuous and not (self.cluster.colocate or self.cluster.offload_rollout)
+
     def flat(self) -> Namespace:
         """Return a fresh, mutable `args` for plugins."""
         values: dict[str, Any] = dict(self.inert)

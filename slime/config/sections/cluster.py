@@ -28,7 +28,7 @@ class ClusterConfig(Section):
         "object-store", "How batches reach the training ranks: object-store, nixl, or the dotted path of a class."
     )
     update_weight_buffer_size: int = option(512 * MIB, "Bytes of a weight sync's staging buffer.", ge=1)
-    update_weights_interval: int = option(1, "Rounds between syncs, in train_async.py.", ge=1)
+    update_weights_interval: int = option(1, "Rounds between syncs, where generation overlaps training.", ge=1)
     check_weight_update_equal: bool = option(False, "Poison the engines' weights; the first sync must restore them.")
     train_env_vars: dict[str, str] = option({}, "Environment variables for the training ranks, as JSON.")
     distributed_timeout_minutes: float = option(10, "Deadline of a collective, and of a call to an engine.", gt=0)

@@ -6,12 +6,7 @@ from slime.config.section import DERIVED, Section, option
 
 FULLY_ASYNC = "slime.rollout.fully_async_rollout.generate_rollout_fully_async"
 SFT = "slime.rollout.sft_rollout.generate_rollout"
-
-
-def fully_async_values(batch_size: int, over_sampling: int) -> dict[str, Any]:
-    """Return the options that the FULLY_ASYNC function runs with."""
-    is_own = over_sampling and over_sampling != batch_size
-    return {"partial_rollout": True, "over_sampling_batch_size": over_sampling if is_own else 2 * batch_size}
+FULLY_ASYNC_STALENESS = 4  # the default of --max-staleness with that function
 
 
 class DataConfig(Section):
@@ -46,6 +41,9 @@ class RolloutConfig(Section):
     rollout_skip_special_tokens: bool = option(False, "Hide special tokens in the response's text.")
     custom_generate_function_path: str | None = option(None, "async (args, sample, sampling_params) -> Sample.")
     over_sampling_batch_size: int = option(DERIVED, "Prompts taken at once. Default: --rollout-batch-size.", ge=1)
+    max_staleness: int | None = option(
+        None, "Generate across rounds, with no trained token more than this many weight versions old.", ge=0
+    )
     partial_rollout: bool = option(False, "Keep the groups that a full round interrupts, and go on with them later.")
     mask_offpolicy_in_partial_rollout: bool = option(False, "Mask the tokens that earlier rounds generated.")
     loss_mask_type: Literal["qwen", "qwen3", "qwen3_5", "distill_qwen"] = option(

@@ -82,7 +82,7 @@ class Generation:
             meta_info["input_token_logprobs"] = [[log_prob, token, None] for log_prob, token in scored]
         if self.experts is not None:
             meta_info["routed_experts"] = base64.b64encode(self.experts).decode()
-        return {"text": self._text(), "output_ids": self.output, "meta_info": meta_info}
+        return {"text": self._text(), "output_ids": list(self.output), "meta_info": meta_info}
 
     def _stop_string(self) -> str | None:
         if not self.params.stop:

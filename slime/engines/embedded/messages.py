@@ -49,7 +49,7 @@ class Generate(Message):
     logprob_start_len: int = Field(default=-1, ge=-1)  # from where on the prompt's log-probs are wanted
     return_routed_experts: bool = False
     rid: str | None = None
-    stream: Literal[False] = False
+    stream: bool = False
     # sglang-router adds these to every request.
     model: str | None = None
     log_metrics: bool = True

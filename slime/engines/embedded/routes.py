@@ -1,8 +1,9 @@
 """SGLang's HTTP routes, as far as RL needs them, with SGLang's replies."""
 
+import contextlib
 import hashlib
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any, get_args
 
 from aiohttp import web
@@ -21,8 +22,9 @@ _ROLES = {loader: role for role, loader in WEIGHT_LOADERS.items()}
 _CHARACTERS_PER_TOKEN = 32  # far above any real text; tokenizing a huge one would stall all requests
 _ALL_TAGS = get_args(messages.Tag)
 
-# Gets the parsed body. Returns JSON, or plain text.
-Handler = Callable[[Any], Awaitable[dict[str, Any] | str | None]]
+Chunks = AsyncGenerator[dict[str, Any], None]
+# Gets the parsed body. Returns JSON, plain text, or the chunks of a stream.
+Handler = Callable[[Any], Awaitable[dict[str, Any] | str | Chunks | None]]
 
 
 class Routes:
@@ -47,7 +49,7 @@ class Routes:
             "update_weight_version": (messages.UpdateVersion, self._update_version),
         }
 
-        async def serve(request: web.Request) -> web.Response:
+        async def serve(request: web.Request) -> web.StreamResponse:
             if found := rejection(request.path, request.headers, admin_key):
                 return _error(*found)
             if (name := request.match_info["name"]) not in routes:
@@ -58,11 +60,13 @@ class Routes:
         application.add_routes([web.get("/{name:.*}", serve), web.post("/{name:.*}", serve)])
         return application
 
-    async def _generate(self, body: messages.Generate) -> dict[str, Any]:
+    async def _generate(self, body: messages.Generate) -> dict[str, Any] | Chunks:
         engine = self._engine
         if len(body.text or "") > (limit := _CHARACTERS_PER_TOKEN * engine.batcher.longest):
             raise Refusal(f"The text has more than {limit} characters, which is the limit. Shorten it.")
         generation = Generation(body, engine.tokenizer, engine.policy.spec.vocab_size, engine.batcher.longest)
+        if body.stream:
+            return self._scheduler.stream(generation)
         await self._scheduler.generate(generation)
         return generation.reply()
 
@@ -127,7 +131,7 @@ class Routes:
             raise Refusal("Requests are running. Wait for them, or abort them.")
 
 
-async def _answer(request: web.Request, kind: type[Message], handler: Handler) -> web.Response:
+async def _answer(request: web.Request, kind: type[Message], handler: Handler) -> web.StreamResponse:
     try:
         body = kind.model_validate_json(await request.read() or b"{}")
     except ValidationError as error:
@@ -136,7 +140,23 @@ async def _answer(request: web.Request, kind: type[Message], handler: Handler) -
         result = await handler(body)
     except Refusal as refusal:
         return _error(400, str(refusal))
+    if isinstance(result, AsyncGenerator):
+        return await _stream(request, result)
     return web.Response(text=result) if isinstance(result, str) else web.json_response(result)
+
+
+async def _stream(request: web.Request, chunks: Chunks) -> web.StreamResponse:
+    """Send each chunk as a server-sent event."""
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    await response.prepare(request)
+    try:
+        async with contextlib.aclosing(chunks):
+            async for chunk in chunks:
+                await response.write(f"data: {json.dumps(chunk)}\n\n".encode())
+    except Refusal as refusal:
+        await response.write(f"data: {json.dumps({'error': {'message': str(refusal)}})}\n\n".encode())
+    await response.write(b"data: [DONE]\n\n")
+    return response
 
 
 def _describe(fault: Any) -> str:

@@ -1,7 +1,7 @@
 """Shares the one model thread between generation and control calls. All of this runs on the event loop."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -19,6 +19,7 @@ class Scheduler:
     def __init__(self, engine: Engine, model_thread: ThreadPoolExecutor) -> None:
         self._engine, self._model_thread = engine, model_thread
         self._unfinished: dict[Generation, asyncio.Event] = {}
+        self._replies: dict[Generation, asyncio.Queue[dict[str, Any] | None]] = {}  # of those that stream
         self._news = asyncio.Event()
         self._turn = asyncio.Lock()
         self._paused = False
@@ -37,6 +38,19 @@ class Scheduler:
         except asyncio.CancelledError:  # the client has gone
             self.abort(lambda each: each is generation)
             raise
+
+    async def stream(self, generation: Generation) -> AsyncGenerator[dict[str, Any], None]:
+        """Generate, and yield the reply so far after each step. A slow reader misses some."""
+        self._replies[generation] = replies = asyncio.Queue[dict[str, Any] | None]()
+        task = asyncio.create_task(self.generate(generation))
+        task.add_done_callback(lambda _: replies.put_nowait(None))
+        try:
+            while reply := await replies.get():
+                yield reply
+            yield generation.reply()
+        finally:
+            task.cancel()
+            del self._replies[generation]
 
     def abort(self, chosen: Callable[[Generation], bool]) -> None:
         for generation in filter(chosen, self._unfinished):
@@ -90,6 +104,8 @@ class Scheduler:
         for generation in generations:
             if generation.done:
                 self._unfinished.pop(generation).set()
+            elif generation.output and generation in self._replies and self._replies[generation].empty():
+                self._replies[generation].put_nowait(generation.reply())
 
     async def _on_model_thread(self, function: Callable[..., Result], *arguments: Any) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self._model_thread, function, *arguments)
