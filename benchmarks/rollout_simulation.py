@@ -68,7 +68,7 @@ class Costs:
         """Return these costs with the two of decoding fitted to measured rounds, by least squares."""
         counts = np.array([[work.steps * self.step, work.cache_reads * self.cache_read] for work in works])
         decoding = np.array(generation_seconds) - [self.prefilled * work.prefilled for work in works]
-        steps, reads = np.linalg.lstsq(counts, decoding, rcond=None)[0]
+        steps, reads = np.linalg.lstsq(counts, decoding, rcond=None)[0].tolist()
         return replace(self, step=self.step * steps, cache_read=self.cache_read * reads)
 
 

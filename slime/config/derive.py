@@ -44,6 +44,7 @@ _NEEDS = {
     "sglang_speculative_num_steps": "sglang_speculative_algorithm",
     "sglang_speculative_eagle_topk": "sglang_speculative_algorithm",
     "sglang_speculative_num_draft_tokens": "sglang_speculative_algorithm",
+    "speculative_max_batch_size": "sglang_speculative_algorithm",
     "draft_lr": "train_draft",
     "draft_train_interval": "train_draft",
     "draft_steps": "train_draft",
@@ -76,7 +77,7 @@ def parse_config(argv: Sequence[str], gpu_count: int | None = None, is_async: bo
         notices=(),
     )
     config = _with_continuous_values(config)
-    if config.draft.train_draft:
+    if config.draft.train_draft and not config.engine.sglang_speculative_algorithm:
         config = config.updated(sglang_speculative_algorithm="EAGLE3")
     _check_pairs(config, given=set(parsed.values))
     config = config.updated(**_cluster_values(config, gpu_count), **_batch_values(config), **_other_values(config))

@@ -55,6 +55,9 @@ def notices_of(config: Config, parsed: ParsedFlags) -> list[str]:
             f"--max-staleness {rollout.max_staleness} trains on tokens that older weights sampled, and nothing "
             "corrects for that. Add --use-tis."
         )
+    cache_dtype = "".join(config.sglang_options.get("kv_cache_dtype", []))
+    if "fp4" in cache_dtype or cache_dtype == "mxfp8":
+        notices.append(f"The plan counts a KV cache in {cache_dtype} at the model's dtype. Add --memory-guard warn.")
     if rollout.rollout_top_p < 1 or rollout.rollout_top_k > 0:
         notices.append("Log-probs are those of the whole vocabulary, though top-p or top-k narrows the sampling.")
     asked, steps = parsed.values.get("num_steps_per_rollout"), config.training.num_steps_per_rollout

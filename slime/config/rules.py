@@ -140,7 +140,19 @@ def _check_algorithm(config: Config) -> None:
 def _check_speculation(config: Config) -> None:
     engine = config.engine
     chain = engine.sglang_speculative_eagle_topk == 1
-    if not (engine.sglang_speculative_draft_model_path or config.draft.train_draft):
+    is_ngram = engine.sglang_speculative_algorithm == "NGRAM"
+    has_draft = bool(engine.sglang_speculative_draft_model_path or config.draft.train_draft)
+    if is_ngram and has_draft:
+        raise UsageError("--sglang-speculative-algorithm NGRAM uses no draft. Use EAGLE3, or leave the draft out.")
+    if engine.speculative_max_batch_size and engine.rollout_engine == "sglang":
+        if is_ngram or not chain:
+            raise UsageError(
+                "SGLang can pause only an EAGLE3 draft with --sglang-speculative-eagle-topk 1. "
+                "Leave --speculative-max-batch-size out."
+            )
+        if any(name.startswith("speculative_adaptive") for name in config.sglang_options):
+            raise UsageError("--speculative-max-batch-size sets SGLang's --sglang-speculative-adaptive. Keep one.")
+    if not (is_ngram or has_draft):
         raise UsageError(
             "--sglang-speculative-algorithm needs --sglang-speculative-draft-model-path, or --train-draft to make "
             "a draft. Add one of them, or leave it out."

@@ -17,7 +17,7 @@ from slime.core.heartbeat import stacks_of
 from slime.engines.client import EngineClient
 from slime.engines.lifeline import ADMIN_KEY_VARIABLE, LIFELINE_VARIABLE
 from slime.engines.server_process import ServerProcess, reserve_port
-from slime.engines.sglang.options import sglang_environment, sglang_options
+from slime.engines.sglang.options import adaptive_options, sglang_environment, sglang_options
 from slime.engines.spec import EngineAddress, EngineSpec
 from slime.engines.sweeper import Sweeper
 from slime.weight_sync.rpc import RPC_PATH_VARIABLE
@@ -52,8 +52,9 @@ class EngineProcess:
             module, options, defaults = "sglang.server", sglang_options(spec), sglang_environment(spec, host)
             # Its ranks share a node, and torch's TCP store would listen on every interface.
             defaults["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{self._folder}/store"
+            options |= adaptive_options(spec, Path(self._folder))
         else:
-            module, options, defaults = "embedded", spec.common_options(), COMPUTE_ENVIRONMENT
+            module, options, defaults = "embedded", spec.embedded_options(), COMPUTE_ENVIRONMENT
             if spec.ties_head:
                 options["keep_head_tied"] = []
         options |= {"host": [host], "port": [str(port)]}

@@ -6,10 +6,11 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Speculation:
-    draft_dir: Path
+    draft_dir: Path | None  # without one, guesses come from n-grams
     num_steps: int = 3
     topk: int = 1
     num_draft_tokens: int = 4
+    max_batch_size: int | None = None  # in a larger batch nothing is guessed
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,23 @@ class EngineSpec:
             "max_running_requests": self.max_running_requests,
         }
         if self.speculation:
-            options["speculative_draft_model_path"] = self.speculation.draft_dir
+            options["speculative_algorithm"] = "EAGLE3" if self.draft_dir else "NGRAM"
+        if self.speculation and self.draft_dir:
+            options["speculative_draft_model_path"] = self.draft_dir
             options["speculative_num_steps"] = self.speculation.num_steps
         return {name: [str(value)] for name, value in options.items()}
+
+    def embedded_options(self) -> dict[str, list[str]]:
+        options = self.common_options()
+        if self.speculation:
+            options["speculative_num_steps"] = [str(self.speculation.num_steps)]
+            if self.speculation.max_batch_size:
+                options["speculative_max_batch_size"] = [str(self.speculation.max_batch_size)]
+        return options
+
+    @property
+    def draft_dir(self) -> Path | None:
+        return self.speculation.draft_dir if self.speculation else None
 
 
 @dataclass(frozen=True)

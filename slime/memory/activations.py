@@ -74,5 +74,5 @@ def engine_activation_bytes(workload: Workload) -> float:
     widths = max(layer.mlp.prefill_activations(tp_size) for layer, _ in spec.runs())
     widths += (10 if workload.draft else 4) * spec.hidden_size
     prefill = workload.prefill_tokens * workload.item_bytes * widths
-    rows = requests * (config.engine.sglang_speculative_num_draft_tokens if workload.draft else 1)
+    rows = requests * (config.engine.sglang_speculative_num_draft_tokens if workload.speculates else 1)
     return _FRAGMENTATION * (prefill + 6 * 4 * rows * spec.vocab_size)

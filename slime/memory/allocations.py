@@ -196,6 +196,8 @@ def _engine(workload: Workload, kv_tokens: int) -> Iterator[Allocation]:
             yield on_host("draft asleep", workload.draft_bytes)
     if workload.on_gpu:
         groups = (width > 1) + (not cluster.colocate) * (1 + config.draft.train_draft)
-        graphed = min(workload.running_requests, sizes.LARGEST_GRAPH_BATCH) * bool(workload.draft)
+        graphed = min(workload.running_requests, sizes.LARGEST_GRAPH_BATCH) if workload.speculates else 0
+        if config.engine.speculative_max_batch_size:  # SGLang captures graphs with drafting, and without
+            graphed *= 2
         yield on_device("CUDA context", _ENGINE_CONTEXT + _NCCL_BUFFERS * groups + _SPECULATION_BUFFERS * graphed)
     yield on_host("process", _PROCESS_BYTES[config.device][config.engine.rollout_engine])

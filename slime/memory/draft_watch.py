@@ -16,8 +16,8 @@ _USELESS_GAIN = 0.1
 
 
 class DraftWatch:
-    def __init__(self, learns: bool = False) -> None:
-        self._learns = learns
+    def __init__(self, learns: bool = False, is_ngram: bool = False) -> None:
+        self._learns, self._is_ngram = learns, is_ngram
         self._known: dict[str, DraftAudit] = {}
         self._gains: deque[float] = deque(maxlen=_USUAL_ROUNDS)
         self._alarmed = False
@@ -41,10 +41,10 @@ class DraftWatch:
         """Warn if the accept length is useless or has collapsed. Speculation is lossless, so this is never fatal."""
         gain, usual = accept_length - 1, median(self._gains) if self._gains else None
         if usual is None and gain < _USELESS_GAIN and not self._learns:
-            message = (
-                f"The accept length is {accept_length:.2f}: the draft only costs time. "
-                "Use one for this model, or add --train-draft."
-            )
+            advice = "the draft only costs time. Use one for this model, or add --train-draft."
+            if self._is_ngram:
+                advice = "NGRAM only costs time on these responses. Leave --sglang-speculative-algorithm out."
+            message = f"The accept length is {accept_length:.2f}: {advice}"
         elif usual is not None and usual >= 2 * _USELESS_GAIN and gain < _COLLAPSED * usual:
             message = (
                 f"The accept length has collapsed from {usual + 1:.2f} to {accept_length:.2f}. "
@@ -55,6 +55,12 @@ class DraftWatch:
         self._gains.append(gain)
         is_new, self._alarmed = bool(message) and not self._alarmed, bool(message)
         return [Violation("acceptance", "engines", "generate", message, fatal=False)] if is_new else []
+
+
+def accept_length_of(metrics: dict[str, float]) -> float | None:
+    """Return the accept length to judge a round by. Steps in which the draft was paused say nothing about it."""
+    may_pause = "rollout/spec_drafting_ratio" in metrics
+    return metrics.get("rollout/spec_drafting_accept_length" if may_pause else "rollout/spec_accept_length")
 
 
 def _fault(known: DraftAudit | None, audit: DraftAudit, is_sent: bool) -> str | None:

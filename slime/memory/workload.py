@@ -10,6 +10,8 @@ from slime.memory.sizes import ITEM_BYTES
 from slime.models import ModelSpec
 from slime.models.eagle3 import DraftSpec
 
+# By --sglang-kv-cache-dtype.
+_KV_ITEM_BYTES = {"bf16": 2, "bfloat16": 2, "fp8_e4m3": 1, "fp8_e5m2": 1}
 _EVAL_REQUESTS = 64  # however small a round is
 _PREFILL_CHUNK = 8192  # SGLang's default on GPUs of this class
 _UNCHUNKED_PREFILL = 16384  # its default for --max-prefill-tokens
@@ -128,9 +130,9 @@ class Workload:
         """The bytes of an engine's recurrent states, which are in float32."""
         engine, requests = self.config.engine, self.running_requests
         if engine.rollout_engine == "embedded":  # one for the prompt, and one for each token of a decode pass
-            count = requests * (2 + (engine.sglang_speculative_num_steps if self.draft else 0))
+            count = requests * (2 + (engine.sglang_speculative_num_steps if self.speculates else 0))
         else:  # each pool has a slot for padding
-            verified = engine.sglang_speculative_num_draft_tokens if self.draft else 0
+            verified = engine.sglang_speculative_num_draft_tokens if self.speculates else 0
             count = self.state_slots + 1 + (requests + 1) * verified
         return 4 * count * self.spec.state_size(self.config.cluster.rollout_num_gpus_per_engine)
 
@@ -150,13 +152,21 @@ class Workload:
         return whole // self.config.cluster.rollout_num_gpus_per_engine
 
     @property
+    def speculates(self) -> bool:
+        return bool(self.draft or self.config.engine.sglang_speculative_algorithm)
+
+    @property
     def trained_draft(self) -> DraftSpec | None:
         return self.draft if self.config.draft.train_draft else None
 
     @property
     def kv_token_bytes(self) -> int:
         tp_size = self.config.cluster.rollout_num_gpus_per_engine
-        return sum(model.cache_size(tp_size) for model in (self.spec, self.draft) if model) * self.item_bytes
+        items = sum(model.cache_size(tp_size) for model in (self.spec, self.draft) if model)
+        words = (
+            self.config.sglang_options.get("kv_cache_dtype") if self.config.engine.rollout_engine == "sglang" else []
+        )
+        return items * _KV_ITEM_BYTES.get(words[0] if words else "auto", self.item_bytes)
 
     @property
     def routing_token_bytes(self) -> int:

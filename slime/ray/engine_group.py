@@ -59,12 +59,13 @@ def _launches(config: Config, spec: EngineSpec, nodes: NodeGroup) -> list[list[E
 def _spec(plan: Plan, sources: ModelSources) -> EngineSpec:
     config = plan.workload.config
     engine, speculation = config.engine, None
-    if sources.draft_folder:
+    if engine.sglang_speculative_algorithm:
         speculation = Speculation(
             sources.draft_folder,
             engine.sglang_speculative_num_steps,
             engine.sglang_speculative_eagle_topk,
             engine.sglang_speculative_num_draft_tokens,
+            engine.speculative_max_batch_size,
         )
     return EngineSpec(
         kind=engine.rollout_engine,

@@ -71,7 +71,7 @@ class EngineHandle:
 
     def inspect(self) -> DraftAudit | None:
         """Read the engine's allocator and return the audit of its draft. The engine must be idle, with its weights."""
-        audit = self.client.audit_draft() if self.launch.spec.speculation else None
+        audit = self.client.audit_draft() if self.launch.spec.draft_dir else None
         self._allocated = self.client.allocator_bytes()
         return DraftAudit(**audit) if audit else None
 

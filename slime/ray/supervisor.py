@@ -9,6 +9,7 @@ from statistics import fmean
 from slime.core import preemption
 from slime.core.errors import RunError
 from slime.core.units import GIB
+from slime.memory.draft_watch import accept_length_of
 from slime.memory.guard import Guard
 from slime.memory.plan import Plan
 from slime.memory.snapshot import FORMAT_VERSION, START, Snapshot, Violation
@@ -80,7 +81,7 @@ class Supervisor:
         self._terminal.warnings(rollout.warnings)
         if rollout.examples and self.round in (self._rounds[0], self._rounds[-1]):
             self._terminal.show_samples(f"Answers in round {self.round}:", rollout.examples)
-        self._judge(self._guard.note_batch(rollout.tokens, rollout.metrics.get("rollout/spec_accept_length")))
+        self._judge(self._guard.note_batch(rollout.tokens, accept_length_of(rollout.metrics)))
 
     def log_training(self, records: list[dict[str, float]], receive_seconds: float) -> None:
         for record in records:

@@ -57,7 +57,7 @@ def _facts(run: RunRecord) -> list[str]:
         "use_opd": "distillation",
         "debug_train_only": "no engines",
         "colocate": "colocated",
-        "sglang_speculative_algorithm": "with a draft",
+        "sglang_speculative_algorithm": "with speculation",
     }
     return facts + [text for name, text in words.items() if flag(name)]
 

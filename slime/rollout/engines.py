@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import math
+import time
 from argparse import Namespace
+from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -117,6 +119,8 @@ class EnginePool:
         self._concurrency = concurrency * len(addresses) // len(named)
         self.engines = [Engine(name, url, self._concurrency) for name, url in named.items()]
         self._room, self._queue = asyncio.Event(), asyncio.Lock()
+        self._sample_seconds: defaultdict[int, float] = defaultdict(float)  # by the load of an engine
+        self._counted_until = time.perf_counter()
 
     def engine_for(self, sample: Sample) -> Engine:
         booking = _booking.get()
@@ -132,6 +136,7 @@ class EnginePool:
             while (engine := min(self.engines, key=lambda engine: engine.load)).load >= self._concurrency:
                 self._room.clear()
                 await self._room.wait()
+        self._count_time()
         engine.load += turns
         booking = _Booking(engine, turns)
         own, key = _booking.set(booking), routing_key.set((self._router, str(group_index)) if self._router else None)
@@ -165,7 +170,20 @@ class EnginePool:
     async def check_engines(self) -> None:
         await check_engines(self.addresses)
 
+    def take_share_in_batches(self, largest: int) -> float:
+        """Return the share of the samples' time since the last call in which their engine had at most that many."""
+        seconds, self._sample_seconds = self._sample_seconds, defaultdict(float)
+        by_load = list(seconds.items())  # the event loop may still be adding to it
+        return sum(own for load, own in by_load if load <= largest) / (sum(own for _, own in by_load) or 1)
+
+    def _count_time(self) -> None:
+        before, self._counted_until = self._counted_until, time.perf_counter()
+        behind_each = len(self.addresses) // len(self.engines)
+        for engine in self.engines:
+            self._sample_seconds[-(-engine.load // behind_each)] += engine.load * (self._counted_until - before)
+
     def _use(self, booking: _Booking, turns: int) -> None:
+        self._count_time()
         booking.unused -= turns
         booking.engine.load -= turns
         self._room.set()

@@ -15,6 +15,7 @@ from slime.rollout.validation import finite, finite_list
 
 _REPETITION_WINDOW = 10_000
 _FLAT_ROUNDS = 3
+_LEAST_DRAFTED_STEPS = 100  # fewer say little about a draft
 
 
 def batch_metrics(samples: list[Sample], raw_rewards: list[float], rewards: list[float]) -> dict[str, float]:
@@ -47,6 +48,17 @@ def round_metrics(
         metrics["perf/effective_tokens_per_gpu_per_sec"] = sum(effective) / seconds / gpus
         metrics["perf/longest_sample_tokens_per_sec"] = max(lengths) / seconds
     return metrics
+
+
+def drafting_metrics(samples: list[Sample], share: float) -> dict[str, float]:
+    """Estimate the accept length of the steps that had guesses, from the `share` of the time with a small batch.
+
+    SGLang counts every step as a verification, and does not say in which its draft was paused.
+    """
+    steps = share * sum(sample.spec_info.spec_verify_ct for sample in samples)
+    accepted = sum(sample.spec_info.spec_accept_token_num for sample in samples)
+    length = {"rollout/spec_drafting_accept_length": 1 + accepted / steps} if steps >= _LEAST_DRAFTED_STEPS else {}
+    return {"rollout/spec_drafting_ratio": share} | length
 
 
 def eval_metrics(args: Namespace, name: str, entry: dict[str, Any]) -> dict[str, float]:

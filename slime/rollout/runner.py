@@ -119,6 +119,8 @@ class RolloutRunner:
         hook = Hook.of(args, "custom_rollout_log_function_path")
         if not (hook and hook.call(rollout_id, args, samples, extra, seconds)):
             logged |= metrics.round_metrics(args, rollout_id, samples, raw, seconds) | _numbers(extra, warnings)
+        if (largest := args.speculative_max_batch_size) and self._state.engines:
+            logged |= metrics.drafting_metrics(samples, self._state.engines.take_share_in_batches(largest))
         if args.mask_truncated:
             for sample in samples:
                 sample.remove_sample = sample.remove_sample or sample.status is Sample.Status.TRUNCATED

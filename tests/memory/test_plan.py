@@ -53,6 +53,12 @@ def test_the_cache_holds_what_the_rollout_function_asks_for(plan):
     assert cache("--rollout-function-path post_sft_rollout.generate_rollout") == cache("")
 
 
+def test_an_fp8_cache_holds_twice_the_tokens_in_the_same_room(plan):
+    flags = f"{LONG} --rollout-batch-size 64"
+    plain, narrow = (plan(f"{flags} {own}")["kv_cache_tokens"] for own in ("", "--sglang-kv-cache-dtype fp8_e4m3"))
+    assert narrow // 2 == plain
+
+
 def test_layers_that_are_not_fused_are_planned_larger(plan):
     def activations(flags):
         phases = plan(f"{LONG} --recompute-granularity full --recompute-method block {flags}")["phases"]

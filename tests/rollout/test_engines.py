@@ -154,3 +154,13 @@ def test_post_tries_again_only_where_that_can_help(serve):
     with pytest.raises(RunError, match="attempt 1 with 500"):
         asyncio.run(post(url, {"a": 1}, max_retries=1))
     assert asyncio.run(get(url)) == "plain"
+
+
+def test_the_share_of_time_in_a_small_batch_is_measured(start, serve):
+    async def answer(body):
+        if len(body["input_ids"]) == 1:
+            await asyncio.sleep(0.5)
+
+    flags = "--sglang-speculative-algorithm NGRAM --speculative-max-batch-size"
+    tail, never = (start([serve(answer)], f"{flags} {size}").generate(0, lambda sample: None) for size in (3, 1))
+    assert tail.metrics["rollout/spec_drafting_ratio"] > 0.5 > never.metrics["rollout/spec_drafting_ratio"]

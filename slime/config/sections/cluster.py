@@ -72,11 +72,16 @@ class EngineConfig(Section):
     )
     sglang_max_total_tokens: int | None = option(None, "Tokens of the KV cache. Default: from the plan.", ge=1)
     sglang_max_running_requests: int | None = option(None, "Largest batch. Default: a round's share.", ge=1)
-    sglang_speculative_algorithm: Literal["EAGLE3"] | None = option(None, "Speculate with a draft model.")
+    sglang_speculative_algorithm: Literal["EAGLE3", "NGRAM"] | None = option(
+        None, "Speculate with a draft model, or with n-grams of earlier text."
+    )
     sglang_speculative_draft_model_path: str | None = option(None, "The draft: a folder or a hub name.")
     sglang_speculative_num_steps: int = option(3, "Depth of a draft.", ge=1)
     sglang_speculative_eagle_topk: int = option(1, "Branches at each depth.", ge=1)
     sglang_speculative_num_draft_tokens: int = option(DERIVED, "Tokens verified at once. Default: depth + 1.", ge=2)
+    speculative_max_batch_size: int | None = option(
+        None, "An engine drafts only while it runs at most this many requests. Default: always.", ge=1
+    )
 
 
 class RouterConfig(Section):

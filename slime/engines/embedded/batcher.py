@@ -10,6 +10,7 @@ from torch import Tensor
 
 from slime.engines.embedded.generation import Generation
 from slime.engines.embedded.kv_cache import DecodePass, KvCache, PromptPass, SlotPool
+from slime.engines.embedded.ngrams import LONGEST_MATCH, NgramTable
 from slime.engines.embedded.policy import Policy
 from slime.engines.embedded.recurrent_states import RecurrentStates
 from slime.engines.embedded.sampling import chance, sample
@@ -46,13 +47,26 @@ class _Request:
         """The position of the newest token, which the policy has not read yet."""
         return len(self.prompt.tokens) + len(self.generation.output) - 1
 
+    def newest(self, count: int) -> list[int]:
+        return [*self.prompt.tokens[-count:], *self.generation.output[-count:]][-count:]
+
 
 class Batcher:
     def __init__(
-        self, policy: Policy, speculator: Speculator | None, capacity: int, max_requests: int, seed: int
+        self,
+        policy: Policy,
+        speculator: Speculator | None,
+        capacity: int,
+        max_requests: int,
+        seed: int,
+        ngrams: NgramTable | None = None,
+        max_drafting_batch: int | None = None,
     ) -> None:
         self._policy, self._speculator, self._max_requests = policy, speculator, max_requests
         self._aux_layers, self._lookahead = (speculator.draft.aux_layers, speculator.steps) if speculator else ([], 0)
+        self._ngrams, self._max_drafting_batch = ngrams, max_drafting_batch or max_requests
+        if ngrams:
+            self._lookahead = ngrams.steps
         self.cache = KvCache(policy.spec.layers, capacity, policy.lm_head.weight.dtype)
         self.states = RecurrentStates(policy.spec.layers, max_requests, ring_size=1 + self._lookahead)
         self.longest = min(policy.spec.max_position_embeddings, capacity - self._lookahead)
@@ -78,6 +92,8 @@ class Batcher:
         elif self.running:
             self._decode(list(self.running.values()))
         self._drop_finished()
+        if self._ngrams and not self.running:
+            self._ngrams.clear()
 
     def _admit(self, waiting: Sequence[Generation]) -> tuple[list[_Request], list[_Prompt]]:
         """Admit waiting requests in order while they fit. Return them, and those of their prompts that are new."""
@@ -127,6 +143,8 @@ class Batcher:
                 prompt.log_probs = self._score(hidden[:-1], torch.tensor(prompt.tokens[1:], dtype=torch.int64))
             if self._speculator:
                 self._speculator.read_prompt(prompt.tokens, aux_hidden, prompt.slots)
+            if self._ngrams:
+                self._ngrams.learn(prompt.tokens, len(prompt.tokens))
 
     def _score(self, hidden: Tensor, tokens: Tensor) -> list[float]:
         """Return the log-probs of a prompt's tokens. As in SGLang, the temperature does not apply."""
@@ -137,7 +155,13 @@ class Batcher:
     def _decode(self, requests: Sequence[_Request]) -> None:
         tables, lasts = [request.table for request in requests], [request.last for request in requests]
         tokens = torch.tensor([request.generation.output[-1:] for request in requests])
-        if self._speculator:
+        if len(requests) > self._max_drafting_batch:
+            for request in requests:  # SGLang too counts a step without guesses as a verification
+                request.generation.speculation.update(spec_num_proposed_drafts=self._lookahead, spec_verify_ct=1)
+        elif self._ngrams:
+            guesses = [self._ngrams.propose(request.newest(LONGEST_MATCH)) for request in requests]
+            tokens = torch.cat([tokens, torch.tensor(guesses)], 1)
+        elif self._speculator:
             states = torch.stack([request.draft_state for request in requests])
             tokens = torch.cat([tokens, self._speculator.propose(states, tables, lasts)], 1)
         step = DecodePass(self.cache, tables, lasts, tokens.shape[1])
@@ -163,6 +187,8 @@ class Batcher:
             for token, log_prob in list(zip(*drawn, strict=True))[: count + 1]:
                 if not request.generation.done:
                     request.generation.append(token, log_prob)
+            if self._ngrams:
+                self._ngrams.learn(request.newest(LONGEST_MATCH + count + 1), count + 1)
             if steps:
                 request.generation.speculation.update(
                     spec_num_correct_drafts=count, spec_num_proposed_drafts=steps, spec_verify_ct=1

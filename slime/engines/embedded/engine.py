@@ -9,6 +9,7 @@ import torch
 from slime.engines.embedded.batcher import Batcher
 from slime.engines.embedded.generation import Generation
 from slime.engines.embedded.messages import Refusal
+from slime.engines.embedded.ngrams import NgramTable
 from slime.engines.embedded.policy import Policy
 from slime.engines.embedded.speculator import Speculator
 from slime.engines.embedded.tokenizer import Tokenizer
@@ -28,7 +29,18 @@ class Engine:
             self.draft = Eagle3Draft(folder, policy.spec, policy.lm_head.weight.dtype, capacity)
             self.draft.borrow(policy.decoder.embed_tokens, policy.lm_head)
             speculator = Speculator(self.draft, options.speculative_num_steps, capacity)
-        self.batcher = Batcher(policy, speculator, capacity, options.max_running_requests, options.random_seed)
+        ngrams = (
+            NgramTable(options.speculative_num_steps, capacity) if options.speculative_algorithm == "NGRAM" else None
+        )
+        self.batcher = Batcher(
+            policy,
+            speculator,
+            capacity,
+            options.max_running_requests,
+            options.random_seed,
+            ngrams,
+            options.speculative_max_batch_size,
+        )
         self._cache_regions = [self.batcher.cache.region, self.batcher.states.region]
         if speculator:
             self._cache_regions.append(speculator.cache.region)

@@ -50,12 +50,11 @@ def sglang_options(spec: EngineSpec) -> dict[str, list[str]]:
     if spec.trusts_remote_code:
         options["trust_remote_code"] = ""
     if spec.speculation:
-        options |= {
-            "speculative_algorithm": "EAGLE3",
-            "speculative_draft_load_format": "auto",
-            "speculative_eagle_topk": str(spec.speculation.topk),
-            "speculative_num_draft_tokens": str(spec.speculation.num_draft_tokens),
-        }
+        branches = "speculative_eagle_topk" if spec.draft_dir else "speculative_ngram_max_bfs_breadth"
+        options[branches] = str(spec.speculation.topk)
+        options["speculative_num_draft_tokens"] = str(spec.speculation.num_draft_tokens)
+    if spec.draft_dir:
+        options["speculative_draft_load_format"] = "auto"
     given = {name: words for name, words in spec.sglang_options.items() if name not in SGLANG_RESTATEMENTS}
     if overrides := _config_overrides(spec):
         given["json_model_override_args"] = [json.dumps(overrides, separators=(",", ":"))]
@@ -70,9 +69,18 @@ def _config_overrides(spec: EngineSpec) -> dict[str, object]:
     return own and json.loads(spec.sglang_options.get("json_model_override_args", ["{}"])[0]) | own
 
 
+def adaptive_options(spec: EngineSpec, folder: Path) -> dict[str, list[str]]:
+    """Return the options that stop SGLang's drafting above a batch size. They name a table, written into `folder`."""
+    if not (spec.speculation and (largest := spec.speculation.max_batch_size)):
+        return {}
+    table = {1: {"candidate_steps": [spec.speculation.num_steps]}, largest + 1: {"candidate_steps": [0]}}
+    (path := folder / "drafting.json").write_text(json.dumps(table))
+    return {"speculative_adaptive": [], "speculative_adaptive_config": [str(path)]}
+
+
 def sglang_environment(spec: EngineSpec, host: str) -> dict[str, str]:
     environment = {"SGLANG_HOST_IP": host, "GLOO_SOCKET_IFNAME": "lo"}
-    if spec.speculation:  # SGLang reads any .bin in the draft's folder, and would run the code of one that is a tar
+    if spec.draft_dir:  # SGLang reads any .bin in the draft's folder, and would run the code of one that is a tar
         environment["TORCH_FORCE_WEIGHTS_ONLY_LOAD"] = "1"
     if host.startswith("127."):  # else a broadcast has to reach it from another node
         environment["NCCL_SOCKET_IFNAME"] = "lo"
