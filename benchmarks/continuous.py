@@ -155,7 +155,8 @@ def main() -> None:
     write_prompts(folder / "prompts.jsonl", shape, warm_up + synchronous + continuous)
     own = f"""--hf-checkpoint {folder}/model --prompt-data {folder}/prompts.jsonl --run-dir {folder}/run
         --rollout-batch-size {shape.groups} --n-samples-per-prompt {shape.group_size} --max-staleness {bound}
-        --rollout-max-response-len {shape.longest} --num-rollout {MOST_ROUNDS}"""
+        --rollout-max-response-len {shape.longest} --num-rollout {MOST_ROUNDS}
+        --rollout-max-context-len {shape.prompt_tokens + shape.longest}"""
     rounds: list[dict[str, float]] = []
     with started(parse_config([*JOB.split(), *own.split(), *flags])) as loop:
         assert loop is not None

@@ -32,7 +32,9 @@ class Cadence:
         flag, size, rounds = f"--num-epoch {rollout.num_epoch}", rollout.rollout_batch_size, self.rounds.stop
         if not self.prompt_count:
             return [f"The data source does not count its prompts, so {flag} makes one round for each epoch."]
-        if filters or (rollout.over_sampling_batch_size > size and not rollout.partial_rollout):
+        if filters or (
+            rollout.over_sampling_batch_size > size and not (rollout.partial_rollout or self.config.is_continuous)
+        ):
             return [f"{flag} makes {rounds} rounds. Each may draw over {size} prompts, which makes more passes."]
         if extra := rounds * size - (rollout.num_epoch or 1) * self.prompt_count:
             return [f"{flag} makes {rounds} rounds. The last is filled up with {extra} prompts of the next epoch."]

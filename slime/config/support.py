@@ -118,7 +118,7 @@ SGLANG_OPTIONS_THAT_CHANGE_SAMPLES = """
 """.split()
 # These move or enlarge the engines' memory in ways that the plan does not count.
 SGLANG_OPTIONS_OUTSIDE_THE_PLAN = """
-    kv_cache_dtype cpu_offload_gb offload_group_size enable_hierarchical_cache enable_lora ep_num_redundant_experts
+    cpu_offload_gb offload_group_size enable_hierarchical_cache enable_lora ep_num_redundant_experts
     gpu_id_step attn_cp_size attention_context_parallel_size moe_dp_size moe_data_parallel_size dcp_size
     decode_context_parallel_size
 """.split()

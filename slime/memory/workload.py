@@ -72,7 +72,7 @@ class Workload:
     def prefill_tokens(self) -> int:
         """The most tokens of an engine's prefill pass."""
         options = self.config.sglang_options if self.config.engine.rollout_engine == "sglang" else {}
-        longest = self.sample_tokens if self.may_take_turns else self.prompt_tokens
+        longest = self.sample_tokens if self.may_take_turns or self.config.is_continuous else self.prompt_tokens
         chunk = int(options.get("chunked_prefill_size", [_PREFILL_CHUNK])[0])
         if chunk <= 0:  # a prompt is then never split
             chunk = max(longest, int(options.get("max_prefill_tokens", [_UNCHUNKED_PREFILL])[0]))

@@ -32,7 +32,7 @@ utils.async_utils:run (coro)
 utils.arguments:parse_args (add_custom_arguments=None)
 utils.processing_utils:load_tokenizer (name_or_path, **kwargs)
 utils.processing_utils:load_processor (name_or_path, **kwargs)
-utils.mask_utils:MultiTurnLossMaskGenerator (tokenizer, tokenizer_type='qwen')
+utils.mask_utils:MultiTurnLossMaskGenerator (tokenizer, tokenizer_type='qwen', apply_chat_template_kwargs=None)
 utils.mask_utils:MultiTurnLossMaskGenerator.get_loss_mask (self, messages, tools=None)
 utils.data:Dataset (path, tokenizer, processor, max_length, ...
 rollout.sglang_rollout:GenerateState.__init__ (self, args, ...
