@@ -34,7 +34,7 @@ from slime.core.sample import Sample
 BOUNDS = (1, 2, 4, 8)
 FIRST_CONTINUOUS, MOST_ROUNDS, SEED = 2, 100, 0
 TINY = Shape(groups=4, group_size=2, prompt_tokens=20, median=16, shortest=2, longest=160)
-JOB = """--colocate --actor-num-gpus-per-node 1 --use-tis --use-dynamic-batch-size --max-tokens-per-gpu 16384
+JOB = """--colocate --actor-num-gpus-per-node 1 --use-tis --use-dynamic-batch-size --max-tokens-per-gpu 10240
     --lr 1e-6 --lr-decay-style constant --memory-guard warn --custom-rm-path tests.plugins.even_tokens
     --rollout-function-path benchmarks.continuous.rollout
     --custom-generate-function-path benchmarks.continuous.generate"""
