@@ -51,7 +51,9 @@ class HuggingFaceExport:
                     slices[hf_slice.name].append((rows, hf_slice))
         self._shards = split_into_shards(
             {
-                name: StreamedTensor(self.dtype, own[0][1].whole_shape, functools.partial(self._chunks, own))
+                name: StreamedTensor(
+                    self._dtype_of(own[0][0]), own[0][1].whole_shape, functools.partial(self._chunks, own)
+                )
                 for name, own in slices.items()
             }
             | self._untrained(slices.keys())
@@ -103,10 +105,14 @@ class HuggingFaceExport:
             if name in frozen or (name.startswith(prefixes) and name not in trained)
         }
 
+    def _dtype_of(self, weight: Weight) -> str:
+        return "float32" if weight.is_buffer else self.dtype
+
     def _chunks(self, slices: list[tuple[Weight, HfSlice]]) -> Iterator[np.ndarray]:
         for rows, hf_slice in slices:
-            buffer = np.empty(rows.numel * DTYPES[self.dtype][1], np.uint8)  # NumPy's, as in the reader
-            tensor = torch.from_numpy(buffer).view(getattr(torch, self.dtype)).view(rows.shape)
+            dtype = self._dtype_of(rows)
+            buffer = np.empty(rows.numel * DTYPES[dtype][1], np.uint8)  # NumPy's, as in the reader
+            tensor = torch.from_numpy(buffer).view(getattr(torch, dtype)).view(rows.shape)
             read_slices(self._index, slices_of(rows, tensor.view(-1), padded=False), in_threads=False)
             yield rows.hf_views(tensor)[hf_slice].contiguous().view(-1).view(torch.uint8).numpy()
 

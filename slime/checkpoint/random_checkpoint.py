@@ -1,6 +1,5 @@
 """Hugging Face folders with random weights, for tests and for machines with no network."""
 
-import copy
 import math
 import os
 from collections.abc import Iterator, Mapping
@@ -18,16 +17,18 @@ from slime.checkpoint.safetensors_writer import (
     StreamedTensor,
     Tensors,
     split_into_shards,
+    whole_array,
     write_json,
     write_safetensors,
     write_shard_index,
 )
 from slime.core.errors import UsageError
+from slime.layers.weights import hf_shapes
 from slime.models import model_families
 from slime.models.eagle3 import draft_spec
 from slime.models.hf_config import read_config_file, text_config, with_text_keys
 from slime.models.presets import PRESETS, presets
-from slime.models.registry import spec_of
+from slime.models.registry import spec_of, transformers_config
 
 _CHUNK_VALUES = 1 << 19
 _DRAFT_VOCAB_SIZE = 32000
@@ -47,7 +48,11 @@ def make_random_checkpoint(
         raise UsageError(f"The seed {seed} is negative. Use 0 or more.")
     _make_empty_folders([folder] if eagle3_draft is None else [folder, eagle3_draft])
     text, means = text_config(config), model_families()[config["model_type"]].random_means
-    shards = split_into_shards(_random_tensors(_model_shapes(config), means, text["initializer_range"], seed))
+    tensors = _random_tensors(_model_shapes(config), means, text["initializer_range"], seed)
+    for name in hf_shapes(weight for weight in spec_of(config, preset).weights() if weight.is_buffer):
+        generator = np.random.default_rng((seed, *name.encode()))
+        tensors[name] = whole_array(generator.normal(0, text["initializer_range"], tensors[name].shape).astype("<f4"))
+    shards = split_into_shards(tensors)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         jobs = [pool.submit(_write_draft, eagle3_draft, config, seed)] if eagle3_draft else []
         jobs += [pool.submit(write_safetensors, folder / name, shard) for name, shard in shards.items()]
@@ -107,12 +112,12 @@ def _make_empty_folders(folders: list[Path]) -> None:
 def _model_shapes(config: dict[str, Any]) -> Shapes:
     """Return the tensors that transformers would save. The `ModelSpec` is tested on these files, so it has no say."""
     import torch  # these take seconds
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
     from transformers.core_model_loading import revert_weight_conversion
 
     auto_class = AutoModelForImageTextToText if "vision_config" in config else AutoModelForCausalLM
     with torch.device("meta"):
-        model = auto_class.from_config(AutoConfig.for_model(**copy.deepcopy(config)))
+        model = auto_class.from_config(transformers_config(config))
     tensors = {name: tensor for name, tensor in model.state_dict().items() if name not in model.all_tied_weights_keys}
     return {name: tuple(tensor.shape) for name, tensor in revert_weight_conversion(model, tensors).items()}
 

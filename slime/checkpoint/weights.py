@@ -118,7 +118,7 @@ def convert_hf_to_torch_dist(source: HuggingFaceWeights, spec: ModelSpec, dtype:
 
     def slices(weights: list[Weight]) -> Iterator[TensorSlice]:
         for weight in weights:
-            tensor = torch.empty(weight.shape, dtype=getattr(torch, dtype))
+            tensor = torch.empty(weight.shape, dtype=torch.float32 if weight.is_buffer else getattr(torch, dtype))
             for stored, view in weight.slice_views(tensor):
                 view[stored.unpadded_rows :] = 0
             source.read_into(weight, tensor)

@@ -2,7 +2,6 @@
 
 import difflib
 import json
-import re
 import types
 import typing
 from collections.abc import Sequence
@@ -118,8 +117,6 @@ def claim(flag: str, words: list[str], parsed: ParsedFlags) -> None:
     if flag in FLAGS:
         parsed.values[FLAGS[flag].field_name] = _value(flag, FLAGS[flag], words)
     elif flag in support.FIXED:
-        if flag == "--moe-layer-freq" and re.fullmatch(r"\[1(, ?1)*\](\*\d+)?", " ".join(words)):
-            words = ["1"]  # a list that gives every layer experts
         if [parse_word(word) for word in words] != [support.FIXED[flag]]:
             raise UsageError(f"{flag} {' '.join(words)} is not supported. Use {flag} {support.FIXED[flag]}.")
     elif flag in support.ALWAYS_ON:

@@ -26,6 +26,8 @@ def check_rules(config: Config) -> None:
             raise UsageError(f"--min-lr is above {whose}--lr. Lower it.")
     if rollout.save_debug_rollout_data and "{rollout_id}" not in rollout.save_debug_rollout_data:
         raise UsageError("--save-debug-rollout-data needs {rollout_id} in its path, or each dump replaces the last.")
+    if config.training.moe_aux_loss_coeff and config.training.moe_router_load_balancing_type == "none":
+        raise UsageError("--moe-aux-loss-coeff weighs no loss with --moe-router-load-balancing-type none. Drop one.")
     if engine.sglang_speculative_algorithm:
         _check_speculation(config)
     if config.draft.train_draft:

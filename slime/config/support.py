@@ -9,9 +9,6 @@ FIXED: dict[str, Any] = {
     "--sglang-tokenizer-worker-num": 1,  # further workers would serve without the admin key
     "--attention-dropout": 0.0,
     "--hidden-dropout": 0.0,
-    "--moe-layer-freq": 1,
-    "--moe-aux-loss-coeff": 0,
-    "--moe-router-score-function": "softmax",
     "--moe-router-dtype": "fp32",
     "--normalization": "RMSNorm",
     "--position-embedding-type": "rope",
@@ -41,7 +38,7 @@ HINTS = """
     --log-probs-max-tokens-per-gpu --recompute-loss-function --no-rope-fusion
     --no-gradient-accumulation-fusion --no-masked-softmax-fusion --no-persist-layer-norm --use-flash-attn
     --moe-token-dispatcher-type --moe-token-drop-policy --moe-permute-fusion --moe-enable-deepep
-    --custom-update-weight-post-write-path --balance-by-flops
+    --model-name --custom-update-weight-post-write-path --balance-by-flops
     --use-gated-attention --qwen-gdn-backend
 """.split()
 
@@ -49,13 +46,13 @@ HINTS = """
 NOT_BUILT: dict[str, list[str]] = {
     feature: flags.split()
     for feature, flags in {
-        "this option for experts": "--use-routing-replay --moe-expert-capacity-factor",
+        "this option for experts": "--moe-expert-capacity-factor",
         "multi-token prediction": "--mtp-num-layers --enable-mtp-training --mtp-loss-scaling-factor",
         "an interleaved pipeline": "--num-layers-per-virtual-pipeline-stage --num-virtual-stages-per-pipeline-rank",
         "float16 training": "--fp16",
         "this evaluation option": "--eval-max-prompt-len --eval-min-new-tokens --eval-max-context-len",
         "multimodal training": "--multimodal-keys",
-        "this model option": "--model-name --freeze-indexer --allgather-cp --release-train",
+        "this model option": "--freeze-indexer --allgather-cp --release-train",
         "this algorithm option": """
             --use-opsm --opsm-delta --keep-old-actor --get-mismatch-metrics --use-rollout-entropy --use-stateless-adam
             --reset-optimizer-states --only-train-params-name-list --freeze-params-name-list --opd-teacher-ckpt-step""",

@@ -110,6 +110,12 @@ def pack(
     )
 
 
+def rows_of_samples(packed: PackedSequence) -> dict[int, torch.Tensor]:
+    """Return the row of each position of each sample, in the context-parallel ranks' sequences, concatenated."""
+    # A shared prompt comes before the response of its sample, which then takes its place here.
+    return {item.sample: packed.places[_joined([item.context, item.rows])] for item in packed.segments}
+
+
 def _segments(sequences: Sequences, samples: Sequence[int]) -> tuple[list[Segment], dict[int, range]]:
     """Return the segments of the packed sequence, and the rows that predict each sample's response."""
     segments: list[Segment] = []

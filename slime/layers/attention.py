@@ -1,13 +1,22 @@
 """Grouped-query attention with rotary positions."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from slime.config.layout import ModelShard
 from slime.layers.block import Block, Divisor, PassLayout
 from slime.layers.rope import RoPE
-from slime.layers.weights import Size, StoredSlice, Weight, replicated, row_parallel, slice_of, weight_of
+from slime.layers.weights import (
+    Size,
+    StoredSlice,
+    Weight,
+    column_parallel,
+    replicated,
+    row_parallel,
+    slice_of,
+    weight_of,
+)
 
 if TYPE_CHECKING:
     from torch import nn
@@ -115,3 +124,23 @@ class Attention(Block):
         hf = tuple(slice_of(f"{name}.{kind}", (count, *columns), shard.tensor, 0) for name, count in rows.items())
         stored = slice_of(f"linear_qkv.{kind}", (sum(rows.values()), *columns), shard.tensor, 0)
         return weight_of(stored, StoredSlice(stored.shape, stored.offset, hf, self.num_kv_heads // shard.tensor.count))
+
+
+@dataclass(frozen=True)
+class WideNormAttention(Attention):
+    """MiniMax-M2's attention, in which one norm spans the queries of all heads, and one their keys."""
+
+    def weights(self, shard: ModelShard) -> Iterator[Weight]:
+        yield from Attention.weights(replace(self, qk_norm_eps=None), shard)
+        for name, size in ("q_norm.weight", self.q_size), ("k_norm.weight", self.kv_size):
+            yield column_parallel(name, name, (size,), shard.tensor)
+
+    def build(self, context: "BuildContext") -> "nn.Module":
+        from slime.layers.megatron.attention import WideNormAttentionModule
+
+        return WideNormAttentionModule(self, context)
+
+    def build_inference(self) -> "inference.Attention":
+        from slime.layers import inference
+
+        return inference.WideNormAttention(self)

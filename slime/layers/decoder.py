@@ -8,6 +8,7 @@ from slime.config.layout import ModelShard
 from slime.layers.attention import Attention
 from slime.layers.block import Block, Divisor, PassLayout
 from slime.layers.gated_delta_net import GatedDeltaNet
+from slime.layers.latent_attention import LatentAttention
 from slime.layers.mlp import MLP, MoE
 from slime.layers.norm import RMSNorm
 from slime.layers.weights import Weight
@@ -31,7 +32,7 @@ class Child(NamedTuple):
 @dataclass(frozen=True)
 class DecoderLayer(Block):
     norm: RMSNorm  # each of the layer's norms is like this one
-    attention: Attention | GatedDeltaNet
+    attention: Attention | LatentAttention | GatedDeltaNet
     mlp: MLP | MoE
     # Sandwich norms, on a branch's output before it joins the residual stream.
     has_post_attention_norm: bool = False
@@ -39,16 +40,17 @@ class DecoderLayer(Block):
 
     @property
     def full_attention(self) -> Attention:
-        """The attention of a layer that is known to have a KV cache, such as a draft's."""
+        """The attention of a layer that is known to have a KV cache, such as a draft's. MLA counts as expanded."""
         assert not isinstance(self.attention, GatedDeltaNet)
-        return self.attention
+        return self.attention.expanded if isinstance(self.attention, LatentAttention) else self.attention
 
     def children(self) -> Iterator[Child]:
-        yield Child("input_layernorm", "input_layernorm", self.norm, f"self_attention.{self.attention.first_gemm}")
+        gemm = self.attention.first_gemm
+        yield Child("input_layernorm", "input_layernorm", self.norm, f"self_attention.{gemm}" if gemm else None)
         yield Child("self_attention", self.attention.hf_name, self.attention)
         fused_into = "mlp.linear_fc1" if isinstance(self.mlp, MLP) else None
         yield Child("pre_mlp_layernorm", "post_attention_layernorm", self.norm, fused_into)
-        yield Child("mlp", "mlp", self.mlp)
+        yield Child("mlp", self.mlp.hf_name, self.mlp)
         if self.has_post_attention_norm:
             yield Child("post_self_attn_layernorm", "post_self_attn_layernorm", self.norm)
         if self.has_post_mlp_norm:

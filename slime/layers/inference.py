@@ -13,6 +13,8 @@ from slime import layers
 from slime.layers.kernels import delta_rule
 from slime.layers.kernels.plain import zero_centered_norm
 from slime.layers.kernels.rope import Rotation
+from slime.layers.kernels.routing import choose_experts, expert_weights
+from slime.layers.latent_attention import LATENT_NORM_EPS
 
 # (queries, keys, values) -> the attention's output. Each tensor is [tokens, heads, head dim].
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -56,20 +58,21 @@ class Norm(nn.Module):
 class MLP(nn.Module):
     def __init__(self, block: layers.MLP) -> None:
         super().__init__()
-        self._is_fused = block.hf_fused
+        self._is_fused, self._names = block.hf_fused, block.hf_names
+        gate, up, down = block.hf_names
         if block.hf_fused:
             self.gate_up_proj = Linear(2 * block.ffn_size, block.hidden_size)
         else:
-            self.gate_proj = Linear(block.ffn_size, block.hidden_size)
-            self.up_proj = Linear(block.ffn_size, block.hidden_size)
-        self.down_proj = Linear(block.hidden_size, block.ffn_size)
+            self.add_module(gate, Linear(block.ffn_size, block.hidden_size))
+            self.add_module(up, Linear(block.ffn_size, block.hidden_size))
+        self.add_module(down, Linear(block.hidden_size, block.ffn_size))
 
     def forward(self, inputs: Tensor) -> Tensor:
         if self._is_fused:
             gate, up = self.gate_up_proj(inputs).chunk(2, -1)
         else:
-            gate, up = self.gate_proj(inputs), self.up_proj(inputs)
-        return self.down_proj(functional.silu(gate, inplace=True).mul_(up))
+            gate, up = (getattr(self, name)(inputs) for name in self._names[:2])
+        return getattr(self, self._names[2])(functional.silu(gate, inplace=True).mul_(up))
 
 
 class MoE(nn.Module):
@@ -78,15 +81,18 @@ class MoE(nn.Module):
         self._block = block
         self.gate = Linear(block.num_experts, block.expert.hidden_size)
         self.experts = nn.ModuleList(MLP(block.expert) for _ in range(block.num_experts))
+        if router := block.sigmoid_router:
+            owner, _, name = router.hf_bias_name.rpartition(".")
+            self.get_submodule(owner).register_parameter(name, _unset(block.num_experts))
         if shared := block.shared:
             self.add_module(shared.hf_name, MLP(shared.mlp))
             self.shared_expert_gate = Linear(1, shared.mlp.hidden_size) if shared.is_gated else None
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """Return the outputs, and each token's experts, the likeliest first."""
-        weights, chosen = self.gate(inputs).softmax(-1, dtype=torch.float32).topk(self._block.top_k)
-        if self._block.normalizes_top_k:
-            weights /= weights.sum(-1, keepdim=True)
+        logits, router = functional.linear(inputs.float(), self.gate.weight.float()), self._block.sigmoid_router
+        chosen = choose_experts(self._block, logits, self.get_parameter(router.hf_bias_name) if router else None)
+        weights = expert_weights(self._block, logits, chosen)
         outputs = torch.zeros_like(inputs, dtype=torch.float32)
         for expert in chosen.unique().tolist():
             rows, places = torch.where(chosen == expert)
@@ -127,6 +133,47 @@ class Attention(nn.Module):
         return rows.unflatten(1, (-1, self._block.head_dim))
 
 
+class _WideNorm(Norm):
+    def forward(self, inputs: Tensor) -> Tensor:
+        return super().forward(inputs.flatten(1)).view_as(inputs)
+
+
+class WideNormAttention(Attention):
+    def __init__(self, block: layers.WideNormAttention) -> None:
+        super().__init__(block)
+        self.q_norm, self.k_norm = (_WideNorm(size, block.qk_norm_eps or 0.0) for size in (block.q_size, block.kv_size))
+
+
+class LatentAttention(nn.Module):
+    """MLA in its absorbed form: the heads attend to the latents themselves, which the cache holds as key and value."""
+
+    def __init__(self, block: layers.LatentAttention) -> None:
+        super().__init__()
+        self._block, hidden, heads = block, block.hidden_size, block.num_heads
+        if block.q_rank:
+            self.q_a_proj = Linear(block.q_rank, hidden)
+            self.q_a_layernorm = Norm(block.q_rank, LATENT_NORM_EPS)
+            self.q_b_proj = Linear(heads * block.qk_dim, block.q_rank)
+        else:
+            self.q_proj = Linear(heads * block.qk_dim, hidden)
+        self.kv_a_proj_with_mqa = Linear(block.kv_rank + block.rope.dim, hidden)
+        self.kv_a_layernorm = Norm(block.kv_rank, LATENT_NORM_EPS)
+        self.kv_b_proj = Linear(heads * (block.nope_dim + block.value_dim), block.kv_rank)
+        self.o_proj = Linear(hidden, heads * block.value_dim)
+
+    def forward(self, inputs: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
+        block = self._block
+        queries = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(inputs))) if block.q_rank else self.q_proj(inputs)
+        plain, rotary = queries.unflatten(1, (block.num_heads, -1)).split([block.nope_dim, block.rope.dim], 2)
+        by_head = self.kv_b_proj.weight.unflatten(0, (block.num_heads, -1))
+        to_keys, to_values = by_head.split([block.nope_dim, block.value_dim], 1)
+        queries = torch.cat([torch.einsum("thn,hnl->thl", plain, to_keys), rotation.apply(rotary)], 2)
+        latent, rotary_key = self.kv_a_proj_with_mqa(inputs)[:, None].split([block.kv_rank, block.rope.dim], 2)
+        entries = torch.cat([self.kv_a_layernorm(latent), rotation.apply(rotary_key)], 2)
+        read = attend(queries * (block.softmax_scale * entries.shape[2] ** 0.5), entries, entries)
+        return self.o_proj(torch.einsum("thl,hvl->thv", read[..., : block.kv_rank], to_values).flatten(1))
+
+
 class GatedDeltaNet(nn.Module):
     def __init__(self, block: layers.GatedDeltaNet) -> None:
         super().__init__()
@@ -156,11 +203,10 @@ class GatedDeltaNet(nn.Module):
 class DecoderLayer(nn.Module):
     input_layernorm: Norm
     post_attention_layernorm: Norm
-    mlp: MLP | MoE
 
     def __init__(self, block: layers.DecoderLayer) -> None:
         super().__init__()
-        self._attention_name = block.attention.hf_name
+        self._attention_name, self._mlp_name = block.attention.hf_name, block.mlp.hf_name
         self.post_self_attn_layernorm, self.post_mlp_layernorm = nn.Identity(), nn.Identity()
         for child in block.children():
             self.add_module(child.hf_name, child.block.build_inference())
@@ -169,6 +215,6 @@ class DecoderLayer(nn.Module):
         """Return the new hidden states, and each token's experts if any. `context` goes to the attention."""
         attended = self.get_submodule(self._attention_name)(self.input_layernorm(hidden), *context)
         hidden = hidden + self.post_self_attn_layernorm(attended)
-        inputs = self.post_attention_layernorm(hidden)
-        outputs, experts = self.mlp(inputs) if isinstance(self.mlp, MoE) else (self.mlp(inputs), None)
+        inputs, mlp = self.post_attention_layernorm(hidden), self.get_submodule(self._mlp_name)
+        outputs, experts = mlp(inputs) if isinstance(mlp, MoE) else (mlp(inputs), None)
         return hidden + self.post_mlp_layernorm(outputs), experts

@@ -1,7 +1,7 @@
 """The feed-forward blocks: a SwiGLU MLP, and a mixture of such MLPs."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from slime.config.layout import ModelShard, Shard
@@ -23,6 +23,9 @@ class MLP(Block):
     hidden_size: int
     ffn_size: int
     hf_fused: bool = False  # Hugging Face stores the gate and up projections as one tensor
+    hf_names: tuple[str, str, str] = field(default=("gate_proj", "up_proj", "down_proj"), compare=False)
+
+    hf_name = "mlp"
 
     @property
     def active_ffn_size(self) -> int:
@@ -33,7 +36,8 @@ class MLP(Block):
 
     def sharded_weights(self, shard: Shard) -> tuple[Weight, Weight]:
         size = self.ffn_size, self.hidden_size
-        gate, up = slice_of("gate_proj.weight", size, shard, 0), slice_of("up_proj.weight", size, shard, 0)
+        gate_name, up_name, down_name = (f"{name}.weight" for name in self.hf_names)
+        gate, up = slice_of(gate_name, size, shard, 0), slice_of(up_name, size, shard, 0)
         # A rank holds its gate rows and then its up rows, while a checkpoint holds all gate rows first.
         fused_size, up_offset = (2 * self.ffn_size, self.hidden_size), (self.ffn_size + gate.offset[0], 0)
         if self.hf_fused:
@@ -41,7 +45,7 @@ class MLP(Block):
             up = replace(gate, offset=up_offset)
         slices = StoredSlice(gate.shape, gate.offset, (gate,)), StoredSlice(up.shape, up_offset, (up,))
         first = weight_of(slice_of("linear_fc1.weight", fused_size, shard, 0), *slices)
-        return first, row_parallel("linear_fc2.weight", "down_proj.weight", size[::-1], shard)
+        return first, row_parallel("linear_fc2.weight", down_name, size[::-1], shard)
 
     def flags(self) -> dict[str, Any]:
         return {"ffn_hidden_size": self.ffn_size}
@@ -95,14 +99,35 @@ class SharedExpert:
 
 
 @dataclass(frozen=True)
+class SigmoidRouter:
+    """DeepSeek-V3's router. It scores each expert on its own, and a bias shifts which ones are chosen."""
+
+    num_groups: int = 1
+    top_groups: int = 1  # a token's experts come from only so many groups
+    scale: float = 1.0  # of the experts' weights
+    hf_bias_name: str = field(default="gate.e_score_correction_bias", compare=False)
+
+    def flags(self) -> dict[str, Any]:
+        return {
+            "moe_router_score_function": "sigmoid",
+            "moe_router_enable_expert_bias": True,
+            "moe_router_num_groups": self.num_groups,
+            "moe_router_group_topk": self.top_groups,
+            "moe_router_topk_scaling_factor": self.scale,
+        }
+
+
+@dataclass(frozen=True)
 class MoE(Block):
-    """A mixture of experts with a softmax router. No token is dropped."""
+    """A mixture of experts. No token is dropped."""
 
     expert: MLP
     num_experts: int
     top_k: int
     normalizes_top_k: bool = True  # the weights of a token's experts add up to 1
     shared: SharedExpert | None = None
+    sigmoid_router: SigmoidRouter | None = None  # without one, the router is a softmax
+    hf_name: str = field(default="mlp", compare=False)
 
     @property
     def active_ffn_size(self) -> int:
@@ -111,6 +136,9 @@ class MoE(Block):
 
     def weights(self, shard: ModelShard) -> Iterator[Weight]:
         yield replicated("router.weight", "gate.weight", (self.num_experts, self.expert.hidden_size), shard)
+        if router := self.sigmoid_router:
+            bias = replicated("router.expert_bias", router.hf_bias_name, (self.num_experts,), shard)
+            yield replace(bias, is_buffer=True)
         local = shard.experts.of(self.num_experts)
         for weight in self.expert.sharded_weights(shard.expert_tensor):
             experts = [
@@ -123,7 +151,7 @@ class MoE(Block):
             yield from self.shared.weights(shard)
 
     def flags(self) -> dict[str, Any]:
-        return {
+        return (self.sigmoid_router.flags() if self.sigmoid_router else {}) | {
             "num_experts": self.num_experts,
             "moe_router_topk": self.top_k,
             "moe_ffn_hidden_size": self.expert.ffn_size,

@@ -57,6 +57,7 @@ class Weight:
     is_expert: bool = False
     is_copy: bool = False  # another rank has the same values, and saves and sends them
     is_vocab_padded: bool = False  # the number of stored rows then depends on the writer's layout
+    is_buffer: bool = False  # no parameter: it has no gradient, and is in float32 whatever the run's dtype
 
     @property
     def numel(self) -> int:
@@ -103,6 +104,12 @@ def slice_of(name: str, size: Size, shard: Shard, axis: int) -> HfSlice:
 def weight_of(stored: HfSlice, *slices: StoredSlice) -> Weight:
     """Return the weight that is the slice `stored` of a torch_dist tensor of the same name."""
     return Weight(stored.name, stored.shape, stored.name, stored.whole_shape, slices)
+
+
+def column_parallel(name: str, hf_name: str, size: Size, shard: Shard) -> Weight:
+    """Return a weight that is split along its output axis, as in Megatron's ColumnParallelLinear."""
+    hf = slice_of(hf_name, size, shard, 0)
+    return weight_of(replace(hf, name=name), StoredSlice(hf.shape, hf.offset, (hf,)))
 
 
 def row_parallel(name: str, hf_name: str, size: Size, shard: Shard) -> Weight:

@@ -128,7 +128,10 @@ def _stage(workload: Workload, placement: Placement, stage: int) -> Iterator[All
             yield on_host("vision tower", tower_bytes / parallel.tensor_model_parallel_size)
     if workload.on_gpu:
         shard_tokens = config.rollout.samples_per_round * workload.sample_tokens / config.data_parallel_size
-        yield on_device("batch", shard_tokens * (sizes.GPU_BYTES_PER_TOKEN + 2 * workload.routing_token_bytes))
+        recorded = 2 * len(shard.layers) * workload.spec.router_top_k if config.training.use_routing_replay else 0
+        yield on_device(
+            "batch", shard_tokens * (sizes.GPU_BYTES_PER_TOKEN + 2 * workload.routing_token_bytes + recorded)
+        )
         yield on_device("CUDA context", _TRAINER_CONTEXT + _NCCL_BUFFERS * _nccl_groups(workload))
     if config.checkpoint.save:
         yield on_host("checkpoint buffers", min(_CHECKPOINT_BUFFERS, weight_bytes), ("train",))

@@ -13,12 +13,14 @@ from slime.layers import (
     Attention,
     DecoderLayer,
     Embedding,
+    LatentAttention,
     Llama3Scaling,
     LMHead,
     MoE,
     RMSNorm,
     RoPE,
     SharedExpert,
+    SigmoidRouter,
     YaRN,
 )
 from slime.models.registry import load_spec, model_families
@@ -26,6 +28,7 @@ from slime.models.spec import ModelSpec
 
 _DIMENSIONS = ("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "vocab_size")
 _SWITCHES = [name for name, option in ModelConfig.model_fields.items() if option.annotation is bool]
+_SWITCHES.remove("moe_router_pre_softmax")  # scripts leave it out even where it applies
 
 
 def check_spec_flag(flags: ModelConfig) -> None:
@@ -46,7 +49,7 @@ def checked_spec(flags: ModelConfig, folder: Path) -> ModelSpec:
     conflicts = [
         f"  {flag_name(name)}: the flags say {value}, config.json says {actual.get(name, 'none')}"
         for name, value in given.items()
-        if value != actual.get(name, False)
+        if value != actual.get(name, ModelConfig.model_fields[name].default)
     ]
     if conflicts:
         fix = "Leave the shape flags out, since config.json is enough, or correct them."
@@ -59,6 +62,10 @@ def _without_effect(actual: dict[str, Any]) -> Iterator[str]:
     yield "group_query_attention"  # --num-query-groups says it all
     if "mscale" not in actual:
         yield from ("mscale", "mscale_all_dim")
+    if actual.get("multi_latent_attention"):
+        yield "kv_channels"
+    if actual.get("moe_router_score_function") == "sigmoid":
+        yield "moe_router_pre_softmax"
 
 
 def _rope_scaling(flags: ModelConfig) -> Llama3Scaling | YaRN | None:
@@ -78,30 +85,55 @@ def spec_from_flags(flags: ModelConfig) -> ModelSpec:
     if missing := [flag_name(name) for name in _DIMENSIONS if given[name] is None]:
         raise UsageError(f"The model's shape is unknown. Give --hf-checkpoint, or add {', '.join(missing)}.")
     num_layers, hidden, ffn, heads, vocab_size = (given[name] for name in _DIMENSIONS)
-    norm, head_dim = RMSNorm(hidden, flags.norm_epsilon or 1e-5), flags.kv_channels or hidden // heads
-    scaling = _rope_scaling(flags)
-    attention = Attention(
+    norm, attention, dense = (
+        RMSNorm(hidden, flags.norm_epsilon or 1e-5),
+        _attention(flags, hidden, heads),
+        MLP(hidden, ffn),
+    )
+    pattern = flags.moe_layer_freq if isinstance(flags.moe_layer_freq, list) else [1] * num_layers
+    if len(pattern) != num_layers:
+        raise UsageError(
+            f"--moe-layer-freq lists {len(pattern)} layers, and --num-layers is {num_layers}. Correct one."
+        )
+    mlps = dense, _moe(flags, dense) if flags.num_experts else dense
+    sandwich = flags.post_self_attn_layernorm, flags.post_mlp_layernorm
+    return ModelSpec(
+        Embedding(vocab_size, hidden),
+        tuple(DecoderLayer(norm, attention, mlps[kind], *sandwich) for kind in pattern),
+        norm,
+        LMHead(is_tied=not flags.untie_embeddings_and_output_weights),
+        flags.max_position_embeddings or 32768,
+        {"ffn_hidden_size": ffn},
+    )
+
+
+def _attention(flags: ModelConfig, hidden: int, heads: int) -> Attention | LatentAttention:
+    base, scaling = flags.rotary_base or 10000.0, _rope_scaling(flags)
+    if flags.multi_latent_attention:
+        sizes = flags.kv_lora_rank or 32, flags.qk_head_dim or 128, flags.v_head_dim or 128
+        rope = RoPE(flags.qk_pos_emb_head_dim or 64, base, scaling, interleaved=True)
+        return LatentAttention(hidden, heads, flags.q_lora_rank, *sizes, rope)
+    head_dim = flags.kv_channels or hidden // heads
+    return Attention(
         input_size=hidden,
         hidden_size=hidden,
         num_heads=heads,
         num_kv_heads=(flags.num_query_groups or 1) if flags.group_query_attention else heads,
         head_dim=head_dim,
-        rope=RoPE(
-            int(head_dim * flags.rotary_percent), flags.rotary_base or 10000.0, scaling, flags.rotary_interleaved
-        ),
+        rope=RoPE(int(head_dim * flags.rotary_percent), base, scaling, flags.rotary_interleaved),
         qkv_bias=flags.add_qkv_bias,
-        qk_norm_eps=norm.eps if flags.qk_layernorm else None,
+        qk_norm_eps=(flags.norm_epsilon or 1e-5) if flags.qk_layernorm else None,
     )
-    mlp: MLP | MoE = MLP(hidden, ffn)
-    if flags.num_experts:
-        mlp = MoE(MLP(hidden, flags.moe_ffn_hidden_size or ffn), flags.num_experts, flags.moe_router_topk or 2)
-        if width := flags.moe_shared_expert_intermediate_size:
-            mlp = replace(mlp, shared=SharedExpert(MLP(hidden, width), is_gated=flags.moe_shared_expert_gate))
-    return ModelSpec(
-        Embedding(vocab_size, hidden),
-        (DecoderLayer(norm, attention, mlp, flags.post_self_attn_layernorm, flags.post_mlp_layernorm),) * num_layers,
-        norm,
-        LMHead(is_tied=not flags.untie_embeddings_and_output_weights),
-        flags.max_position_embeddings or 32768,
-        {"ffn_hidden_size": ffn},
+
+
+def _moe(flags: ModelConfig, dense: MLP) -> MoE:
+    expert = replace(dense, ffn_size=flags.moe_ffn_hidden_size or dense.ffn_size)
+    moe = MoE(expert, flags.num_experts or 1, flags.moe_router_topk or 2, not flags.moe_router_pre_softmax)
+    if width := flags.moe_shared_expert_intermediate_size:
+        moe = replace(moe, shared=SharedExpert(replace(dense, ffn_size=width), is_gated=flags.moe_shared_expert_gate))
+    if flags.moe_router_score_function == "softmax":
+        return moe
+    groups = flags.moe_router_num_groups, flags.moe_router_group_topk
+    return replace(
+        moe, normalizes_top_k=True, sigmoid_router=SigmoidRouter(*groups, flags.moe_router_topk_scaling_factor)
     )

@@ -8,6 +8,14 @@ from slime.config.sections import Config, ParallelConfig
 from slime.core.errors import UsageError
 from slime.models.spec import ModelSpec
 
+# Options for a mixture of experts, with the values at which they do nothing.
+_FOR_EXPERTS = {
+    "expert_model_parallel_size": 1,
+    "use_rollout_routing_replay": False,
+    "use_routing_replay": False,
+    "moe_aux_loss_coeff": 0,
+}
+
 
 def model_shard(config: Config, spec: ModelSpec, rank: int) -> ModelShard:
     """Return what a rank holds. Ranks are in Megatron's order: TP, CP, DP, PP; or for experts ETP, EP, DP, PP."""
@@ -63,9 +71,13 @@ def check_layout(config: Config, spec: ModelSpec) -> None:
     if spec.is_recurrent and config.trainer_plugins.custom_model_provider_path:
         raise UsageError("--custom-model-provider-path cannot replace a model's linear attention. Leave it out.")
     args = vars(config.flat())
-    for name, unset in ("expert_model_parallel_size", 1), ("use_rollout_routing_replay", False):
+    for name, unset in _FOR_EXPERTS.items():
         if not spec.num_experts and args[name] != unset:
             raise UsageError(f"{flag_name(name)} is for a mixture of experts, and this is none. Leave it out.")
+    if training.moe_router_bias_update_rate and not spec.flags().get("moe_router_enable_expert_bias"):
+        raise UsageError(
+            "--moe-router-bias-update-rate is for routers with a bias, and this model has none. Leave it out."
+        )
     for layer, _ in spec.runs():
         for option, what, size, split_by in layer.divisors(config.cluster.rollout_num_gpus_per_engine):
             if split_by and args[split_by] > 1:

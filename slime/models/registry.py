@@ -1,5 +1,6 @@
 """Finds the model families, and turns a model's folder into its `ModelSpec`."""
 
+import copy
 import functools
 import importlib
 import pkgutil
@@ -25,6 +26,7 @@ class ModelFamily:
     spec_flag: tuple[str, ...] = ()  # the words of --spec in THUDM/slime's scripts for it
     # The means of a random checkpoint's tensors, by the end of their names. That of all others is 0.
     random_means: Mapping[str, float] = field(default_factory=lambda: {"norm.weight": 1.0})
+    transformers_type: str | None = None  # if transformers lacks this `model_type`, one that computes the same
 
 
 @functools.cache
@@ -51,6 +53,14 @@ def spec_of(values: Mapping[str, Any], source: object) -> ModelSpec:
             "another model than this one. If such a key does not change the forward pass, remove it from the file."
         )
     return replace(spec, is_fp8=is_fp8, family_flags={**spec.family_flags, "spec": list(family.spec_flag) or None})
+
+
+def transformers_config(values: Mapping[str, Any]) -> Any:
+    """Return the config with which one of transformers' own classes runs the model of this `config.json`."""
+    from transformers import AutoConfig
+
+    kind = model_families()[values["model_type"]].transformers_type or values["model_type"]
+    return AutoConfig.for_model(**copy.deepcopy(dict(values)) | {"model_type": kind})
 
 
 def _from_switches(family: Family) -> ModelFamily:

@@ -97,7 +97,7 @@ class ModelSpec:
         return [(layer, len(list(run))) for layer, run in itertools.groupby(layers)]
 
     def weights(self, shard: ModelShard | None = None) -> list[Weight]:
-        """Return the parameters of one rank, or of the whole model."""
+        """Return the parameters and buffers of one rank, or of the whole model."""
         shard = shard or self.unsharded
         weights = list(self._end_weights(shard))
         stacks_layers = len(self._all_runs) == 1  # as Megatron does, and only if all are alike
@@ -147,7 +147,9 @@ class ModelSpec:
         flags = dict(self.family_flags)
         for layer, _ in self._all_runs:
             flags |= layer.flags()
+        pattern = [int(isinstance(layer.mlp, MoE)) for layer in self.layers]
         return flags | {
+            "moe_layer_freq": pattern if any(pattern) and not all(pattern) else 1,
             "num_layers": self.num_layers,
             "hidden_size": self.hidden_size,
             "vocab_size": self.vocab_size,
@@ -180,5 +182,6 @@ def _count_in_layer(layer: DecoderLayer, shard: ModelShard, alignment: int) -> t
 def _count(weights: Iterator[Weight], alignment: int) -> tuple[int, int]:
     counts = [0, 0]
     for weight in weights:
-        counts[weight.is_expert] += round_up(weight.numel, alignment)
+        if not weight.is_buffer:
+            counts[weight.is_expert] += round_up(weight.numel, alignment)
     return counts[0], counts[1]

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from megatron.core import parallel_state
 
 from slime.checkpoint import folder as checkpoint_folder
 from slime.checkpoint import stop_tokens
@@ -30,6 +31,7 @@ from slime.core.batch import Batch
 from slime.core.collectives import from_all_ranks
 from slime.core.durable_files import write_durably
 from slime.core.errors import RunError
+from slime.layers.weights import Weight
 from slime.trainer.draft_learner import DraftLearner
 from slime.trainer.optimizer import PiecewiseAdamW
 
@@ -47,7 +49,15 @@ class Checkpoints:
     A save reads the live state without copying it, so the next optimizer step must wait for `finish`.
     """
 
-    def __init__(self, config: Config, sources: ModelSources, adam: PiecewiseAdamW, draft: DraftLearner | None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        sources: ModelSources,
+        adam: PiecewiseAdamW,
+        draft: DraftLearner | None,
+        buffers: Mapping[Weight, torch.Tensor],
+    ) -> None:
+        self._buffers = buffers
         self._config, self._sources, self._adam, self._draft = config, sources, adam, draft
         self._rank, self._on_gpu = dist.get_rank(), config.device != "cpu"
         self._generator_file = f"rng_state_{self._rank}.json"
@@ -100,6 +110,10 @@ class Checkpoints:
         steps = None if self._config.checkpoint.no_save_optim else self._adam.steps
         pieces = (piece for piece in self._adam.pieces if not piece.weight.is_copy)
         slices = [item for piece in pieces for item in slices_of(piece.weight, steady(piece.values), piece.start)]
+        if parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0:
+            slices += [
+                item for weight, own in self._buffers.items() if not weight.is_copy for item in slices_of(weight, own)
+            ]
         draft_steps = None
         if steps is not None:
             slices += _state_slices(self._adam, to_write=True)

@@ -50,11 +50,11 @@ class Learner:
         self._weights = OffloadedWeights(self.policy, self._pinned_buffer, h2d_stream) if sleeps else None
         self.schedule = make_schedule(self.optimizer, config.optimizer, max(1, rounds) * steps_per_round)
         self.schedule.step(self._sources.first_round * steps_per_round)
-        self.checkpoints = Checkpoints(config, self._sources, self.optimizer.adam, draft)
+        self.checkpoints = Checkpoints(config, self._sources, self.optimizer.adam, draft, self.model.fp32_buffers)
 
     def load(self, reference: ReferenceWeights | None) -> None:
         """Load the weights and the training state. Weights that `reference` has read are copied from it."""
-        tensors = {weight: parameter.data for weight, parameter in self.model.weights.items()}
+        tensors = {weight: parameter.data for weight, parameter in self.model.tensors.items()}
         if reference and reference.source == self._sources.policy:
             for weight, tensor in reference.tensors().items():
                 tensors[weight].copy_(tensor)
@@ -94,12 +94,14 @@ class Learner:
         for step_id, (step, data) in enumerate(steps):
             if path := self._config.trainer_plugins.custom_megatron_before_train_step_hook_path:
                 load_function(path)(args, rollout_id, step_id, [self.policy], self.optimizer, self.schedule)
+            self.model.routing.begin_step(step)
             metrics = accumulate_gradients(self.policy, step, data, objective, as_logits)
             metrics |= {f"lr-pg_{index}": group["lr"] for index, group in enumerate(self.optimizer.param_groups)}
             self.checkpoints.finish()
             _, metrics["grad_norm"], _ = self.optimizer.step()
             self.schedule.step(1)
-            results.append(metrics)
+            results.append(metrics | self.model.routing.finish_step())
+        self.model.routing.finish_round()
         self._release_gradients()
         return results
 

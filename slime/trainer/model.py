@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -19,7 +18,6 @@ from slime.config.layout import ModelShard
 from slime.core.errors import UsageError
 from slime.core.plugins import load_function
 from slime.data.packing import PackedSequence
-from slime.layers import MoE
 from slime.layers.kernels.log_probs import Softmax, token_log_probs
 from slime.layers.kernels.plain import Kernels
 from slime.layers.megatron.attention import AttentionMetadata
@@ -29,6 +27,7 @@ from slime.memory.sizes import Placement, recomputation
 from slime.models import ModelSpec
 from slime.models.layout import uses_sequence_parallel
 from slime.trainer.compat import accumulate_gradients_with
+from slime.trainer.routing import Routing
 
 _MUST_AGREE = ("params_dtype", "sequence_parallel", "hidden_dropout", "attention_dropout")
 _PADDING_LOGIT = -1e9  # has no probability, and gives no NaN in an entropy
@@ -66,9 +65,12 @@ class PolicyModel(GPTModel):
             self.decoder = _provided_decoder(path, self)
         for parameter in self.parameters():
             parameter.data = torch.zeros(1, dtype=self.config.params_dtype, device=device).expand(parameter.shape)
+        weights = spec.weights(shard)
         self.weights: dict[Weight, torch.Tensor] = {
-            weight: self.get_parameter(weight.name) for weight in spec.weights(shard)
+            weight: self.get_parameter(weight.name) for weight in weights if not weight.is_buffer
         }
+        self.fp32_buffers = {weight: self.get_buffer(weight.name) for weight in weights if weight.is_buffer}
+        self.tensors = self.weights | self.fp32_buffers
         self._tensor = shard.tensor
         rows, self._tokens = shard.tensor.of(padded), spec.vocab_size
         self._softmax = Softmax(
@@ -78,11 +80,7 @@ class PolicyModel(GPTModel):
             config.training.logit_chunk_tokens,
             kernels,
         )
-        self.replays = True
-        if config.training.use_rollout_routing_replay and not self._is_critic:
-            for number, layer in zip(shard.layers, self.decoder.layers, strict=True):
-                if isinstance(spec.layers[number].mlp, MoE):
-                    layer.register_forward_pre_hook(functools.partial(self._replay, number), with_kwargs=True)
+        self.routing = Routing(config, spec, shard, self.decoder.layers)
 
     def setup_embeddings_and_output_layer(self) -> None:
         """Mark a tied embedding as shared. Megatron would also send it to the last stage, which here loads it."""
@@ -159,12 +157,6 @@ class PolicyModel(GPTModel):
         if self.config.sequence_parallel:
             return tensor_parallel.reduce_scatter_to_sequence_parallel_region(embedded)
         return tensor_parallel.reduce_from_tensor_model_parallel_region(embedded)
-
-    def _replay(self, number: int, layer: Any, _: Any, keywords: dict[str, Any]) -> None:
-        """Give the layer's MLP the experts to replay. Megatron hands the packed sequence only to the layer."""
-        if self.replays:
-            chosen = keywords["packed_seq_params"].packed.experts[:, number]
-            layer.mlp.replayed = chosen.chunk(self._tensor.count)[self._tensor.index]
 
 
 def _look_up(embedding: Any, tokens: torch.Tensor) -> torch.Tensor:

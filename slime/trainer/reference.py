@@ -25,11 +25,15 @@ class ReferenceWeights:
 
     def __init__(self, source: Path, spec: ModelSpec, weights: Sequence[Weight], dtype: torch.dtype) -> None:
         self.source, self._spec, self._dtype = source, spec, dtype
+        self._buffers = {weight: torch.zeros(weight.shape) for weight in weights if weight.is_buffer}  # on the host
+        if self._buffers:
+            load_weights(source, spec, self._buffers)
+        weights = [weight for weight in weights if not weight.is_buffer]
         kinds = ([weight for weight in weights if weight.is_expert == is_expert] for is_expert in (False, True))
         self._kinds = [kind for kind in kinds if kind]
         self._flats: list[torch.Tensor] = []
         self._owned: list[SharedBuffer] = []
-        self._written: dict[Weight, torch.Tensor] = {}  # by this rank
+        self._written = dict(self._buffers)  # by this rank
         self.borrowed_bytes = 0  # mapped here, but another rank's
         self.is_offloaded = False  # if so, each use copies it from the host to the GPU
 
@@ -53,7 +57,7 @@ class ReferenceWeights:
             self.borrowed_bytes += 0 if path else self._flats[-1].nbytes
 
     def tensors(self) -> dict[Weight, torch.Tensor]:
-        return self._views(self._flats)
+        return self._views(self._flats) | self._buffers
 
     def copy_from(self, parameters: Mapping[Weight, torch.Tensor]) -> None:
         """Overwrite the weights with `parameters`. All ranks call this, and none returns before all are done."""
@@ -68,10 +72,10 @@ class ReferenceWeights:
 
         Offloaded weights are copied while the model runs, and each layer waits for its own, unless `at_once` is set.
         """
-        own = {weight: parameter.data for weight, parameter in model.weights.items()}
+        own = {weight: parameter.data for weight, parameter in model.tensors.items()}
         device, sources = next(iter(own.values())).device, self.tensors()
         buffers = [torch.empty_like(flat, device=device) if self.is_offloaded else flat for flat in self._flats]
-        tensors = self._views(buffers)
+        tensors = self._views(buffers) | {weight: tensor.to(device) for weight, tensor in self._buffers.items()}
         with contextlib.ExitStack() as stack:
             stack.callback(_point, model, own)
             _point(model, tensors)
@@ -111,7 +115,7 @@ def _wait(copy_event: Any, *_: object) -> None:
 
 def _point(model: PolicyModel, tensors: Mapping[Weight, torch.Tensor]) -> None:
     for weight, tensor in tensors.items():
-        model.weights[weight].data = tensor
+        model.tensors[weight].data = tensor
 
 
 def _lengths(weights: Sequence[Weight]) -> list[int]:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -26,6 +27,7 @@ class Step:
     divisor: int  # of the loss, summed over all shards
     total_weight: float  # of this shard's samples in that sum
     kept_weight: float  # of those that are in the micro-batches
+    sample_weights: Sequence[float] = ()  # in that sum, of each of the shard's samples
 
 
 def plan_steps(
@@ -63,7 +65,7 @@ def plan_steps(
         if missing := max(1, passes) - len(micro_batches):
             micro_batches += [replace(pack_for_rank(_filler(spec, sums.device), [0]), samples=[])] * missing
         total_weight, kept_weight = (sum(weights[sample] for sample in some) for some in (samples, needed))
-        steps.append(Step(micro_batches, max(divisor, 1), total_weight, kept_weight))
+        steps.append(Step(micro_batches, max(divisor, 1), total_weight, kept_weight, weights))
     return steps
 
 

@@ -135,6 +135,7 @@ class Trainer:
                 log.add_steps(self._train_critic(self.critic, rollout_id, data, steps), prefix="critic-")
         if self.critic and rollout_id < algorithm.num_critic_only_steps:
             self.actor.schedule.step(len(steps))
+            self.actor.model.routing.finish_round()
         else:
             log.add_steps(self._train_actor(rollout_id, data, steps, log))
         if algorithm.ref_update_interval and (rollout_id + 1) % algorithm.ref_update_interval == 0:
@@ -165,7 +166,7 @@ class Trainer:
         if self._spec.num_experts:
             groups.append(parallel_state.get_expert_tensor_model_pipeline_parallel_group())
         shards = [WeightShard({}, group) for group in groups]
-        for weight, parameter in self.actor.model.weights.items():
+        for weight, parameter in self.actor.model.tensors.items():
             if not weight.is_copy:
                 shards[weight.is_expert].views.update(weight.hf_views(parameter.data))
         if groups[0].rank() == 0:
@@ -200,10 +201,8 @@ class Trainer:
         with log.timed(f"{prefix}log_probs", steps, passes=1):
             if path := self._plugins.custom_megatron_before_log_prob_hook_path:
                 load_function(path)(self._args, [self.actor.policy], prefix)
-            self.actor.model.replays = prefix != "teacher_"  # a teacher's own routing is a part of what it knows
-            log_probs = first_outputs(self.actor.policy, steps, data)
-            self.actor.model.replays = True
-        return log_probs
+            with self.actor.model.routing.log_prob_pass(prefix):
+                return first_outputs(self.actor.policy, steps, data)
 
     def _train_critic(self, critic: Learner, rollout_id: int, data: Batch, steps: list[Step]) -> list[dict[str, float]]:
         objective = Objectives(self._config.for_critic(), self._args).critic
@@ -226,6 +225,8 @@ class Trainer:
                 data = later = data | {"log_probs": self._log_probs("", steps, data, log)}
             if steps[1:] and "log_probs" not in data and not algorithm.use_rollout_logprobs:
                 later = data | {"log_probs": self._log_probs("", steps[1:], data, log)}
+        if self.actor.model.routing.needs_recording(steps[1:]):
+            self._log_probs("", steps[1:], data, log)
         draft = self.draft if self._config.draft.learns_in(rollout_id) else None
         watching = draft.watching(rollout_id, self.actor.model, steps) if draft else contextlib.nullcontext([])
         with log.timed("actor_train", steps, passes=3), watching as draft_batches:
@@ -238,4 +239,4 @@ class Trainer:
 
     def _update_reference(self) -> None:
         if reference := self.frozen.get("ref_"):
-            reference.copy_from(self.actor.model.weights)
+            reference.copy_from(self.actor.model.tensors)

@@ -96,7 +96,7 @@ class DirectLoader:
 
 
 def find_destinations(
-    model: torch.nn.Module, shapes: Mapping[str, list[int]], dtype: torch.dtype, is_draft: bool = False
+    model: torch.nn.Module, shapes: Mapping[str, list[int]], dtypes: Mapping[str, torch.dtype], is_draft: bool = False
 ) -> dict[str, list[Destination]]:
     """Map each sent tensor to slices of parameters. Raise `Unmappable` unless `shapes` are exactly the model's."""
     found: dict[str, list[Destination]] = {}
@@ -113,7 +113,7 @@ def find_destinations(
     for name, shape in shapes.items():
         if name not in found:
             raise Unmappable(f"The model has no tensor named {name}.")
-        own = found[name][0]
+        own, dtype = found[name][0], dtypes[name]
         if (own.whole_shape, own.view.dtype) != (shape, dtype):
             raise Unmappable(
                 f"{name} is sent as {shape} in {dtype}, but the engine's is {own.whole_shape} in {own.view.dtype}."

@@ -25,11 +25,11 @@ class GeneralLoader:
         model: torch.nn.Module,
         load_weights: LoadWeights,
         shapes: Mapping[str, list[int]],
-        dtype: torch.dtype,
+        dtypes: Mapping[str, torch.dtype],
         buckets: Sequence[Sequence[StagedShard]],
     ) -> None:
         self._model, self._load_weights, self._buckets = model, load_weights, buckets
-        self._shapes, self._dtype, self._device = shapes, dtype, next(model.parameters()).device
+        self._shapes, self._dtypes, self._device = shapes, dtypes, next(model.parameters()).device
 
     def load(self, arrivals: Iterable[int]) -> Arrived:
         """Load the buckets that `arrivals` yields. Return each shard's word sum, read from the assembled tensors."""
@@ -48,7 +48,7 @@ class GeneralLoader:
         """
         before = _tensors_of(self._model)
         nans = (
-            (name, torch.full(shape, torch.nan, dtype=self._dtype, device=self._device))
+            (name, torch.full(shape, torch.nan, dtype=self._dtypes[name], device=self._device))
             for name, shape in self._shapes.items()
         )
         with _WriteLog() as log:
@@ -76,12 +76,12 @@ class GeneralLoader:
         Return `Status.partly_read`. Only all ranks together can tell whether a tensor is read completely.
         """
         model: Any = self._model
-        if self._dtype != (own := next(model.parameters()).dtype):
-            raise RunError(f"The weights are sent in {self._dtype}, but the engine's are in {own}.")
+        if (sent := next(iter(self._dtypes.values()))) != (own := next(model.parameters()).dtype):
+            raise RunError(f"The weights are sent in {sent}, but the engine's are in {own}.")
         trace = _DryRun()
         with _attributes_restored(model), trace:
             try:
-                model.load_weights(_with_tied_head(model, trace.inputs(self._shapes, self._dtype)))
+                model.load_weights(_with_tied_head(model, trace.inputs(self._shapes, self._dtypes)))
             except Exception as error:
                 raise RunError(f"SGLang's load_weights fails on {trace.latest}: {error!r}.") from None
         needed: Counter[int] = Counter()
@@ -110,7 +110,7 @@ class GeneralLoader:
         views = []
         for shard in shards:
             if shard.name not in tensors:
-                tensors[shard.name] = torch.empty(self._shapes[shard.name], dtype=self._dtype, device=self._device)
+                tensors[shard.name] = shard.data.new_empty(self._shapes[shard.name], device=self._device)
             slices = (slice(start, start + size) for start, size in zip(shard.offset, shard.data.shape, strict=True))
             views.append(tensors[shard.name][tuple(slices)].copy_(shard.data, non_blocking=True))
         return [(shard.number, 0, total) for shard, total in zip(shards, word_sums(views), strict=True)]
@@ -207,9 +207,9 @@ class _DryRun(TorchDispatchMode):
         self._sent_elements: Counter[int] = Counter()  # by storage; padding does not count
         self._alive: list[torch.Tensor] = []  # so that no storage's identity is reused
 
-    def inputs(self, shapes: Mapping[str, list[int]], dtype: torch.dtype) -> NamedTensors:
+    def inputs(self, shapes: Mapping[str, list[int]], dtypes: Mapping[str, torch.dtype]) -> NamedTensors:
         for name, shape in shapes.items():
-            tensor = torch.empty(shape, dtype=dtype, device="meta")
+            tensor = torch.empty(shape, dtype=dtypes[name], device="meta")
             self._names[_storage(tensor)], self.latest = name, f"{name}, sent as {shape}"
             self._carry(tensor, tensor.numel())
             yield name, tensor

@@ -41,7 +41,7 @@ class WeightReceiver:
     def prepare(
         self,
         sender_id: str,
-        dtype: str,
+        dtypes: dict[str, str],
         shapes: dict[str, list[int]],
         shards: list[list[Any]],
         buckets: dict[Loader, list[list[Any]]],
@@ -52,12 +52,13 @@ class WeightReceiver:
         A shard is (Hugging Face name, offset, shape), and a bucket is (broadcast root, bytes, numbers of shards).
         Without the handle of the sender's `staging` buffer, buckets come by broadcast into a buffer of the engine's.
         """
-        model, element_type, status = self._model, getattr(torch, dtype), self._status
+        model, status = self._model, self._status
+        types = {name: getattr(torch, dtype) for name, dtype in dtypes.items()}
         status["sender_id"] = None
         _check_complete(shapes, shards)
         destinations, unmappable = None, None
         try:
-            destinations = find_destinations(model, shapes, element_type, self._is_draft)
+            destinations = find_destinations(model, shapes, types, self._is_draft)
         except Unmappable as error:
             if self._load_weights is None or self._is_draft:  # a draft's loader could write its target's embedding
                 raise
@@ -65,7 +66,7 @@ class WeightReceiver:
         buffer = self._open(staging, max(nbytes for _, nbytes, _ in buckets["direct"]))
 
         def staged(numbers: list[int]) -> list[StagedShard]:
-            views = buffer.views(element_type, [shards[number][2] for number in numbers])
+            views = buffer.views((types[shards[number][0]], shards[number][2]) for number in numbers)
             return [StagedShard(n, shards[n][0], shards[n][1], view) for n, view in zip(numbers, views, strict=True)]
 
         self._buckets, self._direct, self._after_direct, status["partly_read"] = buckets, None, {}, None
@@ -76,7 +77,7 @@ class WeightReceiver:
             self._direct = DirectLoader(model, destinations, [staged(each) for _, _, each in buckets["direct"]])
         if self._load_weights:
             by_tensor = [staged(each) for _, _, each in buckets["general"]]
-            self._general = GeneralLoader(model, self._load_weights, shapes, element_type, by_tensor)
+            self._general = GeneralLoader(model, self._load_weights, shapes, types, by_tensor)
         if unmappable and self._general:
             self._shapes, self._mapping_is_right = {}, False
             try:

@@ -36,6 +36,7 @@ class Shard:
     """A slice of a Hugging Face tensor that fits a bucket. Every replica of the model has the same list of shards."""
 
     hf_slice: HfSlice
+    dtype: str
     nbytes: int  # in the staging buffer
     group: int  # index into `WeightSource.groups`
     owner: int  # rank within that group
@@ -65,18 +66,19 @@ class WeightSource:
         self._views: dict[int, torch.Tensor] = {}  # of this rank's shards
         for group, each in enumerate(weights):
             own = dict(_split_by_rows(each.views, buffer_bytes))
-            by_rank = from_all_ranks([(key, round_up(view.nbytes, ALIGNMENT)) for key, view in own.items()])
+            by_rank = from_all_ranks(
+                [(key, _dtype_name(view), round_up(view.nbytes, ALIGNMENT)) for key, view in own.items()]
+            )
             members = dist.get_process_group_ranks(each.group) if each.group else list(range(len(by_rank)))
             for owner, rank in enumerate(members):
                 if rank == self.rank:
                     self._views |= enumerate(own.values(), len(self.shards))
-                self.shards += [Shard(hf_slice, nbytes, group, owner) for hf_slice, nbytes in by_rank[rank]]
+                self.shards += [Shard(*item, group, owner) for item in by_rank[rank]]
             self.members.append(members)
         fewest = self._buckets(range(len(self.shards)), buffer_bytes)
         self._staging_bytes = max(bucket.nbytes for bucket in fewest)
         self.buckets: dict[Loader, list[Bucket]] = {"direct": fewest, "general": self._buckets_by_tensor()}
-        first = next(iter(self._views.values()))
-        self._dtype, self._on_gpu = first.dtype, first.is_cuda
+        self._on_gpu = next(iter(self._views.values())).is_cuda
         self._copies: dict[tuple[Loader, int], list[tuple[torch.Tensor, torch.Tensor]]] = {}
 
     @functools.cached_property
@@ -94,7 +96,7 @@ class WeightSource:
         slices = [shard.hf_slice for shard in self.shards]
         return {
             "sender_id": self.id,
-            "dtype": str(self._dtype).removeprefix("torch."),
+            "dtypes": {shard.hf_slice.name: shard.dtype for shard in self.shards},
             "shapes": {each.name: each.whole_shape for each in slices},
             "shards": [(each.name, each.offset, each.shape) for each in slices],
             "buckets": {
@@ -107,7 +109,7 @@ class WeightSource:
         """Start to copy a bucket into the staging buffer, if this rank owns it."""
         if (loader, index) not in self._copies:
             views = [self._views[number] for number in self.buckets[loader][index].shards if number in self._views]
-            staged = self.staging.views(self._dtype, [view.shape for view in views])
+            staged = self.staging.views((view.dtype, view.shape) for view in views)
             self._copies[loader, index] = list(zip(staged, views, strict=True))
         for destination, view in self._copies[loader, index]:
             destination.copy_(view, non_blocking=True)
@@ -136,6 +138,10 @@ class WeightSource:
         for names in _batches(sizes, self._staging_bytes):
             buckets += self._buckets([number for name in names for number in numbers[name]], self._staging_bytes)
         return buckets
+
+
+def _dtype_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
 
 
 def _batches(sizes: Mapping[T, int], limit: int) -> list[list[T]]:

@@ -8,7 +8,7 @@ import ctypes
 import functools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -30,10 +30,10 @@ class Staging:
     is_own: bool = False
     owner: SharedBuffer | None = None
 
-    def views(self, dtype: torch.dtype, shapes: Sequence[Sequence[int]]) -> list[torch.Tensor]:
-        """Return consecutive tensors of these shapes. Sender and receiver both lay out a bucket with this."""
+    def views(self, layouts: Iterable[tuple[torch.dtype, Sequence[int]]]) -> list[torch.Tensor]:
+        """Return consecutive tensors of these dtypes and shapes. Both ends of a sync lay out a bucket with this."""
         views, offset = [], 0
-        for shape in shapes:
+        for dtype, shape in layouts:
             nbytes = math.prod(shape) * dtype.itemsize
             views.append(self.bytes[offset : offset + nbytes].view(dtype).view(*shape))
             offset += round_up(nbytes, ALIGNMENT)

@@ -2,13 +2,18 @@
 
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 
 import pytest
 
 from slime.commands import train as train_command
+from slime.config import parse_config
 from slime.core.errors import UsageError
+from slime.models.flags import checked_spec, spec_from_flags
+from slime.models.layout import check_layout
 from tests.runs import ROOT
 
 PROMPTS = ROOT / "examples/quickstart/prompts.jsonl"
@@ -37,6 +42,18 @@ def test_a_line_passes_a_dry_run(name, shared, capsys):
     words = line_of(shared, name).split()
     assert train_command.main([*words, "--dry-run"], is_async="sft" in name) == 0
     assert json.loads(capsys.readouterr().out)["hf_checkpoint"] in words
+
+
+@pytest.mark.parametrize(
+    ("name", "model"),
+    [("deepseek-r1", "DeepSeek-R1"), ("minimax-m2", "MiniMax-M2"), ("moonlight-16B-A3B", "Moonlight-16B-A3B")],
+)
+def test_a_lines_shape_flags_describe_its_model(name, model, shared, tmp_path):
+    shutil.copy(shared / "data/configs" / f"{model}.json", tmp_path / "config.json")
+    config = parse_config(re.sub(r"--sglang-\S+( [^-\s]\S*)*", "", line_of(shared, name)).split(), gpu_count=8)
+    spec = checked_spec(config.model, tmp_path)
+    check_layout(config, spec)
+    assert spec_from_flags(config.model).parameter_count == pytest.approx(spec.parameter_count, rel=1e-5)
 
 
 def test_the_line_with_mtp_is_refused_by_name(shared):

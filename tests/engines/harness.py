@@ -14,6 +14,8 @@ from transformers import AutoModelForCausalLM
 from slime.engines.client import EngineClient
 from slime.engines.process import EngineProcess
 from slime.layers.weights import HfSlice
+from slime.models.hf_config import read_hf_config
+from slime.models.registry import transformers_config
 from slime.weight_sync.colocated import WeightSender
 from slime.weight_sync.source import WeightSource
 
@@ -84,8 +86,10 @@ def wait_for(condition, seconds=60):
         time.sleep(0.01)
 
 
-def load_model(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+def load_model(folder, **options):
+    return AutoModelForCausalLM.from_pretrained(
+        folder, config=transformers_config(read_hf_config(folder)), dtype=torch.float32, **options
+    ).requires_grad_(False)
 
 
 def perturbed(folder, seed):

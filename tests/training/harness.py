@@ -7,6 +7,7 @@ import re
 import tempfile
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -20,6 +21,8 @@ from slime.core.sample import Sample
 from slime.data.schedule import split_round
 from slime.data.train_data import build_train_data, tensorize
 from slime.memory.sizes import Placement
+from slime.models.hf_config import read_hf_config
+from slime.models.registry import transformers_config
 from slime.trainer.process_group import join
 from slime.trainer.trainer import Trainer
 
@@ -138,7 +141,12 @@ class PlainTrainer:
     def __init__(self, folder, config):
         self.config = config
         self.model, self.reference = (
-            AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+            AutoModelForCausalLM.from_pretrained(
+                folder,
+                config=transformers_config(read_hf_config(Path(folder))),
+                dtype=torch.float32,
+                attn_implementation="eager",
+            )
             for _ in range(2)
         )
         stored = {name: item for path in Path(folder).glob("*.safetensors") for name, item in load_file(path).items()}
@@ -181,12 +189,18 @@ class PlainTrainer:
         return results
 
     def weights(self):
-        return self._as_stored({name: item.detach() for name, item in self.model.named_parameters()}) | self._vision
+        biases = {name: item for name, item in self.model.named_buffers() if name.endswith("correction_bias")}
+        tensors = {name: item.detach() for name, item in self.model.named_parameters()} | biases
+        return self._as_stored(tensors) | self._vision
 
     def _as_stored(self, tensors):
         """Of a vision-language model, transformers loads only the language model, and shortens its names."""
         prefix = "model.language_model." if self._vision else "model."
-        return {re.sub(r"^model\.", prefix, name): tensor for name, tensor in hf_named(tensors).items()}
+        stored = {re.sub(r"^model\.", prefix, name): tensor for name, tensor in hf_named(tensors).items()}
+        if self.model.config.model_type == "minimax_m2":
+            for old, new in ("mlp", "block_sparse_moe"), ("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2"):
+                stored = {name.replace(old, new): tensor for name, tensor in stored.items()}
+        return stored
 
     def _token_losses(self, sample, old):
         options = self.config.algorithm
@@ -206,9 +220,17 @@ def _routed(model, experts):
         weights = output[0].softmax(-1).gather(1, chosen)
         return output[0], weights / weights.sum(1, keepdim=True), chosen
 
+    def choose_by_sigmoid(chosen, logits):
+        weights = logits.sigmoid().gather(1, chosen)
+        return chosen, model.config.routed_scaling_factor * weights / weights.sum(1, keepdim=True)
+
     with contextlib.ExitStack() as hooks:
         for number, layer in enumerate(() if experts is None else model.model.layers):
-            hooks.enter_context(layer.mlp.gate.register_forward_hook(functools.partial(choose, experts[:, number])))
+            if hasattr(layer.mlp, "route_tokens_to_experts"):
+                route = functools.partial(choose_by_sigmoid, experts[:, number])
+                hooks.enter_context(mock.patch.object(layer.mlp, "route_tokens_to_experts", route))
+            elif hasattr(layer.mlp, "gate"):
+                hooks.enter_context(layer.mlp.gate.register_forward_hook(functools.partial(choose, experts[:, number])))
         yield
 
 

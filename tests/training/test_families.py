@@ -9,7 +9,6 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import AutoConfig, AutoModelForCausalLM
 
 import slime.config.families
 from slime.checkpoint.random_checkpoint import make_random_checkpoint
@@ -22,25 +21,30 @@ from slime.layers import DecoderLayer
 from slime.memory.sizes import trainer_size
 from slime.models import load_spec, model_families
 from slime.models.families import qwen3_moe
-from slime.models.hf_config import with_text_keys
+from slime.models.hf_config import read_hf_config, with_text_keys
 from slime.models.presets import presets
-from slime.models.registry import spec_of
+from slime.models.registry import spec_of, transformers_config
 from slime.weight_sync.source import WeightSource
 from tests.engines.harness import ONE_THREAD, Server, load_model, log_prob_gap, needs_sglang, started
 from tests.models.test_conversion import tensors_in, to_hf, to_torch_dist
 from tests.training.harness import PlainTrainer, make_samples, make_trainer, shard_of, train_both, weights_of
-from tests.training.ranks import CP2, PP2, TP2, on_trainers
+from tests.training.ranks import CP2, EP2, PP2, TP2, on_trainers
 from tests.training.syncing import colocated
 
 LAYOUTS = TP2, f"{TP2} --sequence-parallel", PP2, f"{CP2} --recompute-granularity full"
 
 
 @pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("families")
-    for name in model_families():
+def models(tmp_path_factory, request):
+    """A model of each family that a selected test is about."""
+    folder, tests = (
+        tmp_path_factory.mktemp("families"),
+        [item for item in request.session.items if item.path == request.path],
+    )
+    names = {"qwen2"} | {item.callspec.params.get("family", "qwen2") for item in tests if hasattr(item, "callspec")}
+    for name in names:
         make_random_checkpoint(f"tiny-{name}", folder / name, num_hidden_layers=2)
-    return {name: folder / name for name in model_families()}
+    return {name: folder / name for name in sorted(names)}
 
 
 def trained(model, flags):
@@ -55,7 +59,7 @@ def train_and_sync(models, engines):
     """By family, the weights after a step in each layout. Each engine ends with those of the first layout."""
     weights = {}
     for name, model in models.items():
-        for flags in reversed(LAYOUTS):
+        for flags in reversed([*LAYOUTS, EP2] if load_spec(model).num_experts else LAYOUTS):
             trainer = trained(model, flags)
             weights.setdefault(name, []).insert(0, weights_of(trainer))
         colocated(WeightSource(trainer.weight_shards(), 20_000), [engines[name]])(1)
@@ -115,16 +119,17 @@ def test_after_a_sync_sglang_gives_the_log_probs_of_transformers(family, models,
 @pytest.mark.parametrize("family", model_families())
 def test_the_plan_counts_the_weights_cache_and_flops_of_transformers(family, models, capsys):
     spec, length = load_spec(models[family]), 4
-    model = AutoModelForCausalLM.from_pretrained(
-        models[family], dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
-    )
+    model = load_model(models[family], attn_implementation="eager", experts_implementation="eager")
     padding = (spec.embedding.padded_vocab_size() - spec.vocab_size) * spec.hidden_size
     assert spec.parameter_count - padding == model.num_parameters()
     with FlopCounterMode(display=False) as counter:
         cache = model(torch.arange(length)[None], use_cache=True).past_key_values
     recurrent = [layer for layer in cache.layers if hasattr(layer, "recurrent_states")]
     full = [layer for layer in cache.layers if layer not in recurrent]
-    assert length * spec.cache_size(1) == sum(layer.keys.numel() + layer.values.numel() for layer in full)
+    cached = sum(layer.keys.numel() + layer.values.numel() for layer in full)
+    # Transformers caches MLA's expanded heads, and the engines what this projection gives.
+    latents = [item.out_features for name, item in model.named_modules() if name.endswith("kv_a_proj_with_mqa")]
+    assert length * spec.cache_size(1) == (length * sum(latents) or cached)
     states = sum(layer.recurrent_states.numel() for layer in recurrent)
     assert spec.state_size(1) == states + sum(layer.conv_states[..., 1:].numel() for layer in recurrent)
     # Transformers pads a recurrence to a whole chunk. Token by token, it is three products with the state.
@@ -166,7 +171,7 @@ def test_partial_rotary_positions_are_refused_where_the_family_has_none():
 
 @pytest.mark.parametrize("family", model_families())
 def test_a_config_as_transformers_saves_it_gives_the_same_model(family, models, tmp_path):
-    AutoConfig.from_pretrained(models[family]).save_pretrained(tmp_path)
+    transformers_config(read_hf_config(models[family])).save_pretrained(tmp_path)
     make_command.main(["--config", str(tmp_path / "config.json"), "--save", str(tmp_path / "random")])
     assert load_spec(tmp_path / "random") == load_spec(models[family])
     shapes = {name: tuple(item.shape) for name, item in tensors_in(tmp_path / "random").items()}
@@ -175,7 +180,12 @@ def test_a_config_as_transformers_saves_it_gives_the_same_model(family, models, 
 
 def test_published_configs_of_these_families_are_read(shared):
     configs = {path.stem: json.loads(path.read_text()) for path in (shared / "data/configs").glob("*.json")}
-    for name, billions in ("Qwen3-14B", 14.8), ("Qwen3-235B-A22B", 235.1):
+    for name, billions in (
+        ("Qwen3-14B", 14.8),
+        ("Qwen3-235B-A22B", 235.1),
+        ("DeepSeek-R1", 671.0),
+        ("Moonlight-16B-A3B", 16.0),
+    ):
         assert spec_of(configs[name], name).parameter_count / 1e9 == pytest.approx(billions, abs=0.05)
     for name, config in configs.items():
         if config["model_type"] in model_families():

@@ -87,6 +87,16 @@ class Config(Section):
         """Whether a continuous rollout pauses only for a sync, since the engines keep GPUs of their own."""
         return self.is_continuous and not (self.cluster.colocate or self.cluster.offload_rollout)
 
+    @property
+    def bias_update_rate(self) -> float:
+        """The step of the routers' selection bias. Megatron's default applies to a command line that names the bias."""
+        given = self.training.moe_router_bias_update_rate
+        return (1e-3 if self.model.moe_router_enable_expert_bias else 0.0) if given is None else given
+
+    @property
+    def balances_experts(self) -> bool:
+        return bool(self.training.moe_aux_loss_coeff or self.bias_update_rate)
+
     def flat(self) -> Namespace:
         """Return a fresh, mutable `args` for plugins."""
         values: dict[str, Any] = dict(self.inert)

@@ -1,5 +1,10 @@
 """Options for the model and its checkpoints."""
 
+import re
+from typing import Any, Literal
+
+from pydantic import field_validator
+
 from slime.config.section import Section, option
 
 
@@ -27,6 +32,12 @@ class ModelConfig(Section):
     qk_layernorm: bool = option(False, "Queries and keys are normalised per head.")
     attention_output_gate: bool = option(False, "A sigmoid gate scales the output of each attention head.")
     apply_layernorm_1p: bool = option(False, "The norms are zero-centred: they scale by 1 + weight.")
+    multi_latent_attention: bool = option(False, "Attention is MLA.")
+    q_lora_rank: int | None = option(None, "Width of MLA's query latent, if it has one.", ge=1)
+    kv_lora_rank: int | None = option(None, "Width of MLA's key and value latent.", ge=1)
+    qk_head_dim: int | None = option(None, "Channels of an MLA query that do not rotate.", ge=1)
+    qk_pos_emb_head_dim: int | None = option(None, "Channels of an MLA query that rotate.", ge=1)
+    v_head_dim: int | None = option(None, "Width of an MLA value.", ge=1)
     post_self_attn_layernorm: bool = option(False, "The attention's output is normalised.")
     post_mlp_layernorm: bool = option(False, "The MLP's output is normalised.")
     spec: list[str] | None = option(None, "THUDM/slime's module and function for the family's layers.")
@@ -36,6 +47,27 @@ class ModelConfig(Section):
     moe_ffn_hidden_size: int | None = option(None, "Width of an expert.", ge=1)
     moe_shared_expert_intermediate_size: int | None = option(None, "Width of the expert that all tokens pass.", ge=1)
     moe_shared_expert_gate: bool = option(False, "A sigmoid gate scales that expert's output.")
+    moe_layer_freq: list[int] | int = option(1, "Which layers have experts: 1 for all, or a list such as [0]*3+[1]*58.")
+    moe_router_score_function: Literal["softmax", "sigmoid"] = option("softmax", "How the router scores the experts.")
+    moe_router_pre_softmax: bool = option(False, "A softmax router does not renormalise the chosen experts' weights.")
+    moe_router_enable_expert_bias: bool = option(False, "A bias shifts the router's choice, but not its weights.")
+    moe_router_num_groups: int = option(1, "Groups of experts.", ge=1)
+    moe_router_group_topk: int = option(1, "Groups that a token's experts come from.", ge=1)
+    moe_router_topk_scaling_factor: float = option(1.0, "Factor on the chosen experts' weights.", gt=0)
+
+    @field_validator("moe_layer_freq", mode="before")
+    @classmethod
+    def _read_layer_pattern(cls, value: Any) -> list[int] | int:
+        if isinstance(value, list) and all(isinstance(word, str) for word in value):
+            value = "".join(value)
+        pattern: list[int] = []
+        for term in str(value).replace(" ", "").strip("()").split("+"):
+            if not (match := re.fullmatch(r"(?:1|\[([01](?:,[01])*)\](?:\*(\d{1,4}))?)", term)):
+                raise ValueError("give 1, or a list such as [0]*3+[1]*58")
+            pattern += [int(digit) for digit in (match[1] or "1").split(",")] * int(match[2] or 1)
+        if pattern != sorted(pattern):
+            raise ValueError("dense layers come first in each family")
+        return 1 if all(pattern) else pattern
 
 
 class CheckpointConfig(Section):

@@ -108,6 +108,14 @@ class TrainingConfig(Section):
     )
     recompute_num_layers: int = option(1, "See --recompute-method.", ge=1)
     use_rollout_routing_replay: bool = option(False, "Send each token to the experts that the engine chose for it.")
+    use_routing_replay: bool = option(False, "In all of a round's steps, keep the experts that the old policy chose.")
+    moe_aux_loss_coeff: float = option(0.0, "Weight of each MoE layer's load-balancing loss.", ge=0)
+    moe_router_load_balancing_type: Literal["aux_loss", "seq_aux_loss", "none"] = option(
+        "aux_loss", "That loss evens out the load of each micro-batch, or of each sample."
+    )
+    moe_router_bias_update_rate: float | None = option(
+        None, "Step of the routers' selection bias. Default: 0.001 with --moe-router-enable-expert-bias, else 0.", ge=0
+    )
     log_probs_chunk_size: int = option(
         -1, "Tokens whose logits exist at once; -1 means 4,096, or 1,024 without fused kernels.", ge=-1
     )

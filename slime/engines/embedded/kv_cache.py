@@ -47,7 +47,7 @@ class PromptPass:
         self.positions = torch.cat([torch.arange(length) for length in self._lengths])
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        self._cache.entries[layer][self.slots] = torch.stack([keys, values], 1)
+        _store(self._cache.entries[layer], self.slots, keys, values)
         outputs = []
         for prompt in zip(*(tensor.float().split(self._lengths) for tensor in (queries, keys, values)), strict=True):
             mask = causal_mask(prompt[0], prompt[1], self._cache.windows[layer])
@@ -74,11 +74,15 @@ class DecodePass:
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         entries, rows = self._cache.entries[layer], (len(self._context), -1)
-        entries[self.slots] = torch.stack([keys, values], 1)
-        keys, values = (
-            entries.index_select(0, self._context.flatten()).float().unflatten(0, rows).permute(2, 0, 3, 1, 4)
-        )
+        _store(entries, self.slots, keys, values)
+        both = entries.index_select(0, self._context.flatten()).float().unflatten(0, rows).permute(2, 0, 3, 1, 4)
+        keys, values = both[0], both[-1]
         queries = queries.float().unflatten(0, rows).transpose(1, 2)
         mask = self._masks[self._cache.windows[layer]]
         read = scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True)
         return read.transpose(1, 2).flatten(0, 1).to(entries.dtype)
+
+
+def _store(entries: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+    """Write tokens into their slots. MLA's keys are also its values, and its entries hold them once."""
+    entries[slots] = torch.stack([keys, values][: entries.shape[1]], 1)

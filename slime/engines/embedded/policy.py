@@ -18,7 +18,7 @@ from slime.engines.embedded.region import Region
 from slime.layers import GatedDeltaNet
 from slime.layers.inference import Advance, Linear
 from slime.layers.kernels.rope import cos_sin_cache, look_up
-from slime.layers.weights import slice_of
+from slime.layers.weights import hf_shapes, slice_of
 from slime.models import ModelSpec, load_spec
 
 
@@ -42,7 +42,9 @@ class Policy(nn.Module):
             self._place(name, nn.Parameter(torch.empty(shape), requires_grad=False))
         ropes = {layer.attention.rope for layer in spec.layers if layer.attention.rope}
         self._cos_sin_caches = {rope: cos_sin_cache(rope, length, dtype) for rope in ropes}
-        self.region = Region([weight.shape for weight in self.parameters()], dtype)
+        in_fp32 = hf_shapes(weight for weight in spec.weights() if weight.is_buffer)
+        dtypes = [torch.float32 if name in in_fp32 else dtype for name, _ in self.named_parameters()]
+        self.region = Region([weight.shape for weight in self.parameters()], dtypes)
         for weight, view in zip(self.parameters(), self.region.tensors, strict=True):
             weight.data = view
         self._load(folder)

@@ -16,12 +16,15 @@ _CACHE_LINE = 64
 class Region:
     """Holds one tensor for each of `shapes`. They are zero at first, and after a `resume`."""
 
-    def __init__(self, shapes: Sequence[Sequence[int]], dtype: torch.dtype) -> None:
-        sizes = [round_up(math.prod(shape) * dtype.itemsize, _CACHE_LINE) for shape in shapes]
+    def __init__(self, shapes: Sequence[Sequence[int]], dtype: torch.dtype | Sequence[torch.dtype]) -> None:
+        dtypes = [dtype] * len(shapes) if isinstance(dtype, torch.dtype) else dtype
+        sizes = [
+            round_up(math.prod(shape) * own.itemsize, _CACHE_LINE) for shape, own in zip(shapes, dtypes, strict=True)
+        ]
         self._mapping = private_mapping(max(sum(sizes), _CACHE_LINE))  # a mapping cannot be empty
         self.tensors = [
-            torch.frombuffer(self._mapping, dtype=dtype, count=math.prod(shape), offset=offset).view(*shape)
-            for shape, offset in zip(shapes, itertools.accumulate(sizes, initial=0), strict=False)
+            torch.frombuffer(self._mapping, dtype=own, count=math.prod(shape), offset=offset).view(*shape)
+            for shape, own, offset in zip(shapes, dtypes, itertools.accumulate(sizes, initial=0), strict=False)
         ]
         self.resume()
 

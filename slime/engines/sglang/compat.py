@@ -13,6 +13,8 @@ from unittest import mock
 
 import torch
 
+from slime.models import model_families
+
 # SGLang imports these GPU packages at start-up, and calls nothing of theirs for a text model on a CPU.
 _GPU_PACKAGES = {"torchvision": "0.28.0", "sgl_kernel": "0.4.5"}
 
@@ -58,6 +60,25 @@ def match_nccl_settings() -> None:
     """Give a trainer SGLang's NCCL settings, before it uses NCCL: the ranks of a group have to agree on them."""
     for name in "NCCL_CUMEM_ENABLE", "NCCL_NVLS_ENABLE":
         os.environ.setdefault(name, "0")
+
+
+def refresh_router_copies(model: torch.nn.Module) -> None:
+    """Remake the float32 copy of each GLM router's weight. SGLang makes it on first use, and no load updates it."""
+    for module in model.modules():
+        if hasattr(module, "_weight_fp32"):
+            module._weight_fp32 = module.get_parameter("weight").data.float()
+
+
+def register_configs() -> None:
+    """Let transformers read the configs of the families that it does not know, without the publishers' code."""
+    from transformers import CONFIG_MAPPING, AutoConfig
+
+    for name, family in model_families().items():
+        if family.transformers_type and name not in CONFIG_MAPPING:
+            base = CONFIG_MAPPING[family.transformers_type]
+            config = globals()[f"{name}_config"] = type(f"{name}_config", (base,), {"model_type": name})  # for pickle
+            config.__module__ = __name__
+            AutoConfig.register(name, config)
 
 
 def draft_token_maps(draft: Any) -> dict[str, torch.Tensor]:

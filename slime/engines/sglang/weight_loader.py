@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from slime.engines.sglang.compat import draft_token_maps
+from slime.engines.sglang.compat import draft_token_maps, refresh_router_copies
 from slime.weight_sync.general_loader import NamedTensors
 from slime.weight_sync.worker import serve_session
 
@@ -24,6 +24,7 @@ def _load_weights(model: torch.nn.Module, tensors: NamedTensors) -> None:
     from sglang.srt.model_loader.loader import DefaultModelLoader
 
     DefaultModelLoader.load_weights_and_postprocess(model, tensors, next(model.parameters()).device)
+    refresh_router_copies(model)
 
 
 def _is_draft(model: torch.nn.Module) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from types import EllipsisType
 from typing import Any
 
@@ -12,7 +13,9 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.tensor_parallel import (
     ColumnParallelLinear,
     RowParallelLinear,
+    copy_to_tensor_model_parallel_region,
     gather_from_sequence_parallel_region,
+    reduce_from_tensor_model_parallel_region,
 )
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
@@ -20,12 +23,12 @@ from megatron.core.transformer.identity_op import IdentityOp
 from torch.nn.functional import scaled_dot_product_attention
 
 from slime.data.packing import PackedSequence
-from slime.layers.attention import Attention
+from slime.layers.attention import Attention, WideNormAttention
 from slime.layers.block import Block
 from slime.layers.kernels.attention import causal_mask, flash_attention, has_fast_dense_attention
 from slime.layers.kernels.rope import Rotation, inverse_frequencies
 from slime.layers.kernels.tiled_attention import Tile, TiledAttention, are_faster, cut_into_tiles
-from slime.layers.megatron.decoder import BuildContext, norm_module
+from slime.layers.megatron.decoder import BuildContext, norm_module, unallocated
 from slime.layers.rope import RoPE
 
 
@@ -142,6 +145,33 @@ class AttentionModule(SelfAttention):
         if gate is not None:
             output = output * gate.sigmoid()
         return self.linear_proj(output.flatten(1)[:, None])
+
+
+class WideNormAttentionModule(AttentionModule):
+    """Tensor parallelism splits the norms with the heads, so the ranks add up their sums of squares."""
+
+    def __init__(self, block: WideNormAttention, context: BuildContext) -> None:
+        super().__init__(replace(block, qk_norm_eps=None), context)
+        self._eps, ranks = block.qk_norm_eps or 0.0, context.shard.tensor.count
+        self.q_norm, self.k_norm = unallocated(block.q_size // ranks), unallocated(block.kv_size // ranks)
+
+    def forward(self, hidden: torch.Tensor, *, packed_seq_params: AttentionMetadata, **_: Any) -> tuple[Any, None]:
+        block, tokens = self._block, len(packed_seq_params.packed.tokens)
+        mixed = self.linear_qkv(hidden)[0].view(tokens, self.num_query_groups_per_partition, -1, block.head_dim)
+        query, key, value = (part.flatten(1, 2) for part in mixed.split([mixed.shape[2] - 2, 1, 1], 2))
+        squares = torch.stack(
+            [torch.linalg.vector_norm(part, dim=(1, 2), dtype=torch.float32) ** 2 for part in (query, key)]
+        )
+        squares = copy_to_tensor_model_parallel_region(reduce_from_tensor_model_parallel_region(squares))
+        rotation = self.core_attention.rotation(packed_seq_params)
+        query = rotation.apply(self._normalized(query, squares[0] / block.q_size, self.q_norm.weight))
+        key = rotation.apply(self._normalized(key, squares[1] / block.kv_size, self.k_norm.weight))
+        return self.linear_proj(self.core_attention.attend(query, key, value, packed_seq_params).flatten(1)[:, None])
+
+    def _normalized(self, heads: torch.Tensor, mean_squares: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return (heads * (mean_squares + self._eps).rsqrt()[:, None, None]).to(heads.dtype) * weight.view(
+            heads.shape[1:]
+        )
 
 
 @contextlib.contextmanager

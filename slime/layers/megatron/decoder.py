@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 
@@ -57,6 +58,23 @@ def layer_spec(layer: DecoderLayer, context: BuildContext) -> ModuleSpec:
         return layer.build(replace(context, layer_number=layer_number))
 
     return ModuleSpec(_Built, params={"build": build})
+
+
+def unallocated(*size: int, **attributes: bool) -> Any:
+    """Return a module with one weight, which takes no memory yet."""
+    module = torch.nn.Module()
+    module.weight = torch.nn.Parameter(torch.empty(()).expand(size))
+    vars(module.weight).update(attributes)
+    return module
+
+
+def column_linear(config: TransformerConfig, inputs: int, outputs: int) -> ColumnParallelLinear:
+    return ColumnParallelLinear(inputs, outputs, config=config, init_method=config.init_method, bias=False)
+
+
+def row_linear(config: TransformerConfig, inputs: int, outputs: int) -> RowParallelLinear:
+    options = {"bias": False, "input_is_parallel": True, "skip_bias_add": True}
+    return RowParallelLinear(inputs, outputs, config=config, init_method=config.init_method, **options)
 
 
 class _Built:

@@ -1,5 +1,6 @@
 """The trainer's feed-forward modules: Megatron's MLP, and a mixture of experts with grouped GEMMs."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from megatron.core.transformer import mlp as megatron_mlp
 from torch import Tensor, nn
 from torch.nn import functional
 
-from slime.layers.megatron.decoder import BuildContext
+from slime.layers.kernels.routing import choose_experts, expert_weights
+from slime.layers.megatron.decoder import BuildContext, unallocated
 from slime.layers.mlp import MLP, MoE, SharedExpert
 
 
@@ -30,21 +32,15 @@ class SharedExpertModule(MLPModule):
         super().__init__(block.mlp, context)
         self.gate_weight = None
         if block.is_gated:
-            self.gate_weight = _matrix(1, block.mlp.hidden_size, sequence_parallel=self.config.sequence_parallel).weight
+            self.gate_weight = unallocated(
+                1, block.mlp.hidden_size, sequence_parallel=self.config.sequence_parallel
+            ).weight
 
     def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
         outputs = super().forward(hidden)[0]
         if self.gate_weight is not None:
             outputs = outputs * functional.linear(hidden, self.gate_weight).sigmoid()
         return outputs, None
-
-
-def _matrix(*size: int, **attributes: bool) -> Any:
-    """Return a module with one weight, which takes no memory yet."""
-    module = nn.Module()
-    module.weight = nn.Parameter(torch.empty(()).expand(size))
-    vars(module.weight).update(attributes)
-    return module
 
 
 class MoEModule(nn.Module):
@@ -59,15 +55,19 @@ class MoEModule(nn.Module):
         self._count = len(context.shard.experts.of(block.num_experts))
         self._group = parallel_state.get_expert_tensor_and_model_parallel_group()
         hidden, inner = block.expert.hidden_size, block.expert.ffn_size // self._etp_size
-        self.router = _matrix(block.num_experts, hidden, sequence_parallel=context.config.sequence_parallel)
+        self.router = unallocated(block.num_experts, hidden, sequence_parallel=context.config.sequence_parallel)
+        bias = torch.zeros(block.num_experts, device=context.device) if block.sigmoid_router else None
+        self.router.register_buffer("expert_bias", bias)
         self.experts = nn.ModuleDict(
             {  # `allreduce=False` is Megatron's mark for a weight that only the holders of these experts have
-                "linear_fc1": _matrix(self._count, 2 * inner, hidden, allreduce=False),
-                "linear_fc2": _matrix(self._count, hidden, inner, allreduce=False),
+                "linear_fc1": unallocated(self._count, 2 * inner, hidden, allreduce=False),
+                "linear_fc2": unallocated(self._count, hidden, inner, allreduce=False),
             }
         )
         self.shared_experts = SharedExpertModule(block.shared, context) if block.shared else None
-        self.replayed: Tensor | None = None  # the engine's choice for the next call, [tokens, top-k]
+        # For the next call only: the experts to use, and a function of the logits and experts that may give a loss.
+        self.replayed: Tensor | None = None
+        self.observer: Callable[[Tensor, Tensor], Tensor | None] | None = None
 
     def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
         tokens = hidden.squeeze(1)
@@ -86,12 +86,11 @@ class MoEModule(nn.Module):
         return outputs if self.shared_experts is None else outputs + self.shared_experts(hidden)[0], None
 
     def _route(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        logits = functional.linear(tokens.float(), self.get_parameter("router.weight").float())
-        chosen = logits.topk(self._block.top_k).indices if self.replayed is None else self.replayed.long()
-        self.replayed = None
-        if self._block.normalizes_top_k:
-            return chosen, logits.gather(1, chosen).softmax(1)
-        return chosen, logits.softmax(1).gather(1, chosen)
+        logits = functional.linear(tokens.float(), self.router.weight.float())
+        replayed, observer, self.replayed, self.observer = self.replayed, self.observer, None, None
+        chosen = choose_experts(self._block, logits, self.router.expert_bias) if replayed is None else replayed.long()
+        weights, loss = expert_weights(self._block, logits, chosen), observer(logits, chosen) if observer else None
+        return chosen, weights if loss is None else _WithLoss.apply(weights, loss)
 
     def _run_across_ranks(self, rows: Tensor, counts: Tensor) -> Tensor:
         arriving = torch.empty_like(counts)
@@ -110,6 +109,18 @@ class MoEModule(nn.Module):
         first, second = (weight.transpose(1, 2) for weight in self.experts.parameters())
         ends = counts.cumsum(0, dtype=torch.int32)
         return functional.grouped_mm(self._swiglu(functional.grouped_mm(rows, first, offs=ends)), second, offs=ends)
+
+
+class _WithLoss(torch.autograd.Function):
+    """Passes a tensor on, and adds `loss` to whatever loss it ends up in, on whichever pipeline stage."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, loss: Tensor) -> Tensor:
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor]:
+        return grads[0], grads[0].new_ones(())
 
 
 class _Permute(torch.autograd.Function):
