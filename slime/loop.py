@@ -157,7 +157,7 @@ class Loop:
         job, phase = self.job, self.supervisor.phase
         with phase("resume_weights"):
             job.resume_engine_weights()
-        if self.config.draft.train_draft:  # also if it has not learnt: an engine may be new
+        if self.config.syncs_draft:  # also if it has not learnt: an engine may be new
             with phase("sync_draft"):
                 job.sync(self.weight_version, "draft")
         with phase("sync"):

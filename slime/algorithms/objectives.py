@@ -26,7 +26,8 @@ def may_skip_zero_rewards(config: Config) -> bool:
     algorithm = config.algorithm
     adds = algorithm.entropy_coef, algorithm.kl_loss_coef, algorithm.kl_coef, algorithm.normalize_advantages
     is_plain = algorithm.loss_type == "policy_loss" and algorithm.compute_advantages_and_returns
-    needs_all = algorithm.use_opd or algorithm.has_critic or config.balances_experts or needs_masked_tokens(config)
+    has_own_losses = config.balances_experts or config.training.enable_mtp_training
+    needs_all = algorithm.use_opd or algorithm.has_critic or has_own_losses or needs_masked_tokens(config)
     return is_plain and not (any(adds) or needs_all)
 
 

@@ -14,6 +14,7 @@ from slime.checkpoint.draft_folder import DRAFT_FOLDER
 from slime.checkpoint.export_folder import MARKER, discard_unfinished_export, publish_export, unfinished_export
 from slime.checkpoint.hf_weights import HuggingFaceWeights
 from slime.checkpoint.hub import BESIDE_WEIGHTS, TEMPLATE_FOLDER
+from slime.checkpoint.mtp_source import holds_mtp
 from slime.checkpoint.safetensors_writer import (
     DTYPES,
     StreamedTensor,
@@ -30,7 +31,7 @@ from slime.checkpoint.torch_dist_reader import read_slices
 from slime.checkpoint.weights import slices_of, split_by_rows
 from slime.core.durable_files import durable_file, make_folder, write_durably
 from slime.core.errors import UsageError
-from slime.layers.weights import HfSlice, Weight
+from slime.layers.weights import HfSlice, Weight, hf_shapes
 from slime.models import ModelSpec, load_spec
 from slime.models.hf_config import read_hf_config, with_text_keys
 
@@ -41,6 +42,8 @@ class HuggingFaceExport:
     def __init__(self, index: TorchDistIndex, spec: ModelSpec, origin: Path, final: Path) -> None:
         self._index, self._spec, self._origin, self._final = index, spec, origin, final
         self._unfinished, weights = unfinished_export(final), spec.weights()
+        if holds_mtp(index, spec):
+            weights += spec.mtp_weights()
         self.dtype = index.tensor(weights[0].key).dtype
         if self.dtype not in DTYPES:
             raise UsageError(f"{index.folder} holds {self.dtype}. Name a checkpoint in bfloat16, float16 or float32.")
@@ -96,11 +99,16 @@ class HuggingFaceExport:
             return {}
         source = HuggingFaceWeights(self._origin, self._spec.with_vocab_size(load_spec(self._origin).vocab_size))
 
+        in_fp32 = hf_shapes(weight for weight in self._spec.mtp_weights() if weight.is_buffer)
+
+        def dtype_of(name: str) -> str:
+            return "float32" if name in in_fp32 else self.dtype
+
         def chunks(name: str) -> list[np.ndarray]:
-            return [source.read_whole(name).to(getattr(torch, self.dtype)).reshape(-1).view(torch.uint8).numpy()]
+            return [source.read_whole(name).to(getattr(torch, dtype_of(name))).reshape(-1).view(torch.uint8).numpy()]
 
         return {
-            name: StreamedTensor(self.dtype, shape, functools.partial(chunks, name))
+            name: StreamedTensor(dtype_of(name), shape, functools.partial(chunks, name))
             for name, shape in source.shapes.items()
             if name in frozen or (name.startswith(prefixes) and name not in trained)
         }

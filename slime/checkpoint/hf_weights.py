@@ -4,7 +4,7 @@ import functools
 import json
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -56,11 +56,15 @@ class HuggingFaceWeights:
         hidden = {place.name for place in self._unstacked.values()}
         hidden |= {f"{name}{suffix}" for name in self._stored for suffix in ("_scale", "_scale_inv")}
         self.shapes = {name: shape for name, shape in stored.items() if name not in hidden}
-        for name, size in (spec.hf_shapes() | spec.frozen_shapes()).items():
-            if stored.get(name) != size:
-                found = f"has it as {list(stored[name])}" if name in stored else "lacks it"
+        self.check(spec.hf_shapes() | spec.frozen_shapes())
+
+    def check(self, needed: Mapping[str, Size]) -> None:
+        """Refuse a folder that cannot give these tensors."""
+        for name, size in needed.items():
+            if self.shapes.get(name) != size:
+                found = f"has it as {list(self.shapes[name])}" if name in self.shapes else "lacks it"
                 raise UsageError(
-                    f"The model needs {name} as {list(size)}, but {folder} {found}. Name this model's weights."
+                    f"The model needs {name} as {list(size)}, but {self._folder} {found}. Name this model's weights."
                 )
             self._scales(self._unstacked[name].name if name in self._unstacked else name)
 

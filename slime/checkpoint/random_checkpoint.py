@@ -48,8 +48,11 @@ def make_random_checkpoint(
         raise UsageError(f"The seed {seed} is negative. Use 0 or more.")
     _make_empty_folders([folder] if eagle3_draft is None else [folder, eagle3_draft])
     text, means = text_config(config), model_families()[config["model_type"]].random_means
-    tensors = _random_tensors(_model_shapes(config), means, text["initializer_range"], seed)
-    for name in hf_shapes(weight for weight in spec_of(config, preset).weights() if weight.is_buffer):
+    spec = spec_of(config, preset)
+    # Transformers has no MTP layers.
+    mtp = spec.mtp_weights() if text.get("num_nextn_predict_layers") or text.get("mtp_num_hidden_layers") else []
+    tensors = _random_tensors(_model_shapes(config) | hf_shapes(mtp), means, text["initializer_range"], seed)
+    for name in hf_shapes(weight for weight in spec.weights() + mtp if weight.is_buffer):
         generator = np.random.default_rng((seed, *name.encode()))
         tensors[name] = whole_array(generator.normal(0, text["initializer_range"], tensors[name].shape).astype("<f4"))
     shards = split_into_shards(tensors)

@@ -17,6 +17,7 @@ from slime.checkpoint.folder import (
 )
 from slime.checkpoint.hf_weights import HuggingFaceWeights, as_stored
 from slime.checkpoint.hub import model_folder
+from slime.checkpoint.mtp_source import find_mtp
 from slime.checkpoint.stop_tokens import engine_stop_ids, read_stop_ids, special_tokens, unlisted
 from slime.checkpoint.torch_dist_index import TorchDistIndex
 from slime.config import Config
@@ -43,6 +44,7 @@ class ModelSources:
     draft: DraftSpec | None = None
     draft_is_blank: bool = False
     teacher: Path | None = None
+    mtp: Path | None = None  # set if the MTP layer is trained
     critic: "ModelSources | None" = None
     policy_spec: ModelSpec | None = None  # of a critic's `policy`, if that is a language model
     has_stray_head: bool = False  # config.json ties the head, and the files of `hf_folder` hold another
@@ -95,6 +97,7 @@ def find_sources(config: Config) -> ModelSources:
         optimizer_steps=_optimizer_steps(policy, config) if first_round and not flags.no_load_optim else None,
         draft_folder=draft_folder,
         draft=draft,
+        mtp=find_mtp(config, spec, hf_folder, policy, resumes=first_round > 0),
         teacher=_checked(model_folder(teacher, "--opd-teacher-load"), spec) if teacher else None,
     )
     return replace(sources, critic=_critic(config, sources)) if config.algorithm.has_critic else sources

@@ -13,6 +13,7 @@ from slime.config.hardware import gpu_sizes
 from slime.config.help import help_text, wants_help
 from slime.core.errors import UsageError
 from slime.data.prompt_size import prompt_set_bytes
+from slime.layers import MTP
 from slime.memory.limits import find_limits
 from slime.memory.plan import make_plan
 from slime.memory.plan_text import plan_json, plan_summary, plan_table
@@ -71,7 +72,9 @@ def _spec(config: Config) -> ModelSpec:
     return spec_from_flags(config.model)
 
 
-def _draft(config: Config, target: ModelSpec) -> DraftSpec | None:
+def _draft(config: Config, target: ModelSpec) -> DraftSpec | MTP | None:
+    if config.drafts_with_mtp:
+        return target.mtp
     if name := config.engine.sglang_speculative_draft_model_path:
         return load_draft_spec(model_folder(name, "--sglang-speculative-draft-model-path", _ONLY_CONFIG))
     return new_draft_spec(config, target)

@@ -68,7 +68,9 @@ def _opened(config: Config) -> Iterator["_Run"]:
     sys.path.insert(0, os.getcwd())  # the actors look for plugins there, and an installed command would not
     sources = _checked_sources(config)
     # The prompts are measured later, by an actor. A job that does not fit with the shortest cannot fit at all.
-    workload = Workload(config, sources.spec, sources.draft, prompt_tokens=1)
+    workload = Workload(
+        config, sources.spec, sources.spec.mtp if config.drafts_with_mtp else sources.draft, prompt_tokens=1
+    )
     plan = _fitting(make_plan(workload, find_limits(config, for_this_machine=True)))
 
     from slime.ray.cluster import connected_cluster

@@ -45,6 +45,7 @@ _NEEDS = {
     "sglang_speculative_eagle_topk": "sglang_speculative_algorithm",
     "sglang_speculative_num_draft_tokens": "sglang_speculative_algorithm",
     "speculative_max_batch_size": "sglang_speculative_algorithm",
+    "mtp_loss_scaling_factor": "enable_mtp_training",
     "draft_lr": "train_draft",
     "draft_train_interval": "train_draft",
     "draft_steps": "train_draft",

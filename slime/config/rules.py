@@ -30,6 +30,8 @@ def check_rules(config: Config) -> None:
         raise UsageError("--moe-aux-loss-coeff weighs no loss with --moe-router-load-balancing-type none. Drop one.")
     if engine.sglang_speculative_algorithm:
         _check_speculation(config)
+    if config.training.enable_mtp_training and config.rollout.debug_rollout_only:
+        raise UsageError("--enable-mtp-training needs trainers, and --debug-rollout-only has none. Keep one.")
     if config.draft.train_draft:
         _check_draft_training(config)
     if engine.rollout_engine == "embedded" and config.device == "cuda":
@@ -154,7 +156,12 @@ def _check_speculation(config: Config) -> None:
             )
         if any(name.startswith("speculative_adaptive") for name in config.sglang_options):
             raise UsageError("--speculative-max-batch-size sets SGLang's --sglang-speculative-adaptive. Keep one.")
-    if not (is_ngram or has_draft):
+    if config.drafts_with_mtp and has_draft:
+        raise UsageError(
+            "--sglang-speculative-algorithm EAGLE drafts with the model's own MTP layer, which --enable-mtp-training "
+            "trains. Use EAGLE3 with --sglang-speculative-draft-model-path or --train-draft."
+        )
+    if not (is_ngram or has_draft or config.drafts_with_mtp):
         raise UsageError(
             "--sglang-speculative-algorithm needs --sglang-speculative-draft-model-path, or --train-draft to make "
             "a draft. Add one of them, or leave it out."

@@ -47,7 +47,6 @@ NOT_BUILT: dict[str, list[str]] = {
     feature: flags.split()
     for feature, flags in {
         "this option for experts": "--moe-expert-capacity-factor",
-        "multi-token prediction": "--mtp-num-layers --enable-mtp-training --mtp-loss-scaling-factor",
         "an interleaved pipeline": "--num-layers-per-virtual-pipeline-stage --num-virtual-stages-per-pipeline-rank",
         "float16 training": "--fp16",
         "this evaluation option": "--eval-max-prompt-len --eval-min-new-tokens --eval-max-context-len",

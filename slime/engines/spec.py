@@ -11,6 +11,7 @@ class Speculation:
     topk: int = 1
     num_draft_tokens: int = 4
     max_batch_size: int | None = None  # in a larger batch nothing is guessed
+    is_mtp: bool = False  # the draft is the MTP layer of the model in `draft_dir`
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,8 @@ class EngineSpec:
             "max_running_requests": self.max_running_requests,
         }
         if self.speculation:
-            options["speculative_algorithm"] = "EAGLE3" if self.draft_dir else "NGRAM"
+            with_draft = "EAGLE" if self.speculation.is_mtp else "EAGLE3"
+            options["speculative_algorithm"] = with_draft if self.draft_dir else "NGRAM"
         if self.speculation and self.draft_dir:
             options["speculative_draft_model_path"] = self.draft_dir
             options["speculative_num_steps"] = self.speculation.num_steps

@@ -10,12 +10,14 @@ from slime.layers.embedding import Embedding, LMHead, ValueHead
 from slime.layers.gated_delta_net import GatedDeltaNet
 from slime.layers.latent_attention import LatentAttention
 from slime.layers.mlp import MLP, MoE, SharedExpert, SigmoidRouter
+from slime.layers.mtp import MTP, MTPNames
 from slime.layers.norm import RMSNorm
 from slime.layers.rope import Llama3Scaling, RoPE, YaRN
 from slime.layers.vision import VisionTower
 
 __all__ = [
     "MLP",
+    "MTP",
     "Attention",
     "DecoderLayer",
     "Embedding",
@@ -23,6 +25,7 @@ __all__ = [
     "LMHead",
     "LatentAttention",
     "Llama3Scaling",
+    "MTPNames",
     "MoE",
     "RMSNorm",
     "RoPE",

@@ -218,3 +218,31 @@ class DecoderLayer(nn.Module):
         inputs, mlp = self.post_attention_layernorm(hidden), self.get_submodule(self._mlp_name)
         outputs, experts = mlp(inputs) if isinstance(mlp, MoE) else (mlp(inputs), None)
         return hidden + self.post_mlp_layernorm(outputs), experts
+
+
+class MTP(nn.Module):
+    """An MTP layer, whose parameters have their full Hugging Face names."""
+
+    def __init__(self, block: layers.MTP) -> None:
+        super().__init__()
+        self._block, names = block, block.hf_names
+        place(self, names.layer, block.layer.build_inference())  # first, since some families put the rest inside it
+        place(self, names.projection, Linear(block.hidden_size, 2 * block.hidden_size))
+        for name in names.embedding_norm, names.hidden_norm, names.final_norm:
+            place(self, name, block.layer.norm.build_inference())
+
+    def forward(self, hidden: Tensor, embeddings: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
+        embedding_norm, hidden_norm, projection, layer, final_norm = map(self.get_submodule, self._block.hf_names)
+        both = [embedding_norm(embeddings), hidden_norm(hidden)]
+        inputs = projection(torch.cat(both[::-1] if self._block.hidden_first else both, 1))
+        return final_norm(layer(inputs, rotation, attend)[0])
+
+
+def place(parent: nn.Module, name: str, item: nn.Module | nn.Parameter) -> None:
+    """Register `item` under a dotted name, with empty modules on the way to it."""
+    *path, last = name.split(".")
+    for key in path:
+        if not hasattr(parent, key):
+            parent.add_module(key, nn.Module())
+        parent = getattr(parent, key)
+    setattr(parent, last, item)

@@ -40,6 +40,10 @@ def trainer_activation_bytes(
         kept, inputs, again = sum(layers[count:]), min(count, len(layers)), min(count, 1)
     flowing = workload.item_bytes * max(layer.mlp.backward_buffers(tokens, layout) for layer, _ in runs)
     stored = kept + (inputs + 3) * tokens * spec.hidden_size / layout.sequence_parallel_size * workload.item_bytes
+    if spec.mtp and training.enable_mtp_training and model_shard.layers.stop == spec.num_layers:
+        stored += tokens * workload.item_bytes * spec.mtp.saved_activations(layout)  # it is never recomputed
+        if model_shard.layers.start > 0 and not spec.head.is_tied:  # the first stage's embedding, for each step
+            stored += spec.embedding.weight(model_shard.tensor).numel * workload.item_bytes
     return in_flight * stored + _FRAGMENTATION * (again * max(layers) + flowing + logits)
 
 

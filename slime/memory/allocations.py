@@ -198,7 +198,7 @@ def _engine(workload: Workload, kv_tokens: int) -> Iterator[Allocation]:
         if workload.on_gpu and workload.engines_release:
             yield on_host("draft asleep", workload.draft_bytes)
     if workload.on_gpu:
-        groups = (width > 1) + (not cluster.colocate) * (1 + config.draft.train_draft)
+        groups = (width > 1) + (not cluster.colocate) * (1 + config.syncs_draft)
         graphed = min(workload.running_requests, sizes.LARGEST_GRAPH_BATCH) if workload.speculates else 0
         if config.engine.speculative_max_batch_size:  # SGLang captures graphs with drafting, and without
             graphed *= 2

@@ -1,4 +1,4 @@
-"""Checks that each engine's Eagle3 draft stays as it was loaded or sent, and that its tokens are still accepted."""
+"""Checks that each engine's draft stays as it was loaded or sent, and that its tokens are still accepted."""
 
 from collections import deque
 from statistics import median
@@ -10,6 +10,7 @@ _CAUSES = {
     "resume_weights": "It did not survive the release: the engine needs --enable-draft-weights-cpu-backup.",
     "sync": "Policy weights reached it: an update must set disable_draft_model.",
 }
+_NEVER_SENT = ("hot_token_id", "cos_sin_cache", "inv_freq")
 _USUAL_ROUNDS = 20
 _COLLAPSED = 0.25  # of the usual gain, which is the accept length less 1
 _USELESS_GAIN = 0.1
@@ -41,7 +42,8 @@ class DraftWatch:
         """Warn if the accept length is useless or has collapsed. Speculation is lossless, so this is never fatal."""
         gain, usual = accept_length - 1, median(self._gains) if self._gains else None
         if usual is None and gain < _USELESS_GAIN and not self._learns:
-            advice = "the draft only costs time. Use one for this model, or add --train-draft."
+            advice = "the draft only costs time. Use one for this model, "
+            advice += "or add --train-draft (for EAGLE, --enable-mtp-training)."
             if self._is_ngram:
                 advice = "NGRAM only costs time on these responses. Leave --sglang-speculative-algorithm out."
             message = f"The accept length is {accept_length:.2f}: {advice}"
@@ -76,6 +78,6 @@ def _fault(known: DraftAudit | None, audit: DraftAudit, is_sent: bool) -> str | 
     if audit.nbytes != known.nbytes:
         return f"changed its size by {format_bytes(audit.nbytes - known.nbytes)}"
     changed = [name for name, value in audit.fingerprints.items() if known.fingerprints.get(name) != value]
-    changed = [name for name in changed if not (is_sent and ".weight" in name)]
+    changed = [name for name in changed if not is_sent or any(fixed in name for fixed in _NEVER_SENT)]
     others = f" and {len(changed) - 3} more tensors" if len(changed) > 3 else ""
     return f"had {', '.join(changed[:3])}{others} changed" if changed else None

@@ -23,7 +23,7 @@ class Guard:
         self._plan, self._engines, self._last_round = plan, engines, last_round
         self._growth: defaultdict[tuple[str, str], GrowthWatch] = defaultdict(GrowthWatch)
         config = plan.workload.config
-        self._drafts = DraftWatch(config.draft.train_draft, config.engine.sglang_speculative_algorithm == "NGRAM")
+        self._drafts = DraftWatch(config.syncs_draft, config.engine.sglang_speculative_algorithm == "NGRAM")
         self._latest: Snapshot | None = None
         self._round: dict[str, Snapshot] = {}  # the latest boundary of each phase
         self._freed: dict[str, int] = {}

@@ -46,6 +46,9 @@ class TrainerSize:
 
 def trainer_size(config: Config, spec: ModelSpec, shard: ModelShard) -> TrainerSize:
     dense, experts = spec.count_elements(shard, WEIGHT_ALIGNMENT)
+    if config.training.enable_mtp_training:
+        mtp_dense, mtp_experts = spec.count_mtp_elements(shard, WEIGHT_ALIGNMENT)
+        dense, experts = dense + mtp_dense, experts + mtp_experts
     dense += 2 * _BUCKET_ALIGNMENT
     experts += _BUCKET_ALIGNMENT if experts else 0
     tensors, expert_shards = shard.tensor.count, shard.experts.count * shard.expert_tensor.count

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from slime.config import Config
 from slime.config.sections.rollout import SFT
 from slime.core.errors import UsageError
+from slime.layers import MTP
 from slime.memory import sizes
 from slime.memory.sizes import ITEM_BYTES
 from slime.models import ModelSpec
@@ -22,7 +23,7 @@ _SGLANG_STATES = 5  # of a running request, with the prefix cache and the overla
 class Workload:
     config: Config
     spec: ModelSpec
-    draft: DraftSpec | None
+    draft: DraftSpec | MTP | None
     prompt_tokens: int  # of the longest prompt
     eval_sample_tokens: int = 0  # of the longest sample of an evaluation
     prompt_set_bytes: int = 0
@@ -157,7 +158,7 @@ class Workload:
 
     @property
     def trained_draft(self) -> DraftSpec | None:
-        return self.draft if self.config.draft.train_draft else None
+        return self.draft if self.config.draft.train_draft and isinstance(self.draft, DraftSpec) else None
 
     @property
     def kv_token_bytes(self) -> int:
@@ -179,7 +180,7 @@ class Workload:
 
     @property
     def staging_bytes(self) -> int:
-        limit, draft = self.config.cluster.update_weight_buffer_size, self.trained_draft
+        limit, draft = self.config.cluster.update_weight_buffer_size, self.draft if self.config.syncs_draft else None
         for_draft = min(limit, sizes.DRAFT_STAGING_BYTES, draft.parameter_count * self.item_bytes) if draft else 0
         return min(limit, self.synced_bytes) + for_draft
 

@@ -10,6 +10,7 @@ from slime.config.sections import ModelConfig
 from slime.core.errors import UsageError
 from slime.layers import (
     MLP,
+    MTP,
     Attention,
     DecoderLayer,
     Embedding,
@@ -17,6 +18,7 @@ from slime.layers import (
     Llama3Scaling,
     LMHead,
     MoE,
+    MTPNames,
     RMSNorm,
     RoPE,
     SharedExpert,
@@ -44,6 +46,8 @@ def checked_spec(flags: ModelConfig, folder: Path) -> ModelSpec:
     actual, given = spec.flags(), flags.model_dump(exclude_unset=True)
     if all(name in given for name in _DIMENSIONS):
         given = dict.fromkeys(_SWITCHES, False) | given  # in a full description, a missing switch means "off"
+    if not flags.mtp_num_layers:  # 0 only says that the run has no use for the layer
+        given.pop("mtp_num_layers", None)
     for name in _without_effect(actual):
         given.pop(name, None)
     conflicts = [
@@ -97,7 +101,7 @@ def spec_from_flags(flags: ModelConfig) -> ModelSpec:
         )
     mlps = dense, _moe(flags, dense) if flags.num_experts else dense
     sandwich = flags.post_self_attn_layernorm, flags.post_mlp_layernorm
-    return ModelSpec(
+    spec = ModelSpec(
         Embedding(vocab_size, hidden),
         tuple(DecoderLayer(norm, attention, mlps[kind], *sandwich) for kind in pattern),
         norm,
@@ -105,6 +109,7 @@ def spec_from_flags(flags: ModelConfig) -> ModelSpec:
         flags.max_position_embeddings or 32768,
         {"ffn_hidden_size": ffn},
     )
+    return spec.with_mtp(MTP(spec.layers[-1], MTPNames(*MTPNames._fields), count=flags.mtp_num_layers or 0))
 
 
 def _attention(flags: ModelConfig, hidden: int, heads: int) -> Attention | LatentAttention:

@@ -51,6 +51,7 @@ def stage_layers(parallel: ParallelConfig, spec: ModelSpec) -> list[range]:
 def check_layout(config: Config, spec: ModelSpec) -> None:
     """Check the rules of a layout that depend on the model."""
     training = config.training
+    _check_mtp(config, spec)
     for layers in stage_layers(config.parallel, spec):
         if training.recompute_method == "uniform" and len(layers) % training.recompute_num_layers:
             raise UsageError(
@@ -87,3 +88,24 @@ def check_layout(config: Config, spec: ModelSpec) -> None:
                     f"{flag_name(option)} {args[option]} does not divide the model's {what} evenly. "
                     f"Use a divisor of {size}."
                 )
+
+
+def _check_mtp(config: Config, spec: ModelSpec) -> None:
+    trains = config.training.enable_mtp_training
+    if not (trains or config.drafts_with_mtp):
+        return
+    flag = "--enable-mtp-training" if trains else "--sglang-speculative-algorithm EAGLE"
+    if not spec.mtp:
+        raise UsageError(f"{flag} needs a model with an MTP layer, and this one has none. Leave it out.")
+    if trains and spec.mtp.count > 1:
+        raise UsageError(f"{flag} trains a single MTP layer, and this model has {spec.mtp.count}. Leave it out.")
+    if (
+        spec.is_fp8
+        and not trains
+        and config.engine.rollout_engine == "sglang"
+        and not config.rollout.debug_rollout_only
+    ):
+        raise UsageError(
+            f"With {flag}, SGLang cannot read an FP8 MTP layer beside a dequantized model. "
+            "Add --enable-mtp-training, so that the trainer sends it, or use the model's bfloat16 release."
+        )

@@ -9,7 +9,7 @@ from typing import Any
 
 from slime.config.layout import ModelShard
 from slime.core.units import round_up
-from slime.layers import DecoderLayer, Embedding, LMHead, MoE, RMSNorm, ValueHead, VisionTower
+from slime.layers import MTP, DecoderLayer, Embedding, LMHead, MoE, RMSNorm, ValueHead, VisionTower
 from slime.layers.weights import Size, Weight, hf_shapes
 
 
@@ -25,6 +25,7 @@ class ModelSpec:
     sglang_max_length: int | None = field(default=None, compare=False)  # beyond it, SGLang runs another model
     sglang_obstacle: str | None = field(default=None, compare=False)  # why SGLang cannot serve this config.json
     vision: VisionTower | None = None
+    mtp: MTP | None = field(default=None, compare=False)  # no part of `weights`: only some runs use it
     # An export copies the tensors of the original files that begin so, unless they are among the weights.
     untrained_prefixes: tuple[str, ...] = field(default=(), compare=False)
 
@@ -86,7 +87,11 @@ class ModelSpec:
         return max(math.prod(shape) for weights in groups for shape in hf_shapes(list(weights)).values())
 
     def as_critic(self) -> "ModelSpec":
-        return replace(self, head=ValueHead())
+        return replace(self, head=ValueHead(), mtp=None)
+
+    def with_mtp(self, mtp: MTP, *hf_prefixes: str) -> "ModelSpec":
+        """Return the model with its MTP layers, if it has any. Their tensors begin with `hf_prefixes`."""
+        return replace(self, mtp=mtp, untrained_prefixes=hf_prefixes) if mtp.count else self
 
     def with_vocab_size(self, vocab_size: int) -> "ModelSpec":
         return replace(self, embedding=replace(self.embedding, vocab_size=vocab_size))
@@ -110,6 +115,15 @@ class ModelSpec:
                 else:
                     weights.append(weight.within(module, hf_module, f"decoder.layers.{number}"))
         return weights
+
+    def mtp_weights(self, shard: ModelShard | None = None) -> list[Weight]:
+        """Return one rank's share of the MTP layer, which is on the last pipeline stage, or all of it."""
+        shard = shard or self.unsharded
+        return list(self.mtp.weights(shard)) if self.mtp and shard.layers.stop == self.num_layers else []
+
+    def count_mtp_elements(self, shard: ModelShard, alignment: int) -> tuple[int, int]:
+        is_held = self.mtp and shard.layers.stop == self.num_layers
+        return _count_in_layer(self.mtp, replace(shard, layers=range(0)), alignment) if is_held else (0, 0)
 
     def hf_shapes(self) -> dict[str, Size]:
         return hf_shapes(self.weights())
@@ -144,7 +158,7 @@ class ModelSpec:
 
     def flags(self) -> dict[str, Any]:
         """Return the values of the Megatron flags that describe this model."""
-        flags = dict(self.family_flags)
+        flags = {**self.family_flags, **(self.mtp.flags() if self.mtp else {"mtp_num_layers": 0})}
         for layer, _ in self._all_runs:
             flags |= layer.flags()
         pattern = [int(isinstance(layer.mlp, MoE)) for layer in self.layers]
@@ -175,7 +189,7 @@ class ModelSpec:
 
 
 @functools.cache
-def _count_in_layer(layer: DecoderLayer, shard: ModelShard, alignment: int) -> tuple[int, int]:
+def _count_in_layer(layer: DecoderLayer | MTP, shard: ModelShard, alignment: int) -> tuple[int, int]:
     return _count(layer.weights(shard), alignment)
 
 

@@ -61,11 +61,12 @@ def _spec(plan: Plan, sources: ModelSources) -> EngineSpec:
     engine, speculation = config.engine, None
     if engine.sglang_speculative_algorithm:
         speculation = Speculation(
-            sources.draft_folder,
+            sources.hf_folder if config.drafts_with_mtp else sources.draft_folder,
             engine.sglang_speculative_num_steps,
             engine.sglang_speculative_eagle_topk,
             engine.sglang_speculative_num_draft_tokens,
             engine.speculative_max_batch_size,
+            is_mtp=config.drafts_with_mtp,
         )
     return EngineSpec(
         kind=engine.rollout_engine,

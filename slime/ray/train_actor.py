@@ -83,7 +83,7 @@ class TrainRayActor:
         if not self._weights:
             limit = self._config.cluster.update_weight_buffer_size
             self._weights["target"] = WeightSource(self.trainer.weight_shards(), limit)
-            if self.trainer.draft:
+            if self._config.syncs_draft:
                 self._weights["draft"] = WeightSource(self.trainer.draft_shards(), min(limit, DRAFT_STAGING_BYTES))
             self._senders = {role: WeightSender(source, role) for role, source in self._weights.items()}
             self._broadcasters = {role: Broadcaster(source) for role, source in self._weights.items()}

@@ -23,6 +23,8 @@ CURVES = (
     Curve("Reverse KL to the teacher", "rollout/opd_reverse_kl", is_headline=True),
     Curve("Log-prob gap", "train/train_rollout_logprob_abs_diff", is_headline=True),
     Curve("Accept length", "rollout/spec_accept_length", 1, is_headline=True),
+    Curve("MTP loss", "train/mtp_loss"),
+    Curve("Load-balancing loss", "train/load_balancing_loss"),
     Curve("Draft loss", "train/draft_loss"),
     Curve("Draft accuracy", "train/draft_accuracy"),
     Curve("Loss", "train/loss", None),

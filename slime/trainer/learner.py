@@ -1,5 +1,6 @@
 """One rank's shard of a trained model: weights, gradients and optimizer, and their offloading."""
 
+import contextlib
 from argparse import Namespace
 
 import torch
@@ -19,6 +20,7 @@ from slime.trainer.checkpoint import Checkpoints
 from slime.trainer.data_parallel import DataParallelPolicy
 from slime.trainer.draft_learner import DraftLearner
 from slime.trainer.model import PolicyModel
+from slime.trainer.mtp import MTPLoss
 from slime.trainer.offload import H2DStream, OffloadedWeights, ReleasableBuffers
 from slime.trainer.optimizer import PolicyOptimizer, make_schedule
 from slime.trainer.passes import Objective, accumulate_gradients
@@ -55,6 +57,8 @@ class Learner:
     def load(self, reference: ReferenceWeights | None) -> None:
         """Load the weights and the training state. Weights that `reference` has read are copied from it."""
         tensors = {weight: parameter.data for weight, parameter in self.model.tensors.items()}
+        if mtp := {weight: tensors.pop(weight) for weight in self.model.mtp_weights}:
+            load_weights(self._sources.mtp or self._sources.policy, self._sources.spec, mtp)
         if reference and reference.source == self._sources.policy:
             for weight, tensor in reference.tensors().items():
                 tensors[weight].copy_(tensor)
@@ -95,7 +99,10 @@ class Learner:
             if path := self._config.trainer_plugins.custom_megatron_before_train_step_hook_path:
                 load_function(path)(args, rollout_id, step_id, [self.policy], self.optimizer, self.schedule)
             self.model.routing.begin_step(step)
-            metrics = accumulate_gradients(self.policy, step, data, objective, as_logits)
+            mtp = MTPLoss(self._config, step, data) if self._sources.mtp else None
+            with self.model.adding_mtp_loss(mtp) if mtp else contextlib.nullcontext():
+                metrics = accumulate_gradients(self.policy, step, data, objective, as_logits)
+            metrics |= mtp.metrics() if mtp else {}
             metrics |= {f"lr-pg_{index}": group["lr"] for index, group in enumerate(self.optimizer.param_groups)}
             self.checkpoints.finish()
             _, metrics["grad_norm"], _ = self.optimizer.step()

@@ -22,11 +22,13 @@ from slime.layers.kernels.log_probs import Softmax, token_log_probs
 from slime.layers.kernels.plain import Kernels
 from slime.layers.megatron.attention import AttentionMetadata
 from slime.layers.megatron.decoder import BuildContext, config_options, layer_spec, norm_module
+from slime.layers.megatron.mlp import WithLoss
 from slime.layers.weights import Weight
 from slime.memory.sizes import Placement, recomputation
 from slime.models import ModelSpec
 from slime.models.layout import uses_sequence_parallel
 from slime.trainer.compat import accumulate_gradients_with
+from slime.trainer.mtp import MTPLoss, embedding_for_last_stage
 from slime.trainer.routing import Routing
 
 _MUST_AGREE = ("params_dtype", "sequence_parallel", "hidden_dropout", "attention_dropout")
@@ -63,9 +65,13 @@ class PolicyModel(GPTModel):
             self.output_layer = torch.nn.Linear(spec.hidden_size, 1, bias=False)
         if path := config.trainer_plugins.custom_model_provider_path:
             self.decoder = _provided_decoder(path, self)
+        self.mtp_weights = spec.mtp_weights(shard) if training.enable_mtp_training else []
+        if spec.mtp and self.mtp_weights:
+            self.mtp = torch.nn.ModuleDict({"layers": torch.nn.ModuleList([spec.mtp.build(context)])})
+        self._mtp_step: tuple[MTPLoss, Any] | None = None  # with the embedding
         for parameter in self.parameters():
             parameter.data = torch.zeros(1, dtype=self.config.params_dtype, device=device).expand(parameter.shape)
-        weights = spec.weights(shard)
+        weights = spec.weights(shard) + self.mtp_weights
         self.weights: dict[Weight, torch.Tensor] = {
             weight: self.get_parameter(weight.name) for weight in weights if not weight.is_buffer
         }
@@ -93,9 +99,12 @@ class PolicyModel(GPTModel):
         Those are log-probs and entropy, or a critic's values, or logits. They are 0 for a token that is not trained.
         """
         embedded = self._embed(packed.tokens)[:, None] if self.pre_process else None
-        hidden = self.decoder(embedded, attention_mask=None, packed_seq_params=AttentionMetadata(packed))
+        metadata = AttentionMetadata(packed)
+        hidden = self.decoder(embedded, attention_mask=None, packed_seq_params=metadata)
         if not self.post_process:
             return hidden
+        if self._mtp_step and torch.is_grad_enabled():
+            hidden = WithLoss.apply(hidden, self._mtp_loss(hidden.detach(), metadata, *self._mtp_step))
         if self.config.sequence_parallel:  # all ranks have the whole of a critic's head, and so the same gradient
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, not self._is_critic)
         elif not self._is_critic:
@@ -131,6 +140,34 @@ class PolicyModel(GPTModel):
         """Return the LM head's whole weight, without padding, on each tensor-parallel rank."""
         return tensor_parallel.gather_from_sequence_parallel_region(self._head().data)[: self._tokens]
 
+    @contextlib.contextmanager
+    def adding_mtp_loss(self, loss: MTPLoss) -> Iterator[None]:
+        """Let the passes within the context train the MTP layer too. All ranks call this."""
+        embedding = self.embedding.word_embeddings.weight.data if self.pre_process else None
+        head = self._head().data if self.post_process else None
+        self._mtp_step = (
+            loss,
+            head if self.share_embeddings_and_output_weights else embedding_for_last_stage(embedding, head),
+        )
+        try:
+            yield
+        finally:
+            self._mtp_step = None
+
+    def _mtp_loss(
+        self, hidden: torch.Tensor, metadata: AttentionMetadata, loss: MTPLoss, embedding: Any
+    ) -> torch.Tensor:
+        next_tokens, rows, targets = loss.look_ahead(metadata.packed)
+        with torch.no_grad():
+            embedded = self._embed(next_tokens, embedding)[:, None]
+        hidden = self.get_submodule("mtp.layers.0")(hidden, embedded, metadata)
+        if self.config.sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
+        else:
+            hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
+        head, softmax = self._head()[: len(self._softmax.ids)], dataclasses.replace(self._softmax, temperature=1.0)
+        return loss.add(token_log_probs(hidden.squeeze(1)[rows], targets, head, None, softmax)[0])
+
     def _head(self) -> Any:
         return (
             self.shared_embedding_or_output_weight() if self.output_layer.weight is None else self.output_layer.weight
@@ -147,8 +184,8 @@ class PolicyModel(GPTModel):
         gradient = head.main_grad[:count] if torch.is_grad_enabled() else None
         return token_log_probs(hidden, targets, head[:count], gradient, self._softmax)
 
-    def _embed(self, tokens: torch.Tensor) -> torch.Tensor:
-        embedding = self.embedding.word_embeddings.weight
+    def _embed(self, tokens: torch.Tensor, embedding: Any = None) -> torch.Tensor:
+        embedding = self.embedding.word_embeddings.weight if embedding is None else embedding
         if self._tensor.count == 1:
             return _look_up(embedding, tokens)
         rows = tokens - self._tensor.index * len(embedding)

@@ -81,7 +81,9 @@ class ReferenceWeights:
             _point(model, tensors)
             if self.is_offloaded:
                 for layer, weights in _in_order_of_use(model, at_once):
-                    copy_event = h2d_stream.send((tensors[weight], sources[weight]) for weight in weights)
+                    copy_event = h2d_stream.send(
+                        (tensors[weight], sources[weight]) for weight in weights if weight in sources
+                    )
                     stack.callback(copy_event.wait)
                     if layer is None:
                         copy_event.wait()

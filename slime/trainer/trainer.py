@@ -17,7 +17,7 @@ from slime.config.layout import Shard
 from slime.core.batch import Batch
 from slime.core.errors import RunError
 from slime.core.plugins import load_function
-from slime.layers.weights import HfSlice, slice_of
+from slime.layers.weights import HfSlice, Weight, slice_of
 from slime.memory.process import settled_allocator_bytes
 from slime.memory.sizes import Placement
 from slime.trainer.compat import claim_cublas_workspaces
@@ -162,21 +162,26 @@ class Trainer:
 
     def weight_shards(self) -> list[WeightShard]:
         """Return this rank's shards of the actor's dense weights and, if there are any, of its experts."""
-        groups = [parallel_state.get_model_parallel_group()]
-        if self._spec.num_experts:
-            groups.append(parallel_state.get_expert_tensor_model_pipeline_parallel_group())
-        shards = [WeightShard({}, group) for group in groups]
-        for weight, parameter in self.actor.model.tensors.items():
-            if not weight.is_copy:
-                shards[weight.is_expert].views.update(weight.hf_views(parameter.data))
-        if groups[0].rank() == 0:
+        shards = self._shards_of(self._spec.weights(self.actor.shard))
+        if shards[0].group.rank() == 0:
             shards[0].views.update(self._frozen_views())
         return shards
 
     def draft_shards(self) -> list[WeightShard]:
-        """Return the draft's weights. Each rank has them all, and is alone in its pipeline group."""
-        assert self.draft
+        """Return the draft's weights. Of an Eagle3 draft each rank has all, and is alone in its pipeline group."""
+        if not self.draft:
+            return self._shards_of(self.actor.model.mtp_weights)
         return [WeightShard(self.draft.optimizer.views, parallel_state.get_pipeline_model_parallel_group())]
+
+    def _shards_of(self, weights: list[Weight]) -> list[WeightShard]:
+        groups = [parallel_state.get_model_parallel_group()]
+        if self._spec.num_experts:
+            groups.append(parallel_state.get_expert_tensor_model_pipeline_parallel_group())
+        shards = [WeightShard({}, group) for group in groups]
+        for weight in weights:
+            if not weight.is_copy:
+                shards[weight.is_expert].views.update(weight.hf_views(self.actor.model.tensors[weight].data))
+        return shards
 
     def _frozen_views(self) -> dict[HfSlice, torch.Tensor]:
         """Read the tensors that no training changes into host memory. Engines drop them with the other weights."""

@@ -70,10 +70,11 @@ class GeneralLoader:
             [found[name]] = ordered_fingerprints([tensor])
         return found
 
-    def dry_run(self) -> dict[str, tuple[int, list[tuple[int, int]]]]:
+    def dry_run(self, borrows_vocabulary: bool = False) -> dict[str, tuple[int, list[tuple[int, int]]]]:
         """Run `load_weights` on meta tensors, and write nothing. Raise if it fails or leaves a parameter unfilled.
 
-        Return `Status.partly_read`. Only all ranks together can tell whether a tensor is read completely.
+        Return `Status.partly_read`. Only all ranks together can tell whether a tensor is read completely. An MTP
+        draft `borrows_vocabulary`: its embedding and its head are the target's, and stay unfilled.
         """
         model: Any = self._model
         if (sent := next(iter(self._dtypes.values()))) != (own := next(model.parameters()).dtype):
@@ -86,6 +87,8 @@ class GeneralLoader:
                 raise RunError(f"SGLang's load_weights fails on {trace.latest}: {error!r}.") from None
         needed: Counter[int] = Counter()
         for name, weight in unpadded_parameters(model).items():
+            if borrows_vocabulary and name.endswith(("embed_tokens.weight", LM_HEAD, "shared_head.head.weight")):
+                continue
             needed[_storage(weight)] += weight.numel()
             filled = sum(trace.writes[_storage(weight)].values())
             if filled < needed[_storage(weight)]:

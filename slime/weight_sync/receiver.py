@@ -57,10 +57,11 @@ class WeightReceiver:
         status["sender_id"] = None
         _check_complete(shapes, shards)
         destinations, unmappable = None, None
+        is_eagle3 = self._is_draft and hasattr(model, "load_lm_head_from_target")
         try:
-            destinations = find_destinations(model, shapes, types, self._is_draft)
+            destinations = find_destinations(model, shapes, types, is_eagle3)
         except Unmappable as error:
-            if self._load_weights is None or self._is_draft:  # a draft's loader could write its target's embedding
+            if self._load_weights is None or is_eagle3:  # its loader could write its target's embedding
                 raise
             unmappable = str(error)
         buffer = self._open(staging, max(nbytes for _, nbytes, _ in buckets["direct"]))
@@ -81,7 +82,7 @@ class WeightReceiver:
         if unmappable and self._general:
             self._shapes, self._mapping_is_right = {}, False
             try:
-                status["partly_read"] = self._general.dry_run()
+                status["partly_read"] = self._general.dry_run(borrows_vocabulary=self._is_draft)
             except RunError as error:
                 raise RunError(f"{error} The direct loader does not apply either: {unmappable}") from None
             status["loader"], status["fallback"] = "general", unmappable

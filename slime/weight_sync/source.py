@@ -78,7 +78,7 @@ class WeightSource:
         fewest = self._buckets(range(len(self.shards)), buffer_bytes)
         self._staging_bytes = max(bucket.nbytes for bucket in fewest)
         self.buckets: dict[Loader, list[Bucket]] = {"direct": fewest, "general": self._buckets_by_tensor()}
-        self._on_gpu = next(iter(self._views.values())).is_cuda
+        self._on_gpu = any(from_all_ranks(any(view.is_cuda for view in self._views.values())))  # some may hold none
         self._copies: dict[tuple[Loader, int], list[tuple[torch.Tensor, torch.Tensor]]] = {}
 
     @functools.cached_property
@@ -116,7 +116,7 @@ class WeightSource:
 
     def sums(self) -> Sent:
         """Return the word sums of this rank's shards."""
-        sums = zip(self._views, word_sums(list(self._views.values())), strict=True)
+        sums = zip(self._views, word_sums(list(self._views.values())) if self._views else [], strict=True)
         return [(number, self.shards[number].hf_slice.name, total) for number, total in sums]
 
     def _buckets(self, numbers: Iterable[int], limit: int) -> list[Bucket]:

@@ -11,7 +11,6 @@ import pytest
 
 from slime.commands import train as train_command
 from slime.config import parse_config
-from slime.core.errors import UsageError
 from slime.models.flags import checked_spec, spec_from_flags
 from slime.models.layout import check_layout
 from tests.runs import ROOT
@@ -46,7 +45,12 @@ def test_a_line_passes_a_dry_run(name, shared, capsys):
 
 @pytest.mark.parametrize(
     ("name", "model"),
-    [("deepseek-r1", "DeepSeek-R1"), ("minimax-m2", "MiniMax-M2"), ("moonlight-16B-A3B", "Moonlight-16B-A3B")],
+    [
+        ("deepseek-r1", "DeepSeek-R1"),
+        ("mimo-7B-eagle-speculative", "MiMo-7B-Base"),
+        ("minimax-m2", "MiniMax-M2"),
+        ("moonlight-16B-A3B", "Moonlight-16B-A3B"),
+    ],
 )
 def test_a_lines_shape_flags_describe_its_model(name, model, shared, tmp_path):
     shutil.copy(shared / "data/configs" / f"{model}.json", tmp_path / "config.json")
@@ -56,9 +60,11 @@ def test_a_lines_shape_flags_describe_its_model(name, model, shared, tmp_path):
     assert spec_from_flags(config.model).parameter_count == pytest.approx(spec.parameter_count, rel=1e-5)
 
 
-def test_the_line_with_mtp_is_refused_by_name(shared):
-    with pytest.raises(UsageError, match="--enable-mtp-training is refused: multi-token prediction"):
-        train_command.main([*line_of(shared, "mimo-7B-eagle-speculative").split(), "--dry-run"])
+@pytest.mark.parametrize("name", ["mimo-7B-eagle-speculative", "minimax-m2", "moonlight-16B-A3B"])
+def test_a_line_for_a_newer_family_passes_a_dry_run(name, shared, capsys):
+    words = line_of(shared, name).split()
+    assert train_command.main([*words, "--dry-run"]) == 0
+    assert json.loads(capsys.readouterr().out)["enable_mtp_training"] == ("--enable-mtp-training" in words)
 
 
 @pytest.mark.slow

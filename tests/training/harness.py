@@ -102,15 +102,15 @@ def untimed(records):
 
 def weights_of(trainer):
     """Gather the weights of all ranks, as whole Hugging Face tensors."""
-    return _assembled({part: view for shard in trainer.weight_shards() for part, view in shard.views.items()})
+    return assembled({part: view for shard in trainer.weight_shards() for part, view in shard.views.items()})
 
 
 def gradients_of(trainer):
     views = (weight.hf_views(parameter.main_grad) for weight, parameter in trainer.actor.model.weights.items())
-    return _assembled({part: view for own in views for part, view in own.items()})
+    return assembled({part: view for own in views for part, view in own.items()})
 
 
-def _assembled(views):
+def assembled(views):
     gathered, tensors = [None] * dist.get_world_size(), {}
     dist.all_gather_object(gathered, {part: view.to("cpu", torch.float32, copy=True) for part, view in views.items()})
     for part, view in (item for own in gathered for item in own.items()):

@@ -18,6 +18,7 @@ from slime.core.errors import UsageError
 from slime.engines.process import EngineProcess
 from slime.engines.spec import EngineSpec
 from slime.layers import DecoderLayer
+from slime.layers.weights import hf_shapes
 from slime.memory.sizes import trainer_size
 from slime.models import load_spec, model_families
 from slime.models.families import qwen3_moe
@@ -172,10 +173,13 @@ def test_partial_rotary_positions_are_refused_where_the_family_has_none():
 @pytest.mark.parametrize("family", model_families())
 def test_a_config_as_transformers_saves_it_gives_the_same_model(family, models, tmp_path):
     transformers_config(read_hf_config(models[family])).save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(read_hf_config(tmp_path) | {"model_type": family}))
     make_command.main(["--config", str(tmp_path / "config.json"), "--save", str(tmp_path / "random")])
     assert load_spec(tmp_path / "random") == load_spec(models[family])
     shapes = {name: tuple(item.shape) for name, item in tensors_in(tmp_path / "random").items()}
-    assert shapes == load_spec(tmp_path).hf_shapes() | load_spec(tmp_path).frozen_shapes()
+    spec = load_spec(tmp_path)
+    mtp = spec.mtp_weights() if "num_nextn_predict_layers" in read_hf_config(tmp_path) else []
+    assert shapes == spec.hf_shapes() | spec.frozen_shapes() | hf_shapes(mtp)
 
 
 def test_published_configs_of_these_families_are_read(shared):

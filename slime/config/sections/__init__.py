@@ -97,6 +97,15 @@ class Config(Section):
     def balances_experts(self) -> bool:
         return bool(self.training.moe_aux_loss_coeff or self.bias_update_rate)
 
+    @property
+    def drafts_with_mtp(self) -> bool:
+        return self.engine.sglang_speculative_algorithm == "EAGLE"
+
+    @property
+    def syncs_draft(self) -> bool:
+        """Whether the engines' draft is trained, and so gets a sync of its own."""
+        return self.draft.train_draft or (self.drafts_with_mtp and self.training.enable_mtp_training)
+
     def flat(self) -> Namespace:
         """Return a fresh, mutable `args` for plugins."""
         values: dict[str, Any] = dict(self.inert)

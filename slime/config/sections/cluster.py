@@ -72,8 +72,8 @@ class EngineConfig(Section):
     )
     sglang_max_total_tokens: int | None = option(None, "Tokens of the KV cache. Default: from the plan.", ge=1)
     sglang_max_running_requests: int | None = option(None, "Largest batch. Default: a round's share.", ge=1)
-    sglang_speculative_algorithm: Literal["EAGLE3", "NGRAM"] | None = option(
-        None, "Speculate with a draft model, or with n-grams of earlier text."
+    sglang_speculative_algorithm: Literal["EAGLE3", "EAGLE", "NGRAM"] | None = option(
+        None, "Speculate with an Eagle3 draft, with the model's own MTP layer, or with n-grams of earlier text."
     )
     sglang_speculative_draft_model_path: str | None = option(None, "The draft: a folder or a hub name.")
     sglang_speculative_num_steps: int = option(3, "Depth of a draft.", ge=1)

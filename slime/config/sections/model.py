@@ -42,6 +42,7 @@ class ModelConfig(Section):
     post_mlp_layernorm: bool = option(False, "The MLP's output is normalised.")
     spec: list[str] | None = option(None, "THUDM/slime's module and function for the family's layers.")
     untie_embeddings_and_output_weights: bool = option(False, "The output layer has a matrix of its own.")
+    mtp_num_layers: int | None = option(None, "MTP layers of the checkpoint.", ge=0)
     num_experts: int | None = option(None, "Experts of each layer.", ge=1)
     moe_router_topk: int | None = option(None, "Experts that each token goes to.", ge=1)
     moe_ffn_hidden_size: int | None = option(None, "Width of an expert.", ge=1)

@@ -116,6 +116,8 @@ class TrainingConfig(Section):
     moe_router_bias_update_rate: float | None = option(
         None, "Step of the routers' selection bias. Default: 0.001 with --moe-router-enable-expert-bias, else 0.", ge=0
     )
+    enable_mtp_training: bool = option(False, "Train the model's MTP layer too. Its loss does not reach the policy.")
+    mtp_loss_scaling_factor: float = option(0.2, "Weight of that loss.", ge=0)
     log_probs_chunk_size: int = option(
         -1, "Tokens whose logits exist at once; -1 means 4,096, or 1,024 without fused kernels.", ge=-1
     )

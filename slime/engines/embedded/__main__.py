@@ -28,7 +28,7 @@ def main() -> None:
     parser.add_argument("--speculative-draft-model-path", type=Path)
     parser.add_argument("--speculative-num-steps", type=positive, default=3)
     parser.add_argument("--keep-head-tied", action="store_true", help="Ignore a head that config.json says is tied.")
-    parser.add_argument("--speculative-algorithm", choices=["EAGLE3", "NGRAM"], default="EAGLE3")
+    parser.add_argument("--speculative-algorithm", choices=["EAGLE3", "EAGLE", "NGRAM"], default="EAGLE3")
     parser.add_argument("--speculative-max-batch-size", type=positive)
     options = parser.parse_args()
 

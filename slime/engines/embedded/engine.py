@@ -3,6 +3,7 @@
 import hashlib
 from argparse import Namespace
 from collections.abc import Collection, Sequence
+from pathlib import Path
 
 import torch
 
@@ -15,6 +16,7 @@ from slime.engines.embedded.speculator import Speculator
 from slime.engines.embedded.tokenizer import Tokenizer
 from slime.memory.heap import trim_heap
 from slime.speculative.eagle3 import Eagle3Draft
+from slime.speculative.mtp import MTPDraft
 from slime.weight_sync.worker import serve_session
 
 
@@ -24,11 +26,10 @@ class Engine:
         self.tokenizer = Tokenizer(options.model_path)
         dtype = getattr(torch, options.dtype)
         self.policy = policy = Policy(options.model_path, dtype, capacity, options.keep_head_tied)
-        self.draft = speculator = None
+        self.draft: torch.nn.Module | None = None
+        speculator = None
         if folder := options.speculative_draft_model_path:
-            self.draft = Eagle3Draft(folder, policy.spec, policy.lm_head.weight.dtype, capacity)
-            self.draft.borrow(policy.decoder.embed_tokens, policy.lm_head)
-            speculator = Speculator(self.draft, options.speculative_num_steps, capacity)
+            speculator = Speculator(self._load_draft(folder, options), options.speculative_num_steps, capacity)
         ngrams = (
             NgramTable(options.speculative_num_steps, capacity) if options.speculative_algorithm == "NGRAM" else None
         )
@@ -99,7 +100,7 @@ class Engine:
         if role == "target":
             serve_session(self.policy, "target", released="weights" in self._released)
         elif self.draft:
-            serve_session(self.draft, "draft")
+            serve_session(self.draft, "draft", {"embed_tokens.weight": self.policy.decoder.embed_tokens.weight})
 
     def finish_sync(self, weight_version: str) -> None:
         """Take on the new weight version, which the sender sets once it has verified the checksums."""
@@ -115,6 +116,18 @@ class Engine:
             name: hashlib.sha256(weight.view(torch.uint8).numpy().data).hexdigest()[:16]
             for name, weight in weights.items()
         }
+
+    def _load_draft(self, folder: Path, options: Namespace) -> Eagle3Draft | MTPDraft:
+        policy, decoder = self.policy, self.policy.decoder
+        arguments = folder, policy.spec, policy.lm_head.weight.dtype, options.max_total_tokens
+        if options.speculative_algorithm == "EAGLE":
+            mtp = MTPDraft(*arguments)
+            mtp.borrow(decoder.embed_tokens, policy.lm_head, decoder.norm)
+            self.draft = mtp.model
+            return mtp
+        self.draft = eagle3 = Eagle3Draft(*arguments)
+        eagle3.borrow(decoder.embed_tokens, policy.lm_head)
+        return eagle3
 
     def _refuse_if_released(self) -> None:
         if "weights" in self._released:

@@ -16,7 +16,7 @@ from slime.config.layout import Shard
 from slime.engines.embedded.kv_cache import DecodePass, PromptPass
 from slime.engines.embedded.region import Region
 from slime.layers import GatedDeltaNet
-from slime.layers.inference import Advance, Linear
+from slime.layers.inference import Advance, Linear, place
 from slime.layers.kernels.rope import cos_sin_cache, look_up
 from slime.layers.weights import hf_shapes, slice_of
 from slime.models import ModelSpec, load_spec
@@ -36,10 +36,10 @@ class Policy(nn.Module):
     def __init__(self, folder: Path, dtype: torch.dtype, length: int, keeps_head_tied: bool = False) -> None:
         super().__init__()
         self.spec = spec = load_spec(folder) if keeps_head_tied else as_stored(load_spec(folder), folder)
-        self._place(spec.hf_prefix, _Decoder(spec))
+        place(self, spec.hf_prefix, _Decoder(spec))
         self.lm_head = self.decoder.embed_tokens if spec.head.is_tied else Linear(spec.vocab_size, spec.hidden_size)
         for name, shape in spec.frozen_shapes().items():  # never run, but synced as in SGLang
-            self._place(name, nn.Parameter(torch.empty(shape), requires_grad=False))
+            place(self, name, nn.Parameter(torch.empty(shape), requires_grad=False))
         ropes = {layer.attention.rope for layer in spec.layers if layer.attention.rope}
         self._cos_sin_caches = {rope: cos_sin_cache(rope, length, dtype) for rope in ropes}
         in_fp32 = hf_shapes(weight for weight in spec.weights() if weight.is_buffer)
@@ -74,20 +74,12 @@ class Policy(nn.Module):
                 hidden, chosen = layer(hidden, rotations[block.attention.rope], functools.partial(step.attend, number))
             if chosen is not None:
                 experts[number] = chosen
+        if self.spec.num_layers in aux_layers:
+            aux_hidden.append(hidden)
         return hidden, torch.cat(aux_hidden, 1), experts
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head(self.decoder.norm(hidden)).float()
-
-    def _place(self, name: str, item: nn.Module | nn.Parameter) -> None:
-        """Register `item` under a dotted name, with empty modules on the way to it."""
-        parent: nn.Module = self
-        *path, last = name.split(".")
-        for key in path:
-            if not hasattr(parent, key):
-                parent.add_module(key, nn.Module())
-            parent = getattr(parent, key)
-        setattr(parent, last, item)
 
     def _load(self, folder: Path) -> None:
         source = HuggingFaceWeights(folder, self.spec)

@@ -1,4 +1,4 @@
-"""Lets an Eagle3 draft guess a chain of tokens.
+"""Lets an Eagle3 draft or an MTP layer guess a chain of tokens.
 
 The draft's KV entry for a token is made from that token and the target's auxiliary hidden states of the one before. It
 lies in that token's slot, so a shared prompt shares these entries too. The first token has none, so the draft's slot
@@ -13,12 +13,13 @@ from torch import Tensor
 
 from slime.engines.embedded.kv_cache import DecodePass, KvCache, PromptPass
 from slime.speculative.eagle3 import Eagle3Draft
+from slime.speculative.mtp import MTPDraft
 
 
 class Speculator:
-    def __init__(self, draft: Eagle3Draft, steps: int, capacity: int) -> None:
+    def __init__(self, draft: Eagle3Draft | MTPDraft, steps: int, capacity: int) -> None:
         self.draft, self.steps = draft, steps
-        self.cache = KvCache([draft.block], capacity, draft.fc.weight.dtype)
+        self.cache = KvCache([draft.block], capacity, draft.lm_head.weight.dtype)
 
     def read_prompt(self, tokens: Sequence[int], aux_hidden: Tensor, table: Tensor) -> None:
         if len(tokens) > 1:

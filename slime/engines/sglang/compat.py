@@ -62,10 +62,10 @@ def match_nccl_settings() -> None:
         os.environ.setdefault(name, "0")
 
 
-def refresh_router_copies(model: torch.nn.Module) -> None:
+def refresh_router_copies(model: torch.nn.Module, only_missing: bool = False) -> None:
     """Remake the float32 copy of each GLM router's weight. SGLang makes it on first use, and no load updates it."""
     for module in model.modules():
-        if hasattr(module, "_weight_fp32"):
+        if hasattr(module, "_weight_fp32") and (module._weight_fp32 is None or not only_missing):
             module._weight_fp32 = module.get_parameter("weight").data.float()
 
 
@@ -83,6 +83,8 @@ def register_configs() -> None:
 
 def draft_token_maps(draft: Any) -> dict[str, torch.Tensor]:
     """Return the draft's token map and its worker's copy, which drafting reads. Neither is a buffer."""
+    if not hasattr(draft, "hot_token_id"):  # an MTP layer has the whole vocabulary
+        return {}
     maps = {"hot_token_id": draft.hot_token_id, "worker.hot_token_id": _calling_draft_worker().hot_token_id}
     return {name: tensor for name, tensor in maps.items() if tensor is not None}
 

@@ -54,7 +54,8 @@ def sglang_options(spec: EngineSpec) -> dict[str, list[str]]:
         options[branches] = str(spec.speculation.topk)
         options["speculative_num_draft_tokens"] = str(spec.speculation.num_draft_tokens)
     if spec.draft_dir:
-        options["speculative_draft_load_format"] = "auto"
+        is_sent = spec.dequantizes and spec.speculation and spec.speculation.is_mtp  # it could not read FP8
+        options["speculative_draft_load_format"] = "dummy" if is_sent else "auto"
     given = {name: words for name, words in spec.sglang_options.items() if name not in SGLANG_RESTATEMENTS}
     if overrides := _config_overrides(spec):
         given["json_model_override_args"] = [json.dumps(overrides, separators=(",", ":"))]

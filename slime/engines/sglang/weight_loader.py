@@ -1,5 +1,6 @@
 """The functions that stock SGLang calls as a `--custom-weight-loader`. Each ignores the other's model."""
 
+import re
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ def target(model: torch.nn.Module, _named_tensors: Any) -> None:
 
 def draft(model: torch.nn.Module, _named_tensors: Any) -> None:
     if _is_draft(model):
+        refresh_router_copies(model, only_missing=True)  # or the guard would see the draft grow
         serve_session(model, "draft", draft_token_maps(model), rank=_rank(), load_weights=_load_weights)
 
 
@@ -28,7 +30,7 @@ def _load_weights(model: torch.nn.Module, tensors: NamedTensors) -> None:
 
 
 def _is_draft(model: torch.nn.Module) -> bool:
-    return "Eagle3" in type(model).__name__
+    return bool(re.search("Eagle3|NextN$|MTP$", type(model).__name__))
 
 
 def _rank() -> int:

@@ -29,8 +29,8 @@ def token_log_probs(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the log-prob of each target and the entropy there, in float32.
 
-    The backward pass adds the weight's gradient straight into `weight_grad`, which is float32. The gradient of `hidden`
-    is this process's part of a sum over the softmax's group.
+    The backward pass adds the weight's gradient straight into `weight_grad`, which is float32, if given. The
+    gradient of `hidden` is this process's part of a sum over the softmax's group.
     """
     return _ChunkedLogProbs.apply(hidden, targets, weight.detach(), weight_grad, softmax)
 
@@ -75,7 +75,8 @@ class _ChunkedLogProbs(torch.autograd.Function):
             chunk = SoftmaxRows._make(None if tensor is None else tensor[rows] for tensor in by_token)
             logits_grad = kernels.softmax_gradient(hidden[rows], chunk, weight, temperature)
             hidden_grad[rows] = logits_grad @ weight
-            kernels.accumulate_gemm(ctx.weight_grad, logits_grad.T, hidden[rows])
+            if ctx.weight_grad is not None:
+                kernels.accumulate_gemm(ctx.weight_grad, logits_grad.T, hidden[rows])
             del logits_grad
         return hidden_grad, *[None] * 4
 

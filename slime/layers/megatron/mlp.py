@@ -90,7 +90,7 @@ class MoEModule(nn.Module):
         replayed, observer, self.replayed, self.observer = self.replayed, self.observer, None, None
         chosen = choose_experts(self._block, logits, self.router.expert_bias) if replayed is None else replayed.long()
         weights, loss = expert_weights(self._block, logits, chosen), observer(logits, chosen) if observer else None
-        return chosen, weights if loss is None else _WithLoss.apply(weights, loss)
+        return chosen, weights if loss is None else WithLoss.apply(weights, loss)
 
     def _run_across_ranks(self, rows: Tensor, counts: Tensor) -> Tensor:
         arriving = torch.empty_like(counts)
@@ -111,7 +111,7 @@ class MoEModule(nn.Module):
         return functional.grouped_mm(self._swiglu(functional.grouped_mm(rows, first, offs=ends)), second, offs=ends)
 
 
-class _WithLoss(torch.autograd.Function):
+class WithLoss(torch.autograd.Function):
     """Passes a tensor on, and adds `loss` to whatever loss it ends up in, on whichever pipeline stage."""
 
     @staticmethod

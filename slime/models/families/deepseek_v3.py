@@ -3,7 +3,18 @@
 from dataclasses import replace
 
 from slime.core.errors import UsageError
-from slime.layers import MLP, Attention, DecoderLayer, LatentAttention, MoE, RMSNorm, SharedExpert, SigmoidRouter
+from slime.layers import (
+    MLP,
+    MTP,
+    Attention,
+    DecoderLayer,
+    LatentAttention,
+    MoE,
+    MTPNames,
+    RMSNorm,
+    SharedExpert,
+    SigmoidRouter,
+)
 from slime.models.hf_config import HfConfig
 from slime.models.registry import ModelFamily
 from slime.models.spec import ModelSpec
@@ -36,8 +47,12 @@ def read_model(
     dense_layers = config.get("first_k_dense_replace") if dense_layers is None else dense_layers
     count, dense, sparse = config.size("num_hidden_layers"), config.mlp(), _read_moe(config)
     layers = [DecoderLayer(norm, attention, dense if number < dense_layers else sparse) for number in range(count)]
-    config.ignore("num_nextn_predict_layers")
-    return config.model(layers, ffn_hidden_size=dense.ffn_size)
+    # The MTP layers follow the others, and go on with their numbers.
+    modules = [f"model.layers.{count + number}." for number in range(config.get("num_nextn_predict_layers", 0))]
+    first = f"model.layers.{count}"
+    names = MTPNames(f"{first}.enorm", f"{first}.hnorm", f"{first}.eh_proj", first, f"{first}.shared_head.norm")
+    mtp = MTP(DecoderLayer(norm, attention, sparse), names, count=len(modules))
+    return config.model(layers, ffn_hidden_size=dense.ffn_size).with_mtp(mtp, *modules)
 
 
 def _read_moe(config: HfConfig) -> MoE:
@@ -70,6 +85,7 @@ TINY_EXPERTS = {
     "norm_topk_prob": True,
     "topk_method": "noaux_tc",
     "moe_layer_freq": 1,
+    "num_nextn_predict_layers": 1,
 }
 TINY_MLA = {
     "num_key_value_heads": 4,

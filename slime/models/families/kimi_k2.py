@@ -5,5 +5,5 @@ from dataclasses import replace
 from slime.models.families import deepseek_v3
 
 # The tiny model has what Moonlight has and DeepSeek-V3 lacks: one group of experts, and queries without a latent.
-_TINY = {"n_group": 1, "topk_group": 1, "q_lora_rank": None}
+_TINY = {"n_group": 1, "topk_group": 1, "q_lora_rank": None, "num_nextn_predict_layers": 0}
 FAMILY = replace(deepseek_v3.FAMILY, tiny={**deepseek_v3.FAMILY.tiny, **_TINY}, transformers_type="deepseek_v3")

@@ -17,7 +17,7 @@ def read(config: HfConfig) -> ModelSpec:
 
 def read_with_vision(config: HfConfig, text: HfConfig, mlp: MLP | MoE) -> ModelSpec:
     config.expect(language_model_only=False)
-    text.ignore("mtp_num_hidden_layers", "mtp_use_dedicated_embeddings")
+    text.expect(mtp_use_dedicated_embeddings=False)
     spec = qwen3_next.read_hybrid(text, mlp)
     return replace(
         spec,

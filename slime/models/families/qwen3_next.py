@@ -3,11 +3,13 @@
 from dataclasses import replace
 
 from slime.core.errors import UsageError
-from slime.layers import MLP, DecoderLayer, GatedDeltaNet, MoE
+from slime.layers import MLP, MTP, DecoderLayer, GatedDeltaNet, MoE, MTPNames
 from slime.models.families import qwen3_moe
 from slime.models.hf_config import HfConfig
 from slime.models.registry import ModelFamily
 from slime.models.spec import ModelSpec
+
+_MTP_NAMES = MTPNames("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.layers.0", "mtp.norm")
 
 
 def read(config: HfConfig) -> ModelSpec:
@@ -38,7 +40,9 @@ def read_hybrid(config: HfConfig, mlp: MLP | MoE, hf_grouped: bool = False) -> M
         raise UsageError(f"{config.source}: linear_num_key_heads must divide linear_num_value_heads. Correct the file.")
     is_full, obstacle = _layer_pattern(config)
     spec = config.model([DecoderLayer(norm, full if each else linear, mlp) for each in is_full])
-    return replace(spec, sglang_obstacle=obstacle, untrained_prefixes=("mtp.",))
+    # Qwen3-Next has an MTP layer, and no key for it.
+    mtp = MTP(DecoderLayer(norm, full, mlp), _MTP_NAMES, count=config.get("mtp_num_hidden_layers", 1))
+    return replace(spec, sglang_obstacle=obstacle).with_mtp(mtp, "mtp.")
 
 
 def _layer_pattern(config: HfConfig) -> tuple[list[bool], str | None]:
