@@ -17,12 +17,18 @@ def script(name: str) -> str:
     flags["group_query_attention"] = "num_query_groups" in flags
     if flags["rotary_scaling_factor"] == 1:
         del flags["rotary_scaling_factor"]
+    if not flags["mtp_num_layers"]:
+        del flags["mtp_num_layers"]
+    if isinstance(pattern := flags["moe_layer_freq"], list):
+        flags["moe_layer_freq"] = f'"[0]*{pattern.count(0)}+[1]*{pattern.count(1)}"'
     lines = []
     for option, field in ModelConfig.model_fields.items():
         value = flags.get(option, field.default)
         if value != field.default:
             words = [] if value is True else value if isinstance(value, list) else [str(value).removesuffix(".0")]
             lines.append(" ".join([flag_name(option), *words]))
+    if flags.get("moe_router_enable_expert_bias"):  # which alone would turn the bias update on
+        lines.append("--moe-router-bias-update-rate 0")
     return "".join(
         [
             f'# The shape of {name}. Source this file, and pass "${{MODEL_ARGS[@]}}".\n',

@@ -17,6 +17,7 @@ MODEL_ARGS=(
     --apply-layernorm-1p
     --spec slime_plugins.models.qwen3_next get_qwen3_next_spec
     --untie-embeddings-and-output-weights
+    --mtp-num-layers 1
     --num-experts 512
     --moe-router-topk 10
     --moe-ffn-hidden-size 512

@@ -16,6 +16,7 @@ MODEL_ARGS=(
     --attention-output-gate
     --apply-layernorm-1p
     --spec slime_plugins.models.qwen3_5 get_qwen3_5_spec
+    --mtp-num-layers 1
     --swiglu
     --disable-bias-linear
     --normalization RMSNorm

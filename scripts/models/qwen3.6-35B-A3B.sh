@@ -17,6 +17,7 @@ MODEL_ARGS=(
     --apply-layernorm-1p
     --spec slime_plugins.models.qwen3_5 get_qwen3_5_spec
     --untie-embeddings-and-output-weights
+    --mtp-num-layers 1
     --num-experts 256
     --moe-router-topk 8
     --moe-ffn-hidden-size 512

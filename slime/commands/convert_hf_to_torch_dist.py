@@ -16,6 +16,8 @@ from slime.models.flags import checked_spec
 
 _USAGE = "slime convert-hf-to-torch-dist --hf-checkpoint IN --save OUT [--fp32] [SHAPE FLAGS]"
 _OPTIONS = {*ModelConfig.model_fields, "hf_checkpoint", "save", "fp32", "bf16"}
+# These are about training, but files like those in scripts/models/ have them among the shape flags.
+_OPTIONS |= {"moe_aux_loss_coeff", "moe_router_load_balancing_type", "moe_router_bias_update_rate"}
 
 
 def main(argv: list[str]) -> int:

@@ -112,6 +112,73 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 PRESETS |= {f"qwen3.6-{size}": PRESETS[f"qwen3.5-{size}"] for size in ("27B", "35B-A3B")}
 
+_UNTIED = {"tie_word_embeddings": False}
+_QWEN2_5 = {"vocab_size": 151936, "max_position_embeddings": 32768, "tie_word_embeddings": True}
+_LARGE_QWEN2_5 = {"vocab_size": 152064, "max_position_embeddings": 131072, **_UNTIED}
+_GLM = {"head_dim": 128, "vocab_size": 151552, "rms_norm_eps": 1e-5, "partial_rotary_factor": 0.5, **_UNTIED}
+_GLM4 = _GLM | {"rope_theta": 10_000, "max_position_embeddings": 32768}
+_GLM4_5 = _GLM | {"attention_bias": True, "max_position_embeddings": 131072, "num_nextn_predict_layers": 1}
+_MLA = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, **_UNTIED}
+_YARN = {"type": "yarn", "original_max_position_embeddings": 4096, "mscale": 1.0, "mscale_all_dim": 1.0}
+
+
+def _sigmoid_experts(
+    dense_layers: int, count: int, top_k: int, width: int, scale: float, **rest: Any
+) -> dict[str, Any]:
+    return {
+        "first_k_dense_replace": dense_layers,
+        "n_routed_experts": count,
+        "num_experts_per_tok": top_k,
+        "moe_intermediate_size": width,
+        "routed_scaling_factor": scale,
+        "n_shared_experts": 1,
+        "n_group": 1,
+        "topk_group": 1,
+        "norm_topk_prob": True,
+        "topk_method": "noaux_tc",
+        "moe_layer_freq": 1,
+        **rest,
+    }
+
+
+PRESETS |= {
+    "qwen2.5-1.5B": _model("qwen2", 28, 1536, 8960, 12, 2, **_QWEN2_5),
+    "qwen2.5-3B": _model("qwen2", 36, 2048, 11008, 16, 2, **_QWEN2_5),
+    "qwen2.5-7B": _model("qwen2", 28, 3584, 18944, 28, 4, **_LARGE_QWEN2_5),
+    "qwen2.5-32B": _model("qwen2", 64, 5120, 27648, 40, 8, **_LARGE_QWEN2_5, rms_norm_eps=1e-5),
+    "qwen3-4B-Instruct-2507": PRESETS["qwen3-4B"] | {"rope_theta": 5_000_000, "max_position_embeddings": 262144},
+    "qwen3-14B": _model("qwen3", 40, 5120, 17408, 40, 8, **_QWEN3, **_UNTIED),
+    "qwen3-32B": _model("qwen3", 64, 5120, 25600, 64, 8, **_QWEN3, **_UNTIED),
+    "qwen3-235B-A22B": _model("qwen3_moe", 94, 4096, 12288, 64, 4, **_A3B | {"moe_intermediate_size": 1536}, **_UNTIED),
+    "llama3.2-3B-Instruct": _model("llama", 28, 3072, 8192, 24, 8, **_LLAMA3_1, tie_word_embeddings=True)
+    | {"rope_scaling": PRESETS["llama3.1-8B-Instruct"]["rope_scaling"] | {"factor": 32.0}},
+    "glm4-9B": _model("glm4", 40, 4096, 13696, 32, 2, **_GLM4, attention_bias=True),
+    "glm4-32B": _model("glm4", 61, 6144, 23040, 48, 2, **_GLM4, attention_bias=False),
+    "glm4.5-106B-A12B": _model("glm4_moe", 46, 4096, 10944, 96, 8, **_GLM4_5) | _sigmoid_experts(1, 128, 8, 1408, 1.0),
+    "glm4.5-355B-A32B": _model("glm4_moe", 92, 5120, 12288, 96, 8, **_GLM4_5, use_qk_norm=True)
+    | _sigmoid_experts(3, 160, 8, 1536, 2.5),
+    "glm4.7-30B-A3B": _model("glm4_moe_lite", 47, 2048, 10240, 20, 20, **_MLA, q_lora_rank=768, rms_norm_eps=1e-5)
+    | {"qk_nope_head_dim": 192, "v_head_dim": 256, "vocab_size": 154880, "max_position_embeddings": 202752}
+    | _sigmoid_experts(1, 64, 4, 1536, 1.8, num_nextn_predict_layers=1),
+    "deepseek-v3": _model("deepseek_v3", 61, 7168, 18432, 128, 128, **_MLA, q_lora_rank=1536, rope_theta=10_000)
+    | {"vocab_size": 129280, "max_position_embeddings": 163840, "rope_scaling": _YARN | {"factor": 40.0}}
+    | _sigmoid_experts(3, 256, 8, 2048, 2.5, n_group=8, topk_group=4, num_nextn_predict_layers=1),
+    "kimi-k2": _model("kimi_k2", 61, 7168, 18432, 64, 64, **_MLA, q_lora_rank=1536, rope_theta=50_000)
+    | {"vocab_size": 163840, "max_position_embeddings": 131072}
+    | {"rope_scaling": _YARN | {"factor": 32.0, "beta_fast": 1.0, "beta_slow": 1.0}}
+    | _sigmoid_experts(1, 384, 8, 2048, 2.827),
+    "moonlight": _model("deepseek_v3", 27, 2048, 11264, 16, 16, **_MLA, q_lora_rank=None, rope_theta=50_000)
+    | {"vocab_size": 163840, "max_position_embeddings": 8192, "rms_norm_eps": 1e-5}
+    | _sigmoid_experts(1, 64, 6, 1408, 2.446, n_shared_experts=2),
+    "minimax-m2": _model("minimax_m2", 62, 3072, 1536, 48, 8, **_UNTIED, head_dim=128, rope_theta=5_000_000)
+    | {"vocab_size": 200064, "max_position_embeddings": 196608, "rotary_dim": 64, "partial_rotary_factor": 0.5}
+    | {"num_local_experts": 256, "num_experts_per_tok": 8}
+    | {"use_qk_norm": True, "use_routing_bias": True, "scoring_func": "sigmoid"},
+    "mimo-7B-rl": _model("mimo", 36, 4096, 11008, 32, 8, **_UNTIED, rope_theta=640_000, rms_norm_eps=1e-5)
+    | {"vocab_size": 151680, "max_position_embeddings": 32768, "num_nextn_predict_layers": 1},
+}
+PRESETS["glm4.7-355B-A32B"] = PRESETS["glm4.5-355B-A32B"] | {"max_position_embeddings": 202752}
+
 
 def presets() -> dict[str, dict[str, Any]]:
     """Return `PRESETS`, and a `tiny-<model_type>` for each family."""

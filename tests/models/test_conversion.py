@@ -80,6 +80,11 @@ def test_a_tokenizers_own_files_come_along_from_the_hub(converted, tiny_model, t
     assert [(output / name).read_text() for name in own] == ["raise SystemExit"] * 2
 
 
+def test_the_training_flags_of_a_model_script_are_accepted(tiny_model, tmp_path):
+    flags = "--moe-aux-loss-coeff 0 --moe-router-load-balancing-type seq_aux_loss --moe-router-bias-update-rate 0"
+    assert (to_torch_dist(tiny_model, tmp_path, *flags.split()) / "release").is_dir()
+
+
 def test_two_dtypes_are_refused(tiny_model, tmp_path):
     with pytest.raises(UsageError, match="exclude each other"):
         to_torch_dist(tiny_model, tmp_path, "--fp32", "--bf16")

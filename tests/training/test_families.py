@@ -1,7 +1,6 @@
 """Each registered family in every layout, in a sync and in the plan. Parity and conversion have their own files."""
 
 import json
-import math
 import sys
 from dataclasses import replace
 
@@ -15,7 +14,6 @@ from slime.checkpoint.random_checkpoint import make_random_checkpoint
 from slime.commands import make_random_checkpoint as make_command
 from slime.commands import plan as plan_command
 from slime.core.errors import UsageError
-from slime.engines.process import EngineProcess
 from slime.engines.spec import EngineSpec
 from slime.layers import DecoderLayer
 from slime.layers.weights import hf_shapes
@@ -26,7 +24,7 @@ from slime.models.hf_config import read_hf_config, with_text_keys
 from slime.models.presets import presets
 from slime.models.registry import spec_of, transformers_config
 from slime.weight_sync.source import WeightSource
-from tests.engines.harness import ONE_THREAD, Server, load_model, log_prob_gap, needs_sglang, started
+from tests.engines.harness import ONE_THREAD, load_model, log_prob_gap, needs_sglang, started
 from tests.models.test_conversion import tensors_in, to_hf, to_torch_dist
 from tests.training.harness import PlainTrainer, make_samples, make_trainer, shard_of, train_both, weights_of
 from tests.training.ranks import CP2, EP2, PP2, TP2, on_trainers
@@ -35,17 +33,22 @@ from tests.training.syncing import colocated
 LAYOUTS = TP2, f"{TP2} --sequence-parallel", PP2, f"{CP2} --recompute-granularity full"
 
 
+# The slow ones have the blocks of another family, and nothing more.
+IN_LAYOUTS = [
+    pytest.param(name, marks=[pytest.mark.slow] if name in ("kimi_k2", "glm4_moe_lite", "mimo") else [])
+    for name in model_families()
+]
+
+
 @pytest.fixture(scope="module")
-def models(tmp_path_factory, request):
-    """A model of each family that a selected test is about."""
-    folder, tests = (
-        tmp_path_factory.mktemp("families"),
-        [item for item in request.session.items if item.path == request.path],
-    )
-    names = {"qwen2"} | {item.callspec.params.get("family", "qwen2") for item in tests if hasattr(item, "callspec")}
-    for name in names:
-        make_random_checkpoint(f"tiny-{name}", folder / name, num_hidden_layers=2)
-    return {name: folder / name for name in sorted(names)}
+def models(tmp_path_factory):
+    class MadeOnDemand(dict):
+        def __missing__(self, family):
+            self[family] = tmp_path_factory.mktemp(family)
+            make_random_checkpoint(f"tiny-{family}", self[family], num_hidden_layers=2)
+            return self[family]
+
+    return MadeOnDemand()
 
 
 def trained(model, flags):
@@ -56,14 +59,13 @@ def trained(model, flags):
     return trainer
 
 
-def train_and_sync(models, engines):
-    """By family, the weights after a step in each layout. Each engine ends with those of the first layout."""
-    weights = {}
-    for name, model in models.items():
-        for flags in reversed([*LAYOUTS, EP2] if load_spec(model).num_experts else LAYOUTS):
-            trainer = trained(model, flags)
-            weights.setdefault(name, []).insert(0, weights_of(trainer))
-        colocated(WeightSource(trainer.weight_shards(), 20_000), [engines[name]])(1)
+def train_and_sync(model, engine):
+    """The weights after a step in each layout. The engine ends with those of the first layout."""
+    weights = []
+    for flags in reversed([*LAYOUTS, EP2] if load_spec(model).num_experts else LAYOUTS):
+        trainer = trained(model, flags)
+        weights.insert(0, weights_of(trainer))
+    colocated(WeightSource(trainer.weight_shards(), 20_000), [engine])(1)
     return weights
 
 
@@ -73,34 +75,26 @@ def with_weights(model, weights, folder):
     return load_model(folder)
 
 
-@pytest.fixture(scope="module")
-def synced(models, tmp_path_factory):
-    logs = tmp_path_factory.mktemp("engines")
-    processes = {
-        name: EngineProcess(EngineSpec("embedded", model), logs / name, name, environment=ONE_THREAD)
-        for name, model in models.items()
-    }
-    try:
-        servers = {name: Server(process) for name, process in processes.items()}
-        yield on_trainers(2, train_and_sync, models, {name: item.address for name, item in processes.items()}), servers
-    finally:
-        for process in processes.values():
-            process.stop()
+@pytest.fixture(scope="module", params=IN_LAYOUTS)
+def synced(request, models, tmp_path_factory):
+    """Each family gets new ranks: the process groups of all their layouts would add up to a thousand threads."""
+    model = models[request.param]
+    with started(EngineSpec("embedded", model), tmp_path_factory.mktemp("engine"), ONE_THREAD) as server:
+        yield model, on_trainers(2, train_and_sync, model, server.process.address), server
 
 
-@pytest.mark.parametrize("family", model_families())
-def test_each_layout_trains_as_one_rank_does(family, models, synced):
-    alone = weights_of(trained(models[family], ""))
-    for weights in synced[0][family]:
+def test_each_layout_trains_as_one_rank_does(synced):
+    model, by_layout, _ = synced
+    alone = weights_of(trained(model, ""))
+    for weights in by_layout:
         torch.testing.assert_close(weights, alone, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("family", model_families())
-def test_after_a_sync_the_engine_gives_the_log_probs_of_transformers(family, models, synced, tmp_path):
-    prompt = list(range(5, 25))
-    reply = synced[1][family].generate(prompt, temperature=1, max_new_tokens=20)
-    assert log_prob_gap(with_weights(models[family], synced[0][family][0], tmp_path), reply, prompt) < 1e-4
-    assert log_prob_gap(load_model(models[family]), reply, prompt) > 1e-3
+def test_after_a_sync_the_engine_gives_the_log_probs_of_transformers(synced, tmp_path):
+    (model, by_layout, server), prompt = synced, list(range(5, 25))
+    reply = server.generate(prompt, temperature=1, max_new_tokens=20)
+    assert log_prob_gap(with_weights(model, by_layout[0], tmp_path), reply, prompt) < 1e-4
+    assert log_prob_gap(load_model(model), reply, prompt) > 1e-3
 
 
 @pytest.mark.slow
@@ -111,9 +105,9 @@ def test_after_a_sync_sglang_gives_the_log_probs_of_transformers(family, models,
         pytest.skip("SGLang has no linear attention for a CPU")
     prompt = [5, 300, 17]
     with started(EngineSpec("sglang", models[family]), tmp_path) as server:
-        weights = on_trainers(2, train_and_sync, {family: models[family]}, {family: server.process.address})
+        weights = on_trainers(2, train_and_sync, models[family], server.process.address)
         reply = server.generate(prompt, temperature=1, max_new_tokens=4)
-    assert log_prob_gap(with_weights(models[family], weights[family][0], tmp_path), reply, prompt) < 1e-4
+    assert log_prob_gap(with_weights(models[family], weights[0], tmp_path), reply, prompt) < 1e-4
     assert log_prob_gap(load_model(models[family]), reply, prompt) > 1e-4
 
 
@@ -194,7 +188,7 @@ def test_published_configs_of_these_families_are_read(shared):
     for name, config in configs.items():
         if config["model_type"] in model_families():
             spec = spec_of(config, name)
-            assert math.prod(spec.hf_shapes()[f"{spec.hf_prefix}.embed_tokens.weight"]) > 1e7
+            assert spec.parameter_count > spec.vocab_size * spec.hidden_size > 1e7
 
 
 def test_layers_may_differ_within_a_model(tmp_path, monkeypatch):
