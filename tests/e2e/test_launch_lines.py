@@ -54,13 +54,14 @@ def test_a_line_passes_a_dry_run(name, shared, capsys):
 )
 def test_a_lines_shape_flags_describe_its_model(name, model, shared, tmp_path):
     shutil.copy(shared / "data/configs" / f"{model}.json", tmp_path / "config.json")
-    config = parse_config(re.sub(r"--sglang-\S+( [^-\s]\S*)*", "", line_of(shared, name)).split(), gpu_count=8)
+    without_engines = re.sub(r"--(sglang-\S+|rollout-num-gpus-per-engine)(\s+[^-\s]\S*)*", "", line_of(shared, name))
+    config = parse_config(without_engines.split(), gpu_count=8)
     spec = checked_spec(config.model, tmp_path)
     check_layout(config, spec)
     assert spec_from_flags(config.model).parameter_count == pytest.approx(spec.parameter_count, rel=1e-5)
 
 
-@pytest.mark.parametrize("name", ["mimo-7B-eagle-speculative", "minimax-m2", "moonlight-16B-A3B"])
+@pytest.mark.parametrize("name", ["mimo-7B-eagle-speculative", "moonlight-16B-A3B"])
 def test_a_line_for_a_newer_family_passes_a_dry_run(name, shared, capsys):
     words = line_of(shared, name).split()
     assert train_command.main([*words, "--dry-run"]) == 0

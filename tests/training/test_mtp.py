@@ -178,7 +178,7 @@ def test_the_embedded_draft_computes_the_formula(family, models):
     step = PromptPass(KvCache([draft.block], 19, torch.float32), [torch.arange(19)])
     hidden = plain.model.model(tokens[None, :-1]).last_hidden_state[0]
     states = draft.follow(tokens[1:], hidden, step.positions, lambda *heads: step.attend(0, *heads))
-    torch.testing.assert_close(policy.lm_head(states), plain.logits(tokens)[0], atol=1e-5, rtol=0)
+    torch.testing.assert_close(policy.lm_head(states), plain.logits(tokens), atol=1e-5, rtol=0)
 
 
 def test_an_engine_drafts_with_it_and_the_guard_lets_only_its_own_sync_change_it(models, tmp_path):
