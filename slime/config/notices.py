@@ -164,7 +164,7 @@ def _unread(config: Config) -> Iterator[str]:
         (not algorithm.has_reference, ["ref_update_interval"]),
         (algorithm.loss_type == "sft_loss", [*_OF_POLICY_LOSS, "use_kl_loss", "reward_clip", *_OF_NORMALIZATION]),
         (algorithm.loss_type == "policy_loss" and is_on_policy, _OF_CLIPPING),
-        (config.training.num_steps_per_rollout == 1, ["value_clip"]),
+        (config.training.num_steps_per_rollout == 1, ["value_clip", "use_routing_replay"]),
         (not algorithm.has_reference, ["kl_loss_type"]),
         (algorithm.advantage_estimator in ("ppo", "reinforce_plus_plus"), _OF_NORMALIZATION),
         (plugins.custom_reward_post_process_path, _OF_NORMALIZATION),

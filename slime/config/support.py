@@ -86,13 +86,6 @@ LEFT_TO_PLUGINS: dict[str, list[str]] = {
             --megatron-deepgemm-moe-forward-layers --megatron-deepgemm-moe-forward-modules""",
         "a mode that forces deterministic kernels": "--deterministic-mode",
         "training on with a NaN gradient": "--no-check-for-nan-in-loss-and-grad",
-        # Shape flags of architectures. One that a section declares is accepted, and its entry here can go.
-        "multi-head latent attention": """
-            --multi-latent-attention --kv-lora-rank --q-lora-rank --qk-head-dim --qk-pos-emb-head-dim --v-head-dim""",
-        "this kind of router": """
-            --moe-router-bias-update-rate --moe-router-enable-expert-bias --moe-router-group-topk
-            --moe-router-load-balancing-type --moe-router-num-groups --moe-router-pre-softmax
-            --moe-router-topk-scaling-factor""",
     }.items()
 }
 
