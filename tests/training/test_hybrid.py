@@ -20,6 +20,7 @@ from slime.core.sample import Sample
 from slime.core.units import GIB
 from slime.data.packing import Sequences, pack
 from slime.engines.embedded.recurrent_states import RecurrentStates
+from slime.engines.embedded.tokenizer import Tokenizer
 from slime.engines.sglang.options import sglang_options
 from slime.engines.spec import EngineSpec, Speculation
 from slime.layers.kernels.delta_rule import delta_rule
@@ -213,6 +214,12 @@ def test_the_engine_goes_back_to_the_state_of_the_last_right_guess(dense, tmp_pa
         assert log_prob_gap(reference, reply, prompt) < 1e-4
         assert is_greedy(reference, reply, prompt)
         assert 0 < reply["meta_info"]["spec_num_correct_drafts"] < reply["meta_info"]["spec_num_proposed_drafts"]
+
+
+def test_the_engine_stops_at_the_end_token_of_the_nested_config(dense, tmp_path):
+    shutil.copy(dense / "tokenizer.json", tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"text_config": {"eos_token_id": 7}}))
+    assert Tokenizer(tmp_path).end_ids == {7}
 
 
 def test_a_drafts_warm_up_keeps_passages_apart(dense):

@@ -7,6 +7,7 @@ from typing import Any
 import tokenizers
 
 from slime.core.errors import UsageError
+from slime.models.hf_config import text_config
 
 
 class Tokenizer:
@@ -31,4 +32,5 @@ class Tokenizer:
 
 
 def _setting(path: Path, key: str) -> Any:
-    return json.loads(path.read_text(encoding="utf-8-sig")).get(key) if path.is_file() else None
+    settings = json.loads(path.read_text(encoding="utf-8-sig")) if path.is_file() else {}
+    return settings.get(key, text_config(settings).get(key))
