@@ -197,7 +197,7 @@ def test_one_rank_resumes_from_four_as_if_it_had_trained_alone(family, flags, tm
 
 
 def test_the_engine_goes_back_to_the_state_of_the_last_right_guess(dense, tmp_path):
-    """Two slots serve six requests, and some join a prompt that is running already."""
+    """Six requests take turns in three slots, where a full batch does not draft. Then two run alone."""
     reference, prompts, draft_folder = load_model(dense), [PROMPT, [9]], dense.with_name("draft")
     greedy = [
         reference.generate(torch.tensor([prompt]), max_length=32, min_length=32, do_sample=False) for prompt in prompts
@@ -207,12 +207,13 @@ def test_the_engine_goes_back_to_the_state_of_the_last_right_guess(dense, tmp_pa
     draft.memorise(torch.cat(greedy), steps=10)
     shutil.copy(draft_folder / "config.json", tmp_path)
     torch.save(draft.state_dict(), tmp_path / "pytorch_model.bin")
-    spec = EngineSpec("embedded", dense, max_running_requests=2, speculation=Speculation(tmp_path))
+    spec = EngineSpec("embedded", dense, max_running_requests=3, speculation=Speculation(tmp_path, max_batch_size=2))
     with started(spec, tmp_path) as server:
-        replies = server.generate_all(prompts * 3, max_new_tokens=24)
-    for prompt, reply in zip(prompts * 3, replies, strict=True):
+        replies = server.generate_all(prompts * 3, max_new_tokens=24) + server.generate_all(prompts, max_new_tokens=24)
+    for prompt, reply in zip(prompts * 4, replies, strict=True):
         assert log_prob_gap(reference, reply, prompt) < 1e-4
         assert is_greedy(reference, reply, prompt)
+    for reply in replies[-2:]:
         assert 0 < reply["meta_info"]["spec_num_correct_drafts"] < reply["meta_info"]["spec_num_proposed_drafts"]
 
 

@@ -39,14 +39,15 @@ class RecurrentStates:
         return torch.cat(outputs)
 
     def decode(self, rings: Tensor, starts: Tensor, layer: int, advance: Advance, inputs: Tensor) -> Tensor:
-        """Run a layer over as many tokens of each request as its ring has slots, from the positions `starts` on.
+        """Run a layer over the next tokens of each request, at most a ring's worth, from the positions `starts` on.
 
         The state after position `p` is in slot `p % size` of the ring.
         """
         (requests, size), stored = rings.shape, self._states[layer]
-        slots = rings.gather(1, (starts[:, None] + torch.arange(size)) % size)
-        outputs, states = [], [tensor[slots[:, -1]] for tensor in stored]
-        for slot, tokens in zip(slots.T, inputs.unflatten(0, (requests, size)).split(1, 1), strict=True):
+        width = len(inputs) // requests
+        before, *slots = rings.gather(1, (starts[:, None] + torch.arange(-1, width)) % size).T
+        outputs, states = [], [tensor[before] for tensor in stored]
+        for slot, tokens in zip(slots, inputs.unflatten(0, (requests, width)).split(1, 1), strict=True):
             output, states = advance(tokens, states)
             outputs.append(output)
             for tensor, state in zip(stored, states, strict=True):
