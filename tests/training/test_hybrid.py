@@ -2,7 +2,6 @@
 
 import copy
 import json
-import re
 import shutil
 import sys
 
@@ -298,7 +297,7 @@ def test_a_published_config_is_planned_with_the_shape_and_layout_of_its_launch_l
 ):
     shutil.copy(shared / "data/configs" / f"{name}.json", tmp_path / "config.json")
     assert load_spec(tmp_path).parameter_count / 1e9 == pytest.approx(billions, abs=0.01)
-    flags = re.sub(r"--sglang-speculative-\S+ \S+", "", (shared / "launch-lines" / f"{line}.args").read_text())
+    flags = (shared / "launch-lines" / f"{line}.args").read_text()
     flags += f" --hf-checkpoint {tmp_path} --max-gpu-memory-gib 140 --max-host-memory-gib 2000 --json"
     assert plan_command.main(flags.split()) == 0
     assert json.loads(capsys.readouterr().out)["fits"]
