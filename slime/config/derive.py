@@ -142,6 +142,8 @@ def _critic_values(values: dict[str, Any]) -> dict[str, Any]:
 
 def _check_pairs(config: Config, given: set[str]) -> None:
     args = vars(config.flat())
+    if config.is_continuous:  # a notice says that it has no effect; the fully async function used to allow it
+        given = given - {"mask_offpolicy_in_partial_rollout"}
     for name, needed in _NEEDS.items():
         if name in given and args[name] and not args[needed]:
             raise UsageError(f"{flag_name(name)} needs {flag_name(needed)}. Add that, or leave it out.")

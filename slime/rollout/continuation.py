@@ -51,13 +51,17 @@ class Continuation:
         self._stops = [params["stop"]] if isinstance(params.get("stop"), str) else params.get("stop") or []
         self._end_ids = set() if params.get("ignore_eos") else {*end_ids, *(params.get("stop_token_ids") or ())}
         self.ids: list[int] = []
+        self._sends = 0
         self._meta: dict[str, Any] = {}  # of the segments so far, joined
 
     def request(self) -> dict[str, Any]:
         """Return the request for the rest of the response."""
-        if not self.ids:
-            return self._body
         body, params = dict(self._body), dict(self._params)
+        if body.get("rid") and self._sends:  # 2 s after the end of a stream, SGLang aborts whatever has its id
+            body["rid"] = f"{self._sends}-{body['rid']}"
+        self._sends += 1
+        if not self.ids:
+            return body
         text = body.pop("text", None)
         body.pop("logprob_start_len", None)  # the first segment has scored the prompt
         if self._budget is not None:
@@ -93,6 +97,8 @@ class Continuation:
         before, start = self._meta, len(self.ids)
         span = [[meta["weight_version"], start, start + count]] if count and "weight_version" in meta else []
         joined = meta | {"weight_version_spans": before.get("weight_version_spans", []) + span}
+        if self._body.get("rid"):
+            joined["id"] = self._body["rid"]
         joined |= {name: value for name, value in before.items() if name in _OF_THE_PROMPT or name.startswith("input_")}
         joined |= {name: before[name] + (meta.get(name) or []) for name in _PER_TOKEN if before.get(name)}
         joined |= {name: before[name] + meta.get(name, 0) for name in _SUMMED if name in before}

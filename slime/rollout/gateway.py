@@ -127,7 +127,7 @@ class Gateway:
 
     async def _pause(self) -> None:
         self._is_paused, deadline, polls = True, time.monotonic() + self._timeout, 0
-        while any(self._in_flight):
+        while any(self._in_flight) or not polls:  # an engine may still run a request whose caller has gone
             if not self._uninterruptible:  # an abort ends all of an engine's requests, so those must be done first
                 self._is_aborting = True
                 if polls % _POLLS_PER_ABORT == 0:  # again and again, since a request may have been on its way
@@ -152,7 +152,7 @@ class Gateway:
             data = await request.clone(client_max_size=LARGEST_BODY).read()
         except web.HTTPRequestEntityTooLarge as error:
             return await reply.whole(error.status, to_json({"error": {"message": error.text}}))
-        body = _parsed(data) if request.path == "/generate" else None
+        body: Any = _parsed(data) if request.path == "/generate" else None
         continuation = self._continuation(body) if can_continue(body) else None
         has_lost_engine = False
         while True:

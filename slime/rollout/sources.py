@@ -111,7 +111,8 @@ class LiveSource:
     def save(self, rollout_id: int) -> list[str]:
         if rollout_id in self._saved_early or not self._config.checkpoint.save:
             return []
-        with self.continuous.saving(rollout_id) if self.continuous else contextlib.nullcontext([]) as queue:
+        with contextlib.ExitStack() as stack:
+            queue = stack.enter_context(self.continuous.saving(rollout_id)) if self.continuous else []
             warnings = save_queue(self._config.checkpoint.save, rollout_id, queue)
             if self._ours and self._is_producing():
                 self._ours.forget_rounds()  # what later rounds have taken is in the queue

@@ -84,6 +84,12 @@ def test_a_response_that_ended_in_the_step_of_its_abort_is_not_continued(tokeniz
     assert (whole["output_ids"], whole["meta_info"]["finish_reason"]) == (ids, reason)
 
 
+def test_each_segment_has_an_id_of_its_own_and_the_reply_the_callers(tokenizer):
+    request = Continuation({"input_ids": [1, 2], "rid": "mine"}, tokenizer, {END})
+    assert request.request()["rid"] == "mine" != request.request()["rid"]
+    assert request.add(segment([50], "stop", 1, 2), is_interrupted=False)["meta_info"]["id"] == "mine"
+
+
 def test_only_a_request_whose_tokens_can_become_its_prompt_is_continued():
     assert can_continue({"text": "a", "sampling_params": {"n": 1, "regex": None, "repetition_penalty": 1.0}})
     for params in {"n": 2}, {"json_schema": "{}"}, {"frequency_penalty": 0.5}:
@@ -314,5 +320,6 @@ def test_the_flags_of_a_continuous_rollout(configure):
     assert "Add --use-tis" in notices("--max-staleness 1")
     assert "Add --use-tis" not in notices("--max-staleness 1 --use-tis") + notices("--max-staleness 0")
     assert "no effect in this run: --partial-rollout" in notices("--max-staleness 1 --partial-rollout")
+    assert "no effect in this run: --mask-offpolicy" in notices(f"{FULLY_ASYNC} --mask-offpolicy-in-partial-rollout")
     with pytest.raises(UsageError, match="Lower the first to 2"):
         configure("--max-staleness 1 --update-weights-interval 3")

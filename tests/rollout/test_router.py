@@ -5,6 +5,7 @@ import http.client
 import subprocess
 import sys
 from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor, wait
 from urllib.parse import urlsplit
 
 import psutil
@@ -52,7 +53,19 @@ def test_the_embedded_engine_samples_the_same_behind_it(behind, start, engine_ur
         assert routed.rollout_log_probs == pytest.approx(direct.rollout_log_probs, abs=1e-5)
 
 
-@pytest.mark.parametrize("flags", ["", "--custom-generate-function-path plugins.generate"])
+def test_a_request_behind_it_outlives_pauses(behind, start, engine_url):
+    flags = "--rollout-batch-size 1 --rollout-max-response-len 100"
+    runner = behind([engine_url], f"{flags} --max-staleness 1")
+    with ThreadPoolExecutor(1) as pool:
+        samples, seconds = pool.submit(generate, runner), 0.01
+        while wait([samples], seconds := 1.5 * seconds).not_done:
+            runner.pause()
+            runner.resume(1)
+    assert any(len(sample.weight_version_spans) > 1 for sample in samples.result())
+    assert [item.tokens for item in samples.result()] == [item.tokens for item in generate(start([engine_url], flags))]
+
+
+@pytest.mark.parametrize("flags", ["", "--custom-generate-function-path plugins.generate", "--max-staleness 0"])
 def test_groups_stay_together_and_use_all_engines(flags, behind, serve, plugins):
     engines_of, all_came = defaultdict(Counter), asyncio.Event()
 
