@@ -62,7 +62,7 @@ _LLAMA3_1 = {
         "original_max_position_embeddings": 8192,
     },
 }
-_HYBRID = {
+_HYBRID: dict[str, Any] = {
     "head_dim": 256,
     "max_position_embeddings": 262144,
     "rope_theta": 10_000_000,
@@ -75,10 +75,10 @@ _HYBRID = {
     "linear_num_value_heads": 32,
     "tie_word_embeddings": False,
 }
-_HYBRID_EXPERTS = {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
+_HYBRID_EXPERTS: dict[str, Any] = {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
 
 
-def _qwen3_5(kind: str, *sizes: int, tower: tuple[int, ...] = (27, 1152, 4304, 16), **rest: Any) -> dict[str, Any]:
+def _qwen3_5(kind: str, *sizes: Any, tower: tuple[int, ...] = (27, 1152, 4304, 16), **rest: Any) -> dict[str, Any]:
     text = _model(kind, *sizes, **_HYBRID | rest, vocab_size=248320, attn_output_gate=True)
     del text["rope_scaling"]
     rope = {key: text.pop(key) for key in ("rope_theta", "partial_rotary_factor")}
