@@ -136,6 +136,7 @@ def _sigmoid_experts(
         "topk_group": 1,
         "norm_topk_prob": True,
         "topk_method": "noaux_tc",
+        "scoring_func": "sigmoid",
         "moe_layer_freq": 1,
         **rest,
     }

@@ -15,7 +15,6 @@ from slime.weight_sync.checksum import verify
 from slime.weight_sync.colocated import WeightSender
 from slime.weight_sync.receiver import WeightReceiver
 from tests.engines.harness import PROMPT, log_prob_gap, needs_sglang, source_of, started
-from tests.runs import environment
 from tests.training.harness import join_alone
 from tests.training.syncing import separate
 
@@ -121,19 +120,6 @@ MLA |= {"first_k_dense_replace": 2, "moe_layer_freq": 1}
 MLA |= {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}}
 
 
-# On a CPU only the absorbed form of MLA runs. It is the one that reads the derived tensors.
-ABSORBED_MLA = """
-from slime.engines.sglang import compat
-
-def absorb(last_workaround=compat.allow_experts_on_cpu):
-    last_workaround()
-    from sglang.srt.models.deepseek_v2 import AttnForwardMethod, DeepseekV2AttentionMLA
-    DeepseekV2AttentionMLA.dispatch_attn_forward_method = lambda *_: AttnForwardMethod.MLA
-
-compat.allow_experts_on_cpu = absorb
-"""
-
-
 def saved_model(model_type, seed, folder, **options):
     """Returns a model made by transformers, and the tensors of its checkpoint."""
     torch.manual_seed(seed)
@@ -157,8 +143,7 @@ def test_sglang_computes_what_transformers_does(model_type, options, ranks, load
     join_alone("cpu")
     saved_model(model_type, 0, tmp_path / "first", **options)
     spec = EngineSpec("sglang", tmp_path / "first", tp_size=ranks, sglang_options={"skip_tokenizer_init": []})
-    (tmp_path / "sitecustomize.py").write_text(ABSORBED_MLA if model_type == "deepseek_v3" else "")
-    with started(spec, tmp_path, {"PYTHONPATH": environment(PYTHONPATH=str(tmp_path))["PYTHONPATH"]}) as server:
+    with started(spec, tmp_path) as server:
         for seed in 1, 2:
             model, weights = saved_model(model_type, seed, tmp_path / str(seed), **options)
             separate(source_of(weights, 10_000), [server.process.address])(seed)

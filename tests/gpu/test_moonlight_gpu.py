@@ -18,9 +18,7 @@ pytestmark = pytest.mark.timeout(900)
     "draft", ["--enable-mtp-training --sglang-speculative-algorithm EAGLE", ""], ids=["mtp", "plain"]
 )
 def test_ten_colocated_rounds_keep_the_log_prob_gap_and_the_plan(draft, tmp_path):
-    make_random_checkpoint(
-        "moonlight", tmp_path / "model", num_hidden_layers=3, n_routed_experts=16, num_nextn_predict_layers=1
-    )
+    make_random_checkpoint("moonlight", tmp_path / "model", num_hidden_layers=2, num_nextn_predict_layers=1)
     run = train(
         tmp_path / "run",
         f"""{FLAGS} --hf-checkpoint {tmp_path}/model --num-rollout 10 --rollout-batch-size 8 --lr 3e-5

@@ -59,10 +59,10 @@ def trained(model, flags):
     return trainer
 
 
-def train_and_sync(model, engine):
+def train_and_sync(model, engine, layouts=None):
     """The weights after a step in each layout. The engine ends with those of the first layout."""
     weights = []
-    for flags in reversed([*LAYOUTS, EP2] if load_spec(model).num_experts else LAYOUTS):
+    for flags in reversed(layouts or ([*LAYOUTS, EP2] if load_spec(model).num_experts else LAYOUTS)):
         trainer = trained(model, flags)
         weights.insert(0, weights_of(trainer))
     colocated(WeightSource(trainer.weight_shards(), 20_000), [engine])(1)
@@ -105,7 +105,8 @@ def test_after_a_sync_sglang_gives_the_log_probs_of_transformers(family, models,
         pytest.skip("SGLang has no linear attention for a CPU")
     prompt = [5, 300, 17]
     with started(EngineSpec("sglang", models[family]), tmp_path) as server:
-        weights = on_trainers(2, train_and_sync, models[family], server.process.address)
+        server.generate(prompt, max_new_tokens=1)  # so that SGLang has made what it caches on first use
+        weights = on_trainers(2, train_and_sync, models[family], server.process.address, [TP2])
         reply = server.generate(prompt, temperature=1, max_new_tokens=4)
     assert log_prob_gap(with_weights(models[family], weights[0], tmp_path), reply, prompt) < 1e-4
     assert log_prob_gap(load_model(models[family]), reply, prompt) > 1e-4

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import shutil
 
 import pytest
@@ -211,23 +212,16 @@ def test_a_sync_leaves_sglangs_draft_as_its_own_load_would(family, draft_class, 
     for seed in 0, 1:
         options = {"architectures": [draft_class], "num_hidden_layers": 2, "tie_word_embeddings": False}
         make_random_checkpoint(f"tiny-{family}", tmp_path / str(seed), seed=seed, **options)
-    trainer, _ = make_trainer(tmp_path / "1", TRAIN)
-    audits = []
-    for seed in 1, 0:
-        with started(EngineSpec("sglang", tmp_path / str(seed)), tmp_path) as server:
-            if not seed:
-                audits.append(server.client.ask_ranks("audit", [{"borrowed": []}], role="draft")[0])
-                separate(WeightSource(trainer.draft_shards(), 20_000), [server.process.address], role="draft")(1)
-            audits.append(server.client.ask_ranks("audit", [{"borrowed": []}], role="draft")[0])
-    loaded, before, synced = (
-        {
-            name: value
-            for name, value in audit["fingerprints"].items()
-            if "embed_tokens" not in name and "head.w" not in name
-        }
-        for audit in audits
-    )
-    assert synced == loaded != before
+    with started(EngineSpec("sglang", tmp_path / "1"), tmp_path) as server:
+        audits = server.client.ask_ranks("audit", [{"borrowed": []}], role="draft")
+        for seed in 0, 1:
+            source = WeightSource(make_trainer(tmp_path / str(seed), TRAIN)[0].draft_shards(), 20_000)
+            separate(source, [server.process.address], role="draft")(seed)
+            audits += server.client.ask_ranks("audit", [{"borrowed": []}], role="draft")
+    loaded, other, restored = (audit["fingerprints"] for audit in audits)
+    assert restored == loaded
+    kept = [name for name in loaded if other[name] == loaded[name]]
+    assert all(re.search(r"embed_tokens|head\.weight|cos_sin_cache", name) for name in kept), kept
 
 
 def test_the_plan_counts_it_in_the_trainer_and_the_engine(shared, tmp_path, capsys):

@@ -3,6 +3,7 @@
 import importlib.abc
 import importlib.machinery
 import importlib.util
+import inspect
 import os
 import sys
 import traceback
@@ -38,22 +39,39 @@ def shard_on_cpu_as_on_gpu() -> None:
 
 
 def allow_experts_on_cpu() -> None:
-    """Replace SGLang's top-k routing kernel, and the pinned memory in which it records routed experts."""
+    """Replace SGLang's top-k routing kernels, and the pinned memory in which it records routed experts."""
     from sglang.srt.layers.moe import topk
     from sglang.srt.state_capturer import base
 
-    def choose(hidden_states: Any, gating_output: Any, topk: int, renormalize: bool, **_: Any) -> Any:
-        weights, experts = gating_output.float().softmax(-1).topk(topk)
+    def choose(hidden_states: Any, gating_output: Any, topk: int, renormalize: bool, **options: Any) -> Any:
+        is_sigmoid, bias = options.get("scoring_func") == "sigmoid", options.get("correction_bias")
+        scores = gating_output.float().sigmoid() if is_sigmoid else gating_output.float().softmax(-1)
+        experts = (scores if bias is None else scores + bias).topk(topk).indices
+        weights = scores.gather(1, experts)
         return weights / weights.sum(-1, keepdim=True) if renormalize else weights, experts.int()
 
     def unpinned(*size: Any, pin_memory: bool = False, allocator: Any = None, **options: Any) -> torch.Tensor:
         return zeros(*size, **options)
 
     zeros, topk.fused_topk = torch.zeros, choose
+    topk.biased_grouped_topk = inspect.unwrap(topk.biased_grouped_topk_impl)  # without torch.compile
     if hasattr(base, "ALLOC_MEMORY_FUNCS"):  # 1.0.1
         base.ALLOC_MEMORY_FUNCS = {"cpu": unpinned}
     else:
         base.BaseHostCache.__init__ = mock.patch("torch.zeros", unpinned)(base.BaseHostCache.__init__)
+
+
+def allow_mla_on_cpu() -> None:
+    """Run MLA in its absorbed form, which alone needs no kernel of SGLang's, and let it do without YaRN."""
+    from sglang.srt.layers.rotary_embedding import factory
+    from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
+
+    def rope(*arguments: Any) -> Any:
+        is_scaled = arguments[5] is not None
+        return scaled_rope(*arguments) if is_scaled else factory.get_rope(*arguments[:8])
+
+    scaled_rope, factory.get_rope_cpu = factory.get_rope_cpu, rope
+    handlers.AttentionBackendRegistry.register("torch_native", lambda *_: handlers.AttnForwardMethod.MLA)
 
 
 def match_nccl_settings() -> None:

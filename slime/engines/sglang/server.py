@@ -30,6 +30,7 @@ def apply_workarounds() -> None:
         compat.allow_running_on_cpu()
         compat.shard_on_cpu_as_on_gpu()
         compat.allow_experts_on_cpu()
+        compat.allow_mla_on_cpu()
     compat.register_configs()
 
 

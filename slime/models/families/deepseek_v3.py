@@ -84,6 +84,7 @@ TINY_EXPERTS = {
     "routed_scaling_factor": 2.5,
     "norm_topk_prob": True,
     "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
     "moe_layer_freq": 1,
     "num_nextn_predict_layers": 1,
 }
