@@ -7,6 +7,8 @@ The model is a random Qwen3-4B, which is made in FOLDER, and each response is fo
 workload. Round 0 warms up, and round 1 is synchronous. Continuous rounds follow for as long as S allows. They begin in
 the steady state: the first groups come with as many tokens as a simulation has given them after 20 rounds. At the
 end, the simulation's costs are fitted to the measured rounds, and it gives the long run for each bound.
+
+Those first tokens, and the warm-up's, are random and have made-up log-probs, which inflates the log-prob gap.
 """
 
 import argparse

@@ -111,7 +111,7 @@ def test_release_is_refused_while_busy(embedded):
 def test_a_client_that_leaves_frees_the_engine(embedded):
     body = {"input_ids": PROMPT, "sampling_params": {"max_new_tokens": 4000, "ignore_eos": True}}
     with pytest.raises(requests.Timeout):
-        embedded.client._session.post(f"{embedded.process.address.url}/generate", json=body, timeout=0.3)
+        embedded.client._http.post(f"{embedded.process.address.url}/generate", json=body, timeout=0.3)
     # While the abandoned request runs, one with the same prompt finds that prompt cached.
     assert any(embedded.generate(max_new_tokens=1)["meta_info"]["cached_tokens"] == 0 for _ in range(20))
 
