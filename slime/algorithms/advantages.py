@@ -36,7 +36,7 @@ def add_advantages(data: Batch, config: Config, args: Namespace, round_sum: Roun
         if algorithm.has_critic and algorithm.kl_coef:  # its targets have no penalty
             _, returns = _estimate(data, responses, torch.zeros_like(kl), algorithm)
     if algorithm.use_opd:
-        student = data.get(UNTEMPERED_LOG_PROBS, old)
+        student = data.get(UNTEMPERED_LOG_PROBS) or old
         reverse_kl = torch.cat(student) - torch.cat(data["teacher_log_probs"])
         advantages, data["opd_reverse_kl"] = (
             advantages - algorithm.opd_kl_coef * reverse_kl,

@@ -162,7 +162,7 @@ def _marked(messages: Messages) -> tuple[Messages, dict[str, str]]:
         markers[_marker(index, field)] = f"{what} of message {index} (role {messages[index]['role']!r})"
         return _marker(index, field)
 
-    marked = [message | {key: "?" for key in REASONING_KEYS if key in message} for message in messages]
+    marked: list[dict[str, Any]] = [item | {key: "?" for key in REASONING_KEYS if key in item} for item in messages]
     for index, message in enumerate(marked):
         if not isinstance(message["content"], str):
             message["content"] = {MARK: mark(index, "content", "the content")}

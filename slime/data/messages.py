@@ -110,7 +110,7 @@ def _call(call: Any) -> dict[str, Any]:
     function = _object(call.get("function") or call, "tool call")
     if not function.get("name") or not isinstance(function["name"], str):
         raise ValueError(f"has the tool call {reprlib.repr(call)}, which names no function. Give it a 'name'.")
-    given = next((function[key] for key in ("arguments", "parameters", "args", "input") if function.get(key)), {})
+    given: Any = next((function[key] for key in ("arguments", "parameters", "args", "input") if function.get(key)), {})
     plain = {"name": function["name"], "arguments": _object(given, "arguments")}
     # Some templates read a call's fields, and some those of its `function`.
     flat = {} if call.get("function") else plain

@@ -99,7 +99,8 @@ def stacks(tasks: list[asyncio.Task[Any]]) -> str:
     """Return where the tasks wait and where the other threads are, each different stack once."""
     found: Counter[str] = Counter()
     for task in tasks:
-        frames, awaited = [], task.get_coro()
+        frames = []
+        awaited: Any = task.get_coro()
         while frame := getattr(awaited, "cr_frame", None):
             frames.append((frame, frame.f_lineno))
             awaited = getattr(awaited, "cr_await", None)
