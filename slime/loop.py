@@ -23,7 +23,7 @@ class Loop:
     def __init__(self, job: Job, supervisor: Supervisor, cadence: Cadence) -> None:
         self.job, self.supervisor, self.cadence = job, supervisor, cadence
         self.config, self.rounds = cadence.config, cadence.rounds
-        self.saves = Saves(job, self.config.checkpoint, self.rounds)
+        self.saves = Saves(job, self.config, self.rounds)
         self.recovery = Recovery(job, supervisor, self.config.faults)
         self.has_started = False
         self.weight_version = self.rounds.start + 1  # the trainers': 1 more than the rounds that they have learnt from
@@ -86,6 +86,7 @@ class Loop:
             checksum = self.train(rollout_id, rollout)
         if self.cadence.evaluates_after(rollout_id):
             self.evaluate(rollout_id)
+        self.supervisor.warn(self.saves.remove_old())
         self.supervisor.end_round(checksum)
 
     def generate(self, rollout_id: int) -> Rollout:

@@ -7,6 +7,8 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+from slime.checkpoint.draft_folder import DRAFT_FOLDER
+from slime.checkpoint.hub import BESIDE_WEIGHTS
 from slime.core.durable_files import check_writable, discard, replace_folder, sync_folder
 from slime.core.errors import UsageError
 
@@ -46,19 +48,19 @@ def check_destination(final: Path, flag: str, in_use: Iterable[Path]) -> None:
     check_writable(final.parent, flag)
 
 
-def _is_foreign(final: Path) -> bool:
+def is_foreign(final: Path) -> bool:
     return final.is_dir() and any(final.iterdir()) and not (final / MARKER).is_file()
 
 
 def refuse_foreign(final: Path) -> None:
-    if _is_foreign(final):
+    if is_foreign(final):
         raise UsageError(f"{final} holds files, and is no export of slime's. Move it away, or name another folder.")
 
 
 def publish_export(final: Path, force: bool) -> None:
     """Move the finished export to `final`, keeping any other files that were put beside an earlier model."""
     unfinished = unfinished_export(final)
-    if force and _is_foreign(final):
+    if force and is_foreign(final):
         _move_into(unfinished, final)
         return
     refuse_foreign(final)
@@ -73,6 +75,22 @@ def publish_export(final: Path, force: bool) -> None:
             dirs_exist_ok=True,
         )
     replace_folder(unfinished, final)
+
+
+def remove_export(final: Path, origin: Path) -> None:
+    """Remove an export that was made from the folder `origin`. Files that were added to it stay, with their folder.
+
+    The config goes first, so that half a model never loads, and the marker last, so that a kill leaves it to be found.
+    """
+    copied = [final / path.name for path in origin.iterdir() if f"*{path.suffix}" in BESIDE_WEIGHTS]
+    for path in final / "config.json", *_weight_files(final), *copied:
+        if path.name != MARKER:  # the origin may be an export too
+            path.unlink(missing_ok=True)
+    if (final / DRAFT_FOLDER).is_dir():
+        shutil.rmtree(final / DRAFT_FOLDER)
+    (final / MARKER).unlink()
+    if not any(final.iterdir()):
+        final.rmdir()
 
 
 def _move_into(unfinished: Path, final: Path) -> None:

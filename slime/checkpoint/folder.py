@@ -68,6 +68,12 @@ def damaged(path: Path, cause: object) -> UsageError:
     return UsageError(f"Cannot read {path}: {cause}. Copy it again, or {other}.")
 
 
+def own_rounds(root: Path) -> list[int]:
+    """Return the rounds that slime has saved in `root`, in order. A link to a folder elsewhere does not count."""
+    folders = ((number, iteration_folder(root, number)) for number in _saved_rounds(root))
+    return [number for number, folder in folders if (folder / _MANIFEST).is_file() and not folder.is_symlink()]
+
+
 def _saved_rounds(root: Path) -> list[int]:
     names = (path.parent.name.removeprefix("iter_") for path in root.glob("iter_*/.metadata"))
     return sorted(int(name) for name in names if name.isdecimal())

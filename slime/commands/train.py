@@ -3,11 +3,13 @@
 import contextlib
 import json
 import os
+import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from slime.checkpoint.retention import disk_warnings, missing_export, remove_old_checkpoints
 from slime.checkpoint.sources import ModelSources, find_sources, resuming_from_save, source_notices, with_draft_folder
 from slime.commands.plan import print_notices
 from slime.config import Config, parse_config
@@ -127,6 +129,7 @@ class _Run:
         from slime.ray.supervisor import Supervisor
 
         config, sources, folder, terminal = self.config, self.sources, self.folder, self.terminal
+        self._redo_export()
         with Job(config, with_draft_folder(sources, config, folder.path / "blank_draft"), folder.logs) as job:
             prompt_bytes = prompt_set_bytes(config) or 0  # while the actors start
             prompts = job.load_prompts()
@@ -138,6 +141,7 @@ class _Run:
                 left = f"{len(rounds)} rounds are left" if rounds else "none is left. Raise --num-rollout to train on"
                 terminal.say(f"The run goes on after round {sources.first_round - 1}; {left}.")
             if not (rounds or cadence.evaluates_first):
+                terminal.warnings(remove_old_checkpoints(config, sources))  # if a kill came just before that
                 yield None
                 return
             workload = replace(
@@ -150,8 +154,26 @@ class _Run:
             plan = _fitting(make_plan(workload, self.first_plan.limits))
             folder.write(PLAN, plan_json(plan))
             terminal.say(plan_summary(plan))
+            terminal.warnings(disk_warnings(cadence, sources))
             terminal.notices(job.start(plan))
             yield Loop(job, Supervisor(job, plan, rounds, folder, terminal, self.restarts), cadence)
+
+    def _redo_export(self) -> None:
+        """Export the round that the run resumes after, if a kill came between its save and its export."""
+        from slime.ray.cluster import worker_environment
+
+        if not (final := missing_export(self.config, self.sources)):
+            return
+        self.terminal.say(f"Exporting round {self.sources.resumed_round} to {final}, where it is missing.")
+        folders = f"--input-dir={self.sources.policy}", f"--origin-hf-dir={self.sources.hf_folder}"
+        converter = subprocess.run(  # in a process of its own, since it needs torch
+            [sys.executable, "-m", "slime", "convert-torch-dist-to-hf", *folders, f"--output-dir={final}", "--force"],
+            env=os.environ | worker_environment()["env_vars"],
+            capture_output=True,
+            text=True,
+        )
+        if converter.returncode:
+            raise RunError(f"The export ended with code {converter.returncode}. {converter.stderr.strip()}")
 
     def _why_not_restart(self) -> str | None:
         faults = self.config.faults

@@ -21,6 +21,7 @@ _NEEDS = {
     "save_interval": "save",
     "save_hf": "save",
     "async_save": "save",
+    "keep_checkpoints": "save",
     "no_save_optim": "save",
     "ckpt_step": "load",
     "ref_ckpt_step": "ref_load",

@@ -46,7 +46,7 @@ class Job(contextlib.AbstractContextManager["Job"]):
     """Owns the placement group and its actors. Call `load_prompts` and then `start` before any other method."""
 
     def __init__(self, config: Config, sources: ModelSources, logs: Path) -> None:
-        self._config, self._sources = config, sources
+        self._config, self.sources = config, sources
         self._reserved = Nodes(config, logs)
         self.watchdog = self._reserved.watchdog
         self._is_started = False
@@ -65,17 +65,17 @@ class Job(contextlib.AbstractContextManager["Job"]):
 
     def load_prompts(self) -> Prompts:
         """Create all actors and load the prompts. The trainers do their imports meanwhile."""
-        self._rollouts = RolloutClient(self._config, self._sources, self._reserved)
+        self._rollouts = RolloutClient(self._config, self.sources, self._reserved)
         loading = self._rollouts.begin("load_prompts")
         self.nodes = NodeGroup(self._config, self._reserved)
-        self.trainers = TrainerGroup(self._config, self._sources, self._reserved, self.nodes)
+        self.trainers = TrainerGroup(self._config, self.sources, self._reserved, self.nodes)
         self._sync = WeightSync(self._config, self.trainers, self.nodes)
         self._rollouts.call("open_router", self.nodes.host(0))
         return self._rollouts.wait(loading)[0]
 
     def start(self, plan: Plan) -> list[str]:
         """Start the engines while the trainers allocate CPU memory. Return the notices for the user."""
-        self.engines = EngineGroup(plan, self._sources, self.nodes)
+        self.engines = EngineGroup(plan, self.sources, self.nodes)
         self.trainers.prepare(plan)
         self.engines.wait_until_ready()
         self._is_started = True

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from slime.checkpoint.folder import latest_iteration
-from slime.config.sections import CheckpointConfig
+from slime.checkpoint.retention import remove_old_checkpoints
+from slime.config import Config
 from slime.core.errors import RunError
 from slime.ray.job import Job
 
@@ -11,8 +12,8 @@ from slime.ray.job import Job
 class Saves:
     """The loop sets `unsaved_round` as soon as the trainers have finished a round."""
 
-    def __init__(self, job: Job, checkpoint: CheckpointConfig, rounds: range) -> None:
-        self._job, self._checkpoint, self._rounds = job, checkpoint, rounds
+    def __init__(self, job: Job, config: Config, rounds: range) -> None:
+        self._job, self._config, self._checkpoint, self._rounds = job, config, config.checkpoint, rounds
         self.unsaved_round: int | None = None
         self._in_background: int | None = None
 
@@ -23,6 +24,10 @@ class Saves:
         self.unsaved_round, self._in_background = None, None if wait else rollout_id
         return warnings
 
+    def remove_old(self) -> list[str]:
+        """Apply --keep-checkpoints, and return warnings. A save that is still being written does not count yet."""
+        return remove_old_checkpoints(self._config, self._job.sources)
+
     def save_on_exit(self) -> list[str]:
         """Save the last finished round if the trainers still hold it, and return lines about what went wrong.
 
@@ -32,7 +37,7 @@ class Saves:
         if (rollout_id := self.unsaved_round) is None or not self._checkpoint.save or self._latest() == rollout_id:
             return lines
         try:
-            return [*lines, *self._job.save_after_failure(rollout_id)]
+            return [*lines, *self._job.save_after_failure(rollout_id), *self.remove_old()]
         except RunError as error:
             what = "exported" if self._latest() == rollout_id else "saved"
             return [*lines, f"Round {rollout_id} could not be {what}: {_first_line(error)}"]

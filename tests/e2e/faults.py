@@ -125,6 +125,20 @@ async def hold_the_gil_in_round_3(args, sample):
     return await even_tokens(args, sample)
 
 
+async def reward_that_fails_on_request(args, sample):
+    """A request is a file in the run's folder."""
+
+    def take(name):
+        with contextlib.suppress(FileNotFoundError):
+            return Path(args.run_dir, name).unlink() or True
+
+    if take("reward holds the GIL"):
+        re.fullmatch(r"(\w+\s?)+\.", "word" * 20 + "!")
+    if take("reward fails once") or Path(args.run_dir, "reward fails").exists():
+        raise ConnectionError("the judge is away")
+    return await even_tokens(args, sample)
+
+
 async def wait_in_round_3(args, sample):
     if round_of(args, sample) == 3:
         Path(args.run_dir, "waiting").touch()

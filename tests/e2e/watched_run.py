@@ -17,7 +17,7 @@ _SECONDS_TO_START = 300
 class WatchedRun(contextlib.AbstractContextManager):
     """Saves after each round, in `folder`/saved."""
 
-    def __init__(self, folder, flags):
+    def __init__(self, folder, flags, **variables):
         folder.mkdir(exist_ok=True)
         self.folder, self._log = folder, folder / "terminal"
         self.flags = f"--save {folder}/saved --load {folder}/saved --save-interval 1 --num-rollout 10000 {flags}"
@@ -25,7 +25,7 @@ class WatchedRun(contextlib.AbstractContextManager):
         with self._log.open("w") as log:
             self.driver = psutil.Popen(
                 command("train.py", f"--run-dir {folder} {self.flags}"),
-                env=environment(RAY_ADDRESS="local", OMP_NUM_THREADS="1"),
+                env=environment(RAY_ADDRESS="local", OMP_NUM_THREADS="1", **variables),
                 cwd=ROOT,
                 stdout=log,
                 stderr=subprocess.STDOUT,
@@ -46,7 +46,7 @@ class WatchedRun(contextlib.AbstractContextManager):
         while not condition():
             assert self.driver.poll() is None and time.monotonic() < deadline
             time.sleep(0.1)
-        self._look()
+        self.look()
 
     def wait_for_round(self, number):
         self.wait_until(lambda: re.search(rf"^round +{number} ", self.output, re.MULTILINE))
@@ -59,6 +59,9 @@ class WatchedRun(contextlib.AbstractContextManager):
         assert self.driver.wait(within) == code
         assert last_words in self.output
         assert "Traceback" not in self.output
+        self.assert_leaves_nothing()
+
+    def assert_leaves_nothing(self):
         assert self.processes and self._files
         strays = still_alive(self.processes)
         assert not strays, strays
@@ -67,11 +70,12 @@ class WatchedRun(contextlib.AbstractContextManager):
             time.sleep(0.1)
         assert not left, left
 
-    def _look(self):
+    def look(self):
         """Notes its processes, the scratch folders that they name, and the shared-memory files that they map."""
-        self.processes.update(self.driver.children(recursive=True))
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self.processes.update(self.driver.children(recursive=True))
         names, inodes = [], set()
-        for process in self.processes:
+        for process in still_alive(self.processes, 0):
             with contextlib.suppress(OSError, psutil.Error):
                 names += [*process.cmdline(), process.environ().get("SLIME_WORKER_RPC", "")]
                 mappings = Path(f"/proc/{process.pid}/maps").read_text().splitlines()

@@ -83,6 +83,7 @@ class CheckpointConfig(Section):
     save: str | None = option(None, "Save checkpoints in this folder. The last round is always saved.")
     save_interval: int | None = option(None, "Rounds between saves.", ge=1)
     save_hf: str | None = option(None, "At each save, also export to this folder. It may contain {rollout_id}.")
+    keep_checkpoints: int | None = option(None, "Keep only the last N checkpoints and exports. Default: all.", ge=1)
     async_save: bool = option(False, "Write checkpoints while the next round generates.")
     ckpt_step: int | None = option(None, "The round of --load to resume after. Default: the latest.", ge=0)
     ref_ckpt_step: int | None = option(None, "The round of --ref-load to read. Default: the latest.", ge=0)

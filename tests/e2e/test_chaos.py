@@ -1,0 +1,224 @@
+"""A run that is dealt random faults, and resumed wherever it ends, learns exactly what an undisturbed one does."""
+
+import contextlib
+import os
+import random
+import re
+import signal
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import psutil
+import pytest
+import torch
+
+from slime.checkpoint.folder import iteration_folder, latest_iteration, read_manifest
+from slime.checkpoint.random_checkpoint import make_random_checkpoint
+from tests.e2e.watched_run import WatchedRun
+from tests.models.test_conversion import tensors_in
+from tests.runs import DUMPS, ROOT, Run, still_alive
+
+PROCESSES = {
+    "trainer": "ray::TrainRayActor",
+    "manager": "ray::RolloutManager",
+    "node": "ray::NodeActor",
+    "engine": "slime.engines.embedded",
+    "driver": "train.py",
+    "raylet": "raylet/raylet",
+    "gcs": "gcs/gcs_server",
+}
+REPLACEABLE = "trainer", "manager", "node", "engine"
+# A deadline that passes on a loaded machine is only one more fault.
+TOLERANCE = """--use-fault-tolerance --max-restarts 100 --hang-timeout 12 --on-sample-error retry --max-sample-retries 1
+    --rollout-health-check-interval 0.5 --rollout-health-check-timeout 6 --save-interval 3 --async-save
+    --keep-checkpoints 2 --custom-rm-path tests.e2e.faults.reward_that_fails_on_request"""
+PATIENCE_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Fault:
+    name: str
+    deal: Callable  # gets the run and the process
+    target: str = "driver"
+    code: int | None = None  # if it ends the run
+    saves: bool = False  # and if that loses no round
+    is_mild: bool = False
+
+
+def kill(name):
+    code = {"driver": -signal.SIGKILL, "raylet": 1, "gcs": 1}.get(name)
+    return Fault(f"kill {name}", lambda run, process: process.kill(), name, code)
+
+
+def hang(name):
+    return Fault(f"stop {name}", lambda run, process: process.suspend(), name)
+
+
+def pause(name):
+    def deal(run, process):
+        process.suspend()
+        time.sleep(1)
+        process.resume()
+
+    return Fault(f"pause {name}", deal, name, is_mild=True)
+
+
+def preempt(number, whom):
+    def deal(run, driver):
+        if whom == "group":
+            return os.killpg(driver.pid, number)
+        for process in [driver, *driver.children(recursive=True)] if whom == "all" else [driver]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    return Fault(f"{number.name} to {whom}", deal, code=130, saves=True)
+
+
+def reward(how, **effects):
+    return Fault(f"reward {how}", lambda run, _: (run.folder / f"reward {how}").touch(), **effects)
+
+
+def fill_disk(part):
+    def deal(run, _):
+        with contextlib.suppress(FileExistsError):
+            (run.folder / "full").symlink_to(run.folder / part)
+
+    return Fault(f"full disk in /{part}", deal, code=1)
+
+
+SEVERE = [
+    *map(kill, PROCESSES),
+    *map(hang, REPLACEABLE),
+    preempt(signal.SIGTERM, "group"),
+    preempt(signal.SIGTERM, "all"),
+    preempt(signal.SIGUSR1, "driver"),
+    preempt(signal.SIGINT, "group"),
+    reward("fails", code=1, saves=True),
+    reward("holds the GIL"),
+    fill_disk("saved"),
+    fill_disk(""),
+]
+MILD = [*map(pause, PROCESSES), reward("fails once", is_mild=True)]
+
+
+class Chaos(contextlib.AbstractContextManager):
+    """Keeps a run going by its one command line, and checks what each end of it leaves behind."""
+
+    def __init__(self, folder, flags, seed):
+        self.folder, self._flags, self._random = folder, flags, random.Random(seed)
+        self.run, self.counts = None, Counter()
+        self._is_settled = False
+
+    def __exit__(self, *_):
+        if self.run:
+            self.run.__exit__()
+
+    def deal(self, fault, may_overlap):
+        """Mostly the run has recovered from the last fault by then. If not, this one hits the recovery."""
+        if not (may_overlap and self.run and self._random.random() < 0.4):
+            self._settle()
+        time.sleep(self._random.uniform(0, 0.7))
+        while True:
+            self._wait(lambda: self._find(fault.target))
+            self.run.look()
+            with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError, IndexError):
+                trained = self._rounds()
+                fault.deal(self.run, self._find(fault.target)[0])
+                break
+        print(f"dealt: {fault.name}, after rounds {trained[-1:]}", flush=True)
+        self.counts["faults"] += 1
+        if fault.code is not None:
+            code, output = self._end()
+            assert code != 0
+            assert code == fault.code or not self._is_settled, output
+            if fault.saves and self._is_settled:
+                assert latest_iteration(self.folder / "saved") >= trained[-1], output
+        self._is_settled = self._is_settled and fault.is_mild
+
+    def _settle(self):
+        """Wait for rounds that have begun after the last fault."""
+        if not self._is_settled:
+            run, known = self.run, len(self._rounds()) if self.run else 0
+            self._wait(lambda: len(self._rounds()) > (known + 2 if self.run is run else 0))
+        self._is_settled = True
+
+    def _wait(self, condition):
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while True:
+            if self.run and self.run.driver.poll() is not None:
+                assert self._end()[0] == 1
+            if not self.run:
+                faulty = {"PYTHONPATH": f"{ROOT}/tests/e2e/full_disk", "FULL_DISK": f"{self.folder}/full"}
+                self.run = WatchedRun(self.folder, self._flags, RAY_gcs_rpc_server_reconnect_timeout_s="10", **faulty)
+                self.run.wait_until(lambda: "report.html go to" in self.run.output)
+                self.counts["starts"] += 1
+            if condition():
+                return
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+
+    def _end(self):
+        run, deadline = self.run, time.monotonic() + PATIENCE_SECONDS
+        while run.driver.poll() is None:
+            assert time.monotonic() < deadline
+            run.look()
+            time.sleep(0.5)
+        run.assert_leaves_nothing()
+        run.__exit__()
+        self.run = None
+        self.counts.update(restarts=run.output.count("\nRestart "), engines=run.output.count("Replacing engine"))
+        for planted in self.folder / "full", *self.folder.glob("reward *"):
+            planted.unlink(missing_ok=True)
+        return run.driver.returncode, run.output
+
+    def _rounds(self):
+        return [int(number) for number in re.findall(r"^round +(\d+) ", self.run.output, re.MULTILINE)]
+
+    def _find(self, name):
+        with contextlib.suppress(psutil.Error):
+            own = still_alive([self.run.driver, *self.run.driver.children(recursive=True)], 0)
+            return [process for process in own if PROCESSES[name] in " ".join(process.cmdline()[:4])]
+        return []
+
+
+def assert_survives(faults, seed, train, job, folder, may_overlap):
+    make_random_checkpoint("tiny", folder / "model", num_hidden_layers=1)
+    job = f"{job} {DUMPS} --hf-checkpoint {folder}/model --fp32 --rollout-shuffle --save-hf RUN_DIR/hf/{{rollout_id}}"
+    with Chaos(folder / "chaos", f"{job} {TOLERANCE}".replace("RUN_DIR", f"{folder}/chaos"), seed) as chaos:
+        for fault in faults:
+            chaos.deal(fault, may_overlap)
+        chaos.deal(preempt(signal.SIGTERM, "group"), may_overlap=False)
+    saved = chaos.folder / "saved"
+    last = latest_iteration(saved)
+    alone = train(folder / "alone", f"{job} --save RUN_DIR/saved --num-rollout {last + 1}")
+    weights, expected = (tensors_in(run.folder / "hf" / str(last)) for run in (chaos, alone))
+    assert {tensor.dtype for tensor in weights.values()} == {torch.float32}
+    torch.testing.assert_close(weights, expected, rtol=0, atol=1e-5)
+    assert max((weights[name] - first).abs().max() for name, first in tensors_in(folder / "model").items()) > 1e-3
+    assert read_manifest(iteration_folder(saved, last)).optimizer_steps == last + 1
+    for number in range(last + 1):
+        ours, theirs = (run.samples(number) for run in (Run(chaos.folder, 0, ""), alone))
+        assert [(item["index"], item["tokens"]) for item in ours] == [
+            (item["index"], item["tokens"]) for item in theirs
+        ]
+    assert len(list(saved.glob("iter_*"))) <= 2
+    error = max(float((weights[name] - expected[name]).abs().max()) for name in weights)
+    print(f"{dict(chaos.counts)} in {last + 1} rounds; the weights differ by {error}")
+    return chaos.counts
+
+
+def test_a_few_faults(train, job, tmp_path):
+    faults = [reward("fails once", is_mild=True), pause("trainer"), kill("manager"), kill("engine"), fill_disk("saved")]
+    counts = assert_survives(faults, 0, train, job, tmp_path, may_overlap=False)
+    assert counts["restarts"] >= 1 and counts["engines"] >= 1 and counts["starts"] == 2
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(7200)
+def test_fifty_faults(train, job, tmp_path):
+    seed = int(os.environ.get("CHAOS_SEED", "0"))
+    faults = [*SEVERE, *MILD * 4]
+    random.Random(seed).shuffle(faults)
+    assert assert_survives(faults, seed, train, job, tmp_path, may_overlap=True)["faults"] > 50
