@@ -13,6 +13,8 @@ from pathlib import Path
 import psutil
 from tokenizers import Tokenizer
 
+from slime.rollout.groups import snapshot
+from slime.rollout.sglang_rollout import generate
 from slime.utils.http_utils import post
 from tests.plugins import even_tokens
 
@@ -82,6 +84,16 @@ async def generate_and_harm_the_engine(args, sample, sampling_params):
     log_probs, tokens, _ = zip(*reply["meta_info"]["output_token_logprobs"], strict=True)
     sample.append_response_tokens(tokens=tokens, log_probs=log_probs, meta_info=reply["meta_info"], text=reply["text"])
     return sample
+
+
+async def kill_the_engine_in_round_1_and_go_on_in_round_3(args, sample, sampling_params):
+    """Round 3 keeps the engine generating for ever."""
+    if round_of(args, sample) == 1 and once("engine"):
+        send_signal(args, "engine-0")
+    while round_of(args, sample) == 3:
+        await generate(args, snapshot(sample), sampling_params)
+        Path(args.run_dir, "waiting").touch()
+    return await generate(args, sample, sampling_params)
 
 
 def kill_the_sleeping_engine_in_round_2(args, rollout_id, step_id, model, optimizer, schedule):

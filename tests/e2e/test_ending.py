@@ -8,6 +8,7 @@ import threading
 import pytest
 
 from slime.checkpoint.folder import latest_iteration
+from tests.e2e.preempted_run import assert_survives_a_dead_engine_and_sigterm
 from tests.e2e.watched_run import WatchedRun
 from tests.engines.harness import needs_sglang
 from tests.runs import run_script
@@ -107,6 +108,13 @@ def test_a_nan_reaches_no_checkpoint(flags, last_words, job, assert_resumes, tmp
         run.assert_ends_cleanly(1, last_words)
     assert latest_iteration(tmp_path / "saved") == 1
     assert_resumes(tmp_path / "saved")
+
+
+@pytest.mark.slow
+@needs_sglang
+@pytest.mark.timeout(1200)
+def test_sglang_is_replaced_and_then_preempted(tmp_path):
+    assert_survives_a_dead_engine_and_sigterm(tmp_path, "")
 
 
 @pytest.mark.slow

@@ -1,14 +1,18 @@
 """Whatever ends a run between two saves, it keeps the last round that the trainers hold, and never half of one."""
 
+import filecmp
 import os
 import signal
+import subprocess
+import sys
 import time
 
 import pytest
+import yaml
 
 from slime.checkpoint.folder import latest_iteration
 from tests.e2e.watched_run import WatchedRun
-from tests.runs import still_alive
+from tests.runs import ROOT, command, environment, still_alive
 
 REWARD = "--custom-rm-path tests.e2e.faults"
 HOOK = "--custom-megatron-before-train-step-hook-path tests.e2e.faults"
@@ -117,3 +121,49 @@ def test_a_signal_between_two_steps_waits_for_the_end_of_the_round(grace, then, 
         then(run)
         run.assert_ends_cleanly(130, last_words)
     assert latest_iteration(tmp_path / "saved") == saved
+
+
+@pytest.mark.slow
+def test_a_resume_redoes_the_export_of_the_last_round_and_old_rounds_go(train, job, tmp_path):
+    flags = f"{job} {SAVES} --save-interval 1 --async-save --save-hf RUN_DIR/hf/{{rollout_id}} --keep-checkpoints 2"
+    train(tmp_path, flags)
+    kept = [sorted(path.name[-4:] for path in tmp_path.glob(name)) for name in ("saved/it*", "saved/rollout/*", "hf/*")]
+    assert kept == [["0003", "0004"], ["3.pt", "4.pt"], ["3", "4"]]
+    lost = (tmp_path / "hf/4").rename(tmp_path / "lost")
+    assert "Exporting round 4" in train(tmp_path, flags).output
+    assert not filecmp.dircmp(lost, tmp_path / "hf/4").diff_files
+    assert sorted(os.listdir(lost)) == sorted(os.listdir(tmp_path / "hf/4"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scheduler", ["slurm", "kuberay"])
+def test_the_examples_for_schedulers_save_before_the_job_ends(scheduler, job, ray_address, tmp_path):
+    """Each is run as its scheduler would run it, with a stand-in for scontrol."""
+    examples, flags = ROOT / "examples/preemption", f"{job} {RARELY} {REWARD}.wait_in_round_3"
+    (tmp_path / "scontrol").write_text(f'#!/bin/sh\necho "$@" > {tmp_path}/asked\n')
+    (tmp_path / "scontrol").chmod(0o755)
+    variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "PYTHON": sys.executable, "RAY_ADDRESS": ray_address}
+    spec = yaml.safe_load((examples / "rayjob.yaml").read_text().replace("/data", str(tmp_path)))["spec"]
+    words = ["bash", examples / "slurm.sbatch", *flags.split()]
+    if scheduler == "kuberay":
+        smaller = "--actor-num-gpus-per-node 1"
+        words = command("train.py", f"{spec['entrypoint'].partition('train.py')[2]} {flags} {smaller}")
+    variables |= {"SLURM_JOB_ID": "7", "FOLDER": str(tmp_path / "run"), "OMP_NUM_THREADS": "1"}
+    started = subprocess.Popen(words, cwd=ROOT, env=environment(**variables), start_new_session=True)
+    try:
+        while not (tmp_path / "run/waiting").exists():
+            assert started.poll() is None
+            time.sleep(0.1)
+        if scheduler == "slurm":
+            started.send_signal(signal.SIGUSR1)
+            assert started.wait(120) == 130
+            assert (tmp_path / "asked").read_text() == "requeue 7\n"
+            assert latest_iteration(tmp_path / "run/ckpt") == 2
+        else:
+            [container] = spec["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]["containers"]
+            subprocess.run(container["lifecycle"]["preStop"]["exec"]["command"], timeout=120)
+            assert latest_iteration(tmp_path / "ckpt") == 2
+            assert started.wait(60) == 130
+    finally:
+        if started.poll() is None:
+            os.killpg(started.pid, signal.SIGKILL)
