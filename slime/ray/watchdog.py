@@ -23,6 +23,8 @@ Calls = Mapping[str, ray.ObjectRef]  # by the actor's name
 
 _TASK_SECONDS, _SECONDS_TO_DIE = 60, 30
 _MOST_STACKS = 3
+# Thread ids, which differ between equal stacks, and the frames with which every thread begins.
+_NOISE = re.compile(r' 0x\w+|\n.*/threading\.py", line \d+ in (run|_bootstrap\w*)')
 
 
 class ActorDied(RunError):
@@ -64,7 +66,7 @@ class Watchdog:
         stacks = self._on_nodes(_dump_and_kill, names, self.logs)
         alike = defaultdict(list)
         for name in names:
-            alike[re.sub(r" 0x\w+", "", stacks.get(name, "Its node does not answer."))].append(name)
+            alike[_NOISE.sub("", stacks.get(name, "Its node does not answer."))].append(name)
         rarest = sorted(alike.items(), key=lambda item: len(item[1]))[:_MOST_STACKS]  # the others wait for those
         lines = [
             f"{', '.join(names)} made no progress for {self.seconds:g} s, and was killed. If that work is only slow, "

@@ -148,13 +148,12 @@ class Chaos(contextlib.AbstractContextManager):
         deadline = time.monotonic() + PATIENCE_SECONDS
         while True:
             if self.run and self.run.driver.poll() is not None:
-                assert self._end()[0] == 1
+                assert self._end()[0] == 1  # as after too many restarts of an engine
             if not self.run:
                 faulty = {"PYTHONPATH": f"{ROOT}/tests/e2e/full_disk", "FULL_DISK": f"{self.folder}/full"}
                 self.run = WatchedRun(self.folder, self._flags, RAY_gcs_rpc_server_reconnect_timeout_s="10", **faulty)
-                self.run.wait_until(lambda: "report.html go to" in self.run.output)
                 self.counts["starts"] += 1
-            if condition():
+            if "report.html go to" in self.run.output and condition():
                 return
             assert time.monotonic() < deadline
             time.sleep(0.1)
@@ -165,7 +164,8 @@ class Chaos(contextlib.AbstractContextManager):
             assert time.monotonic() < deadline
             run.look()
             time.sleep(0.5)
-        run.assert_leaves_nothing()
+        if run.processes:  # else it has ended before any fault, as when Ray's start times out
+            run.assert_leaves_nothing()
         run.__exit__()
         self.run = None
         self.counts.update(restarts=run.output.count("\nRestart "), engines=run.output.count("Replacing engine"))
