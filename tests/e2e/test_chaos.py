@@ -115,27 +115,29 @@ class Chaos(contextlib.AbstractContextManager):
         if self.run:
             self.run.__exit__()
 
-    def deal(self, fault, may_overlap):
-        """Mostly the run has recovered from the last fault by then. If not, this one hits the recovery."""
-        if not (may_overlap and self.run and self._random.random() < 0.4):
-            self._settle()
-        time.sleep(self._random.uniform(0, 0.7))
-        while True:
-            self._wait(lambda: self._find(fault.target))
-            self.run.look()
+    def deal(self, burst):
+        """Deal the faults in quick succession, so that the later ones hit the recovery from the first.
+
+        Return those whose process was gone by then.
+        """
+        self._settle()
+        self.run.look()
+        trained, dealt = self._rounds()[-1], []
+        for fault in burst:
+            time.sleep(self._random.uniform(0, 0.7))
             with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError, IndexError):
-                trained = self._rounds()
                 fault.deal(self.run, self._find(fault.target)[0])
-                break
-        print(f"dealt: {fault.name}, after rounds {trained[-1:]}", flush=True)
-        self.counts["faults"] += 1
-        if fault.code is not None:
+                dealt.append(fault)
+        print(f"dealt after round {trained}: {', '.join(fault.name for fault in dealt)}", flush=True)
+        self.counts["faults"] += len(dealt)
+        self._is_settled = bool(dealt) and all(fault.is_mild for fault in dealt)
+        if ending := [fault for fault in dealt if fault.code is not None]:
             code, output = self._end()
-            assert code != 0
-            assert code == fault.code or not self._is_settled, output
-            if fault.saves and self._is_settled:
-                assert latest_iteration(self.folder / "saved") >= trained[-1], output
-        self._is_settled = self._is_settled and fault.is_mild
+            assert code in (1, *(fault.code for fault in ending)), output
+            if len(dealt) == 1:
+                assert code == ending[0].code, output
+                assert not ending[0].saves or latest_iteration(self.folder / "saved") >= trained, output
+        return [fault for fault in burst if fault not in dealt]
 
     def _settle(self):
         """Wait for rounds that have begun after the last fault."""
@@ -183,13 +185,14 @@ class Chaos(contextlib.AbstractContextManager):
         return []
 
 
-def assert_survives(faults, seed, train, job, folder, may_overlap):
+def assert_survives(bursts, seed, train, job, folder):
     make_random_checkpoint("tiny", folder / "model", num_hidden_layers=1)
     job = f"{job} {DUMPS} --hf-checkpoint {folder}/model --fp32 --rollout-shuffle --save-hf RUN_DIR/hf/{{rollout_id}}"
     with Chaos(folder / "chaos", f"{job} {TOLERANCE}".replace("RUN_DIR", f"{folder}/chaos"), seed) as chaos:
-        for fault in faults:
-            chaos.deal(fault, may_overlap)
-        chaos.deal(preempt(signal.SIGTERM, "group"), may_overlap=False)
+        missed = [fault for burst in bursts for fault in chaos.deal(burst)]
+        while missed:
+            missed = chaos.deal(missed)
+        assert not chaos.deal([preempt(signal.SIGTERM, "group")])
     saved = chaos.folder / "saved"
     last = latest_iteration(saved)
     alone = train(folder / "alone", f"{job} --save RUN_DIR/saved --num-rollout {last + 1}")
@@ -211,14 +214,17 @@ def assert_survives(faults, seed, train, job, folder, may_overlap):
 
 def test_a_few_faults(train, job, tmp_path):
     faults = [reward("fails once", is_mild=True), pause("trainer"), kill("manager"), kill("engine"), fill_disk("saved")]
-    counts = assert_survives(faults, 0, train, job, tmp_path, may_overlap=False)
+    counts = assert_survives([[fault] for fault in faults], 0, train, job, tmp_path)
     assert counts["restarts"] >= 1 and counts["engines"] >= 1 and counts["starts"] == 2
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(7200)
 def test_fifty_faults(train, job, tmp_path):
-    seed = int(os.environ.get("CHAOS_SEED", "0"))
-    faults = [*SEVERE, *MILD * 4]
-    random.Random(seed).shuffle(faults)
-    assert assert_survives(faults, seed, train, job, tmp_path, may_overlap=True)["faults"] > 50
+    """Each severe fault comes once, and each mild one four times. Try other orders with CHAOS_SEED."""
+    dice = random.Random(seed := int(os.environ.get("CHAOS_SEED", "0")))
+    severe, bursts = dice.sample(SEVERE, len(SEVERE)), [[fault] for fault in MILD * 4]
+    while severe:
+        bursts.append([severe.pop() for _ in range(min(dice.randint(1, 4), len(severe)))])
+    dice.shuffle(bursts)
+    assert assert_survives(bursts, seed, train, job, tmp_path)["faults"] > 50
