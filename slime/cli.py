@@ -1,5 +1,6 @@
 """The `slime` command, and the exit codes of every entry point."""
 
+import errno
 import importlib
 import os
 import signal
@@ -50,6 +51,12 @@ def run_tool(name: str, argv: list[str] | None = None) -> NoReturn:
     except BrokenPipeError:  # as in `slime train --help | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
         code = 128 + signal.SIGPIPE
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        lines = [f"error: {error}. Make room on that disk.", *getattr(error, "__notes__", [])]
+        print(printable("\n".join(lines)), file=sys.stderr)
+        code = 1
     except (UsageError, RunError) as error:
         print(printable(f"error: {error}"), file=sys.stderr)
         code = 2 if isinstance(error, UsageError) else 1

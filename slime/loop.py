@@ -56,8 +56,6 @@ class Loop:
             about_saves = [*about_saves, "To go on despite a violation, use --memory-guard warn."]
         elif isinstance(error, RunError):
             error = self.recovery.cause_of(error)
-        elif isinstance(error, OSError) and not isinstance(error, BrokenPipeError):
-            error = RunError(f"The driver cannot write in the run's folder: {error}. Make room there.")
         if isinstance(error, RunError | UsageError):
             return type(error)("\n".join([str(error), *about_saves]))
         for line in about_saves:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from slime.checkpoint.draft_folder import DRAFT_FOLDER
-from slime.checkpoint.hub import BESIDE_WEIGHTS
+from slime.checkpoint.hub import BESIDE_WEIGHTS, TEMPLATE_FOLDER
 from slime.core.durable_files import check_writable, discard, replace_folder, sync_folder
 from slime.core.errors import UsageError
 
@@ -77,20 +77,34 @@ def publish_export(final: Path, force: bool) -> None:
     replace_folder(unfinished, final)
 
 
+def copied_files(origin: Path) -> list[Path]:
+    """Return the files that an export copies from the original model, relative to that."""
+    paths = *origin.iterdir(), *origin.glob(f"{TEMPLATE_FOLDER}/*")
+    return [path.relative_to(origin) for path in paths if _is_exported(path)]
+
+
+def _is_exported(path: Path) -> bool:
+    """Return whether a file of the original model is a setting or a part of its tokenizer."""
+    is_of_weights = path.name.endswith(".index.json") or path.name == "adapter_config.json"
+    is_wanted = f"*{path.suffix}" in BESIDE_WEIGHTS or path.name.startswith("tokenizer.")  # such as tokenizer.model.v3
+    return path.is_file() and is_wanted and not is_of_weights
+
+
 def remove_export(final: Path, origin: Path) -> None:
     """Remove an export that was made from the folder `origin`. Files that were added to it stay, with their folder.
 
     The config goes first, so that half a model never loads, and the marker last, so that a kill leaves it to be found.
     """
-    copied = [final / path.name for path in origin.iterdir() if f"*{path.suffix}" in BESIDE_WEIGHTS]
+    copied = [final / name for name in (*copied_files(origin), "generation_config.json")]
     for path in final / "config.json", *_weight_files(final), *copied:
         if path.name != MARKER:  # the origin may be an export too
             path.unlink(missing_ok=True)
     if (final / DRAFT_FOLDER).is_dir():
         shutil.rmtree(final / DRAFT_FOLDER)
     (final / MARKER).unlink()
-    if not any(final.iterdir()):
-        final.rmdir()
+    for folder in final / TEMPLATE_FOLDER, final:
+        if folder.is_dir() and not any(folder.iterdir()):
+            folder.rmdir()
 
 
 def _move_into(unfinished: Path, final: Path) -> None:

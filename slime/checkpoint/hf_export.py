@@ -11,9 +11,14 @@ import numpy as np
 import torch
 
 from slime.checkpoint.draft_folder import DRAFT_FOLDER
-from slime.checkpoint.export_folder import MARKER, discard_unfinished_export, publish_export, unfinished_export
+from slime.checkpoint.export_folder import (
+    MARKER,
+    copied_files,
+    discard_unfinished_export,
+    publish_export,
+    unfinished_export,
+)
 from slime.checkpoint.hf_weights import HuggingFaceWeights
-from slime.checkpoint.hub import BESIDE_WEIGHTS, TEMPLATE_FOLDER
 from slime.checkpoint.mtp_source import holds_mtp
 from slime.checkpoint.safetensors_writer import (
     DTYPES,
@@ -72,11 +77,9 @@ class HuggingFaceExport:
             list(pool.map(lambda name: write_safetensors(self._unfinished / name, self._shards[name]), names))
 
     def finish(self, force: bool = False) -> None:
-        for path in *self._origin.iterdir(), *self._origin.glob(f"{TEMPLATE_FOLDER}/*"):
-            if _is_exported(path):
-                target = self._unfinished / path.relative_to(self._origin)
-                make_folder(target.parent)
-                write_durably(target, path.read_bytes())
+        for name in copied_files(self._origin):
+            make_folder((self._unfinished / name).parent)
+            write_durably(self._unfinished / name, (self._origin / name).read_bytes())
         if (eagle3 := self._index.folder / DRAFT_FOLDER).is_dir():
             make_folder(self._unfinished / DRAFT_FOLDER)
             for path in eagle3.iterdir():
@@ -123,10 +126,3 @@ class HuggingFaceExport:
             tensor = torch.from_numpy(buffer).view(getattr(torch, dtype)).view(rows.shape)
             read_slices(self._index, slices_of(rows, tensor.view(-1), padded=False), in_threads=False)
             yield rows.hf_views(tensor)[hf_slice].contiguous().view(-1).view(torch.uint8).numpy()
-
-
-def _is_exported(path: Path) -> bool:
-    """Return whether a file of the original model is a setting or a part of its tokenizer."""
-    is_of_weights = path.name.endswith(".index.json") or path.name == "adapter_config.json"
-    is_wanted = f"*{path.suffix}" in BESIDE_WEIGHTS or path.name.startswith("tokenizer.")  # such as tokenizer.model.v3
-    return path.is_file() and is_wanted and not is_of_weights

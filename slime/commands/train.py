@@ -113,6 +113,10 @@ class _Run:
                     if loop:
                         loop.run()
                 return
+            except UsageError as error:
+                if self.restarts:  # the flags have worked before, so a node may be gone
+                    raise RunError(f"After a restart: {error}") from None
+                raise
             except ActorDied as death:
                 if obstacle := self._why_not_restart():
                     raise RunError(f"{death}\n{obstacle}") from None
