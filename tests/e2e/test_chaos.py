@@ -18,7 +18,7 @@ from slime.checkpoint.folder import iteration_folder, latest_iteration, read_man
 from slime.checkpoint.random_checkpoint import make_random_checkpoint
 from tests.e2e.watched_run import WatchedRun
 from tests.models.test_conversion import tensors_in
-from tests.runs import DUMPS, ROOT, Run, still_alive
+from tests.runs import DUMPS, ROOT, Run, still_alive, train
 
 PROCESSES = {
     "trainer": "ray::TrainRayActor",
@@ -34,6 +34,7 @@ REPLACEABLE = "trainer", "manager", "node", "engine"
 TOLERANCE = """--use-fault-tolerance --max-restarts 100 --hang-timeout 12 --on-sample-error retry --max-sample-retries 1
     --rollout-health-check-interval 0.5 --rollout-health-check-timeout 6 --save-interval 3 --async-save
     --keep-checkpoints 2 --custom-rm-path tests.e2e.faults.reward_that_fails_on_request"""
+ALONE = {"RAY_ADDRESS": "local", "OMP_NUM_THREADS": "1"}
 PATIENCE_SECONDS = 600
 
 
@@ -185,7 +186,7 @@ class Chaos(contextlib.AbstractContextManager):
         return []
 
 
-def assert_survives(bursts, seed, train, job, folder):
+def assert_survives(bursts, seed, job, folder):
     make_random_checkpoint("tiny", folder / "model", num_hidden_layers=1)
     job = f"{job} {DUMPS} --hf-checkpoint {folder}/model --fp32 --rollout-shuffle --save-hf RUN_DIR/hf/{{rollout_id}}"
     with Chaos(folder / "chaos", f"{job} {TOLERANCE}".replace("RUN_DIR", f"{folder}/chaos"), seed) as chaos:
@@ -195,7 +196,7 @@ def assert_survives(bursts, seed, train, job, folder):
         assert not chaos.deal([preempt(signal.SIGTERM, "group")])
     saved = chaos.folder / "saved"
     last = latest_iteration(saved)
-    alone = train(folder / "alone", f"{job} --save RUN_DIR/saved --num-rollout {last + 1}")
+    alone = train(folder / "alone", f"{job} --save RUN_DIR/saved --num-rollout {last + 1}", **ALONE)
     weights, expected = (tensors_in(run.folder / "hf" / str(last)) for run in (chaos, alone))
     assert {tensor.dtype for tensor in weights.values()} == {torch.float32}
     torch.testing.assert_close(weights, expected, rtol=0, atol=1e-5)
@@ -212,19 +213,19 @@ def assert_survives(bursts, seed, train, job, folder):
     return chaos.counts
 
 
-def test_a_few_faults(train, job, tmp_path):
+def test_a_few_faults(job, tmp_path):
     faults = [reward("fails once", is_mild=True), pause("trainer"), kill("manager"), kill("engine"), fill_disk("saved")]
-    counts = assert_survives([[fault] for fault in faults], 0, train, job, tmp_path)
+    counts = assert_survives([[fault] for fault in faults], 0, job, tmp_path)
     assert counts["restarts"] >= 1 and counts["engines"] >= 1 and counts["starts"] == 2
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(7200)
-def test_fifty_faults(train, job, tmp_path):
+def test_fifty_faults(job, tmp_path):
     """Each severe fault comes once, and each mild one four times. Try other orders with CHAOS_SEED."""
     dice = random.Random(seed := int(os.environ.get("CHAOS_SEED", "0")))
     severe, bursts = dice.sample(SEVERE, len(SEVERE)), [[fault] for fault in MILD * 4]
     while severe:
         bursts.append([severe.pop() for _ in range(min(dice.randint(1, 4), len(severe)))])
     dice.shuffle(bursts)
-    assert assert_survives(bursts, seed, train, job, tmp_path)["faults"] > 50
+    assert assert_survives(bursts, seed, job, tmp_path)["faults"] > 50
