@@ -95,7 +95,7 @@ def remove_export(final: Path, origin: Path) -> None:
 
     The config goes first, so that half a model never loads, and the marker last, so that a kill leaves it to be found.
     """
-    copied = [final / name for name in (*copied_files(origin), "generation_config.json")]
+    copied = [final / name for name in (*copied_files(origin), Path("generation_config.json"))]
     for path in final / "config.json", *_weight_files(final), *copied:
         if path.name != MARKER:  # the origin may be an export too
             path.unlink(missing_ok=True)

@@ -81,7 +81,7 @@ def disk_warnings(cadence: Cadence, sources: ModelSources) -> list[str]:
         is_replaced = export_path(flags.save_hf, 0) == export_path(flags.save_hf, 1)
         export_bytes = (sources.spec.parameter_count + sources.spec.frozen_count) * (2 if config.training.bf16 else 4)
         sizes.append((export_path(flags.save_hf, 0), (min(saves, 2) if is_replaced else saves) * export_bytes))
-    needed, folders = Counter[int](), {}
+    needed, folders = Counter[int](), dict[int, Path]()
     for path, size in sizes:
         existing = next(each for each in (path, *path.absolute().parents) if each.exists())
         needed[existing.stat().st_dev] += size
