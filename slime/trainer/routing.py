@@ -42,10 +42,12 @@ class Routing:
                     layer.register_forward_pre_hook(functools.partial(self._prepare, number, block), with_kwargs=True)
 
     @contextlib.contextmanager
-    def log_prob_pass(self, prefix: str) -> Iterator[None]:
+    def log_prob_pass(self, prefix: str, steps: Sequence[Step]) -> Iterator[None]:
         """Route as the model with this prefix does. The old policy, which has none, records its choices."""
         self._pass = prefix
         self._is_recording = not prefix and self._options.use_routing_replay and not self._replays_engine
+        if self._is_recording:  # also on a pipeline stage without experts, since all must agree on `needs_recording`
+            self._recorded |= {id(packed): (packed, {}) for step in steps for packed in step.micro_batches}
         try:
             yield
         finally:
@@ -81,9 +83,7 @@ class Routing:
         if self._replays_engine:
             if self._pass != "teacher_":  # a teacher's own routing is a part of what it knows
                 layer.mlp.replayed = self._own(packed.experts[:, number])
-        elif self._is_recording:
-            self._recorded.setdefault(id(packed), (packed, {}))
-        elif id(packed) in self._recorded and not self._pass:
+        elif id(packed) in self._recorded and not (self._pass or self._is_recording):
             layer.mlp.replayed = self._recorded[id(packed)][1][number]
         layer.mlp.observer = functools.partial(self._observe, number, block, layer.mlp.router, packed)
 

@@ -206,7 +206,7 @@ class Trainer:
         with log.timed(f"{prefix}log_probs", steps, passes=1):
             if path := self._plugins.custom_megatron_before_log_prob_hook_path:
                 load_function(path)(self._args, [self.actor.policy], prefix)
-            with self.actor.model.routing.log_prob_pass(prefix):
+            with self.actor.model.routing.log_prob_pass(prefix, steps):
                 return first_outputs(self.actor.policy, steps, data)
 
     def _train_critic(self, critic: Learner, rollout_id: int, data: Batch, steps: list[Step]) -> list[dict[str, float]]:
