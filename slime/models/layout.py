@@ -6,6 +6,7 @@ from slime.config.layout import ModelShard, Shard
 from slime.config.section import flag_name
 from slime.config.sections import Config, ParallelConfig
 from slime.core.errors import UsageError
+from slime.layers import WideNormAttention
 from slime.models.spec import ModelSpec
 
 # Options for a mixture of experts, with the values at which they do nothing.
@@ -67,6 +68,8 @@ def check_layout(config: Config, spec: ModelSpec) -> None:
     if config.engine.rollout_engine == "sglang" and config.cluster.rollout_num_gpus:
         if spec.is_recurrent and config.device == "cpu":
             raise UsageError("SGLang cannot run this model's linear attention on a CPU. Use --rollout-engine embedded.")
+        if isinstance(spec.layers[0].attention, WideNormAttention) and config.device == "cpu":
+            raise UsageError("SGLang cannot run this model's QK norms on a CPU. Use --rollout-engine embedded.")
         if spec.sglang_obstacle:
             raise UsageError(spec.sglang_obstacle)
     if spec.is_recurrent and config.trainer_plugins.custom_model_provider_path:

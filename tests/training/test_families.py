@@ -103,6 +103,10 @@ def test_after_a_sync_the_engine_gives_the_log_probs_of_transformers(synced, tmp
 def test_after_a_sync_sglang_gives_the_log_probs_of_transformers(family, models, tmp_path):
     if load_spec(models[family]).is_recurrent:
         pytest.skip("SGLang has no linear attention for a CPU")
+    if family == "minimax_m2":
+        with pytest.raises(UsageError, match="QK norms on a CPU"):
+            make_trainer(models[family], "--rollout-engine sglang")
+        return
     prompt = [5, 300, 17]
     with started(EngineSpec("sglang", models[family]), tmp_path) as server:
         server.generate(prompt, max_new_tokens=1)  # so that SGLang has made what it caches on first use

@@ -43,11 +43,8 @@ def allow_experts_on_cpu() -> None:
     from sglang.srt.layers.moe import topk
     from sglang.srt.state_capturer import base
 
-    def choose(hidden_states: Any, gating_output: Any, topk: int, renormalize: bool, **options: Any) -> Any:
-        is_sigmoid, bias = options.get("scoring_func") == "sigmoid", options.get("correction_bias")
-        scores = gating_output.float().sigmoid() if is_sigmoid else gating_output.float().softmax(-1)
-        experts = (scores if bias is None else scores + bias).topk(topk).indices
-        weights = scores.gather(1, experts)
+    def choose(hidden_states: Any, gating_output: Any, topk: int, renormalize: bool, **_: Any) -> Any:
+        weights, experts = gating_output.float().softmax(-1).topk(topk)
         return weights / weights.sum(-1, keepdim=True) if renormalize else weights, experts.int()
 
     def unpinned(*size: Any, pin_memory: bool = False, allocator: Any = None, **options: Any) -> torch.Tensor:
