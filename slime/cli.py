@@ -5,12 +5,11 @@ import importlib
 import os
 import signal
 import sys
-from types import FrameType
 from typing import NoReturn
 
 from slime import __version__
 from slime.core.errors import RunError, UsageError
-from slime.core.preemption import STOP_SIGNALS
+from slime.core.preemption import interrupt_on_signals
 from slime.observability.plain_text import printable
 
 _COMMANDS = {
@@ -43,8 +42,7 @@ def main() -> NoReturn:
 
 def run_tool(name: str, argv: list[str] | None = None) -> NoReturn:
     """Run the command's `main`, print any error, and exit with the matching code."""
-    for number in STOP_SIGNALS:
-        signal.signal(number, _interrupt)
+    interrupt_on_signals()
     try:
         code = importlib.import_module(f"slime.commands.{name}").main(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()
@@ -64,9 +62,3 @@ def run_tool(name: str, argv: list[str] | None = None) -> NoReturn:
         print(printable(f"Interrupted. {interruption}".strip()), file=sys.stderr)
         code = 130
     sys.exit(code)
-
-
-def _interrupt(_number: int, _frame: FrameType | None) -> None:
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)  # a second one must not cut the clean-up short
-    raise KeyboardInterrupt

@@ -46,6 +46,18 @@ class _Request:
 _request: _Request | None = None
 
 
+def interrupt_on_signals() -> None:
+    """Have the first signal raise KeyboardInterrupt. Later ones are ignored: they would cut the clean-up short."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, _interrupt)
+
+
+def _interrupt(_number: int, _frame: FrameType | None) -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
 @contextlib.contextmanager
 def grace_period(seconds: float) -> Iterator[None]:
     """Within the block, a signal makes `check` raise, and the block has `seconds` to end."""
@@ -61,7 +73,8 @@ def grace_period(seconds: float) -> Iterator[None]:
         request.timer.cancel()
         _request = None
         for number, handler in handlers.items():
-            signal.signal(number, handler)
+            has_had_its_signal = handler is _interrupt and request.since is not None
+            signal.signal(number, signal.SIG_IGN if has_had_its_signal else handler)
 
 
 def is_requested() -> bool:

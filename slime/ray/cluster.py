@@ -75,7 +75,11 @@ def worker_environment() -> dict[str, dict[str, str]]:
 def private_cluster(object_store_bytes: int = 2 * GIB) -> Iterator[str]:
     """Start Ray on this machine, connect to it, and yield its address."""
     with loopback_environment() as folder, contextlib.ExitStack() as stack:
+        import ray
+
         runtime_env, others = worker_environment(), set(psutil.Process().children())
+        # If a signal cuts the shutdown short, Ray would finish it as Python exits, and make its folder anew.
+        stack.callback(ray.shutdown)
         try:
             with scratch_home(folder), shielding_children():  # Ray must outlive the signal, for the run to be saved
                 context = _connect(
