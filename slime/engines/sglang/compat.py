@@ -84,6 +84,17 @@ def refresh_router_copies(model: torch.nn.Module, only_missing: bool = False) ->
             module._weight_fp32 = module.get_parameter("weight").data.float()
 
 
+def synchronize_before_releases() -> None:
+    """Make a release wait for the GPU. SGLang unmaps the weights while its backup of their buffers is still queued."""
+    from sglang.srt.utils.torch_memory_saver_adapter import _TorchMemorySaverAdapterReal as Adapter
+
+    def synchronized(adapter: Any, tag: str) -> None:
+        torch.cuda.synchronize()
+        pause(adapter, tag)
+
+    pause, Adapter.pause = Adapter.pause, synchronized
+
+
 def register_configs() -> None:
     """Let transformers read the configs of the families that it does not know, without the publishers' code."""
     from transformers import CONFIG_MAPPING, AutoConfig

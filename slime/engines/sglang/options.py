@@ -32,6 +32,7 @@ def sglang_options(spec: EngineSpec) -> dict[str, list[str]]:
     else:
         options["load_format"] = "dummy"  # a sync precedes the first request, so reading weights would be wasted
         options["moe_runner_backend"] = "triton"  # the others rearrange the experts' weights
+        options["mm_feature_transport"] = "cpu"  # else a model with a vision tower keeps 1 GiB for images
         options["mem_fraction_static"] = "0.97"  # out of the way: max_total_tokens sizes the cache
         if not any(re.fullmatch(r"cuda_graph_(max_)?bs(_decode)?", name) for name in spec.sglang_options):
             options["cuda_graph_max_bs_decode"] = str(min(spec.max_running_requests, LARGEST_GRAPH_BATCH))

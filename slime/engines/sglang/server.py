@@ -31,6 +31,7 @@ def apply_workarounds() -> None:
         compat.shard_on_cpu_as_on_gpu()
         compat.allow_experts_on_cpu()
         compat.allow_mla_on_cpu()
+    compat.synchronize_before_releases()
     compat.register_configs()
 
 
