@@ -11,6 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from slime.config.section import flag_name
 from slime.core.errors import RunError
 
@@ -38,6 +40,10 @@ class ServerProcess:
         self.pid = self._process.pid
 
     def check_alive(self) -> None:
+        # A killed server is a zombie at once, but has no exit code until its last thread has freed the GPU.
+        with contextlib.suppress(psutil.NoSuchProcess, subprocess.TimeoutExpired):
+            if self._process.poll() is None and psutil.Process(self.pid).status() == psutil.STATUS_ZOMBIE:
+                self._process.wait(timeout=60)
         if (code := self._process.poll()) is not None:
             raise RunError(f"{self._name} ended with exit code {code}. {self.log_tail()}")
 

@@ -16,6 +16,7 @@ from slime.config.sections import FaultConfig
 from slime.core.errors import RunError, UsageError
 from slime.engines.client import EngineClient
 from slime.engines.process import EngineProcess
+from slime.engines.server_process import ServerProcess
 from slime.engines.sglang.options import check_sglang, sglang_options
 from slime.engines.spec import EngineSpec, Speculation
 from slime.ray.engine_watchdog import EngineWatchdog
@@ -117,3 +118,30 @@ def test_sglang_options_are_checked_by_name():
     check_sglang(["attention_backend", "cuda_graph_max_bs_decode", "log_level"], needs_memory_saver=False)
     with pytest.raises(UsageError, match=r"--sglang-atention-backend.*--sglang-attention-backend"):
         check_sglang(["atention_backend"], needs_memory_saver=False)
+
+
+def test_a_server_whose_last_thread_is_slow_to_end_counts_as_dead(tmp_path):
+    """As one that is killed on a GPU, where freeing the memory takes a while."""
+    code = """import ctypes, os, threading
+threading.Timer(2, os._exit, [9]).start()
+ctypes.CDLL(None).pthread_exit(None)"""
+    server = ServerProcess("engine-0", [sys.executable, "-c", code], {}, os.environ, tmp_path / "log")
+    while psutil.Process(server.pid).status() != psutil.STATUS_ZOMBIE:
+        time.sleep(0.01)
+    with pytest.raises(RunError, match="ended with exit code 9"):
+        server.check_alive()
+
+
+@pytest.mark.slow
+@needs_sglang
+def test_sglang_waits_for_the_gpu_before_it_unmaps_memory():
+    code = """from unittest import mock
+from slime.engines.sglang.server import apply_workarounds
+apply_workarounds()
+from sglang.srt.utils import torch_memory_saver_adapter as module
+calls = mock.Mock()
+module._memory_saver = calls
+with mock.patch("torch.cuda.synchronize", calls.synchronize):
+    module._TorchMemorySaverAdapterReal().pause("weights")
+assert calls.mock_calls == [mock.call.synchronize(), mock.call.pause(tag="weights")], calls.mock_calls"""
+    subprocess.run([sys.executable, "-c", code], env=os.environ | {"SGLANG_USE_CPU_ENGINE": "1"}, check=True)
