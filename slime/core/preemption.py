@@ -24,7 +24,8 @@ class _Request:
     def __init__(self, grace_seconds: float) -> None:
         self.since: float | None = None
         self.timer = threading.Timer(grace_seconds, self._expire)
-        self._is_overdue = self._has_raised = False
+        self.reason = ""  # why it has raised
+        self._is_overdue = False
 
     def handle(self, number: int, _frame: FrameType | None) -> None:
         if self.since is None:
@@ -33,10 +34,10 @@ class _Request:
             name, grace = signal.Signals(number).name, self.timer.interval
             with contextlib.suppress(OSError):  # not `print`, which the signal may have interrupted
                 os.write(2, f"{name}: saving within {grace:g} s. A second signal ends the run at once.\n".encode())
-        elif not self._has_raised and (self._is_overdue or time.monotonic() - self.since > _ECHO_SECONDS):
-            self._has_raised = True
+        elif not self.reason and (self._is_overdue or time.monotonic() - self.since > _ECHO_SECONDS):
             overdue = f"--preemption-grace-seconds {self.timer.interval:g} has passed."
-            raise KeyboardInterrupt(overdue if self._is_overdue else "A second signal has come.")
+            self.reason = overdue if self._is_overdue else "A second signal has come."
+            raise KeyboardInterrupt
 
     def _expire(self) -> None:
         self._is_overdue = True
@@ -69,6 +70,10 @@ def grace_period(seconds: float) -> Iterator[None]:
     handlers = {number: signal.signal(number, request.handle) for number in STOP_SIGNALS}
     try:
         yield
+    except KeyboardInterrupt:
+        if request.reason:  # given only here, because `ray.wait` replaces the handler's exception with its own
+            raise KeyboardInterrupt(request.reason) from None
+        raise
     finally:
         request.timer.cancel()
         _request = None

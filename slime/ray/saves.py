@@ -34,13 +34,13 @@ class Saves:
         Trainers save as they are, awake or offloaded, so this takes no GPU memory, and it needs no engine.
         """
         lines = self._finish_in_background()
-        if (rollout_id := self.unsaved_round) is None or not self._checkpoint.save or self._latest() == rollout_id:
-            return lines
-        try:
-            return [*lines, *self._job.save_after_failure(rollout_id), *self.remove_old()]
-        except RunError as error:
-            what = "exported" if self._latest() == rollout_id else "saved"
-            return [*lines, f"Round {rollout_id} could not be {what}: {_first_line(error)}"]
+        if (rollout_id := self.unsaved_round) is not None and self._checkpoint.save and self._latest() != rollout_id:
+            try:
+                lines += self._job.save_after_failure(rollout_id)
+            except RunError as error:
+                what = "exported" if self._latest() == rollout_id else "saved"
+                lines.append(f"Round {rollout_id} could not be {what}: {_first_line(error)}")
+        return lines + self.remove_old()
 
     def how_to_resume(self) -> list[str]:
         if (latest := self._latest()) is None:

@@ -12,7 +12,7 @@ import yaml
 
 from slime.checkpoint.folder import latest_iteration
 from tests.e2e.watched_run import WatchedRun
-from tests.runs import ROOT, command, environment, still_alive
+from tests.runs import DUMPS, ROOT, command, environment, still_alive
 
 REWARD = "--custom-rm-path tests.e2e.faults"
 HOOK = "--custom-megatron-before-train-step-hook-path tests.e2e.faults"
@@ -38,6 +38,24 @@ def test_a_reward_error_in_round_3_leaves_round_2(train, job, tmp_path):
     assert f"Round 2 is saved; --load {tmp_path}/saved resumes after it." in run.output
     assert latest_iteration(tmp_path / "saved") == 2
     assert [path.name for path in tmp_path.glob("saved/rollout/*")] == ["global_dataset_state_dict_2.pt"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("script", "flags"), [("train_async.py", ""), ("train.py", "--max-staleness 1")])
+def test_a_run_that_generates_ahead_saves_too_and_trains_each_prompt_once(script, flags, train, job, tmp_path):
+    flags = f"{job.replace('--colocate', DUMPS)} {SAVES} {flags}"
+    run = train(tmp_path, f"{flags} {REWARD}.judge_is_away_in_round_3", expect=1, script=script)
+    assert latest_iteration(tmp_path / "saved") == run.series("train/step")[-1]
+    train(tmp_path, flags, script=script)
+    assert sorted(sample["index"] for number in range(5) for sample in run.samples(number)) == list(range(40))
+
+
+@pytest.mark.slow
+def test_a_background_save_that_ends_on_the_way_out_replaces_the_one_before(train, job, tmp_path):
+    late = "--async-save --custom-megatron-init-path tests.e2e.faults.write_checkpoints_only_when_awaited"
+    flags = f"{job} {SAVES} --save-interval 1 --keep-checkpoints 1 {late} {REWARD}.judge_is_away_in_round_3"
+    train(tmp_path, flags, expect=1)
+    assert [path.name for path in tmp_path.glob("saved/iter_*")] == ["iter_0000002"]
 
 
 @pytest.mark.slow
