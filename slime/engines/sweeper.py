@@ -16,6 +16,8 @@ import psutil
 _SHARED_MEMORY = Path("/dev/shm")
 # SGLang's queues and load figures, and Python's locks. A process may also map files that belong to others.
 _OWN_SHARED_FILES = ("sgl*", "sem.mp-*")
+# CUDA IPC's. The receiver maps them too, so only the process that a name has, in decimal or hex, owns one.
+_NAMED_SHARED_FILES = {"torch_*": "torch_{0}_*", "cuda.shm.*": "cuda.shm.*.{0:x}.*"}
 _SECONDS_BETWEEN_LOOKS, _SECONDS_TO_DIE, _SECONDS_TO_SWEEP = 0.5, 5, 60
 
 
@@ -54,7 +56,9 @@ class _ProcessTree:
             with contextlib.suppress(OSError):
                 mappings = Path(f"/proc/{process.pid}/maps").read_text(errors="replace").splitlines()
                 inodes = {int(line.split()[4]) for line in mappings if f" {_SHARED_MEMORY}/" in line}
-                self._files.update(candidates[inode] for inode in inodes & candidates.keys())
+                own = [*_OWN_SHARED_FILES, *(name.format(process.pid) for name in _NAMED_SHARED_FILES.values())]
+                mapped = (candidates[inode] for inode in inodes & candidates.keys())
+                self._files.update(path for path in mapped if any(map(path.match, own)))
 
     def end(self) -> None:
         for process in self._alive():
@@ -78,7 +82,9 @@ class _ProcessTree:
 def _shared_files() -> dict[int, Path]:
     """Return the candidate files by inode, because a lock is mapped under another name than it has."""
     files = {}
-    for path in (path for pattern in _OWN_SHARED_FILES for path in _SHARED_MEMORY.glob(pattern)):
+    for path in (
+        path for pattern in (*_OWN_SHARED_FILES, *_NAMED_SHARED_FILES) for path in _SHARED_MEMORY.glob(pattern)
+    ):
         with contextlib.suppress(FileNotFoundError):
             files[path.lstat().st_ino] = path
     return files

@@ -6,7 +6,7 @@ import signal
 from slime.checkpoint.folder import iteration_folder, latest_iteration, read_manifest
 from slime.checkpoint.random_checkpoint import make_random_checkpoint
 from tests.e2e.watched_run import WatchedRun
-from tests.runs import DUMPS, TASK, Run, train
+from tests.runs import DUMPS, TASK, Run, still_alive, train
 
 
 def assert_survives_a_dead_engine_and_sigterm(folder, extra_flags):
@@ -23,7 +23,7 @@ def assert_survives_a_dead_engine_and_sigterm(folder, extra_flags):
         run.wait_until((run.folder / "waiting").exists)
         os.killpg(run.driver.pid, signal.SIGTERM)
         assert run.driver.wait(120) == 130
-        run.assert_leaves_nothing()
+        strays = still_alive(run.processes)
     assert "Replacing engine-0" in run.output and "Round 2 is saved" in run.output
     first, second = Run(run.folder, 130, run.output), train(folder / "second", flags, RAY_ADDRESS="local")
     assert first.series("faults/engine_restarts") == [0, 1, 1]
@@ -33,3 +33,5 @@ def assert_survives_a_dead_engine_and_sigterm(folder, extra_flags):
         assert max(part.series("train/train_rollout_logprob_abs_diff")) < 0.05
         assert not part.violations()
     assert second.samples(3)[0]["weight_versions"] == ["4"]
+    assert not strays
+    run.assert_leaves_nothing()
