@@ -26,3 +26,11 @@ def test_cudnn_in_blocks_gives_the_plain_result(lengths):
     blocks = cut_into_tiles(*lengths)
     errors = errors_of(lambda *inputs: TiledAttention.apply(*inputs, blocks), lengths, torch.bfloat16, "cuda", 128)
     assert errors.max() < 0.01
+
+
+@pytest.mark.parametrize("cache_dtype", [torch.bfloat16, torch.float8_e4m3fn])
+@pytest.mark.parametrize(("group", "width"), [(4, 128), (1, 64), (8, 256)])
+def test_split_attention_gives_the_formula(cache_dtype, group, width):
+    from tests.engines.paged import compare
+
+    compare(9000, torch.bfloat16, cache_dtype, "cuda", group=group, width=width)

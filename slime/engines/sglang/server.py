@@ -31,6 +31,8 @@ def apply_workarounds() -> None:
         compat.shard_on_cpu_as_on_gpu()
         compat.allow_experts_on_cpu()
         compat.allow_mla_on_cpu()
+    else:
+        compat.split_triton_attention()
     compat.synchronize_before_releases()
     compat.register_configs()
 
