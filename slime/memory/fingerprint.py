@@ -11,7 +11,11 @@ _CHUNK_WORDS = 1 << 22
 def word_sums(tensors: Sequence[torch.Tensor]) -> list[int]:
     """Return the sum of each tensor's words, which ignores their order. It reads each once, without a copy."""
     by_device = itertools.groupby(tensors, lambda tensor: tensor.device)
-    return [total for _, run in by_device for total in torch.stack([_words(each).sum() for each in run]).tolist()]
+    return [total for _, run in by_device for total in torch.stack([word_sum(each) for each in run]).tolist()]
+
+
+def word_sum(tensor: torch.Tensor) -> torch.Tensor:
+    return _words(tensor).sum()
 
 
 def ordered_fingerprints(tensors: Sequence[torch.Tensor]) -> list[int]:

@@ -14,9 +14,9 @@ import torch.distributed as dist
 from slime.core.collectives import from_all_ranks
 from slime.core.units import round_up
 from slime.layers.weights import HfSlice
-from slime.memory.fingerprint import word_sums
 from slime.weight_sync.checksum import Sent
 from slime.weight_sync.control import Loader
+from slime.weight_sync.lazy_view import View, copy_view, view_sums
 from slime.weight_sync.staging import ALIGNMENT, Staging, create_staging
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ class ShardedWeights(Protocol):
     """Live views of a rank's weights. The ranks of `group` (None: all) hold each element exactly once."""
 
     @property
-    def views(self) -> Mapping[HfSlice, torch.Tensor]: ...
+    def views(self) -> Mapping[HfSlice, View]: ...
     @property
     def group(self) -> dist.ProcessGroup | None: ...
 
@@ -55,7 +55,7 @@ class Bucket:
 class WeightSource:
     """Plans the buckets of the whole model, and packs those of this rank. Creating one is a collective call.
 
-    The views are read only by `pack` and `sums`, so a transform of the weights belongs in front of those two.
+    The views are read only by `pack` and `sums`, and a transform of the weights is a `LazyView` among them.
     """
 
     def __init__(self, weights: Sequence[ShardedWeights], buffer_bytes: int) -> None:
@@ -63,7 +63,7 @@ class WeightSource:
         self.groups = [each.group for each in weights]
         self.members: list[list[int]] = []  # the global ranks of each group
         self.shards: list[Shard] = []
-        self._views: dict[int, torch.Tensor] = {}  # of this rank's shards
+        self._views: dict[int, View] = {}  # of this rank's shards
         for group, each in enumerate(weights):
             own = dict(_split_by_rows(each.views, buffer_bytes))
             by_rank = from_all_ranks(
@@ -79,7 +79,7 @@ class WeightSource:
         self._staging_bytes = max(bucket.nbytes for bucket in fewest)
         self.buckets: dict[Loader, list[Bucket]] = {"direct": fewest, "general": self._buckets_by_tensor()}
         self._on_gpu = any(from_all_ranks(any(view.is_cuda for view in self._views.values())))  # some may hold none
-        self._copies: dict[tuple[Loader, int], list[tuple[torch.Tensor, torch.Tensor]]] = {}
+        self._copies: dict[tuple[Loader, int], list[tuple[torch.Tensor, View]]] = {}
 
     @functools.cached_property
     def staging(self) -> Staging:
@@ -112,11 +112,11 @@ class WeightSource:
             staged = self.staging.views((view.dtype, view.shape) for view in views)
             self._copies[loader, index] = list(zip(staged, views, strict=True))
         for destination, view in self._copies[loader, index]:
-            destination.copy_(view, non_blocking=True)
+            copy_view(destination, view)
 
     def sums(self) -> Sent:
         """Return the word sums of this rank's shards."""
-        sums = zip(self._views, word_sums(list(self._views.values())) if self._views else [], strict=True)
+        sums = zip(self._views, view_sums(list(self._views.values())), strict=True)
         return [(number, self.shards[number].hf_slice.name, total) for number, total in sums]
 
     def _buckets(self, numbers: Iterable[int], limit: int) -> list[Bucket]:
@@ -140,7 +140,7 @@ class WeightSource:
         return buckets
 
 
-def _dtype_name(tensor: torch.Tensor) -> str:
+def _dtype_name(tensor: View) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
@@ -157,11 +157,11 @@ def _batches(sizes: Mapping[T, int], limit: int) -> list[list[T]]:
     return batches
 
 
-def _split_by_rows(views: Mapping[HfSlice, torch.Tensor], limit: int) -> Iterator[tuple[HfSlice, torch.Tensor]]:
+def _split_by_rows(views: Mapping[HfSlice, View], limit: int) -> Iterator[tuple[HfSlice, View]]:
     """Split the views that exceed `limit` along their first axis, whose entries may be groups of heads."""
     for whole, view in views.items():
         rows = whole.shape[0] // len(view)  # in each entry
-        step = max(1, limit // ALIGNMENT * ALIGNMENT // view[0].nbytes) if view.dim() > 1 else len(view)
+        step = max(1, limit // ALIGNMENT * ALIGNMENT // view[:1].nbytes) if view.dim() > 1 else len(view)
         for first in range(0, len(view), step):
             entries = view[first : first + step]
             offset, shape = (whole.offset[0] + first * rows, *whole.offset[1:]), (len(entries) * rows, *whole.shape[1:])

@@ -1,0 +1,55 @@
+"""LoRA's arithmetic. The trainer, the weight sync and the export all merge with one function, so they round alike."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import grouped_mm
+
+
+def merge_into(weight: Tensor, b: Tensor, a: Tensor, scale: float) -> Tensor:
+    """Add `scale * b @ a` to `weight` in place, rounding once. All three may have a first axis of experts."""
+    if not weight.is_cuda and weight.dtype != torch.float32:  # how a CPU rounds in bfloat16 depends on its kind
+        return weight.copy_(merge_into(weight.float(), b.float(), a.float(), scale))
+    return weight.addmm_(b, a, alpha=scale) if weight.dim() == 2 else weight.baddbmm_(b, a, alpha=scale)
+
+
+def lora_linear(
+    inputs: Tensor, weight: Tensor, b: Tensor, a: Tensor, scale: float, ends: Tensor | None = None
+) -> Tensor:
+    """Return `inputs @ (weight + scale * b @ a).T`. With `ends`, each run of rows has an expert's matrices.
+
+    The sum is rounded as the engines get it, so both compute with the same matrix. It lives only for this one GEMM.
+    """
+    outputs = _LoRALinear.apply(inputs.reshape(-1, inputs.shape[-1]), weight, b, a, scale, ends)
+    return outputs.view(*inputs.shape[:-1], weight.shape[-2])
+
+
+def multiply(left: Tensor, right: Tensor, ends: Tensor | None) -> Tensor:
+    """Return a matrix product, or with `ends` one for each expert's run of tokens."""
+    return left @ right if ends is None else grouped_mm(left, right, offs=ends)
+
+
+class _LoRALinear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, inputs: Tensor, weight: Tensor, b: Tensor, a: Tensor, scale: float, ends: Tensor | None
+    ) -> Tensor:
+        ctx.save_for_backward(inputs, weight, b, a, ends)
+        ctx.scale = scale
+        return multiply(inputs, merge_into(weight.clone(), b, a, scale).mT, ends)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        """Go through the factors, which never forms a gradient of the weight's size."""
+        inputs, weight, b, a, ends = ctx.saved_tensors
+        grad = grads[0].contiguous()
+        by_narrow = multiply(grad, b, ends).mul_(ctx.scale)
+        by_b = multiply(grad.T, multiply(inputs, a.mT, ends).mul_(ctx.scale), ends)
+        by_a = multiply(by_narrow.T, inputs, ends)
+        by_inputs = multiply(by_narrow, a, ends)
+        if ends is None:
+            by_inputs.addmm_(grad, weight)
+        else:
+            by_inputs += multiply(grad, weight, ends)
+        return by_inputs, None, by_b, by_a, None, None

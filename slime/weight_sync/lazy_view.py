@@ -1,0 +1,77 @@
+"""A slice of a frozen weight that is computed while a sync reads it: fetched from the host, and merged with LoRA."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from slime.layers.kernels.lora import merge_into
+from slime.memory.fingerprint import word_sum, word_sums
+
+
+class Factors(NamedTuple):
+    """The update `scale * b @ a`. The rows of `b` have the same axes as those of the slice that it belongs to."""
+
+    b: Tensor
+    a: Tensor
+    scale: float
+
+
+class LazyView:
+    """Stands for a tensor on `device`. Each read starts from `base`, which is never written, so no error adds up."""
+
+    def __init__(self, base: Tensor, factors: Factors | None, device: torch.device) -> None:
+        self._base, self._factors, self._device = base, factors, device
+        self.shape, self.dtype, self.nbytes, self.is_cuda = base.shape, base.dtype, base.nbytes, device.type == "cuda"
+        self._copied_sum: Tensor | None = None
+
+    def dim(self) -> int:
+        return len(self.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice) -> "LazyView":
+        factors = self._factors and self._factors._replace(b=self._factors.b[rows])
+        return LazyView(self._base[rows], factors, self._device)
+
+    def read(self) -> Tensor:
+        return self._fill(torch.empty(self.shape, dtype=self.dtype, device=self._device))
+
+    def copy_to(self, destination: Tensor) -> None:
+        self._copied_sum = word_sum(self._fill(destination))
+
+    def take_sum(self) -> Tensor:
+        """Return the word sum of the last copy, which saves a second read, or else of a new one."""
+        total, self._copied_sum = self._copied_sum, None
+        return word_sum(self.read()) if total is None else total
+
+    def _fill(self, destination: Tensor) -> Tensor:
+        if self._base.is_contiguous():
+            destination.copy_(self._base, non_blocking=True)
+        else:  # groups of heads, which torch would first gather in memory that is not pinned
+            for target, group in zip(destination, self._base, strict=True):
+                target.copy_(group, non_blocking=True)
+        if factors := self._factors:
+            merge_into(destination.view(-1, self.shape[-1]), factors.b.flatten(0, -2), factors.a, factors.scale)
+        return destination
+
+
+View = Tensor | LazyView
+
+
+def copy_view(destination: Tensor, view: View) -> None:
+    """Start to copy a view into a contiguous tensor of its shape."""
+    if isinstance(view, LazyView):
+        view.copy_to(destination)
+    else:
+        destination.copy_(view, non_blocking=True)
+
+
+def view_sums(views: Sequence[View]) -> list[int]:
+    """Return the word sum of each view."""
+    plain = iter(word_sums([view for view in views if not isinstance(view, LazyView)]))
+    totals = [view.take_sum() for view in views if isinstance(view, LazyView)]
+    lazy = iter(torch.stack(totals).tolist() if totals else [])
+    return [next(lazy if isinstance(view, LazyView) else plain) for view in views]
