@@ -15,7 +15,7 @@ from slime.observability.plain_text import printable
 _COMMANDS = {
     "train": "Train a model.",
     "train-async": "Train a model, generating the next round meanwhile.",
-    "plan": "Say whether a job fits in memory.",
+    "plan": "Say whether a job fits in memory, or search for a layout that does.",
     "report": "Make one HTML page of a run.",
     "doctor": "Try what a run needs on this machine.",
     "convert-hf-to-torch-dist": "Convert a Hugging Face model to Megatron's format.",

@@ -1,8 +1,10 @@
-"""Says whether a job fits, from its flags alone. Takes those of `slime train`, --json and --async."""
+"""Says whether a job fits, from its flags alone. Takes those of `slime train`, --search, --json and --async."""
 
 import contextlib
+import itertools
 import json
 import sys
+from dataclasses import replace
 
 from slime.checkpoint.draft_source import new_draft_spec
 from slime.checkpoint.hf_weights import as_stored
@@ -15,30 +17,33 @@ from slime.core.errors import UsageError
 from slime.data.prompt_size import prompt_set_bytes
 from slime.layers import MTP
 from slime.memory.limits import find_limits
-from slime.memory.plan import make_plan
+from slime.memory.plan import Limits, make_plan
 from slime.memory.plan_text import plan_json, plan_summary, plan_table
-from slime.memory.workload import Workload
+from slime.memory.search import Layout, LayoutSearch, with_host_limit
+from slime.memory.search_text import choice_text, failure_text, fixed_notes, layout_json, ranking_text
+from slime.memory.workload import USUAL_PROMPT_TOKENS, Workload
 from slime.models import ModelSpec
 from slime.models.eagle3 import DraftSpec, load_draft_spec
 from slime.models.flags import checked_spec, spec_from_flags
 from slime.observability.plain_text import printable
 from slime.rollout.notices import flag_notices
 
-_USUAL_PROMPT_TOKENS = 512
+_SHOWN_LAYOUTS = 5
 _ONLY_CONFIG = ("config.json",)
 
 
 def main(argv: list[str]) -> int:
     if wants_help(argv):
-        print(help_text("slime plan FLAGS [--json] [--async]", __doc__, argv))
+        print(help_text("slime plan FLAGS [--search] [--json] [--async]", __doc__, argv))
         return 0
     flags = [word for word in argv if word not in ("--json", "--async")]
+    flags = ["--auto-layout" if word == "--search" else word for word in flags]
     for_gpus = "max_gpu_memory_gib" in parse_flags(flags).values
     config = parse_config(flags, gpu_count=len(gpu_sizes()) or int(for_gpus), is_async="--async" in argv)
     print_notices(config)
     notes = []
     if not (prompt_tokens := config.data.rollout_max_prompt_len):
-        prompt_tokens = _USUAL_PROMPT_TOKENS
+        prompt_tokens = USUAL_PROMPT_TOKENS
         notes.append(f"Prompts are taken to have {prompt_tokens} tokens; --rollout-max-prompt-len sets that.")
     if config.device == "cpu":
         notes.append("This plan is for a machine without a GPU; --max-gpu-memory-gib makes it one for GPUs.")
@@ -48,7 +53,15 @@ def main(argv: list[str]) -> int:
     workload = Workload(config, spec, _draft(config, spec), prompt_tokens, prompt_set_bytes=prompt_bytes or 0)
     if workload.may_take_turns and not config.data.rollout_max_context_len:
         notes.append("A sample is taken to have one response. For several turns, set --rollout-max-context-len.")
-    plan = make_plan(workload, find_limits(config, for_this_machine=False))
+    limits = find_limits(config, for_this_machine=False)
+    if config.memory.auto_layout:
+        layouts = _searched(workload, limits, _SHOWN_LAYOUTS if "--search" in argv else 1, notes)
+        if "--search" in argv or not layouts[0].plan.fits:
+            return _print_search(layouts, notes, as_json="--json" in argv)
+        plan = layouts[0].plan
+        notes.append(choice_text(layouts[0]))
+    else:
+        plan = make_plan(workload, limits)
     if "--json" in argv:
         print(json.dumps(plan_json(plan) | {"notes": notes}, indent=2))
     else:
@@ -56,10 +69,46 @@ def main(argv: list[str]) -> int:
     return 0 if plan.fits else 1
 
 
+def _searched(workload: Workload, limits: Limits, count: int, notes: list[str]) -> list[Layout]:
+    """Return the best layouts, or else one that does not fit. Add to `notes` what the search has assumed."""
+    notes += fixed_notes(workload.config)
+    is_host_open = workload.on_gpu and not gpu_sizes() and not workload.config.memory.max_host_memory_gib
+    if is_host_open:  # this machine is none of the job's
+        limits = replace(limits, host=sys.maxsize)
+        notes.append("Each node is taken to have the host memory that a layout needs; --max-host-memory-gib limits it.")
+    search = LayoutSearch(workload, limits)
+    layouts = list(itertools.islice(search.ranked(), count)) or [search.closest()]
+    return list(map(with_host_limit, layouts)) if is_host_open else layouts
+
+
+def _print_search(layouts: list[Layout], notes: list[str], as_json: bool) -> int:
+    best = layouts[0]
+    if as_json:
+        ranking = [layout_json(layout) for layout in layouts if layout.plan.fits]
+        print(json.dumps(plan_json(best.plan) | {"flags": best.flags, "layouts": ranking, "notes": notes}, indent=2))
+    elif best.plan.fits:
+        print(ranking_text(layouts), "", *notes, plan_summary(best.plan), sep="\n")
+    else:
+        print(failure_text(best), *notes, sep="\n")
+    return 0 if best.plan.fits else 1
+
+
 def print_notices(config: Config) -> None:
     """Print what a run would say of its flags. It goes to stderr, since stdout may be JSON."""
     for notice in *config.notices, *flag_notices(config):
         print(printable(f"note: {notice}"), file=sys.stderr)
+
+
+def with_best_layout(config: Config) -> Config:
+    """Return the config of a run with --auto-layout, with the layout filled in and a notice that names it."""
+    spec = _spec(config)
+    prompt_tokens = config.data.rollout_max_prompt_len or USUAL_PROMPT_TOKENS
+    prompt_bytes = prompt_set_bytes(config) or 0
+    workload = Workload(config, spec, _draft(config, spec), prompt_tokens, prompt_set_bytes=prompt_bytes)
+    search = LayoutSearch(workload, find_limits(config, for_this_machine=True))
+    if not (best := next(search.ranked(), None)):
+        raise UsageError("\n".join([failure_text(search.closest()), *fixed_notes(config)]))
+    return best.plan.workload.config.model_copy(update={"notices": (*config.notices, choice_text(best))})
 
 
 def _spec(config: Config) -> ModelSpec:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from slime.checkpoint.retention import disk_warnings, missing_export, remove_old_checkpoints
 from slime.checkpoint.sources import ModelSources, find_sources, resuming_from_save, source_notices, with_draft_folder
-from slime.commands.plan import print_notices
+from slime.commands.plan import print_notices, with_best_layout
 from slime.config import Config, parse_config
 from slime.config.cadence import Cadence
 from slime.config.help import help_text, wants_help
@@ -68,6 +68,9 @@ def started(config: Config) -> Iterator["Loop | None"]:
 @contextlib.contextmanager
 def _opened(config: Config) -> Iterator["_Run"]:
     sys.path.insert(0, os.getcwd())  # the actors look for plugins there, and an installed command would not
+    if config.memory.auto_layout:
+        check_trainable(config)
+        config = with_best_layout(config)
     sources = _checked_sources(config)
     # The prompts are measured later, by an actor. A job that does not fit with the shortest cannot fit at all.
     workload = Workload(

@@ -59,6 +59,7 @@ _EXCLUSIVE = [
     ("kl_coef", "kl_loss_coef"),
     ("use_tis", "use_rollout_logprobs"),
     ("debug_train_only", "debug_rollout_only"),
+    ("auto_layout", "debug_rollout_only"),
     ("load_debug_rollout_data", "debug_rollout_only"),
 ]
 
@@ -77,6 +78,7 @@ def parse_config(argv: Sequence[str], gpu_count: int | None = None, is_async: bo
         inert=parsed.inert,
         critic_values=_critic_values(critic) if critic is not None else {},
         notices=(),
+        given=frozenset(parsed.values),
     )
     config = _with_continuous_values(config)
     if config.draft.train_draft and not config.engine.sglang_speculative_algorithm:
@@ -145,6 +147,8 @@ def _check_pairs(config: Config, given: set[str]) -> None:
     args = vars(config.flat())
     if config.is_continuous:  # a notice says that it has no effect; the fully async function used to allow it
         given = given - {"mask_offpolicy_in_partial_rollout"}
+    if config.memory.auto_layout:  # which sizes the micro-batches
+        given = given - {"use_dynamic_batch_size"}
     for name, needed in _NEEDS.items():
         if name in given and args[name] and not args[needed]:
             raise UsageError(f"{flag_name(name)} needs {flag_name(needed)}. Add that, or leave it out.")

@@ -44,6 +44,8 @@ def notices_of(config: Config, parsed: ParsedFlags) -> list[str]:
     if idle := [*parsed.hints, *(_spelling(name) for name in dict.fromkeys(_unread(config)) if name in given)]:
         notices.append(f"These flags have no effect in this run: {', '.join(idle)}.")
     notices += _evaluation_notices(config, given)
+    if config.memory.auto_layout and config.run.dry_run:
+        notices.append("--dry-run opens no model, so the layout is not chosen yet. `slime plan --search` shows it.")
     if left_over := rollout.samples_per_round % config.training.global_batch_size:
         notices.append(f"The last {left_over} responses of each round fill no step, and are not trained on.")
     is_taught = algorithm.use_opd or algorithm.loss_type == "sft_loss"
@@ -134,6 +136,7 @@ def _unread(config: Config) -> Iterator[str]:
     trains_nothing = rollout.debug_rollout_only or rollout.num_rollout == 0
     is_embedded = config.engine.rollout_engine == "embedded"
     overlaps = config.is_async or config.generates_while_training
+    has_layout = not config.memory.auto_layout
     for is_idle, names in [
         (is_embedded, [f"sglang_{name}" for name in of_engines]),
         (config.device == "cpu", ["sglang_mem_fraction_static", "max_gpu_memory_gib"]),
@@ -173,8 +176,8 @@ def _unread(config: Config) -> Iterator[str]:
         (is_constant, ["min_lr"]),
         (is_constant and not optimizer.lr_warmup_fraction, ["lr_decay_iters"]),
         (optimizer.exp_avg_dtype == optimizer.exp_avg_sq_dtype == "fp32", ["use_precision_aware_optimizer"]),
-        (config.parallel.tensor_model_parallel_size == 1, ["sequence_parallel"]),
-        (config.data_parallel_size == 1, ["balance_data"]),
+        (has_layout and config.parallel.tensor_model_parallel_size == 1, ["sequence_parallel"]),
+        (has_layout and config.data_parallel_size == 1, ["balance_data"]),
         (config.device == "cpu", ["fused_kernels"]),
         (cluster.colocate, ["num_gpus_per_node"]),
         (not config.checkpoint.load, ["ckpt_step"]),

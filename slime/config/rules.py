@@ -10,7 +10,8 @@ _OF_POLICY_GRADIENTS = """advantage_estimator kl_coef use_opd use_tis use_rollou
 
 
 def check_rules(config: Config) -> None:
-    _check_parallelism(config)
+    if not config.memory.auto_layout:  # the search checks each layout that it tries
+        _check_parallelism(config)
     _check_engines(config)
     _check_restatements(config)
     _check_algorithm(config)

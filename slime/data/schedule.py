@@ -23,13 +23,14 @@ def split_round(train_data: Batch, config: Config, flops: Callable[[int], int]) 
     plans = [_plan_step(step, sizes, config) for step in steps]
     mask_sums = [int(COLUMNS["loss_masks"].to_array(mask).sum()) for mask in train_data["loss_masks"]]
     token_counts = [sum(mask_sums[sample] for sample in step) for step in steps]
+    columns = {name: _as_sent(name, values) for name, values in train_data.items()}
     shards = []
     for rank in range(dp_size):
         batches = [batch for plan in plans for batch in plan[rank]]
         partition = [sample for batch in batches for sample in batch]
         local = itertools.count()
         shards.append(
-            {name: _take(name, values, partition, len(sizes.tokens)) for name, values in train_data.items()}
+            {name: _take(name, values, partition, len(sizes.tokens)) for name, values in columns.items()}
             | {
                 "total_lengths": list(sizes.tokens),
                 "partition": partition,
@@ -125,12 +126,14 @@ def _plan_step(step: list[int], sizes: SampleSizes, config: Config) -> list[list
     return [[batches[index] for index in part] for part in parts]
 
 
+def _as_sent(name: str, values: Any) -> Any:
+    is_listed = name in COLUMNS and COLUMNS[name].layout in (Layout.VALUES, Layout.WHOLE_ROUND)
+    return _as_list(values) if is_listed else values
+
+
 def _take(name: str, values: Any, partition: list[int], count: int) -> Any:
     """Return a rank's shard of a column. A plugin's column is split if it has an entry per sample, else sent whole."""
-    layout = COLUMNS[name].layout if name in COLUMNS else None
-    if layout in (Layout.VALUES, Layout.WHOLE_ROUND):
-        values = _as_list(values)
-    if layout is Layout.WHOLE_ROUND or _length(values) != count:
+    if (name in COLUMNS and COLUMNS[name].layout is Layout.WHOLE_ROUND) or _length(values) != count:
         return values
     return [values[sample] for sample in partition] if isinstance(values, list | tuple) else values[partition]
 

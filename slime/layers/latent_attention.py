@@ -1,5 +1,6 @@
 """Multi-head latent attention (MLA), as in DeepSeek-V3."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -96,8 +97,11 @@ class LatentAttention(Block):
         }
 
     def flops(self, length: int) -> int:
-        gemms = sum(weight.numel for weight in self.weights(ModelShard(range(1))) if len(weight.shape) > 1)
-        return 2 * gemms + length * self.num_heads * (self.qk_dim + self.value_dim)
+        return 2 * self._matrix_elements + length * self.num_heads * (self.qk_dim + self.value_dim)
+
+    @functools.cached_property
+    def _matrix_elements(self) -> int:
+        return sum(weight.numel for weight in self.weights(ModelShard(range(1))) if len(weight.shape) > 1)
 
     def saved_activations(self, layout: PassLayout) -> float:
         latents = 2 * ((self.q_rank or 0) + self.kv_rank) / layout.sequence_parallel_size

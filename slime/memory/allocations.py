@@ -65,14 +65,24 @@ def allocations(workload: Workload, placement: Placement, kv_tokens: int) -> lis
 
 def _trainer(workload: Workload, placement: Placement) -> Iterator[Allocation]:
     """Yield the rank's allocations: on the GPU of the heaviest pipeline stage, and on a node of such ranks."""
-    layers = stage_layers(workload.config.parallel, workload.spec)
-    stages = [list(_stage(workload, placement, stage)) for stage in range(len(layers))]
+    shared_reference = _shared_reference_length(workload) if placement.reference_on_host else 0
+    stages = [list(_stage(workload, placement, stage, shared_reference)) for stage in _distinct_stages(workload)]
     for on_host in False, True:
         kinds = ([item for item in stage if (item.place == HOST) == on_host] for stage in stages)
         yield from max(kinds, key=lambda items: sum(item.nbytes for item in items if "train" in item.phases))
 
 
-def _stage(workload: Workload, placement: Placement, stage: int) -> Iterator[Allocation]:
+def _distinct_stages(workload: Workload) -> list[int]:
+    """List the stages that may be the heaviest. Of middle ones with the same layers, the first holds most in flight."""
+    spec = workload.spec
+    ranges = stage_layers(workload.config.parallel, spec)
+    middle: dict[object, int] = {}
+    for stage, layers in enumerate(ranges[1:-1], 1):
+        middle.setdefault(tuple(spec.runs(layers)), stage)
+    return sorted({0, *middle.values(), len(ranges) - 1})
+
+
+def _stage(workload: Workload, placement: Placement, stage: int, shared_reference: int) -> Iterator[Allocation]:
     config, cluster, parallel = workload.config, workload.config.cluster, workload.config.parallel
     stage_ranks = cluster.trainer_count // parallel.pipeline_model_parallel_size
     shard = model_shard(config, workload.spec, stage * stage_ranks)
@@ -102,7 +112,7 @@ def _stage(workload: Workload, placement: Placement, stage: int) -> Iterator[All
     yield on_device("gradients", 4 * size.length, ("train",) if sizes.drops_gradients(config) else PHASES)
     for index, name in enumerate(config.algorithm.frozen_models):
         if placement.reference_on_host:
-            yield Allocation("trainer", name, HOST, _shared_reference_length(workload) * workload.item_bytes)
+            yield Allocation("trainer", name, HOST, shared_reference * workload.item_bytes)
         if workload.on_gpu and not (placement.reference_on_host and index):  # they take turns on the GPU
             yield on_device(name, weight_bytes, ("reference",) if placement.reference_on_host else PHASES)
     slots = sizes.OPTIMIZER_SLOTS * state_item_bytes * placement.optimizer_on_host
@@ -142,11 +152,16 @@ def _shared_reference_length(workload: Workload) -> int:
     """Count the elements of a node's distinct reference shards, on the fullest node on which a stage begins."""
     config, spec, width = workload.config, workload.spec, workload.config.cluster.actor_num_gpus_per_node
     count, lengths = config.cluster.trainer_count, []
-    stage_starts = range(0, count, count // config.parallel.pipeline_model_parallel_size)
+    stage_ranks = count // config.parallel.pipeline_model_parallel_size
+    stages = _distinct_stages(workload) if stage_ranks % width == 0 else range(count // stage_ranks)
+    stage_starts = [stage * stage_ranks for stage in stages]
     for first in {rank - rank % width for rank in stage_starts}:
         buffers: dict[object, int] = {}
+        size_of: dict[range, sizes.TrainerSize] = {}  # the ranks of a stage have shards of one size
         for shard in (model_shard(config, spec, rank) for rank in range(first, first + width)):
-            size = sizes.trainer_size(config, spec, shard)
+            if shard.layers not in size_of:
+                size_of[shard.layers] = sizes.trainer_size(config, spec, shard)
+            size = size_of[shard.layers]
             buffers[shard.layers, shard.tensor] = size.dense
             buffers[shard.layers, shard.experts, shard.expert_tensor] = size.experts
         lengths.append(sum(buffers.values()))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from slime.core.errors import UsageError
 from slime.core.units import GIB
 from slime.memory.allocations import ENGINE_GPU, GPU, HOST, PHASES, Allocation, allocations
-from slime.memory.sizes import Placement, spare_tokens
+from slime.memory.sizes import OPTIMIZER_PIECE, OPTIMIZER_SLOTS, Placement, spare_tokens
 from slime.memory.workload import Workload
 from slime.models.layout import check_layout, stage_layers
 
@@ -17,6 +17,7 @@ _HEADROOM = 0.04
 _STATE_SHARE = 0.3  # of a GPU, the most that recurrent states take unless a flag asks for more
 _CPU_KV_BYTES = 2 * GIB  # a CPU gains little from a larger batch
 _FLOPS_PER_LINK_BYTE = 10_000  # what a GPU computes while one byte crosses to the host
+_SLOT_BYTES = OPTIMIZER_SLOTS * OPTIMIZER_PIECE * 10
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,25 @@ def make_plan(workload: Workload, limits: Limits) -> Plan:
         return min(plans, key=lambda plan: sum(shortfall.nbytes for shortfall in plan.shortfalls))
     kv_tokens = max(plan.kv_tokens for plan in fitting)
     return min((_recomputing_least(plan) for plan in fitting if plan.kv_tokens == kv_tokens), key=_lost_time)
+
+
+def least_shortfall(workload: Workload, limits: Limits) -> int:
+    """Return 0 if a job fits, or else about how many bytes it lacks. This is much quicker than a whole plan."""
+    workload, lacking = _with_request_limit(workload, limits), []
+    for placement in reversed(_placements(workload)):
+        shortfalls = _with_kv_cache(workload, limits, placement).shortfalls
+        lacking.append(sum(item.nbytes for item in shortfalls))
+        # The first has the most on the host. On the GPU, another saves at most the slots of a streamed optimizer.
+        is_hopeless = len(lacking) == 1 and any(item.place != HOST and item.nbytes > _SLOT_BYTES for item in shortfalls)
+        if is_hopeless or not shortfalls:
+            break
+    return min(lacking)
+
+
+def largest_kv_cache(workload: Workload, limits: Limits) -> int:
+    """Return the tokens of the KV cache with all offloaded that may be, whether or not the host has room for that."""
+    workload = _with_request_limit(workload, limits)
+    return _with_kv_cache(workload, limits, _placements(workload)[-1]).kv_tokens
 
 
 def _with_request_limit(workload: Workload, limits: Limits) -> Workload:

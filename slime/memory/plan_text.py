@@ -8,6 +8,7 @@ from slime.core.units import GIB, format_bytes
 from slime.memory.allocations import ENGINE_GPU, GPU, HOST
 from slime.memory.plan import Plan
 from slime.memory.suggestions import suggestions
+from slime.memory.workload import USUAL_PROMPT_TOKENS, Workload
 
 _BAR_WIDTH = 40
 _MARKS = {"trainer": "#", "engine": "=", "rollout manager": "+"}
@@ -32,13 +33,15 @@ def plan_table(plan: Plan) -> str:
     return "\n".join([*lines, "  ".join(f"{mark} {owner}" for owner, mark in _MARKS.items())])
 
 
-def plan_summary(plan: Plan) -> str:
+def plan_summary(plan: Plan, mentions_search: bool = True) -> str:
     if not plan.fits:
         causes = [
             f"In the {item.phase} phase, the {_PLACE_NAMES[item.place]} is short of {format_bytes(item.nbytes)}."
             for item in plan.shortfalls
         ]
         options = [f"  {suggestion}" for suggestion in suggestions(plan)]
+        if mentions_search and not plan.workload.config.rollout.debug_rollout_only:
+            options.append(_search_hint(plan.workload))
         return "\n".join([f"The job does not fit. {' '.join(causes)} It would fit with one of these:", *options])
     peaks = [
         f"{_PLACE_NAMES[place]} {plan.peak(place) / GIB:.1f} of {plan.limits.of(place) / GIB:.1f} GiB"
@@ -90,6 +93,13 @@ def plan_json(plan: Plan) -> dict[str, Any]:
         "shortfalls": [{"phase": item.phase, "place": item.place, "gib": gib(item.nbytes)} for item in plan.shortfalls],
         "remedies": [] if plan.fits else suggestions(plan),
     }
+
+
+def _search_hint(workload: Workload) -> str:
+    hint = "`slime plan --search` ranks the layouts that fit, and --auto-layout trains with the first."
+    if workload.prompt_tokens > USUAL_PROMPT_TOKENS and not workload.config.data.rollout_max_prompt_len:
+        hint += f" Both read no prompts, so add --rollout-max-prompt-len {workload.prompt_tokens}."
+    return f"{hint} Leave out the flags that they are to choose."
 
 
 def _by_name(plan: Plan, place: str, phase: str) -> dict[str, int]:

@@ -11,8 +11,9 @@ from slime.config.section import flag_name
 from slime.core.errors import UsageError
 from slime.core.units import GIB
 from slime.memory.allocations import HOST
-from slime.memory.plan import Plan, make_plan
+from slime.memory.plan import Plan, least_shortfall
 from slime.memory.workload import Workload
+from slime.models.layout import check_layout
 
 _Change = tuple[str, dict[str, Any]]
 _MOST_AT_ONCE = 3
@@ -23,19 +24,21 @@ def suggestions(plan: Plan) -> list[str]:
     """Return suggestions, each of which is enough alone. Those that leave the results unchanged come first."""
     changes = list(_changes(plan.workload))
     found: list[tuple[_Change, ...]] = []
-    for count in range(1, _MOST_AT_ONCE + 1):
-        for chosen in itertools.combinations(changes, count):
-            options = [name for _, values in chosen for name in values]
-            needless = any(all(change in chosen for change in earlier) for earlier in found)
-            too_much = any(set(options) == {name for _, values in earlier for name in values} for earlier in found)
-            if len(set(options)) == len(options) and not needless and not too_much and _fits(plan, chosen):
-                found.append(chosen)
+    counts = range(1, _MOST_AT_ONCE + 1)
+    for chosen in itertools.chain.from_iterable(itertools.combinations(changes, count) for count in counts):
+        options = [name for _, values in chosen for name in values]
+        needless = any(all(change in chosen for change in earlier) for earlier in found)
+        too_much = any(set(options) == {name for _, values in earlier for name in values} for earlier in found)
+        if len(set(options)) == len(options) and not needless and not too_much and _fits(plan, chosen):
+            found.append(chosen)
+        if len(found) == _MOST_SHOWN:
+            break
     larger = [
         f"--max-{'host' if shortfall.place == HOST else 'gpu'}-memory-gib "
         f"{math.ceil((plan.limits.of(shortfall.place) + shortfall.nbytes) / GIB)}"
         for shortfall in sorted(plan.shortfalls, key=lambda shortfall: shortfall.nbytes)
     ]
-    flags = [", ".join(text for text, _ in chosen) for chosen in found[:_MOST_SHOWN]]
+    flags = [", ".join(text for text, _ in chosen) for chosen in found]
     return [*flags, f"{', '.join(larger)}, if the hardware has that much"]
 
 
@@ -43,7 +46,8 @@ def _fits(plan: Plan, chosen: tuple[_Change, ...]) -> bool:
     config = plan.workload.config.updated(**{name: value for _, values in chosen for name, value in values.items()})
     try:
         check_rules(config)
-        return make_plan(replace(plan.workload, config=config), plan.limits).fits
+        check_layout(config, plan.workload.spec)
+        return not least_shortfall(replace(plan.workload, config=config), plan.limits)
     except UsageError:
         return False
 

@@ -13,6 +13,7 @@ from slime.models.eagle3 import DraftSpec
 
 # By --sglang-kv-cache-dtype.
 _KV_ITEM_BYTES = {"bf16": 2, "bfloat16": 2, "fp8_e4m3": 1, "fp8_e5m2": 1}
+USUAL_PROMPT_TOKENS = 512  # of the longest prompt, before any has been measured
 _EVAL_REQUESTS = 64  # however small a round is
 _PREFILL_CHUNK = 8192  # SGLang's default on GPUs of this class
 _UNCHUNKED_PREFILL = 16384  # its default for --max-prefill-tokens

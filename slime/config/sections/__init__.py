@@ -54,6 +54,7 @@ class Config(Section):
     inert: dict[str, Any]
     critic_values: dict[str, Any]  # where its options differ from the actor's
     notices: tuple[str, ...]
+    given: frozenset[str] = frozenset()  # the options that the user has set, which a layout search leaves alone
 
     @property
     def data_parallel_size(self) -> int:

@@ -121,4 +121,5 @@ class MemoryConfig(Section):
 
     max_gpu_memory_gib: float | None = option(None, "Limit for each GPU. Default: all of its memory.", gt=0)
     max_host_memory_gib: float | None = option(None, "Limit for each node. Default: all of its memory.", gt=0)
+    auto_layout: bool = option(False, "Take the first layout of `slime plan --search`. Flags that are given stay.")
     memory_guard: Literal["error", "warn", "off"] = option("error", "What the memory guard does on a violation.")
