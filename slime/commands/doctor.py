@@ -35,7 +35,7 @@ _PROBES = {
     "memory-saver": Probe(
         "slime.doctor.gpus.memory_saver",
         "fail",
-        "--colocate needs torch-memory-saver, the folder of libcudart.so in LD_LIBRARY_PATH, and no "
+        "--colocate needs torch-memory-saver, a libcudart.so from pip or in LD_LIBRARY_PATH, and no "
         f"expandable_segments in PYTORCH_CUDA_ALLOC_CONF. To install it, run: {install_command('gpu')}",
     ),
 }

@@ -16,6 +16,7 @@ from slime.config.sections.rollout import FULLY_ASYNC, FULLY_ASYNC_STALENESS, SF
 from slime.core.errors import UsageError
 from slime.core.units import round_up
 
+_USUAL_NODE_GPUS = 8
 # A flag on the left would be ignored without the one on the right.
 _NEEDS = {
     "save_interval": "save",
@@ -161,7 +162,7 @@ def _check_pairs(config: Config, given: set[str]) -> None:
 
 def _cluster_values(config: Config, gpu_count: int) -> dict[str, Any]:
     cluster = config.cluster
-    per_node = cluster.actor_num_gpus_per_node or min(gpu_count, 8) or 1
+    per_node = cluster.actor_num_gpus_per_node or min(gpu_count, _USUAL_NODE_GPUS) or 1
     engines = cluster.rollout_num_gpus
     if config.rollout.load_debug_rollout_data or config.rollout.debug_train_only:
         engines = 0
@@ -176,9 +177,11 @@ def _cluster_values(config: Config, gpu_count: int) -> dict[str, Any]:
     offload = (cluster.colocate or cluster.offload) and engines > 0
     width = cluster.rollout_num_gpus_per_engine
     spread = per_node + round_up(-(-engines // cluster.actor_num_nodes), width)  # without GPUs, a node has no limit
+    # A count of 1 is also what `slime plan` assumes without a GPU, so it leaves the size of a node open.
+    node_size = max(gpu_count, per_node, min(width, _USUAL_NODE_GPUS) if gpu_count == 1 else 0)
     return {
         "actor_num_gpus_per_node": per_node,
-        "num_gpus_per_node": cluster.num_gpus_per_node or (max(gpu_count, per_node, width) if gpu_count else spread),
+        "num_gpus_per_node": cluster.num_gpus_per_node or (node_size if gpu_count else spread),
         "rollout_num_gpus": engines,
         "offload_train": offload if cluster.offload_train is None else cluster.offload_train,
         "offload_rollout": not config.rollout.debug_rollout_only

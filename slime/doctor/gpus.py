@@ -9,7 +9,7 @@ from statistics import median_low
 import pynvml
 import torch
 
-from slime.config.hardware import gpu_sizes
+from slime.config.hardware import cuda_runtime_variables, gpu_sizes
 from slime.core.units import MIB, format_bytes
 from slime.doctor.probe import Finding
 
@@ -50,7 +50,7 @@ def memory_saver() -> Finding:
 
     if "torch_memory_saver" not in os.environ.get("LD_PRELOAD", ""):
         with configure_subprocess():
-            os.execv(sys.executable, sys.orig_argv)
+            os.execve(sys.executable, sys.orig_argv, os.environ | cuda_runtime_variables())
     with saver.region(tag="probe", enable_cpu_backup=True):
         block = torch.full((_PAUSED_BYTES,), 7, dtype=torch.uint8, device="cuda")
     torch.cuda.synchronize()

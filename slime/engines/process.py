@@ -12,8 +12,10 @@ from pathlib import Path
 
 import psutil
 
+from slime.config.hardware import cuda_runtime_variables
 from slime.core.errors import RunError
 from slime.core.heartbeat import stacks_of
+from slime.core.network import http_url
 from slime.engines.client import EngineClient
 from slime.engines.lifeline import ADMIN_KEY_VARIABLE, LIFELINE_VARIABLE
 from slime.engines.server_process import ServerProcess, reserve_port
@@ -46,7 +48,7 @@ class EngineProcess:
         self._folder = tempfile.mkdtemp(prefix="slime-", dir="/tmp")  # private, and short enough for a socket
         port, self._port_holder = reserve_port(host)
         self.address = EngineAddress(
-            name, f"http://{host}:{port}", f"{self._folder}/rpc", secrets.token_hex(16), log_path, spec.tp_size
+            name, http_url(host, port), f"{self._folder}/rpc", secrets.token_hex(16), log_path, spec.tp_size
         )
         if spec.kind == "sglang":
             module, options, defaults = "sglang.server", sglang_options(spec), sglang_environment(spec, host)
@@ -68,7 +70,7 @@ class EngineProcess:
             name,
             [sys.executable, "-u", "-m", f"slime.engines.{module}"],
             options,
-            defaults | dict(os.environ) | dict(environment or {}) | private,
+            defaults | dict(os.environ) | cuda_runtime_variables() | dict(environment or {}) | private,
             log_path,
             stdin=subprocess.DEVNULL,
             pass_fds=[read_end],

@@ -1,7 +1,6 @@
 """The sglang-router of a run, its own or the user's, and the engines that are behind it."""
 
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -13,6 +12,7 @@ import requests
 
 from slime.config import Config
 from slime.core.errors import RunError, UsageError
+from slime.core.network import http_url, listening_socket, url_host
 from slime.engines.router_options import router_options, starts_router
 from slime.engines.server_process import ServerProcess, allow_open_files, reserve_port
 
@@ -26,13 +26,17 @@ class RouterProcess:
 
     def __init__(self, options: dict[str, list[str]], host: str, port: int | None, log_path: Path) -> None:
         try:
-            socket.create_server((host, port or 0)).close()  # else whoever has the port would be taken for this router
+            listening_socket(host, port or 0).close()  # else whoever has the port would be taken for this router
         except OSError as error:
             raise UsageError(f"Cannot use --sglang-router-port {port}: {error.strerror}. Name another.") from None
         (free_port, holder), (metrics_port, metrics_holder) = reserve_port(host), reserve_port("127.0.0.1")
         self._holders = holder, metrics_holder
-        self.url = f"http://{host}:{port or free_port}"
-        options = {"host": [host], "port": [str(port or free_port)], "prometheus_port": [str(metrics_port)]} | options
+        self.url = http_url(host, port or free_port)
+        options = {
+            "host": [url_host(host)],
+            "port": [str(port or free_port)],
+            "prometheus_port": [str(metrics_port)],
+        } | options
         # It would send its requests through a proxy, and look for the engines' tokenizer on the hub.
         environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
         environment |= {"HF_HUB_OFFLINE": "1", "NO_COLOR": "1"}
@@ -56,7 +60,9 @@ class Router:
         if starts_router(config):
             allow_open_files(2 * config.cluster.engine_count * config.engine.sglang_server_concurrency + 1024)
             self._process = RouterProcess(router_options(config), host, flags.sglang_router_port, logs / "router.log")
-        self.url = self._process.url if self._process else f"http://{flags.sglang_router_ip}:{flags.sglang_router_port}"
+        self.url = (
+            self._process.url if self._process else http_url(str(flags.sglang_router_ip), flags.sglang_router_port)
+        )
         self._timeout = 60 * config.cluster.distributed_timeout_minutes
         self._fix = f"See {logs / 'router.log'}." if self._process else "Check --sglang-router-ip and its port."
         self._session = requests.Session()

@@ -15,6 +15,7 @@ import psutil
 
 from slime.config.section import flag_name
 from slime.core.errors import RunError
+from slime.core.network import address_family
 
 _LOG_TAIL_LINES = 25
 
@@ -63,7 +64,7 @@ class ServerProcess:
 
 def reserve_port(host: str) -> tuple[int, socket.socket]:
     """Hold a free port while a server starts. Linux gives it to nobody else, yet lets the server listen on it."""
-    holder = socket.socket()
+    holder = socket.socket(address_family(host))
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind((host, 0))
     port = holder.getsockname()[1]

@@ -32,6 +32,8 @@ class EngineSpec:
     ties_head: bool | None = None  # in place of tie_word_embeddings in config.json
     sglang_options: dict[str, list[str]] = field(default_factory=dict)
     state_slots: int = 0  # of SGLang's pool of recurrent states
+    context_length: int | None = None  # the longest request, if that is far below the model's context
+    patience_seconds: float = 600  # slime's longest deadline, before which SGLang must not give up by itself
 
     def common_options(self) -> dict[str, list[str]]:
         """Return the server options that both engines take."""

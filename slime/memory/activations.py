@@ -2,7 +2,14 @@
 
 from slime.config.layout import ModelShard
 from slime.layers.block import PassLayout
-from slime.memory.sizes import DRAFT_BATCHES, Placement, draft_batch_budget, recomputation
+from slime.memory.sizes import (
+    DRAFT_BATCHES,
+    LARGEST_GRAPH_BATCH,
+    USUAL_CONTEXT,
+    Placement,
+    draft_batch_budget,
+    recomputation,
+)
 from slime.memory.workload import Workload
 from slime.models.eagle3 import DraftSpec
 from slime.models.layout import uses_sequence_parallel
@@ -69,6 +76,23 @@ def draft_step_bytes(workload: Workload, draft: DraftSpec) -> float:
     items = draft.parameter_count + (head + 8 * tokens) * spec.hidden_size + depth * chain
     logits = (12 + workload.item_bytes) * start_positions * draft.draft_vocab_size
     return 4 * draft.parameter_count + _FRAGMENTATION * (items * workload.item_bytes + logits)
+
+
+def attention_table_bytes(workload: Workload) -> int:
+    """Count SGLang's tables of KV indices beyond the usual context. Those of the CUDA graphs are never released."""
+    engine, requests = workload.config.engine, workload.running_requests
+    tables = 1
+    if workload.speculates:  # a row for each token that the target verifies and the draft takes in, and for each guess
+        guesses = engine.sglang_speculative_num_steps * engine.sglang_speculative_eagle_topk
+        tables = 2 * engine.sglang_speculative_num_draft_tokens + guesses
+    position_bytes = 4 * requests + 8 * tables * min(requests, LARGEST_GRAPH_BATCH)
+    return position_bytes * max(0, workload.engine_context - USUAL_CONTEXT)
+
+
+def graph_pool_bytes(workload: Workload) -> int:
+    """Estimate the pool of an engine's CUDA graphs, which is mostly logits: in bfloat16, and in float32."""
+    tokens = workload.config.engine.sglang_speculative_num_draft_tokens if workload.speculates else 1
+    return 6 * tokens * min(workload.running_requests, LARGEST_GRAPH_BATCH) * workload.spec.vocab_size
 
 
 def engine_activation_bytes(workload: Workload) -> float:

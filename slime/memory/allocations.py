@@ -9,9 +9,11 @@ from slime.config.layout import engine_places
 from slime.core.units import GIB, MIB
 from slime.memory import sizes
 from slime.memory.activations import (
+    attention_table_bytes,
     draft_batch_bytes,
     draft_step_bytes,
     engine_activation_bytes,
+    graph_pool_bytes,
     trainer_activation_bytes,
 )
 from slime.memory.sizes import ITEM_BYTES, Placement
@@ -24,7 +26,8 @@ _AWAKE = ("reference", "train", "sync")
 
 # What a process takes before it holds anything of the job. docs/memory.md says where these were measured.
 _TRAINER_CONTEXT = 0.75 * GIB
-_NCCL_BUFFERS = 1.0 * GIB
+_NCCL_BUFFERS = 1.0 * GIB  # for each group of an engine
+_TRAINER_NCCL_BUFFERS, _MOST_TRAINER_NCCL_BUFFERS = 2.0 * GIB, 9.0 * GIB  # for each group, and for all
 _ENGINE_CONTEXT = 1.1 * GIB
 _SPECULATION_BUFFERS = 4 * MIB  # for each request of the largest CUDA graph
 _PROCESS_BYTES = {
@@ -142,7 +145,8 @@ def _stage(workload: Workload, placement: Placement, stage: int, shared_referenc
         yield on_device(
             "batch", shard_tokens * (sizes.GPU_BYTES_PER_TOKEN + 2 * workload.routing_token_bytes + recorded)
         )
-        yield on_device("CUDA context", _TRAINER_CONTEXT + _NCCL_BUFFERS * _nccl_groups(workload))
+        nccl_bytes = min(_TRAINER_NCCL_BUFFERS * _nccl_groups(workload), _MOST_TRAINER_NCCL_BUFFERS)
+        yield on_device("CUDA context", _TRAINER_CONTEXT + nccl_bytes)
     if config.checkpoint.save:
         yield on_host("checkpoint buffers", min(_CHECKPOINT_BUFFERS, weight_bytes), ("train",))
     yield on_host("process", _PROCESS_BYTES[config.device]["trainer"])
@@ -218,4 +222,8 @@ def _engine(workload: Workload, kv_tokens: int) -> Iterator[Allocation]:
         if config.engine.speculative_max_batch_size:  # SGLang captures graphs with drafting, and without
             graphed *= 2
         yield on_device("CUDA context", _ENGINE_CONTEXT + _NCCL_BUFFERS * groups + _SPECULATION_BUFFERS * graphed)
+        if table_bytes := attention_table_bytes(workload):
+            yield on_device("attention tables", table_bytes)
+        if workload.engines_release:
+            yield on_host("CUDA graphs asleep", graph_pool_bytes(workload))
     yield on_host("process", _PROCESS_BYTES[config.device][config.engine.rollout_engine])

@@ -14,6 +14,7 @@ OPTIMIZER_SLOTS = 3
 DRAFT_BATCHES = 4  # the batches of a round that a draft's steps take in turn
 DRAFT_STAGING_BYTES = 64 * MIB
 LARGEST_GRAPH_BATCH = 256  # of an engine's CUDA graphs
+USUAL_CONTEXT = 40_960  # positions: an engine's context is not cut below this, and its constants were measured at it
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "int16": 2}
 # For each token of a round: Python lists, arrays and transport buffers; the batch and its packed sequences.
 HOST_BYTES_PER_TOKEN = 100

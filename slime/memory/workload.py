@@ -71,6 +71,31 @@ class Workload:
         return bool(self.config.rollout.custom_generate_function_path) or not is_built_in
 
     @property
+    def shortened_context(self) -> int | None:
+        """A context length for SGLang, whose attention tables grow with it, or None to leave it the model's own.
+
+        It is twice the longest sample, since a plugin may ask for a whole response at the end of a full context.
+        """
+        config = self.config
+        is_open_ended = (
+            self.may_take_turns
+            or config.eval.eval_config
+            or not config.rollout_plugins.eval_function_path.startswith("slime.")
+            or not config.rollout_plugins.data_source_path.startswith("slime.")
+        )
+        longest = max(self.sample_tokens, self.eval_sample_tokens)
+        if is_open_ended:
+            longest = sizes.context_length(config, self.spec)
+        positions = max(2 * longest + sizes.spare_tokens(config), sizes.USUAL_CONTEXT)
+        return positions if positions < self.spec.max_position_embeddings else None
+
+    @property
+    def engine_context(self) -> int:
+        """The positions of each row of SGLang's attention tables."""
+        words = self.config.sglang_options.get("context_length")
+        return int(words[0]) if words else self.shortened_context or self.spec.max_position_embeddings
+
+    @property
     def prefill_tokens(self) -> int:
         """The most tokens of an engine's prefill pass."""
         options = self.config.sglang_options if self.config.engine.rollout_engine == "sglang" else {}

@@ -78,6 +78,10 @@ def _spec(plan: Plan, sources: ModelSources) -> EngineSpec:
         max_total_tokens=plan.kv_tokens,
         max_running_requests=plan.workload.running_requests,
         state_slots=plan.workload.state_slots,
+        context_length=plan.workload.shortened_context,
+        patience_seconds=max(
+            60 * config.cluster.distributed_timeout_minutes, config.faults.rollout_health_check_timeout
+        ),
         releases_memory=plan.workload.engines_release,
         speculation=speculation,
         tp_size=config.cluster.rollout_num_gpus_per_engine,

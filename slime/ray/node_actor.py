@@ -6,18 +6,18 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import TypeVar
 
-import psutil
 import ray
 
+from slime.config.hardware import usable_cores
 from slime.config.sections import FaultConfig
 from slime.core import heartbeat
+from slime.core.network import interface_variables
 from slime.memory.monitor import NodeMonitor, Watched
 from slime.memory.snapshot import SelfReport, Snapshot
 from slime.ray.engine_handle import EngineHandle, EngineLaunch
 from slime.ray.placement_group import ActorContext, gpus_of_slots
 
 T = TypeVar("T")
-_INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 _MOST_ENGINES = 256  # threads start only when needed
 
 
@@ -39,14 +39,11 @@ class NodeActor:
         self._threads = ThreadPoolExecutor(_MOST_ENGINES)
 
     def describe(self) -> NodeInfo:
-        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        cores = min(allowed, max(psutil.cpu_count(logical=False) or 1, 4))  # hyperthreads help only small machines
-        return NodeInfo(ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), self._gpus, cores)
+        node_id = ray.get_runtime_context().get_node_id()
+        return NodeInfo(node_id, ray.util.get_node_ip_address(), self._gpus, usable_cores())
 
     def network(self, host: str) -> dict[str, str]:
-        """Return the variables that have gloo and NCCL use the interface of `host`, unless the user has set them."""
-        interfaces = [name for name, items in psutil.net_if_addrs().items() if host in (item.address for item in items)]
-        return {name: os.environ.get(name, interface) for name in _INTERFACE_VARIABLES for interface in interfaces[:1]}
+        return interface_variables(host)
 
     def start_engines(self, launches: list[EngineLaunch]) -> None:
         for launch in launches:

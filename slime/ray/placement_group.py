@@ -11,6 +11,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from slime.config import Config
+from slime.config.hardware import bus_position
 from slime.config.layout import engine_places
 from slime.config.sections import ClusterConfig
 from slime.core import heartbeat
@@ -41,7 +42,7 @@ def slots_by_node(cluster: ClusterConfig) -> list[int]:
 
 def gpus_of_slots(granted: Iterable[int | str], slots: int) -> list[str]:
     """Map each slot to one of the GPUs that Ray granted. They are fewer if CUDA_VISIBLE_DEVICES names one twice."""
-    gpus = sorted(map(str, granted), key=lambda gpu: (len(gpu), gpu))
+    gpus = sorted(map(str, granted), key=bus_position)
     return [gpus[slot * len(gpus) // slots] for slot in range(slots)]
 
 
@@ -77,6 +78,8 @@ class Nodes:
         bundles = [{"GPU": count} if count else {"CPU": 0.01} for count in self.gpus]
         self._group = placement_group(bundles, strategy="STRICT_SPREAD")
         minutes = cluster.distributed_timeout_minutes
+        # Ray would give up a NIXL transfer after 60 s, whatever its reader's timeout.
+        self._deadlines = {"RAY_rdt_fetch_fail_timeout_milliseconds": str(int(60_000 * max(minutes, 1)))}
         self.watchdog = Watchdog(self._group.id.hex(), logs, max(60 * minutes, config.hang_seconds))
         if not self._group.wait(60 * minutes):
             self.close()
@@ -92,7 +95,7 @@ class Nodes:
             "enable_task_events": False,  # Ray would keep a record of each call
         }
         self.watchdog.watch(name, place | {"runtime_env": worker_environment(), "max_retries": 0})
-        variables = worker_environment()["env_vars"] | _ACTOR_ENVIRONMENT | (env or {})
+        variables = worker_environment()["env_vars"] | _ACTOR_ENVIRONMENT | self._deadlines | (env or {})
         remote = ray.remote(runtime_env={"env_vars": variables}, **place, **options)
         context = ActorContext(name, self._group.id.hex(), Path.cwd(), self.watchdog.logs)
         self._actors.append(remote(actor).remote(context, *arguments))

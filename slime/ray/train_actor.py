@@ -33,8 +33,7 @@ class TrainRayActor:
             import slime.trainer.trainer  # noqa: F401 (slow, and all ranks can do it at once)
             from slime.engines.sglang.compat import match_nccl_settings
 
-        if config.engine.rollout_engine == "sglang" and not config.cluster.colocate:
-            match_nccl_settings()
+        match_nccl_settings()
         self._config, self._sources, self._rank = config, sources, rank
         self._device = torch.device("cpu" if config.device == "cpu" else "cuda:0")
         self._timeout = timedelta(minutes=config.cluster.distributed_timeout_minutes)

@@ -16,13 +16,16 @@ import aiohttp
 from pydantic_core import from_json
 
 from slime.core.errors import RunError
+from slime.core.network import url_host
 from slime.core.sample import Sample
+from slime.engines.router_bypass import lossless_url
 from slime.engines.server_process import allow_open_files
 from slime.engines.spec import EngineAddress
 from slime.rollout.groups import snapshot
-from slime.rollout.http import new_session, routing_headers, routing_key, server_events
+from slime.rollout.http import ROUTING_HEADER, new_session, resending, routing_headers, routing_key, server_events
 
 _CONTROL_SECONDS = 120
+_BROKEN_UPSTREAM = (502, 503)  # how the router and the gateway report their own broken connection
 
 
 class Engine:
@@ -39,9 +42,18 @@ class Engine:
         """Append the engine's sampled ids to `sample.tokens`. Return the engine's message if it aborted."""
         body = {"input_ids": sample.tokens, "sampling_params": sampling_params, "return_logprob": True}
         body |= {"return_routed_experts": True} if wants_routing else {}
-        if not streams:
-            return self._append(sample, await self._post(body))
-        before, cause = snapshot(sample), None
+        try:
+            if not streams:
+                return self._append(sample, await resending(lambda: self._post(body), self.name))
+            before = snapshot(sample)
+            return await resending(lambda: self._stream(body, sample, before), self.name)
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise RunError(
+                f"{self.name} did not answer /generate ({type(error).__name__}: {error}). See its log."
+            ) from None
+
+    async def _stream(self, body: dict[str, Any], sample: Sample, before: Sample) -> str | None:
+        cause = None
         async with self._posted(body | {"stream": True}) as got:
             async for data in server_events(got):  # each chunk has the whole response so far
                 updated = snapshot(before)
@@ -77,17 +89,15 @@ class Engine:
     @contextlib.asynccontextmanager
     async def _posted(self, body: dict[str, Any]) -> AsyncIterator[aiohttp.ClientResponse]:
         """Send a request without a deadline, since it may queue for long. The round has a deadline."""
-        url = f"{self.url}/generate"
-        try:
-            async with new_session(None) as session, session.post(url, json=body, headers=routing_headers(url)) as got:
-                if not got.ok:
-                    text = await got.text(errors="replace")
-                    raise RunError(f"{self.name} answered /generate with {got.status}: {text[:500]}")
-                yield got
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise RunError(
-                f"{self.name} did not answer /generate ({type(error).__name__}: {error}). See its log."
-            ) from None
+        headers = routing_headers(f"{self.url}/generate")
+        url = lossless_url(f"{self.url}/generate", body, headers.get(ROUTING_HEADER))
+        async with new_session(None) as session, session.post(url, json=body, headers=headers) as got:
+            if not got.ok:
+                text = (await got.text(errors="replace"))[:500]
+                if got.status in _BROKEN_UPSTREAM:
+                    raise aiohttp.ClientConnectionError(f"{got.status}: {text}")
+                raise RunError(f"{self.name} answered /generate with {got.status}: {text}")
+            yield got
 
     def _parsed(self, text: str) -> Any:
         try:
@@ -198,18 +208,23 @@ async def check_engines(addresses: list[EngineAddress]) -> None:
 
 
 def point_at(args: Namespace, url: str) -> Namespace:
-    args.sglang_router_ip, args.sglang_router_port = urlsplit(url).hostname, urlsplit(url).port
+    # Plugins put the two into a URL as they are.
+    args.sglang_router_ip, args.sglang_router_port = url_host(str(urlsplit(url).hostname)), urlsplit(url).port
     return args
 
 
 async def _control(address: EngineAddress, method: str, route: str, body: dict[str, Any] | None = None) -> None:
     url, headers = f"{address.url}/{route}", {"Authorization": f"Bearer {address.admin_key}"}
-    try:
+
+    async def send() -> int:
         async with (
             new_session(_CONTROL_SECONDS) as session,
             session.request(method, url, json=body, headers=headers) as got,
         ):
-            status = got.status
+            return got.status
+
+    try:
+        status = await resending(send, address.name)
     except (aiohttp.ClientError, TimeoutError) as error:
         raise RunError(f"{address.name} does not answer /{route} ({error}). See {address.log_path}.") from None
     if status != 200:

@@ -19,17 +19,19 @@ from aiohttp import web
 from pydantic_core import from_json, to_json
 
 from slime.core.errors import RunError
+from slime.core.network import http_url
 from slime.engines.access import LARGEST_BODY
+from slime.engines.router_bypass import lossless_url
 from slime.engines.spec import EngineAddress
 from slime.rollout.continuation import Continuation, can_continue
 from slime.rollout.engines import abort_requests, check_engines
 from slime.rollout.event_loop import EventLoopThread, cancel_tasks
-from slime.rollout.http import new_session, server_events
+from slime.rollout.http import ROUTING_HEADER, new_session, server_events
 
 T = TypeVar("T")
 _POLL_SECONDS, _POLLS_PER_ABORT = 0.01, 25
 _CLOSING_SECONDS = 5
-_FORWARDED_HEADERS = ("Content-Type", "Accept", "Authorization", "X-SMG-Routing-Key")
+_FORWARDED_HEADERS = ("Content-Type", "Accept", "Authorization", ROUTING_HEADER)
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,7 @@ class Gateway:
             self._servers.append(runner := web.ServerRunner(server, shutdown_timeout=0.1))
             await runner.setup()
             await web.TCPSite(runner, host, 0, backlog=4096).start()
-            self._urls.append(f"http://{host}:{runner.addresses[0][1]}")
+            self._urls.append(http_url(host, runner.addresses[0][1]))
             self._in_flight.append(0)
         return self._urls
 
@@ -162,7 +164,7 @@ class Gateway:
             with self._sending(index, is_interruptible=continuation is not None):
                 try:
                     if continuation is None:
-                        response = await self._forward(index, request, data, reply)
+                        response = await self._forward(index, request, data, body, reply)
                     elif (segment := await self._send_segment(index, request, continuation, reply)) is None:
                         continue
                     else:
@@ -182,7 +184,7 @@ class Gateway:
         """Generate the rest of a response. Return None if a pause has interrupted it."""
         body = continuation.request()
         self._count(continued_tokens=len(continuation.ids))
-        async with self._upstream(index, request, to_json(body)) as got:
+        async with self._upstream(index, request, to_json(body), body) as got:
             if not got.ok:
                 return await reply.whole(got.status, await got.read(), got.content_type)
             if not body.get("stream"):
@@ -206,8 +208,10 @@ class Gateway:
         is_interrupted = self._is_aborting and reason.get("type") == "abort" and not reason.get("status_code")
         return continuation.add(part, is_interrupted)
 
-    async def _forward(self, index: int, request: web.BaseRequest, data: bytes, reply: _Reply) -> web.StreamResponse:
-        async with self._upstream(index, request, data) as got:
+    async def _forward(
+        self, index: int, request: web.BaseRequest, data: bytes, body: Any, reply: _Reply
+    ) -> web.StreamResponse:
+        async with self._upstream(index, request, data, body) as got:
             if got.ok and got.content_type == "text/event-stream":
                 async for chunk in got.content.iter_any():
                     await reply.write(chunk)
@@ -217,9 +221,9 @@ class Gateway:
 
     @contextlib.asynccontextmanager
     async def _upstream(
-        self, index: int, request: web.BaseRequest, data: bytes
+        self, index: int, request: web.BaseRequest, data: bytes, body: Any
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        url = f"{self._upstreams[index]}{request.rel_url}"
+        url = lossless_url(f"{self._upstreams[index]}{request.rel_url}", body, request.headers.get(ROUTING_HEADER))
         headers = {name: request.headers[name] for name in _FORWARDED_HEADERS if name in request.headers}
         async with (
             new_session(None) as session,

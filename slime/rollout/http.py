@@ -2,15 +2,20 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 import aiohttp
 
 from slime.core.errors import RunError
 from slime.core.units import GIB, MIB
+from slime.engines.router_bypass import lossless_url
 
+T = TypeVar("T")
+ROUTING_HEADER = "X-SMG-Routing-Key"
+_RESEND_SECONDS = (0.1, 0.5, 2)
 _CONNECT_SECONDS = 120
 _READ_SECONDS = 3600
 _RETRY_SECONDS = 1
@@ -22,7 +27,7 @@ routing_key: ContextVar[tuple[str, str] | None] = ContextVar("routing_key", defa
 
 def routing_headers(url: str) -> dict[str, str]:
     router, key = routing_key.get() or (None, "")
-    return {"X-SMG-Routing-Key": key} if router and url.startswith(f"{router}/") else {}
+    return {ROUTING_HEADER: key} if router and url.startswith(f"{router}/") else {}
 
 
 def new_session(read_seconds: float | None) -> aiohttp.ClientSession:
@@ -42,7 +47,9 @@ async def post(url: str, payload: Any, max_retries: int = 60, headers: dict[str,
 
     Try up to `max_retries` times, unless the request is at fault.
     """
-    return await request("POST", url, max_retries, json=payload, headers=routing_headers(url) | (headers or {}))
+    headers = routing_headers(url) | (headers or {})
+    url = lossless_url(url, payload, headers.get(ROUTING_HEADER))
+    return await request("POST", url, max_retries, json=payload, headers=headers)
 
 
 async def get(url: str) -> Any:
@@ -65,6 +72,25 @@ async def request(method: str, url: str, attempts: int, largest_reply: int = GIB
             if response.status < 500 and response.status not in _TRY_LATER:
                 break
     raise RunError(f"{method} {url} failed on attempt {attempt + 1} with {failure}")
+
+
+async def resending(send: Callable[[], Awaitable[T]], receiver: str) -> T:
+    """Await `send()`, and call it again if its connection breaks. It must be safe to repeat.
+
+    A server that refuses the connection has died, and one that stays silent hangs. Recovery must hear of both at once.
+    """
+    for seconds in _RESEND_SECONDS:
+        try:
+            return await send()
+        except aiohttp.ClientError as error:
+            is_refused = isinstance(getattr(error, "os_error", None), ConnectionRefusedError)
+            if is_refused or isinstance(error, aiohttp.SocketTimeoutError):
+                raise
+            logging.getLogger(__name__).warning(
+                "Sending to %s again, after %s: %s", receiver, type(error).__name__, error
+            )
+        await asyncio.sleep(seconds)
+    return await send()
 
 
 async def server_events(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:

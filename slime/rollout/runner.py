@@ -12,6 +12,7 @@ from slime.config import Config
 from slime.core.batch import Batch
 from slime.core.errors import RunError
 from slime.core.sample import Sample
+from slime.engines.router_bypass import note_engines
 from slime.engines.spec import EngineAddress
 from slime.rollout import metrics
 from slime.rollout.checks import dump_path
@@ -70,6 +71,8 @@ class RolloutRunner:
 
     def connect(self, engines: list[EngineAddress], router: str | None = None, host: str = "127.0.0.1") -> None:
         """Send requests to these engines from now on, through `router` if they have one. A gateway binds to `host`."""
+        if router:
+            note_engines(router, [engine.url for engine in engines])
         if self._source.continuous:
             self._source.continuous.connect(engines, router, host)
         else:

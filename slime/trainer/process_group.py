@@ -1,7 +1,6 @@
 """Joins the ranks into Megatron's process groups."""
 
 import functools
-import socket
 from datetime import timedelta
 
 import torch
@@ -9,12 +8,13 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 
 from slime.config.sections import ParallelConfig
+from slime.core.network import listening_socket
 from slime.trainer.compat import allow_training_on_cpu, track_no_generators
 
 
 def open_store(host: str, world_size: int, timeout: timedelta) -> dist.TCPStore:
     """Open the rendezvous store of rank 0 on `host`. By default, a store would listen on all interfaces."""
-    listener = socket.create_server((host, 0))
+    listener = listening_socket(host)
     port = listener.getsockname()[1]
     return dist.TCPStore(
         host, port, world_size, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()

@@ -1,5 +1,6 @@
 """Ray Direct Transport over NIXL: readers copy a shard straight out of the producer's memory."""
 
+import os
 import time
 import weakref
 from importlib.util import find_spec
@@ -10,6 +11,7 @@ import numpy as np
 import ray
 
 from slime.core.errors import UsageError
+from slime.core.network import ucx_devices
 from slime.transport.base import Transport
 
 if TYPE_CHECKING:
@@ -26,6 +28,7 @@ class NixlTransport(Transport):
 
     def __init__(self) -> None:
         self._deregister: dict[int, weakref.finalize] = {}
+        os.environ.setdefault("UCX_NET_DEVICES", ucx_devices(ray.util.get_node_ip_address()))
         _start_quiet_agent()
 
     @classmethod

@@ -204,3 +204,21 @@ def test_a_draft_that_learns_is_counted(plan):
     assert owners["train"]["trainer: draft's optimizer"] == pytest.approx(10 * weights / GIB, abs=0.01)
     assert owners["train"]["trainer: draft's lessons"] == pytest.approx(4 * 9596 * 5 * 4096 * 2 / GIB, abs=0.01)
     assert owners["generate"]["engine: draft"] == pytest.approx(2 * (weights + 2 * embedding) / GIB, abs=0.01)
+
+
+def test_a_long_context_costs_attention_tables_only_if_a_sample_may_use_it(plan):
+    flags = f"""{SHORT} --max-gpu-memory-gib 79 --max-position-embeddings 262144 --rollout-batch-size 64
+        --sglang-speculative-algorithm NGRAM"""
+
+    def tables(more):
+        return plan(f"{flags} {more}")["phases"][-1]["owners"]["card"].get("engine: attention tables", 0)
+
+    plugin = "--custom-generate-function-path own.generate"
+    assert tables("") == tables(f"{plugin} --rollout-max-context-len 16384") == 0
+    assert 4 < tables(plugin) == tables("--sglang-context-length 262144") < 5
+
+
+def test_nccl_gets_what_ranks_were_seen_to_take_at_tp2_pp2_dp2(plan):
+    flags = "--actor-num-gpus-per-node 8 --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2"
+    owners = plan(f"{SHORT} --max-gpu-memory-gib 79 {flags}")["phases"][0]["owners"]["card"]
+    assert 7e9 < owners["trainer: CUDA context"] * GIB < 9.5e9

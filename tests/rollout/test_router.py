@@ -16,7 +16,10 @@ from slime.config import parse_config
 from slime.core.errors import RunError, UsageError
 from slime.engines.access import LARGEST_BODY
 from slime.engines.router import Router
+from slime.engines.router_bypass import FORWARDED_FIELDS, FORWARDED_SAMPLING_PARAMS
 from slime.engines.router_options import check_router, check_router_is_installed
+from slime.rollout.generation import generate as generate_sample
+from slime.rollout.generation import get_model_url
 from slime.utils.http_utils import post
 
 pytest.importorskip("sglang_router")
@@ -98,8 +101,62 @@ def test_it_still_drops_the_request_for_routed_experts(router, serve):
         bodies.append(body)
 
     router.serve([serve(record)])
-    asyncio.run(post(f"{router.url}/generate", {"input_ids": [1], "return_routed_experts": True}))
+    requests.post(f"{router.url}/generate", json={"input_ids": [1], "return_routed_experts": True}, timeout=30)
     assert bodies[0]["input_ids"] == [1] and "return_routed_experts" not in bodies[0]
+
+
+def test_it_forwards_each_field_that_is_left_to_it(router, serve):
+    def example(names, value):
+        return dict.fromkeys(names.split(), value)
+
+    params = example("temperature top_p min_p frequency_penalty presence_penalty repetition_penalty", 0.7)
+    params |= example("top_k max_new_tokens min_new_tokens n sampling_seed", 3) | {"stop_token_ids": [4]}
+    params |= example("ignore_eos no_stop_trim skip_special_tokens", True) | example("stop json_schema regex ebnf", "a")
+    body = example("text image_data video_data audio_data rid lora_path custom_logit_processor extra_key", "a")
+    body |= example("return_logprob return_text_in_logprobs return_hidden_states", True) | {"stream": False}
+    body |= example("logprob_start_len top_logprobs_num priority", 2) | example("input_ids token_ids_logprob", [5])
+    body["sampling_params"], arrived = params, {}
+    assert (body.keys(), params.keys()) == (FORWARDED_FIELDS, FORWARDED_SAMPLING_PARAMS)
+
+    async def record(body):
+        arrived.update(body)
+
+    router.serve([serve(record)])
+    for other in "text", "input_ids":
+        sent = {name: value for name, value in body.items() if name != other}
+        assert requests.post(f"{router.url}/generate", json=sent, timeout=30).ok
+    assert {name: arrived.get(name) for name in body} == body
+
+
+@pytest.mark.parametrize("flags", ["", "--max-staleness 0"])
+@pytest.mark.parametrize("client", ["built in", "post"])
+def test_a_field_that_it_would_drop_arrives_all_the_same(client, flags, behind, serve, plugins):
+    unknown = {"logit_bias": {"7": 5.0}, "stop_regex": "a+", "custom_params": {"a": 1}, "structural_tag": "{}"}
+    unknown["spaces_between_special_tokens"] = True
+    arrived, engines_of = [], defaultdict(set)
+
+    def engine(name):
+        async def note(body):
+            arrived.extend(item for item in body["sampling_params"].items() if item in unknown.items())
+            engines_of[len(body["input_ids"])].add(name)
+
+        return serve(note)
+
+    async def with_one_more_field(args, sample, params):
+        params |= [dict([item]) for item in unknown.items()][sample.group_index % 5]
+        if client == "post":
+            body = {"input_ids": list(sample.prompt.encode()), "sampling_params": params}
+            await post(get_model_url(args, "default"), body)
+            sample.tokens = [1]
+            sample.append_response_tokens(tokens=[1], log_probs=[0.0])
+            return sample
+        return await generate_sample(args, sample, params)
+
+    plugins.generate = with_one_more_field
+    flags += " --rollout-batch-size 5 --custom-generate-function-path plugins.generate"
+    generate(behind([engine("a"), engine("b")], flags))
+    assert Counter(name for name, _ in arrived) == dict.fromkeys(unknown, 3)
+    assert sorted(map(sorted, engines_of.values())) == [["a"]] * 3 + [["b"]] * 2
 
 
 def test_a_router_of_another_job_is_refused(router, serve, tmp_path):

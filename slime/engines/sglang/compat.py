@@ -73,7 +73,10 @@ def allow_mla_on_cpu() -> None:
 
 
 def match_nccl_settings() -> None:
-    """Give a trainer SGLang's NCCL settings, before it uses NCCL: the ranks of a group have to agree on them."""
+    """Turn off NCCL's cuMem allocator and NVLS in a trainer, before it uses NCCL, as SGLang does in its ranks.
+
+    The ranks of a sync's group have to agree on both. NVLS is also untried where each rank sees only its own GPU.
+    """
     for name in "NCCL_CUMEM_ENABLE", "NCCL_NVLS_ENABLE":
         os.environ.setdefault(name, "0")
 
@@ -113,6 +116,31 @@ def split_triton_attention() -> None:
             backend.decode_attention_fwd = torch.compiler.disable(with_split_decoding(backend.decode_attention_fwd))
 
     initialize, TritonAttnBackend.__init__ = TritonAttnBackend.__init__, initialized
+
+
+def restore_graph_state_on_resume() -> None:
+    """Keep what a CUDA graph's replay reads across a release, as 1.0.1 does. For 0.5.17.
+
+    That is the content of the graphs' pool, and the zeros in the row of `req_to_token` that pads a batch.
+    """
+    from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager as Updater
+    from sglang.srt.utils.torch_memory_saver_adapter import _TorchMemorySaverAdapterReal as Adapter
+
+    if hasattr(Updater, "_select_runners"):  # 1.0.1
+        return
+
+    def capture_with_backup(adapter: Any, **options: Any) -> Any:
+        return capture(adapter, **options | {"enable_cpu_backup": True})
+
+    def resume_and_zero_padding(updater: Any, request: Any) -> Any:
+        reply = resume(updater, request)
+        if not request.tags or "kv_cache" in request.tags:
+            with torch.inference_mode():
+                updater.tp_worker.model_runner.req_to_token_pool.req_to_token[0].zero_()  # a draft shares this pool
+        return reply
+
+    capture, Adapter.cuda_graph = Adapter.cuda_graph, capture_with_backup
+    resume, Updater.resume_memory_occupation = Updater.resume_memory_occupation, resume_and_zero_padding
 
 
 def register_configs() -> None:

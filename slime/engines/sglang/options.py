@@ -5,6 +5,7 @@ import functools
 import hashlib
 import importlib.util
 import json
+import math
 import os
 import re
 import subprocess
@@ -42,6 +43,9 @@ def sglang_options(spec: EngineSpec) -> dict[str, list[str]]:
             )
     if spec.tp_size > 1:
         options["tp_size"] = str(spec.tp_size)
+    options["watchdog_timeout"] = str(_own_deadline(spec))
+    if spec.context_length:
+        options["context_length"] = str(spec.context_length)
     if spec.state_slots:  # or SGLang would give them half of the free memory
         options["max_mamba_cache_size"] = str(spec.state_slots)
     if spec.returns_routed_experts:
@@ -58,9 +62,17 @@ def sglang_options(spec: EngineSpec) -> dict[str, list[str]]:
         is_sent = spec.dequantizes and spec.speculation and spec.speculation.is_mtp  # it could not read FP8
         options["speculative_draft_load_format"] = "dummy" if is_sent else "auto"
     given = {name: words for name, words in spec.sglang_options.items() if name not in SGLANG_RESTATEMENTS}
+    # Each request of the rollout says this, and the router drops it.
+    preferred = json.loads(given.get("preferred_sampling_params", ["{}"])[0])
+    given["preferred_sampling_params"] = [json.dumps({"spaces_between_special_tokens": False} | preferred)]
     if overrides := _config_overrides(spec):
         given["json_model_override_args"] = [json.dumps(overrides, separators=(",", ":"))]
     return spec.common_options() | {name: value.split() for name, value in options.items()} | given
+
+
+def _own_deadline(spec: EngineSpec) -> int:
+    """Return the seconds for SGLang's own deadlines. slime's come first, since their errors name a flag."""
+    return math.ceil(spec.patience_seconds) + 10
 
 
 def _config_overrides(spec: EngineSpec) -> dict[str, object]:
@@ -82,8 +94,12 @@ def adaptive_options(spec: EngineSpec, folder: Path) -> dict[str, list[str]]:
 
 def sglang_environment(spec: EngineSpec, host: str) -> dict[str, str]:
     environment = {"SGLANG_HOST_IP": host, "GLOO_SOCKET_IFNAME": "lo"}
+    environment["SGLANG_HEALTH_CHECK_TIMEOUT"] = str(_own_deadline(spec))
+    environment["SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION"] = "false"  # a token would kill a released engine
     if spec.draft_dir:  # SGLang reads any .bin in the draft's folder, and would run the code of one that is a tar
         environment["TORCH_FORCE_WEIGHTS_ONLY_LOAD"] = "1"
+        # Published drafts declare 2,048 positions, and SGLang refuses one that has fewer than the policy.
+        environment["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] = "1"
     if host.startswith("127."):  # else a broadcast has to reach it from another node
         environment["NCCL_SOCKET_IFNAME"] = "lo"
     if spec.device == "cpu":
@@ -92,6 +108,8 @@ def sglang_environment(spec: EngineSpec, host: str) -> dict[str, str]:
         # Its ranks would use NCCL if they could load it, and a CUDA build of torch brings one.
         return environment | cores | {"SGLANG_USE_CPU_ENGINE": "1", "SGLANG_NCCL_SO_PATH": os.devnull}
     environment["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] = "false"  # trainers take their share at their own pace
+    # As in 1.0.1: NCCL would register a graph's buffers, and a replay can hang once a resume has remapped them.
+    environment["NCCL_GRAPH_REGISTER"] = "0"
     # Speculation compiles a few small functions, and torch would keep a worker for each core ever after.
     environment["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     if spec.releases_memory:

@@ -34,6 +34,7 @@ def apply_workarounds() -> None:
     else:
         compat.split_triton_attention()
     compat.synchronize_before_releases()
+    compat.restore_graph_state_on_resume()
     compat.register_configs()
 
 
