@@ -21,7 +21,6 @@ from slime.core.folder_claim import claimed
 from slime.core.plugins import check_importable
 from slime.core.units import GIB
 from slime.core.versions import version_warnings
-from slime.data.prompt_size import prompt_set_bytes
 from slime.engines.router_options import check_router, check_router_is_installed
 from slime.engines.sglang.options import check_option_names, check_sglang
 from slime.memory.limits import check_allocator_settings, find_limits
@@ -138,7 +137,6 @@ class _Run:
         config, sources, folder, terminal = self.config, self.sources, self.folder, self.terminal
         self._redo_export()
         with Job(config, with_draft_folder(sources, config, folder.path / "blank_draft"), folder.logs) as job:
-            prompt_bytes = prompt_set_bytes(config) or 0  # while the actors start
             prompts = job.load_prompts()
             cadence = Cadence(config, sources.first_round, prompts.count)
             rounds = cadence.rounds
@@ -156,7 +154,7 @@ class _Run:
                 config=config,
                 prompt_tokens=prompts.longest or config.data.rollout_max_prompt_len or 1,  # a replay has no prompts
                 eval_sample_tokens=prompts.longest_eval_sample,
-                prompt_set_bytes=prompt_bytes,
+                prompt_set_bytes=prompts.nbytes,
             )
             plan = _fitting(make_plan(workload, self.first_plan.limits))
             folder.write(PLAN, plan_json(plan))

@@ -50,7 +50,7 @@ class Dataset:
             raise UsageError("Dataset needs a tokenizer for max_length and apply_chat_template. Pass one.")
         else:
             prompts = PromptSet(data, tokenizer, context_length=sys.maxsize)
-            rows = prompts.rows
+            rows = list(prompts.rows)
             for notice in prompts.notices:
                 logging.getLogger(__name__).warning(notice)
         self.origin_samples = [Sample(prompt=row.prompt, label=row.label, metadata=row.metadata) for row in rows]

@@ -1,11 +1,11 @@
-"""Measures the memory that a run's prompts take, without keeping them."""
+"""Measures the memory that a run's prompts take."""
 
 import sys
-from dataclasses import fields
+from collections.abc import Iterable
 
 from slime.config import Config
 from slime.core.errors import UsageError
-from slime.data.prompt_rows import read_prompt_rows
+from slime.data.prompt_rows import PromptRow, read_prompt_rows
 
 _ROW_BYTES = 160  # the row's own object, and its entries in the list of rows and in an epoch's order
 
@@ -15,13 +15,16 @@ def prompt_set_bytes(config: Config) -> int | None:
     if not config.data.prompt_data or config.rollout.load_debug_rollout_data or config.rollout.num_rollout == 0:
         return 0
     try:
-        rows = read_prompt_rows(config.data)
-        return sum(_ROW_BYTES + sum(_size(getattr(row, item.name)) for item in fields(row)) for row in rows)
+        return rows_bytes(read_prompt_rows(config.data))
     except UsageError:
         return None
 
 
+def rows_bytes(rows: Iterable[PromptRow]) -> int:
+    return sum(_ROW_BYTES + sum(_size(getattr(row, name)) for name in PromptRow.__slots__) for row in rows)
+
+
 def _size(value: object) -> int:
-    if isinstance(value, dict):
+    if isinstance(value, dict) and value:
         return sys.getsizeof(value) + sum(map(_size, (*value, *value.values())))
     return sys.getsizeof(value) + (sum(map(_size, value)) if isinstance(value, list) else 0)

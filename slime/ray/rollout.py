@@ -33,6 +33,7 @@ class Prompts:
     count: int
     longest: int  # of training and evaluation
     longest_eval_sample: int  # prompt and response
+    nbytes: int
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,8 @@ class RolloutManager:
         if sources.first_round:
             self._runner.load(sources.first_round - 1)
         freeze_objects()
-        return Prompts(self._runner.prompt_count, self._runner.longest_prompt, self._runner.longest_eval_sample)
+        runner = self._runner
+        return Prompts(runner.prompt_count, runner.longest_prompt, runner.longest_eval_sample, runner.prompt_bytes)
 
     def open_router(self, host: str) -> None:
         config, self._host = self._config, host

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from slime.checkpoint.sources import first_round_of
@@ -49,17 +49,18 @@ def check_rollout(config: Config) -> None:
         _check_evaluation(args)
 
 
-def check_row(row: PromptRow, args: Namespace) -> None:
+def check_rows(rows: Iterable[PromptRow], args: Namespace) -> None:
     if args.rollout_function_path == SFT:
-        with _about(row.place):
-            check_conversation(row.prompt)
+        for row in rows:
+            with _about(row.place):
+                check_conversation(row.prompt)
     elif args.num_rollout != 0:
-        _check_generated_row(row, args, args.rollout_function_path in GENERATING)
+        _check_generated_rows(rows, args, args.rollout_function_path in GENERATING)
 
 
-def check_eval_row(row: PromptRow, chosen: EvalSet) -> None:
+def check_eval_rows(rows: Iterable[PromptRow], chosen: EvalSet) -> None:
     with _about(f"Evaluation set {chosen.name}"):
-        _check_generated_row(chosen.row(row), chosen.args, is_by_us=True)
+        _check_generated_rows(map(chosen.row, rows), chosen.args, is_by_us=True)
 
 
 def dump_path(template: str, rollout_id: int | str) -> Path:
@@ -82,12 +83,14 @@ def _first_rows(args: Namespace) -> Iterator[PromptRow]:
             break
 
 
-def _check_generated_row(row: PromptRow, args: Namespace, is_by_us: bool) -> None:
-    is_text = isinstance(row.prompt, str) or args.apply_chat_template
-    if is_by_us and not is_text and not args.custom_generate_function_path:
-        raise UsageError(f"{row.place}: the prompt is a list of messages. Add --apply-chat-template.")
-    if not args.custom_rm_path:
-        check_reward(section_of(RewardConfig, args), row)
+def _check_generated_rows(rows: Iterable[PromptRow], args: Namespace, is_by_us: bool) -> None:
+    reward = section_of(RewardConfig, args)
+    for row in rows:
+        is_text = isinstance(row.prompt, str) or args.apply_chat_template
+        if is_by_us and not is_text and not args.custom_generate_function_path:
+            raise UsageError(f"{row.place}: the prompt is a list of messages. Add --apply-chat-template.")
+        if not args.custom_rm_path:
+            check_reward(reward, row)
 
 
 def _check_hooks(args: Namespace, flags: list[str]) -> None:
@@ -126,8 +129,7 @@ def _check_training(args: Namespace) -> None:
     if args.n_samples_per_prompt == 1 and (args.dynamic_sampling_filter_path or "").endswith("_reward_nonzero_std"):
         raise UsageError("check_reward_nonzero_std drops every group of one response. Raise --n-samples-per-prompt.")
     if is_ours:
-        for row in _first_rows(args):
-            check_row(row, args)
+        check_rows(_first_rows(args), args)
 
 
 def _check_teacher(args: Namespace) -> None:
@@ -155,8 +157,7 @@ def _check_evaluation(args: Namespace) -> None:
             with _about(f"Evaluation set {chosen.name}"):
                 _check_hooks(chosen.args, [GENERATE_FLAG, REWARD_FLAG])
                 _check_reward(chosen.args)
-                for row in _first_rows(chosen.args):
-                    _check_generated_row(chosen.row(row), chosen.args, is_by_us=True)
+                _check_generated_rows(map(chosen.row, _first_rows(chosen.args)), chosen.args, is_by_us=True)
 
 
 def _check_reward(args: Namespace) -> None:

@@ -61,6 +61,7 @@ class RolloutRunner:
         self._source: SampleSource = ReplaySource(replay, state) if replay else LiveSource(config, state)
         self.prompt_count, self.longest_prompt = self._source.prompt_count, self._source.longest_prompt
         self.longest_eval_sample, self.notices = self._source.longest_eval_sample, self._source.notices
+        self.prompt_bytes = self._source.prompt_bytes
         algorithm = config.algorithm
         is_taught = (
             algorithm.loss_type == "sft_loss" or algorithm.use_opd or self._args.custom_rm_path == TEACHER_REWARD

@@ -10,9 +10,10 @@ from slime.config import Config
 from slime.config.cadence import Cadence
 from slime.core.errors import RunError, UsageError
 from slime.core.sample import Sample
+from slime.data.prompt_size import prompt_set_bytes, rows_bytes
 from slime.data.versioned_files import capturing_files
 from slime.rollout.base_types import RolloutFnEvalOutput
-from slime.rollout.checks import check_eval_row, check_row, dump_path
+from slime.rollout.checks import check_eval_rows, check_rows, dump_path
 from slime.rollout.continuous import ContinuousRollout
 from slime.rollout.data_source import RolloutDataSource
 from slime.rollout.dumps import load_dump
@@ -57,9 +58,10 @@ class LiveSource:
         if self._ours:
             self._ours.prefetches = config.is_async
         if prompts := self._ours and self._ours.prompts:
-            for row in prompts.rows:
-                check_row(row, self._args)
-            self.longest_prompt = prompts.longest
+            check_rows(prompts.raw_rows, self._args)
+            self.longest_prompt, self.prompt_bytes = prompts.longest, rows_bytes(prompts.raw_rows)
+        else:  # a data source of the user's is taken to hold what --prompt-data names
+            self.prompt_bytes = prompt_set_bytes(config) or 0
         self.notices += prompt_notices(config, self.prompt_count, self.longest_prompt, state.context_length)
         self.notices += flag_notices(config)
         if config.evaluates:
@@ -199,8 +201,7 @@ class LiveSource:
                 self.notices.append(f"Set {chosen.name} is left to {EVAL_FLAG}, and the plan omits it: {error}")
                 continue
             if is_ours:
-                for row in prompts.rows:
-                    check_eval_row(row, chosen)
+                check_eval_rows(prompts.raw_rows, chosen)
             self.notices += [f"Evaluation set {chosen.name}: {notice}" for notice in prompts.notices]
             if is_ours and chosen.args.custom_rm_path and "rm_type" in chosen.metadata:
                 self.notices.append(
@@ -221,7 +222,7 @@ class LiveSource:
 class ReplaySource:
     """Reads samples from dumps. It has no engines, no cursor and nothing to close."""
 
-    prompt_count = longest_prompt = longest_eval_sample = 0
+    prompt_count = prompt_bytes = longest_prompt = longest_eval_sample = 0
     continuous = None
 
     def __init__(self, template: str, state: GenerateState) -> None:
