@@ -1,6 +1,7 @@
 """Checks the destination of a Hugging Face export, and publishes the export there. Needs no torch."""
 
 import glob
+import json
 import os
 import re
 import shutil
@@ -13,6 +14,7 @@ from slime.core.durable_files import check_writable, discard, replace_folder, sy
 from slime.core.errors import UsageError
 
 MARKER = "slime_export.json"
+ADAPTER_FOLDER = "adapter"
 _WEIGHTS = ("model*.safetensors", "model.safetensors.index.json")
 
 
@@ -65,7 +67,7 @@ def publish_export(final: Path, force: bool) -> None:
         return
     refuse_foreign(final)
     if final.exists():
-        replaced = {path.name for path in (*unfinished.iterdir(), *_weight_files(final))}
+        replaced = {path.name for path in (*unfinished.iterdir(), *_weight_files(final))} | _own_adapter(final)
         shutil.copytree(
             final,
             unfinished,
@@ -99,8 +101,9 @@ def remove_export(final: Path, origin: Path) -> None:
     for path in final / "config.json", *_weight_files(final), *copied:
         if path.name != MARKER:  # the origin may be an export too
             path.unlink(missing_ok=True)
-    if (final / DRAFT_FOLDER).is_dir():
-        shutil.rmtree(final / DRAFT_FOLDER)
+    for name in DRAFT_FOLDER, *_own_adapter(final):
+        if (final / name).is_dir():
+            shutil.rmtree(final / name)
     (final / MARKER).unlink()
     for folder in final / TEMPLATE_FOLDER, final:
         if folder.is_dir() and not any(folder.iterdir()):
@@ -119,6 +122,14 @@ def _move_into(unfinished: Path, final: Path) -> None:
             path.replace(final / path.name)
     sync_folder(final)
     unfinished.rmdir()
+
+
+def _own_adapter(final: Path) -> set[str]:
+    """Return the name of the adapter's folder if the export in `final` wrote one, and not a user."""
+    try:
+        return {ADAPTER_FOLDER} if json.loads((final / MARKER).read_bytes()).get("has_adapter") else set()
+    except (OSError, ValueError, AttributeError):
+        return set()
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -49,11 +49,11 @@ class HuggingFaceExport:
         self._unfinished, weights = unfinished_export(final), spec.weights()
         if holds_mtp(index, spec):
             weights += spec.mtp_weights()
-        self.dtype = index.tensor(weights[0].key).dtype
+        self.dtype = index.tensor((spec.adapter_weights() or weights)[0].key).dtype
         if self.dtype not in DTYPES:
             raise UsageError(f"{index.folder} holds {self.dtype}. Name a checkpoint in bfloat16, float16 or float32.")
         slices: dict[str, list[tuple[Weight, HfSlice]]] = defaultdict(list)
-        for rows in (rows for weight in weights for rows in split_by_rows(index.as_stored(weight))):
+        for rows in (rows for weight in weights for rows in split_by_rows(self._as_stored(weight))):
             for hf_slice in rows.slices[0].hf_slices:
                 if hf_slice.shape[0]:  # else it is all padding
                     slices[hf_slice.name].append((rows, hf_slice))
@@ -91,7 +91,8 @@ class HuggingFaceExport:
             config = with_text_keys(config, untie := {"tie_word_embeddings": False}) | untie
         write_config(self._unfinished, config, self.dtype)
         add_to_export(self._index.folder, self._unfinished)
-        write_json(self._unfinished / MARKER, {"checkpoint": self._index.folder.name})
+        adapter = {"has_adapter": True} if self._spec.lora else {}
+        write_json(self._unfinished / MARKER, {"checkpoint": self._index.folder.name} | adapter)
         write_shard_index(self._unfinished, self._shards)
         publish_export(self._final, force)
 
@@ -121,8 +122,14 @@ class HuggingFaceExport:
 
     def _chunks(self, slices: list[tuple[Weight, HfSlice]]) -> Iterator[np.ndarray]:
         for rows, hf_slice in slices:
-            dtype = self._dtype_of(rows)
-            buffer = np.empty(rows.numel * DTYPES[dtype][1], np.uint8)  # NumPy's, as in the reader
-            tensor = torch.from_numpy(buffer).view(getattr(torch, dtype)).view(rows.shape)
-            read_slices(self._index, slices_of(rows, tensor.view(-1), padded=False), in_threads=False)
-            yield rows.hf_views(tensor)[hf_slice].contiguous().view(-1).view(torch.uint8).numpy()
+            yield self._read(rows, hf_slice, self._index).view(-1).view(torch.uint8).numpy()
+
+    def _as_stored(self, weight: Weight) -> Weight:
+        return self._index.as_stored(weight)
+
+    def _read(self, rows: Weight, hf_slice: HfSlice, index: TorchDistIndex) -> torch.Tensor:
+        dtype = self._dtype_of(rows)
+        buffer = np.empty(rows.numel * DTYPES[dtype][1], np.uint8)  # NumPy's, as in the reader
+        tensor = torch.from_numpy(buffer).view(getattr(torch, dtype)).view(rows.shape)
+        read_slices(index, slices_of(rows, tensor.view(-1), padded=False), in_threads=False)
+        return rows.hf_views(tensor)[hf_slice].contiguous()

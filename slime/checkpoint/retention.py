@@ -34,6 +34,7 @@ def remove_old_checkpoints(config: Config, sources: ModelSources) -> list[str]:
     # Later rounds than the tracker's are those that --ckpt-step has gone back from.
     oldest_kept = min([number for number in own_rounds(root) if number <= latest][-flags.keep_checkpoints :] or [0])
     in_use = [sources.hf_folder, sources.reference, sources.teacher, sources.draft_folder]
+    in_use.append(sources.base.path if sources.base else None)
     in_use_resolved = [path.resolve() for path in in_use if path]
 
     def is_read(folder: Path) -> bool:
@@ -96,12 +97,15 @@ def disk_warnings(cadence: Cadence, sources: ModelSources) -> list[str]:
 
 def checkpoint_bytes(config: Config, sources: ModelSources) -> int:
     """Return about how large one model's checkpoint is. A bf16 weight and its remainder make one float32."""
-    optimizer, parameters = config.optimizer, sources.spec.parameter_count
+    optimizer, spec, item_bytes = config.optimizer, sources.spec, 2 if config.training.bf16 else 4
+    parameters = sum(spec.count_trained(spec.unsharded))
+    frozen = 0 if spec.lora else sum(spec.count_frozen(spec.unsharded)) * item_bytes
     if sources.draft and config.draft.train_draft:
         parameters += sources.draft.parameter_count
     if config.checkpoint.no_save_optim:
-        return parameters * (2 if config.training.bf16 else 4)
-    return parameters * (4 + _DTYPE_BYTES[optimizer.exp_avg_dtype] + _DTYPE_BYTES[optimizer.exp_avg_sq_dtype])
+        return frozen + parameters * item_bytes
+    moment_bytes = _DTYPE_BYTES[optimizer.exp_avg_dtype] + _DTYPE_BYTES[optimizer.exp_avg_sq_dtype]
+    return frozen + parameters * (4 + moment_bytes)
 
 
 def _is_exported(config: Config, number: int) -> bool:

@@ -17,6 +17,7 @@ from slime.checkpoint.folder import (
 )
 from slime.checkpoint.hf_weights import HuggingFaceWeights, as_stored
 from slime.checkpoint.hub import model_folder
+from slime.checkpoint.lora_source import Base, check_adapters, holds_adapters, tuned_spec
 from slime.checkpoint.mtp_source import find_mtp
 from slime.checkpoint.stop_tokens import engine_stop_ids, read_stop_ids, special_tokens, unlisted
 from slime.checkpoint.torch_dist_index import TorchDistIndex
@@ -46,8 +47,9 @@ class ModelSources:
     teacher: Path | None = None
     mtp: Path | None = None  # set if the MTP layer is trained
     critic: "ModelSources | None" = None
-    policy_spec: ModelSpec | None = None  # of a critic's `policy`, if that is a language model
+    policy_spec: ModelSpec | None = None  # of a critic's `policy` or `base`, if that is a language model
     has_stray_head: bool = False  # config.json ties the head, and the files of `hf_folder` hold another
+    base: Base | None = None  # under LoRA. `policy` is then a checkpoint of adapters, or else this model
 
 
 def find_sources(config: Config) -> ModelSources:
@@ -55,24 +57,27 @@ def find_sources(config: Config) -> ModelSources:
     hf_folder = model_folder(str(flags.hf_checkpoint), "--hf-checkpoint")
     declared = checked_spec(config.model, hf_folder)
     stored = as_stored(declared, hf_folder)
-    spec = declared if stored != declared and _starts_without_head(config) else stored
+    spec = tuned_spec(declared if stored != declared and _starts_without_head(config) else stored, config.tuning)
     check_layout(config, spec)
     load = Path(flags.load).expanduser().absolute() if flags.load else None
     iteration, policy = _loaded_iteration(config), None
     if load and flags.ckpt_step is not None:
-        policy = _checked(chosen_folder(load, flags.ckpt_step, "--ckpt-step"), spec)
+        policy = _checked_policy(chosen_folder(load, flags.ckpt_step, "--ckpt-step"), spec)
     elif load and _holds_weights(load):
-        policy = _checked(load, spec)
+        policy = _checked_policy(load, spec)
     elif load and config.rollout.num_rollout == 0:
         raise UsageError(f"--load {load} holds no weights to evaluate. Name a checkpoint, or leave the flag out.")
     reference = None
-    if config.algorithm.has_reference or not policy:
+    if config.algorithm.has_reference or spec.lora or not policy:
         folder = hf_folder if flags.ref_load == flags.hf_checkpoint else model_folder(str(flags.ref_load), "--ref-load")
         if flags.ref_ckpt_step is not None:
             folder = chosen_folder(folder, flags.ref_ckpt_step, "--ref-ckpt-step")
         reference = _checked(folder, spec, is_described=folder == hf_folder)
     policy = policy or reference
     assert policy is not None
+    base = Base.at(reference) if spec.lora and reference else None
+    if base and policy.resolve() != base.path.resolve():
+        _check_adapters(policy, spec, base)
     first_round = _round_after(iteration)
     if flags.save:
         save = Path(flags.save).expanduser().absolute()
@@ -91,10 +96,11 @@ def find_sources(config: Config) -> ModelSources:
         hf_folder=hf_folder,
         has_stray_head=stored != declared,
         policy=policy,
+        base=base,
         reference=reference if config.algorithm.has_reference else None,
         first_round=_first_round(config, iteration),
         resumed_round=iteration if isinstance(iteration, int) else None,
-        optimizer_steps=_optimizer_steps(policy, config) if first_round and not flags.no_load_optim else None,
+        optimizer_steps=_optimizer_steps(policy, config, spec) if first_round and not flags.no_load_optim else None,
         draft_folder=draft_folder,
         draft=draft,
         mtp=find_mtp(config, spec, hf_folder, policy, resumes=first_round > 0),
@@ -112,8 +118,8 @@ def source_notices(config: Config, sources: ModelSources) -> Iterator[str]:
             yield f"{fact} {sources.policy} has no head, so this run stays tied. To use that head, start from {folder}."
         else:
             yield f"{fact} As in transformers, the head is untied."
-    if (folder / "adapter_config.json").is_file():
-        yield f"The adapter in {folder} is neither applied nor exported. To train on from it, merge it first."
+    if (folder / "adapter_config.json").is_file() and not config.tuning.lora_adapter_path:
+        yield f"The adapter in {folder} is neither applied nor exported. To train on from it, add --lora-adapter-path."
     taught = read_stop_ids(sources.policy) if config.cluster.rollout_num_gpus else set()
     if taught and (ids := unlisted(taught - engine_stop_ids(config, folder, special_tokens(folder)), folder)):
         words = " ".join(map(str, ids))
@@ -124,7 +130,8 @@ def _starts_without_head(config: Config) -> bool:
     """Return whether the first weights are a torch_dist checkpoint of a tied model."""
     for path in (Path(name).expanduser() for name in (config.checkpoint.load, config.checkpoint.ref_load) if name):
         if _holds_weights(path):
-            folder = torch_dist_folder(path)
+            if (folder := torch_dist_folder(path)) and holds_adapters(folder):
+                continue
             return folder is not None and HEAD_WEIGHT not in TorchDistIndex(folder).tensors
     return False
 
@@ -133,7 +140,7 @@ def _critic(actor_config: Config, actor: ModelSources) -> ModelSources:
     """Find the critic's sources: it resumes with the actor, or starts from its own `load` or the actor's weights."""
     config = actor_config.for_critic()
     flags, actor_flags, spec = config.checkpoint, actor_config.checkpoint, actor.spec.as_critic()
-    critic = ModelSources(spec, actor.hf_folder, actor.policy, first_round=actor.first_round)
+    critic = ModelSources(spec, actor.hf_folder, actor.policy, first_round=actor.first_round, base=actor.base)
     load, save = (Path(name or "").expanduser().resolve() for name in (flags.load, flags.save))
     actor_load, actor_save = (Path(name or "").expanduser().resolve() for name in (actor_flags.load, actor_flags.save))
     goes_on_in_place = actor.resumed_round is not None and bool(flags.save) and actor_load == actor_save
@@ -152,10 +159,14 @@ def _critic(actor_config: Config, actor: ModelSources) -> ModelSources:
                 f"The run resumes after round {number}, and {folders[0].parent} holds no critic of that round. "
                 "To start PPO from those weights with a fresh critic, give them as --ref-load."
             )
-        steps = None if flags.no_load_optim else _optimizer_steps(folder, config)
-        return replace(critic, policy=_checked(folder, spec), optimizer_steps=steps, resumed_round=number)
+        policy = _check_adapters(folder, spec, actor.base) if actor.base else _checked(folder, spec)
+        steps = None if flags.no_load_optim else _optimizer_steps(folder, config, spec)
+        critic = replace(critic, policy=policy, optimizer_steps=steps, resumed_round=number)
+        return replace(critic, policy_spec=actor.spec) if actor.base else critic
     if "load" in actor_config.critic_values and flags.load != flags.save:
         stored = torch_dist_folder(load)
+        if actor.base:
+            return replace(critic, policy=_check_adapters(stored or load, spec, actor.base), policy_spec=actor.spec)
         head = TorchDistIndex(stored).tensors.get(HEAD_WEIGHT) if stored else None
         if head and head.shape[0] == 1:
             return replace(critic, policy=_checked(load, spec))
@@ -201,8 +212,28 @@ def _holds_weights(folder: Path) -> bool:
     return torch_dist_folder(folder) is not None or ((folder / "config.json").is_file() and any(folder.glob("*model*")))
 
 
+def _checked_policy(path: Path, spec: ModelSpec) -> Path:
+    folder = torch_dist_folder(path)
+    return folder if spec.lora and folder and holds_adapters(folder) else _checked(path, spec)
+
+
+def _check_adapters(folder: Path, spec: ModelSpec, base: Base) -> Path:
+    if not holds_adapters(folder):
+        raise UsageError(
+            f"{folder} holds no adapters, and under LoRA all else comes from {base.path}. "
+            "To train adapters on other weights, give those as --ref-load."
+        )
+    check_adapters(folder, spec, base)
+    return folder
+
+
 def _checked(path: Path, spec: ModelSpec, is_described: bool = False) -> Path:
     if folder := torch_dist_folder(path):
+        if holds_adapters(folder):
+            raise UsageError(
+                f"{folder} holds only LoRA adapters. Give it as --load, with the --lora-rank that it was trained "
+                "with, or merge it with `slime convert-torch-dist-to-hf`."
+            )
         TorchDistIndex(folder).check(spec)
         return folder
     HuggingFaceWeights(path, spec)
@@ -230,7 +261,7 @@ def with_draft_folder(sources: ModelSources, config: Config, folder: Path) -> Mo
     return replace(sources, draft_folder=folder, draft_is_blank=True)
 
 
-def _optimizer_steps(folder: Path, config: Config) -> int:
+def _optimizer_steps(folder: Path, config: Config, spec: ModelSpec) -> int:
     manifest = read_manifest(folder)
     if manifest is None or manifest.optimizer_steps is None:
         cause = "was saved without the optimizer" if manifest else "has another program's optimizer state"
@@ -242,6 +273,13 @@ def _optimizer_steps(folder: Path, config: Config) -> int:
         )
     index = TorchDistIndex(folder)
     index.check_files(list(index.tensors.values()))
+    for weight in spec.trained_weights():
+        state, corner = index.tensors.get(f"optimizer.state.exp_avg.{weight.key}"), weight.slices[0].stored_offset
+        if not (state and state.overlapping(corner, (1,) * len(corner))):
+            raise UsageError(
+                f"{folder} has no optimizer state for {weight.name}, which was frozen then. "
+                "Freeze the same parameters, or add --no-load-optim for a fresh optimizer."
+            )
     return manifest.optimizer_steps
 
 

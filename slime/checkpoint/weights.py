@@ -103,7 +103,8 @@ def finish_checkpoint(
     root: Path, iteration: int | str, records: list[Record], spec: ModelSpec, manifest: Manifest
 ) -> None:
     folder = unfinished_folder(root, iteration)
-    write_index(folder, records + write_object(folder / "__0_objects.distcp", [None], _extra_state_keys(spec)))
+    extra_state = () if spec.lora else _extra_state_keys(spec)
+    write_index(folder, records + write_object(folder / "__0_objects.distcp", [None], extra_state))
     args = Namespace(**spec.flags(), padded_vocab_size=spec.embedding.padded_vocab_size())
     args.num_experts = spec.num_experts or None
     args.tensor_model_parallel_size = args.pipeline_model_parallel_size = 1

@@ -7,10 +7,12 @@ from slime.checkpoint.export_folder import check_destination, discard_unfinished
 from slime.checkpoint.folder import torch_dist_folder
 from slime.checkpoint.hf_weights import as_stored
 from slime.checkpoint.hub import BESIDE_WEIGHTS, model_folder
+from slime.checkpoint.lora_source import Base, check_adapters, holds_adapters, read_record
 from slime.checkpoint.torch_dist_index import TorchDistIndex
 from slime.core.errors import UsageError
 from slime.layers.embedding import HEAD_WEIGHT
-from slime.models import load_spec
+from slime.models import ModelSpec, load_spec
+from slime.models.tuning import with_lora
 
 
 def main(argv: list[str]) -> int:
@@ -25,18 +27,23 @@ def main(argv: list[str]) -> int:
         if args.vocab_size < 1:
             raise UsageError(f"--vocab-size {args.vocab_size} leaves no token. Leave it out, or use 1 or more.")
         spec = spec.with_vocab_size(args.vocab_size)
-    check_destination(output, "--output-dir", in_use=[folder, origin])
+    base = _base(folder, args.base_dir)
+    check_destination(output, "--output-dir", in_use=[folder, origin, base or folder])
     if output.exists() and any(output.iterdir()) and not args.force:
         raise UsageError(f"--output-dir {output} is not empty. Add --force to replace the model in it.")
     index = TorchDistIndex(folder)
-    if HEAD_WEIGHT in index.tensors:  # else the original's weights are not needed
-        spec = as_stored(spec, origin)
-    index.check(spec)
+    if base:
+        spec = _with_adapters(spec, folder, base, origin)
+    else:
+        if HEAD_WEIGHT in index.tensors:  # else the original's weights are not needed
+            spec = as_stored(spec, origin)
+        index.check(spec)
 
     from slime.checkpoint.hf_export import HuggingFaceExport
+    from slime.checkpoint.lora_weights import MergedExport
     from slime.checkpoint.torch_dist import io_threads
 
-    export = HuggingFaceExport(index, spec, origin, output)
+    export = MergedExport(index, spec, origin, output, base) if base else HuggingFaceExport(index, spec, origin, output)
     try:
         export.begin()
         export.write(io_threads())
@@ -49,12 +56,35 @@ def main(argv: list[str]) -> int:
     return 0
 
 
+def _base(folder: Path, given: str | None) -> Path | None:
+    """Return the weights into which a checkpoint of adapters is merged, or None for a checkpoint of a whole model."""
+    if not holds_adapters(folder):
+        if given:
+            raise UsageError(f"--base-dir is for LoRA adapters, and {folder} holds a whole model. Leave it out.")
+        return None
+    base = model_folder(given, "--base-dir") if given else read_record(folder)[1].path
+    if not base.is_dir():
+        raise UsageError(f"The adapters in {folder} were trained on {base}, which is gone. Name it with --base-dir.")
+    return torch_dist_folder(base) or base
+
+
+def _with_adapters(spec: ModelSpec, folder: Path, base: Path, origin: Path) -> ModelSpec:
+    if not torch_dist_folder(base):
+        spec = as_stored(spec, base)
+    elif HEAD_WEIGHT in TorchDistIndex(base).tensors:
+        spec = as_stored(spec, origin)
+    spec = with_lora(spec, read_record(folder)[0])
+    check_adapters(folder, spec, Base.at(base), "--base-dir")
+    return spec
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="slime convert-torch-dist-to-hf", description=__doc__, allow_abbrev=False)
     add = parser.add_argument
     add("--input-dir", required=True, type=Path, metavar="DIR", help="One round's folder, or a root for its latest.")
     add("--output-dir", required=True, type=Path, metavar="DIR", help="A new or empty folder for the model.")
     add("--origin-hf-dir", required=True, metavar="HF", help="The folder or hub name with the config and tokenizer.")
+    add("--base-dir", metavar="DIR", help="For LoRA adapters, their base. Default: where the checkpoint says it is.")
     add("--vocab-size", type=int, metavar="N", help="Rows of the embedding to keep. Default: as in the config.")
     add("--force", action="store_true", help="Replace the model in --output-dir. Other files there stay.")
     return parser

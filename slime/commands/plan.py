@@ -9,6 +9,7 @@ from dataclasses import replace
 from slime.checkpoint.draft_source import new_draft_spec
 from slime.checkpoint.hf_weights import as_stored
 from slime.checkpoint.hub import model_folder
+from slime.checkpoint.lora_source import tuned_spec
 from slime.config import Config, parse_config
 from slime.config.flags import parse_flags
 from slime.config.hardware import gpu_sizes
@@ -49,7 +50,7 @@ def main(argv: list[str]) -> int:
         notes.append("This plan is for a machine without a GPU; --max-gpu-memory-gib makes it one for GPUs.")
     if (prompt_bytes := prompt_set_bytes(config)) is None:
         notes.append("--prompt-data cannot be read here, so the memory of its prompts is not counted.")
-    spec = _spec(config)
+    spec = tuned_spec(_spec(config), config.tuning)
     workload = Workload(config, spec, _draft(config, spec), prompt_tokens, prompt_set_bytes=prompt_bytes or 0)
     if workload.may_take_turns and not config.data.rollout_max_context_len:
         notes.append("A sample is taken to have one response. For several turns, set --rollout-max-context-len.")
@@ -101,7 +102,7 @@ def print_notices(config: Config) -> None:
 
 def with_best_layout(config: Config) -> Config:
     """Return the config of a run with --auto-layout, with the layout filled in and a notice that names it."""
-    spec = _spec(config)
+    spec = tuned_spec(_spec(config), config.tuning)
     prompt_tokens = config.data.rollout_max_prompt_len or USUAL_PROMPT_TOKENS
     prompt_bytes = prompt_set_bytes(config) or 0
     workload = Workload(config, spec, _draft(config, spec), prompt_tokens, prompt_set_bytes=prompt_bytes)

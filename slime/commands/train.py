@@ -170,7 +170,9 @@ class _Run:
         if not (final := missing_export(self.config, self.sources)):
             return
         self.terminal.say(f"Exporting round {self.sources.resumed_round} to {final}, where it is missing.")
-        folders = f"--input-dir={self.sources.policy}", f"--origin-hf-dir={self.sources.hf_folder}"
+        folders = [f"--input-dir={self.sources.policy}", f"--origin-hf-dir={self.sources.hf_folder}"]
+        if self.sources.base:
+            folders.append(f"--base-dir={self.sources.base.path}")
         converter = subprocess.run(  # in a process of its own, since it needs torch
             [sys.executable, "-m", "slime", "convert-torch-dist-to-hf", *folders, f"--output-dir={final}", "--force"],
             env=os.environ | worker_environment()["env_vars"],

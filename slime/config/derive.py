@@ -56,6 +56,7 @@ _NEEDS = {
 }
 _EXCLUSIVE = [
     ("fp32", "bf16"),
+    ("freeze_params_name_list", "only_train_params_name_list"),
     ("lr_warmup_iters", "lr_warmup_fraction"),
     ("kl_coef", "kl_loss_coef"),
     ("use_tis", "use_rollout_logprobs"),

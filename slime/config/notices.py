@@ -16,6 +16,7 @@ from slime.config.sections import (
     ParallelConfig,
     RouterConfig,
     TrainerPluginConfig,
+    TuningConfig,
 )
 from slime.config.sections.rollout import SFT
 
@@ -107,6 +108,8 @@ def _loss_notices(config: Config, given: set[str]) -> Iterator[str]:
             f"A served teacher scores at temperature 1, whatever --rollout-temperature {temperature:g} says. The KL "
             "from it takes the student at 1 too, which costs one more forward pass."
         )
+    if config.tuning.uses_lora and "lr" not in given and config.rollout.num_rollout != 0:
+        yield f"The default --lr {config.optimizer.lr:g} is for full training. LoRA needs about ten times that."
     if config.loss_temperature != temperature:
         yield f"--rollout-temperature {temperature:g} applies only to sampling. The SFT loss is taken at temperature 1."
 
@@ -191,6 +194,7 @@ def _unread(config: Config) -> Iterator[str]:
         (rollout.debug_train_only and not config.draft.train_draft, EngineConfig.model_fields),
         (trains_nothing, [*OptimizerConfig.model_fields, *_OF_LOSSES, *_OF_STEPS]),
         (rollout.debug_rollout_only, [*ParallelConfig.model_fields, *TrainerPluginConfig.model_fields]),
+        (rollout.debug_rollout_only, TuningConfig.model_fields),
         (rollout.debug_rollout_only, ["train_env_vars", "offload_train", "check_weight_update_equal"]),
     ]:
         if is_idle:

@@ -15,6 +15,7 @@ def check_rules(config: Config) -> None:
     _check_engines(config)
     _check_restatements(config)
     _check_algorithm(config)
+    _check_tuning(config)
     engine, rollout = config.engine, config.rollout
     if 0 in (rollout.rollout_top_k, config.eval.eval_top_k):
         raise UsageError("A top-k of 0 would leave no token. Use -1 to keep all.")
@@ -140,6 +141,23 @@ def _check_algorithm(config: Config) -> None:
                 "--disable-compute-advantages-and-returns is for a loss without advantages, a critic, a teacher or a "
                 "reference. Leave it out, or use --loss-type sft_loss."
             )
+
+
+def _check_tuning(config: Config) -> None:
+    args = vars(config.flat())
+    if not config.tuning.uses_lora:
+        for name in "lora_alpha", "target_modules", "exclude_modules":
+            if args[name]:
+                raise UsageError(f"{flag_name(name)} needs --lora-rank. Add that, or leave it out.")
+        return
+    for name in "freeze_params_name_list", "only_train_params_name_list":
+        if args[name]:
+            raise UsageError(
+                f"LoRA freezes the whole model, so {flag_name(name)} has nothing to choose. "
+                "Choose the adapters with --target-modules and --exclude-modules."
+            )
+    if config.bias_update_rate:
+        raise UsageError("LoRA leaves the base unchanged, its routers' bias too. Add --moe-router-bias-update-rate 0.")
 
 
 def _check_speculation(config: Config) -> None:

@@ -9,6 +9,8 @@ FIXED: dict[str, Any] = {
     "--sglang-tokenizer-worker-num": 1,  # further workers would serve without the admin key
     "--attention-dropout": 0.0,
     "--hidden-dropout": 0.0,
+    "--lora-dropout": 0.0,
+    "--lora-type": "canonical_lora",  # queries, keys and values each have their own adapter, as in PEFT
     "--moe-router-dtype": "fp32",
     "--normalization": "RMSNorm",
     "--position-embedding-type": "rope",
@@ -39,7 +41,7 @@ HINTS = """
     --no-gradient-accumulation-fusion --no-masked-softmax-fusion --no-persist-layer-norm --use-flash-attn
     --moe-token-dispatcher-type --moe-token-drop-policy --moe-permute-fusion --moe-enable-deepep
     --model-name --custom-update-weight-post-write-path --balance-by-flops
-    --use-gated-attention --qwen-gdn-backend
+    --use-gated-attention --qwen-gdn-backend --lora-sync-from-tensor --lora-base-cpu-backup
 """.split()
 
 # Known, but not built. Running without them would give another result than the one asked for.
@@ -51,10 +53,10 @@ NOT_BUILT: dict[str, list[str]] = {
         "float16 training": "--fp16",
         "this evaluation option": "--eval-max-prompt-len --eval-min-new-tokens --eval-max-context-len",
         "multimodal training": "--multimodal-keys",
-        "this model option": "--freeze-indexer --allgather-cp --release-train",
+        "this model option": "--freeze-indexer --allgather-cp --release-train --lora-train-only",
         "this algorithm option": """
             --use-opsm --opsm-delta --keep-old-actor --get-mismatch-metrics --use-rollout-entropy --use-stateless-adam
-            --reset-optimizer-states --only-train-params-name-list --freeze-params-name-list --opd-teacher-ckpt-step""",
+            --reset-optimizer-states --opd-teacher-ckpt-step""",
         "a sync through files": "--update-weight-mode --update-weight-transport --update-weight-disk-dir",
         "this rollout option": """
             --prefill-num-servers --rollout-external-engine-addrs --rollout-buffer-url --disable-rollout-global-dataset

@@ -1,5 +1,6 @@
 """A pre-norm decoder layer: attention and then an MLP, each added to the residual stream."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
     from slime.layers import inference
     from slime.layers.megatron.decoder import BuildContext
+
+_LINEAR = re.compile(r"\.(linear_\w+|in_proj|out_proj)\.weight$")  # Megatron's names; a router is none
 
 
 class Child(NamedTuple):
@@ -60,6 +63,7 @@ class DecoderLayer(Block):
         for child in self.children():
             for weight in child.block.weights(shard):
                 named = weight.within(child.name, child.hf_name)
+                named = replace(named, is_linear=bool(_LINEAR.search(named.name)))
                 yield replace(named, key=f"{child.fused_into}.layer_norm_weight") if child.fused_into else named
 
     def flags(self) -> dict[str, Any]:

@@ -58,6 +58,8 @@ class Weight:
     is_copy: bool = False  # another rank has the same values, and saves and sends them
     is_vocab_padded: bool = False  # the number of stored rows then depends on the writer's layout
     is_buffer: bool = False  # no parameter: it has no gradient, and is in float32 whatever the run's dtype
+    is_linear: bool = False  # the matrix of one or more linear layers, to which LoRA can add adapters
+    is_frozen: bool = field(default=False, compare=False)  # a parameter that the run does not train
 
     @property
     def numel(self) -> int:

@@ -31,13 +31,17 @@ def trainer_activation_bytes(
         is_fused=training.fused_kernels and not workload.config.trainer_plugins.custom_model_provider_path,
     )
     runs, layers = spec.runs(model_shard.layers), list[float]()
+    # Under sequence parallelism, a layer's two adapted column-parallel GEMMs keep their gathered inputs.
+    gathered = 2 * spec.hidden_size * (1 - 1 / layout.sequence_parallel_size) if spec.lora else 0
     for layer, count in runs:
-        layers += [tokens * workload.item_bytes * layer.saved_activations(layout)] * count
+        layers += [tokens * workload.item_bytes * (layer.saved_activations(layout) + gathered)] * count
     responses = tokens * workload.trained_share * (model_shard.layers.stop == spec.num_layers)
     logit_bytes = workload.item_bytes if training.fused_kernels else 8
     logits = logit_bytes * min(training.logit_chunk_tokens, responses) * spec.vocab_size / tensors
     if not in_flight:
-        return _FRAGMENTATION * (max(layers) + logits)
+        # LoRA merges one weight at a time. In training, that takes the place of the weight's gradient.
+        merged = max(layer.mlp.backward_buffers(0, layout) for layer, _ in runs) if spec.lora else 0
+        return _FRAGMENTATION * (max(layers) + merged * workload.item_bytes + logits)
     if workload.config.algorithm.loss_type == "custom_loss" and model_shard.layers.stop == spec.num_layers:
         logits = _CUSTOM_LOGIT_COPIES * 4 * tokens * context * spec.vocab_size / tensors
     method, count = recomputation(workload.config, placement) or ("block", 0)

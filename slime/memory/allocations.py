@@ -2,11 +2,12 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from slime.config.layout import engine_places
+from slime.config.layout import ModelShard, engine_places
 from slime.core.units import GIB, MIB
+from slime.layers.block import WEIGHT_ALIGNMENT
 from slime.memory import sizes
 from slime.memory.activations import (
     attention_table_bytes,
@@ -68,7 +69,7 @@ def allocations(workload: Workload, placement: Placement, kv_tokens: int) -> lis
 
 def _trainer(workload: Workload, placement: Placement) -> Iterator[Allocation]:
     """Yield the rank's allocations: on the GPU of the heaviest pipeline stage, and on a node of such ranks."""
-    shared_reference = _shared_reference_length(workload) if placement.reference_on_host else 0
+    shared_reference = _shared_length(workload, workload.spec.count_elements) if placement.reference_on_host else 0
     stages = [list(_stage(workload, placement, stage, shared_reference)) for stage in _distinct_stages(workload)]
     for on_host in False, True:
         kinds = ([item for item in stage if (item.place == HOST) == on_host] for stage in stages)
@@ -81,7 +82,7 @@ def _distinct_stages(workload: Workload) -> list[int]:
     ranges = stage_layers(workload.config.parallel, spec)
     middle: dict[object, int] = {}
     for stage, layers in enumerate(ranges[1:-1], 1):
-        middle.setdefault(tuple(spec.runs(layers)), stage)
+        middle.setdefault((*spec.runs(layers), spec.count_trained(ModelShard(layers))), stage)
     return sorted({0, *middle.values(), len(ranges) - 1})
 
 
@@ -91,6 +92,7 @@ def _stage(workload: Workload, placement: Placement, stage: int, shared_referenc
     shard = model_shard(config, workload.spec, stage * stage_ranks)
     size = sizes.trainer_size(config, workload.spec, shard)
     weight_bytes, shard_size = size.length * workload.item_bytes, size.shard_size
+    model_bytes = sum(workload.spec.count_elements(shard, WEIGHT_ALIGNMENT)) * workload.item_bytes
     state_item_bytes = sum(ITEM_BYTES[dtype] for dtype in sizes.optimizer_dtypes(config).values())
 
     def on_host(name: str, nbytes: float, phases: tuple[str, ...] = PHASES) -> Allocation:
@@ -112,12 +114,25 @@ def _stage(workload: Workload, placement: Placement, stage: int, shared_referenc
         yield (on_host if placement.optimizer_on_host else on_device)(
             f"{whose}optimizer", own.shard_size * state_item_bytes
         )
+    frozen = {"": workload.spec}
+    if config.algorithm.has_critic and not workload.spec.lora:  # else both have one base
+        frozen["critic's "] = workload.spec.as_critic()
+    for whose, spec in frozen.items():
+        if spec.frozen_names:
+            phases = ("reference", "train") if placement.weights_sleep_on_host else PHASES
+            length = sum(spec.count_frozen(shard, WEIGHT_ALIGNMENT))
+            yield on_device(f"{whose}frozen weights", length * workload.item_bytes, phases)
+            if placement.weights_sleep_on_host:
+                nbytes = _shared_length(workload, spec.count_frozen) * workload.item_bytes
+                yield Allocation("trainer", f"{whose}frozen weights asleep", HOST, nbytes)
+    if workload.spec.lora and config.algorithm.has_reference and config.algorithm.ref_update_interval:
+        yield on_device("reference's adapters", weight_bytes)
     yield on_device("gradients", 4 * size.length, ("train",) if sizes.drops_gradients(config) else PHASES)
-    for index, name in enumerate(config.algorithm.frozen_models):
+    for index, name in enumerate(config.copied_models):
         if placement.reference_on_host:
             yield Allocation("trainer", name, HOST, shared_reference * workload.item_bytes)
         if workload.on_gpu and not (placement.reference_on_host and index):  # they take turns on the GPU
-            yield on_device(name, weight_bytes, ("reference",) if placement.reference_on_host else PHASES)
+            yield on_device(name, model_bytes, ("reference",) if placement.reference_on_host else PHASES)
     slots = sizes.OPTIMIZER_SLOTS * state_item_bytes * placement.optimizer_on_host
     step_bytes = min(shard_size, sizes.OPTIMIZER_PIECE) * (slots + 12 * config.training.bf16)
     in_flight = parallel.pipeline_model_parallel_size - stage
@@ -148,12 +163,12 @@ def _stage(workload: Workload, placement: Placement, stage: int, shared_referenc
         nccl_bytes = min(_TRAINER_NCCL_BUFFERS * _nccl_groups(workload), _MOST_TRAINER_NCCL_BUFFERS)
         yield on_device("CUDA context", _TRAINER_CONTEXT + nccl_bytes)
     if config.checkpoint.save:
-        yield on_host("checkpoint buffers", min(_CHECKPOINT_BUFFERS, weight_bytes), ("train",))
+        yield on_host("checkpoint buffers", min(_CHECKPOINT_BUFFERS, model_bytes), ("train",))
     yield on_host("process", _PROCESS_BYTES[config.device]["trainer"])
 
 
-def _shared_reference_length(workload: Workload) -> int:
-    """Count the elements of a node's distinct reference shards, on the fullest node on which a stage begins."""
+def _shared_length(workload: Workload, count_of: Callable[[ModelShard, int], tuple[int, int]]) -> int:
+    """Count the elements of a node's distinct shards of some weights, on the fullest node on which a stage begins."""
     config, spec, width = workload.config, workload.spec, workload.config.cluster.actor_num_gpus_per_node
     count, lengths = config.cluster.trainer_count, []
     stage_ranks = count // config.parallel.pipeline_model_parallel_size
@@ -161,13 +176,13 @@ def _shared_reference_length(workload: Workload) -> int:
     stage_starts = [stage * stage_ranks for stage in stages]
     for first in {rank - rank % width for rank in stage_starts}:
         buffers: dict[object, int] = {}
-        size_of: dict[range, sizes.TrainerSize] = {}  # the ranks of a stage have shards of one size
+        size_of: dict[range, tuple[int, int]] = {}  # the ranks of a stage have shards of one size
         for shard in (model_shard(config, spec, rank) for rank in range(first, first + width)):
             if shard.layers not in size_of:
-                size_of[shard.layers] = sizes.trainer_size(config, spec, shard)
-            size = size_of[shard.layers]
-            buffers[shard.layers, shard.tensor] = size.dense
-            buffers[shard.layers, shard.experts, shard.expert_tensor] = size.experts
+                size_of[shard.layers] = count_of(shard, WEIGHT_ALIGNMENT)
+            dense, experts = size_of[shard.layers]
+            buffers[shard.layers, shard.tensor] = dense
+            buffers[shard.layers, shard.experts, shard.expert_tensor] = experts
         lengths.append(sum(buffers.values()))
     return max(lengths)
 
@@ -180,6 +195,8 @@ def _nccl_groups(workload: Workload) -> int:
     if workload.spec.num_experts:
         expert_shards = parallel.expert_model_parallel_size * parallel.expert_tensor_parallel_size
         members += [expert_shards, config.cluster.trainer_count // (expert_shards * stages), expert_shards * stages]
+        if workload.spec.lora:
+            members.append(parallel.expert_tensor_parallel_size)
     syncs = config.cluster.rollout_num_gpus > 0 and (tensors * stages > 1 or not config.cluster.colocate)
     if workload.trained_draft:
         members += [config.cluster.trainer_count, 1 + (syncs and not config.cluster.colocate)]

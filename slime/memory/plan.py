@@ -132,7 +132,7 @@ def _with_request_limit(workload: Workload, limits: Limits) -> Workload:
 def _placements(workload: Workload) -> list[Placement]:
     """List the candidate placements. Each recomputes all layers, unless the flags decide that."""
     config = workload.config
-    forced, has_reference = config.optimizer.optimizer_cpu_offload, bool(config.algorithm.frozen_models)
+    forced, has_reference = config.optimizer.optimizer_cpu_offload, bool(config.copied_models)
     longest_stage = max(map(len, stage_layers(config.parallel, workload.spec)))
     is_named = config.training.recompute_granularity or config.trainer_plugins.custom_model_provider_path
     layers = 0 if is_named or config.rollout.debug_rollout_only else longest_stage
@@ -159,7 +159,12 @@ def _lost_time(plan: Plan) -> float:
     config, placement = plan.workload.config, plan.placement
     peers = config.data_parallel_size * config.parallel.context_parallel_size
     optimizer = 10 * config.training.num_steps_per_rollout / peers * placement.optimizer_on_host
-    transfers = optimizer + 2 * placement.reference_on_host + 4 / peers * placement.weights_sleep_on_host
+    spec = plan.workload.spec
+    trained, frozen = (
+        sum(count(spec.unsharded)) / spec.parameter_count for count in (spec.count_trained, spec.count_frozen)
+    )
+    sleep = 4 * (trained / peers + frozen) * placement.weights_sleep_on_host
+    transfers = trained * optimizer + 2 * placement.reference_on_host + sleep
     share = placement.recomputed_layers * config.parallel.pipeline_model_parallel_size / plan.workload.spec.num_layers
     flops = 2 * share * config.rollout.samples_per_round * plan.workload.sample_tokens / peers
     return transfers + flops / _FLOPS_PER_LINK_BYTE

@@ -186,8 +186,10 @@ def training_parts(workload: Workload, placement: Placement) -> Iterator[Part]:
         state_bytes = size.shard_size * sum(ITEM_BYTES[dtype] for dtype in sizes.optimizer_dtypes(config).values())
         step_seconds = max(step_seconds, state_bytes / rates.host_link_bytes)
     yield Part("train", "optimizer steps", steps * learners * step_seconds, placement.optimizer_on_host)
-    moved = size.length * len(algorithm.frozen_models) * placement.reference_on_host
-    moved += size.shard_size * learners * placement.weights_sleep_on_host
+    whole, frozen = (max(sum(count(shard)) for shard in shards) for count in (spec.count_elements, spec.count_frozen))
+    moved = whole * len(config.copied_models) * placement.reference_on_host
+    # Frozen weights come from the host once for training, and once for the sync.
+    moved += (size.shard_size * learners + 2 * frozen) * placement.weights_sleep_on_host
     yield Part("train", "offloading", moved * workload.item_bytes / rates.host_link_bytes, True)
 
 
@@ -222,8 +224,9 @@ def _micro_batch_seconds(
     if algorithm.loss_type == "policy_loss":
         forward_only += 1 - 1 / training.num_steps_per_rollout
     dense, experts = workload.spec.count_elements(shard)
-    fixed = dense * rates.dense_pass_seconds + experts * rates.expert_pass_seconds
-    compute = forward * (learners * (3 + recomputed) + forward_only) + learners * fixed
+    fixed = dense * rates.dense_pass_seconds + experts * rates.expert_pass_seconds  # LoRA's merges cost about as much
+    passes = 3 - sum(workload.spec.count_frozen(shard)) / (dense + experts)  # a frozen weight has no gradient's GEMM
+    compute = forward * (learners * (passes + recomputed) + forward_only) + learners * fixed
     return compute, _forward_collectives(workload, shard, tokens) * (learners * (2 + recomputed) + forward_only)
 
 

@@ -28,13 +28,13 @@ class Placement:
 
     optimizer_on_host: bool = False
     reference_on_host: bool = False
-    weights_sleep_on_host: bool = False
+    weights_sleep_on_host: bool = False  # frozen ones are then on the GPU only for training, and not for a sync
     recomputed_layers: int = 0  # of each stage, unless the flags say how to recompute
 
 
 @dataclass(frozen=True)
 class TrainerSize:
-    """The size of a rank's weights in elements, with the padding that aligns each."""
+    """The size of a rank's trained weights in elements, with the padding that aligns each."""
 
     dense: int
     experts: int
@@ -46,7 +46,7 @@ class TrainerSize:
 
 
 def trainer_size(config: Config, spec: ModelSpec, shard: ModelShard) -> TrainerSize:
-    dense, experts = spec.count_elements(shard, WEIGHT_ALIGNMENT)
+    dense, experts = spec.count_trained(shard, WEIGHT_ALIGNMENT)
     if config.training.enable_mtp_training:
         mtp_dense, mtp_experts = spec.count_mtp_elements(shard, WEIGHT_ALIGNMENT)
         dense, experts = dense + mtp_dense, experts + mtp_experts

@@ -14,10 +14,12 @@ from slime.memory.allocations import HOST
 from slime.memory.plan import Plan, least_shortfall
 from slime.memory.workload import Workload
 from slime.models.layout import check_layout
+from slime.models.tuning import tuned
 
 _Change = tuple[str, dict[str, Any]]
 _MOST_AT_ONCE = 3
 _MOST_SHOWN = 4
+_LORA_RANK = 32
 
 
 def suggestions(plan: Plan) -> list[str]:
@@ -33,6 +35,7 @@ def suggestions(plan: Plan) -> list[str]:
             found.append(chosen)
         if len(found) == _MOST_SHOWN:
             break
+    found += _with_lora(plan, changes)
     larger = [
         f"--max-{'host' if shortfall.place == HOST else 'gpu'}-memory-gib "
         f"{math.ceil((plan.limits.of(shortfall.place) + shortfall.nbytes) / GIB)}"
@@ -40,6 +43,23 @@ def suggestions(plan: Plan) -> list[str]:
     ]
     flags = [", ".join(text for text, _ in chosen) for chosen in found]
     return [*flags, f"{', '.join(larger)}, if the hardware has that much"]
+
+
+def _with_lora(plan: Plan, changes: list[_Change]) -> list[tuple[_Change, ...]]:
+    """Return the fewest changes with which LoRA would fit, if this is full training and there are any."""
+    if plan.workload.spec.frozen_names or plan.workload.config.rollout.debug_rollout_only:
+        return []
+    text, values = f"--lora-rank {_LORA_RANK}", dict[str, Any](lora_rank=_LORA_RANK)
+    if plan.workload.config.bias_update_rate:
+        text, values = f"{text} --moe-router-bias-update-rate 0", values | {"moe_router_bias_update_rate": 0.0}
+    spec = tuned(plan.workload.spec, plan.workload.config.updated(**values).tuning)
+    plan = replace(plan, workload=replace(plan.workload, spec=spec))
+    for count in range(_MOST_AT_ONCE):
+        for others in itertools.combinations(changes, count):
+            options = [name for _, own in others for name in own]
+            if len(set(options)) == len(options) and _fits(plan, chosen := ((text, values), *others)):
+                return [chosen]
+    return []
 
 
 def _fits(plan: Plan, chosen: tuple[_Change, ...]) -> bool:

@@ -54,6 +54,8 @@ def check_layout(config: Config, spec: ModelSpec) -> None:
     training = config.training
     _check_mtp(config, spec)
     for layers in stage_layers(config.parallel, spec):
+        if spec.frozen_names:
+            _check_trains(config, spec, layers)
         if training.recompute_method == "uniform" and len(layers) % training.recompute_num_layers:
             raise UsageError(
                 f"--recompute-num-layers {training.recompute_num_layers} does not divide a rank's {len(layers)} "
@@ -91,6 +93,19 @@ def check_layout(config: Config, spec: ModelSpec) -> None:
                     f"{flag_name(option)} {args[option]} does not divide the model's {what} evenly. "
                     f"Use a divisor of {size}."
                 )
+
+
+def _check_trains(config: Config, spec: ModelSpec, layers: range) -> None:
+    """Refuse a pipeline stage without a trained parameter, for which Megatron can make no optimizer."""
+    has_mtp = config.training.enable_mtp_training and layers.stop == spec.num_layers
+    if any(spec.count_trained(ModelShard(layers))) or has_mtp:
+        return
+    if len(layers) == spec.num_layers:
+        raise UsageError("Every parameter is frozen, so there is nothing to train. Freeze fewer.")
+    raise UsageError(
+        f"The pipeline stage of layers {layers.start} to {layers.stop - 1} has nothing to train. "
+        "Train a parameter or an adapter there, or lower --pipeline-model-parallel-size."
+    )
 
 
 def _check_mtp(config: Config, spec: ModelSpec) -> None:

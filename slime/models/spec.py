@@ -5,12 +5,23 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from slime.config.layout import ModelShard
 from slime.core.units import round_up
 from slime.layers import MTP, DecoderLayer, Embedding, LMHead, MoE, RMSNorm, ValueHead, VisionTower
+from slime.layers.embedding import HEAD_WEIGHT
+from slime.layers.lora import Adapter, LoRA, linear_modules
 from slime.layers.weights import Size, Weight, hf_shapes
+
+
+class Parameter(NamedTuple):
+    """What choosing and counting need of a weight. A `Weight` of hundreds of experts is slow to make for each layer."""
+
+    name: str  # as on a single rank
+    is_expert: bool
+    numel: int
+    linear_widths: dict[str, tuple[int, int]]  # of each linear layer in it: inputs and outputs, summed over the experts
 
 
 @dataclass(frozen=True)
@@ -28,6 +39,9 @@ class ModelSpec:
     mtp: MTP | None = field(default=None, compare=False)  # no part of `weights`: only some runs use it
     # An export copies the tensors of the original files that begin so, unless they are among the weights.
     untrained_prefixes: tuple[str, ...] = field(default=(), compare=False)
+    # What a run trains of it. `tuning.py` sets both.
+    frozen_names: frozenset[str] = field(default=frozenset(), compare=False, kw_only=True)
+    lora: LoRA | None = field(default=None, compare=False, kw_only=True)
 
     @property
     def num_layers(self) -> int:
@@ -87,7 +101,7 @@ class ModelSpec:
         return max(math.prod(shape) for weights in groups for shape in hf_shapes(list(weights)).values())
 
     def as_critic(self) -> "ModelSpec":
-        return replace(self, head=ValueHead(), mtp=None)
+        return replace(self, head=ValueHead(), mtp=None, frozen_names=self.frozen_names - {HEAD_WEIGHT})
 
     def with_mtp(self, mtp: MTP, *hf_prefixes: str) -> "ModelSpec":
         """Return the model with its MTP layers, if it has any. Their tensors begin with `hf_prefixes`."""
@@ -104,17 +118,51 @@ class ModelSpec:
     def weights(self, shard: ModelShard | None = None) -> list[Weight]:
         """Return the parameters and buffers of one rank, or of the whole model."""
         shard = shard or self.unsharded
-        weights = list(self._end_weights(shard))
+        weights = [self._marked(weight, _name_on_one_rank(weight)) for weight in self._end_weights(shard)]
         stacks_layers = len(self._all_runs) == 1  # as Megatron does, and only if all are alike
         for number in shard.layers:
             module, hf_module = f"decoder.layers.{number - shard.layers.start}", f"{self.hf_prefix}.layers.{number}"
             for weight in self.layers[number].weights(shard):
+                weight = self._marked(weight, f"decoder.layers.{number}.{weight.name}")
                 if stacks_layers:
                     stacked = weight.within(module, hf_module, "decoder.layers").stacked(number, self.num_layers)
                     weights.append(replace(stacked, stacked_layer=number))
                 else:
                     weights.append(weight.within(module, hf_module, f"decoder.layers.{number}"))
         return weights
+
+    def adapters(self, shard: ModelShard | None = None) -> list[Adapter]:
+        """Return LoRA's adapters on one rank, or in the whole model. They are no part of `weights`."""
+        if not self.lora:
+            return []
+        shard = shard or self.unsharded
+        return [adapter for weight in self.weights(shard) for adapter in self.lora.adapters(weight, shard)]
+
+    def adapter_weights(self, shard: ModelShard | None = None) -> list[Weight]:
+        return [factor for adapter in self.adapters(shard) for factor in (adapter.a, adapter.b)]
+
+    def trained_weights(self, shard: ModelShard | None = None) -> list[Weight]:
+        """Return the parameters that get gradients, apart from those of an MTP layer."""
+        own = [weight for weight in self.weights(shard) if not (weight.is_frozen or weight.is_buffer)]
+        return own + self.adapter_weights(shard)
+
+    def inventory(self, shard: ModelShard | None = None) -> Iterator[Parameter]:
+        """Yield a summary of each of one rank's parameters, or of the whole model's."""
+        shard = shard or self.unsharded
+        yield from _summaries(self._end_weights(shard))
+        for number in shard.layers:
+            for item in _inventory_of_layer(self.layers[number], replace(shard, layers=range(0))):
+                widths = {f"{self.hf_prefix}.layers.{number}.{name}": own for name, own in item.linear_widths.items()}
+                yield item._replace(name=f"decoder.layers.{number}.{item.name}", linear_widths=widths)
+
+    def count_trained(self, shard: ModelShard, alignment: int = 1) -> tuple[int, int]:
+        """Return as `count_elements` does what one rank trains: the parameters that are not frozen, and adapters."""
+        (dense, experts), tuned = self.count_elements(shard, alignment), self._count_tuned(shard, alignment)
+        return dense - tuned[0] + tuned[2], experts - tuned[1] + tuned[3]
+
+    def count_frozen(self, shard: ModelShard, alignment: int = 1) -> tuple[int, int]:
+        dense, experts, *_ = self._count_tuned(shard, alignment)
+        return dense, experts
 
     def mtp_weights(self, shard: ModelShard | None = None) -> list[Weight]:
         """Return one rank's share of the MTP layer, which is on the last pipeline stage, or all of it."""
@@ -179,6 +227,27 @@ class ModelSpec:
     def _element_counts(self) -> dict[tuple[ModelShard, int], tuple[int, int]]:
         return {}  # a search for a plan that fits asks thousands of times
 
+    @functools.cached_property
+    def _tuned_counts(self) -> dict[tuple[ModelShard, int], list[int]]:
+        return {}
+
+    def _count_tuned(self, shard: ModelShard, alignment: int) -> list[int]:
+        """Count the frozen dense and expert parameters, and then those of the adapters."""
+        if not self.frozen_names:
+            return [0] * 4
+        if (shard, alignment) not in self._tuned_counts:
+            counts = self._tuned_counts[shard, alignment] = [0] * 4
+            for item in self.inventory(shard):
+                if item.name in self.frozen_names:
+                    counts[item.is_expert] += round_up(item.numel, alignment)
+                for module, widths in item.linear_widths.items():
+                    if self.lora and module in self.lora.modules:
+                        counts[2 + item.is_expert] += sum(round_up(self.lora.rank * each, alignment) for each in widths)
+        return self._tuned_counts[shard, alignment]
+
+    def _marked(self, weight: Weight, name: str) -> Weight:
+        return replace(weight, is_frozen=True) if name in self.frozen_names else weight
+
     def _end_weights(self, shard: ModelShard) -> Iterator[Weight]:
         if shard.layers.start == 0:
             yield self.embedding.weight(shard.tensor)
@@ -186,6 +255,25 @@ class ModelSpec:
             for weight in self.norm.weights(shard):
                 yield weight.within("decoder.final_layernorm", f"{self.hf_prefix}.norm")
             yield from self.head.weights(self.embedding, shard)
+
+
+def _name_on_one_rank(weight: Weight) -> str:
+    """Return the name of a weight outside the layers. The last stage's copy of a tied embedding has that one's."""
+    return weight.key if weight.is_vocab_padded else weight.name
+
+
+@functools.cache
+def _inventory_of_layer(layer: DecoderLayer, shard: ModelShard) -> list[Parameter]:
+    return list(_summaries(layer.weights(shard)))
+
+
+def _summaries(weights: Iterator[Weight]) -> Iterator[Parameter]:
+    for weight in weights:
+        if not weight.is_buffer:
+            inputs = math.prod(weight.shape[:-2]) * weight.shape[-1]
+            modules = linear_modules(weight).items()
+            widths = {module: (inputs, sum(hf.shape[0] for _, hf in parts)) for module, parts in modules}
+            yield Parameter(_name_on_one_rank(weight), weight.is_expert, weight.numel, widths)
 
 
 @functools.cache

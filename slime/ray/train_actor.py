@@ -88,8 +88,10 @@ class TrainRayActor:
             self._broadcasters = {role: Broadcaster(source) for role, source in self._weights.items()}
 
     def first_weights(self) -> str | None:
-        """Return the Hugging Face folder that the policy started from, or None if --load gave it other weights."""
+        """Return the Hugging Face folder that the policy started from, or None if it has other weights."""
         sources = self._sources
+        if self._config.tuning.lora_adapter_path:
+            return None
         return str(sources.hf_folder) if sources.policy in (sources.hf_folder, sources.reference) else None
 
     def sync(self, version: int, role: Role) -> tuple[str, str | None] | RunError:

@@ -19,6 +19,8 @@ from slime.checkpoint.draft_folder import DRAFT_FOLDER
 from slime.checkpoint.export_folder import discard_unfinished_export, export_path
 from slime.checkpoint.folder import Manifest, iteration_folder
 from slime.checkpoint.hf_export import HuggingFaceExport
+from slime.checkpoint.lora_source import write_record
+from slime.checkpoint.lora_weights import MergedExport
 from slime.checkpoint.rng_states import generator_states, restore_generators, seed_generators
 from slime.checkpoint.sources import ModelSources
 from slime.checkpoint.torch_dist import Record, TensorSlice, io_threads
@@ -55,9 +57,9 @@ class Checkpoints:
         sources: ModelSources,
         adam: PiecewiseAdamW,
         draft: DraftLearner | None,
-        buffers: Mapping[Weight, torch.Tensor],
+        unstepped: Mapping[Weight, torch.Tensor],  # buffers and frozen parameters, to be saved too
     ) -> None:
-        self._buffers = buffers
+        self._unstepped = unstepped
         self._config, self._sources, self._adam, self._draft = config, sources, adam, draft
         self._rank, self._on_gpu = dist.get_rank(), config.device != "cpu"
         self._generator_file = f"rng_state_{self._rank}.json"
@@ -110,10 +112,11 @@ class Checkpoints:
         steps = None if self._config.checkpoint.no_save_optim else self._adam.steps
         pieces = (piece for piece in self._adam.pieces if not piece.weight.is_copy)
         slices = [item for piece in pieces for item in slices_of(piece.weight, steady(piece.values), piece.start)]
-        if parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0:
-            slices += [
-                item for weight, own in self._buffers.items() if not weight.is_copy for item in slices_of(weight, own)
-            ]
+        dense_rank = parallel_state.get_data_parallel_rank(with_context_parallel=True)
+        for weight, own in self._unstepped.items():
+            replica = parallel_state.get_expert_data_parallel_rank() if weight.is_expert else dense_rank
+            if replica == 0 and not weight.is_copy:
+                slices += slices_of(weight, own.view(-1))
         draft_steps = None
         if steps is not None:
             slices += _state_slices(self._adam, to_write=True)
@@ -156,6 +159,8 @@ class Checkpoints:
                 self._draft.model.save(unfinished / DRAFT_FOLDER)
             if self._rank == 0:
                 stop_tokens.write_stop_ids(unfinished, stop_tokens.unlisted(self._stop_ids, self._sources.hf_folder))
+            if self._rank == 0 and self._sources.spec.lora and self._sources.base:
+                write_record(unfinished, self._sources.spec.lora, self._sources.base)
             return write_files(root, iteration, self._rank, files)
 
         with self._failing_as(f"Cannot save round {iteration} in {root}", "Earlier checkpoints are whole.", clean_up):
@@ -170,7 +175,10 @@ class Checkpoints:
 
         @functools.cache  # made within the first step, since that can fail too
         def export() -> HuggingFaceExport:
-            return HuggingFaceExport(TorchDistIndex(folder), self._sources.spec, self._sources.hf_folder, final)
+            sources, index = self._sources, TorchDistIndex(folder)
+            if sources.base:
+                return MergedExport(index, sources.spec, sources.hf_folder, final, sources.base.path)
+            return HuggingFaceExport(index, sources.spec, sources.hf_folder, final)
 
         state = f"{folder} is whole, and `slime convert-torch-dist-to-hf` can export it."
         with self._failing_as(f"Cannot export to {final}", state, lambda: discard_unfinished_export(final)):

@@ -21,6 +21,7 @@ class DataParallelPolicy(DistributedDataParallel):
 
     # A lone rank has nothing to exchange, but a collective would still copy the buffer or set up NCCL.
     def finish_grad_sync(self, *args: Any, **kwargs: Any) -> None:
+        self.module.adapters.sum_partial_gradients()
         if self._exchanges:
             super().finish_grad_sync(*args, **kwargs)
 

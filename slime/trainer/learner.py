@@ -2,16 +2,20 @@
 
 import contextlib
 from argparse import Namespace
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+from slime.checkpoint.lora_source import holds_adapters
+from slime.checkpoint.lora_weights import initialize_adapters, load_peft_adapter, load_saved_adapters
 from slime.checkpoint.sources import ModelSources
 from slime.checkpoint.weights import load_weights
 from slime.config import Config
 from slime.core.batch import Batch
 from slime.core.plugins import load_function
 from slime.layers.embedding import HEAD_WEIGHT
+from slime.layers.weights import Weight
 from slime.memory.host import private_buffer
 from slime.memory.sizes import Placement, drops_gradients, optimizer_dtypes, trainer_size
 from slime.models.layout import model_shard
@@ -19,6 +23,7 @@ from slime.trainer.adam_state import AdamState
 from slime.trainer.checkpoint import Checkpoints
 from slime.trainer.data_parallel import DataParallelPolicy
 from slime.trainer.draft_learner import DraftLearner
+from slime.trainer.frozen import FrozenWeights
 from slime.trainer.model import PolicyModel
 from slime.trainer.mtp import MTPLoss
 from slime.trainer.offload import H2DStream, OffloadedWeights, ReleasableBuffers
@@ -31,7 +36,14 @@ from slime.trainer.steps import Step
 class Learner:
     """The actor or the critic on one rank. The constructor allocates only host memory, and `build` GPU memory."""
 
-    def __init__(self, config: Config, sources: ModelSources, placement: Placement, device: torch.device) -> None:
+    def __init__(
+        self,
+        config: Config,
+        sources: ModelSources,
+        placement: Placement,
+        device: torch.device,
+        base: FrozenWeights | None = None,  # another learner's, to share
+    ) -> None:
         self._config, self._sources, self._placement, self._device = config, sources, placement, device
         self.shard = model_shard(config, sources.spec, dist.get_rank())
         self._shard_size = trainer_size(config, sources.spec, self.shard).shard_size
@@ -39,11 +51,16 @@ class Learner:
         if placement.weights_sleep_on_host:
             nbytes = self._shard_size * getattr(torch, config.training.dtype).itemsize
             self._pinned_buffer = private_buffer(nbytes, pin=device.type == "cuda")
+        self.base = base or self._frozen_weights()
 
     def build(self, rounds: int, h2d_stream: H2DStream, draft: DraftLearner | None = None) -> None:
         """Build the model and its optimizer on the device. A `draft` is saved and restored along with them."""
         config, steps_per_round = self._config, self._config.training.num_steps_per_rollout
         self.model = PolicyModel(config, self._sources.spec, self.shard, self._placement, self._device)
+        frozen = self.base.parameters() if self.base else {}
+        for weight, parameter in self.model.weights.items():
+            if weight.is_frozen:
+                parameter.data = frozen[weight]
         self.policy = DataParallelPolicy(self.model)
         self.optimizer = PolicyOptimizer(self.policy, config.optimizer, self._host_state or self._adam_state())
         self.gradients = ReleasableBuffers([flat.grad_data for flat in self.policy.flats])
@@ -52,16 +69,26 @@ class Learner:
         self._weights = OffloadedWeights(self.policy, self._pinned_buffer, h2d_stream) if sleeps else None
         self.schedule = make_schedule(self.optimizer, config.optimizer, max(1, rounds) * steps_per_round)
         self.schedule.step(self._sources.first_round * steps_per_round)
-        self.checkpoints = Checkpoints(config, self._sources, self.optimizer.adam, draft, self.model.fp32_buffers)
+        unstepped: dict[Weight, torch.Tensor] = {}
+        if not self._sources.base:  # else a checkpoint only names the base
+            unstepped = (self.base.tensors() if self.base else {}) | self.model.fp32_buffers
+        self.checkpoints = Checkpoints(config, self._sources, self.optimizer.adam, draft, unstepped)
 
     def load(self, reference: ReferenceWeights | None) -> None:
         """Load the weights and the training state. Weights that `reference` has read are copied from it."""
-        tensors = {weight: parameter.data for weight, parameter in self.model.tensors.items()}
+        tensors = {weight: parameter.data for weight, parameter in self.model.tensors.items() if not weight.is_frozen}
         if mtp := {weight: tensors.pop(weight) for weight in self.model.mtp_weights}:
-            load_weights(self._sources.mtp or self._sources.policy, self._sources.spec, mtp)
-        if reference and reference.source == self._sources.policy:
+            source = self._sources.mtp or self._sources.policy
+            if holds_adapters(source):
+                load_saved_adapters(source, mtp)
+            else:
+                load_weights(source, self._sources.spec, mtp)
+        if self._sources.base:
+            self._load_adapters(self._sources.base.path, tensors)
+        elif reference and reference.source == self._sources.policy:
             for weight, tensor in reference.tensors().items():
-                tensors[weight].copy_(tensor)
+                if weight in tensors:
+                    tensors[weight].copy_(tensor)
         elif policy_spec := self._sources.policy_spec:  # the value head starts at zero
             body = {weight: tensor for weight, tensor in tensors.items() if weight.name != HEAD_WEIGHT}
             load_weights(self._sources.policy, policy_spec, body)
@@ -116,6 +143,29 @@ class Learner:
         if self._weights:
             self._weights.back_up()
         self.checkpoints.save(rollout_id, self._weights.backup_of if self._weights else lambda view: view, wait)
+
+    def _frozen_weights(self) -> FrozenWeights | None:
+        sources = self._sources
+        if not sources.spec.frozen_names:
+            return None
+        weights = [weight for weight in sources.spec.weights(self.shard) if weight.is_frozen]
+        source, dtype = sources.base.path if sources.base else sources.policy, self._config.training.dtype
+        frozen = FrozenWeights(source, sources.policy_spec or sources.spec, weights, getattr(torch, dtype))
+        if self._placement.weights_sleep_on_host:
+            node = dist.get_rank() // self._config.cluster.actor_num_gpus_per_node
+            frozen.load_shared(node, pin=self._device.type == "cuda")
+        return frozen
+
+    def _load_adapters(self, base: Path, tensors: dict[Weight, torch.Tensor]) -> None:
+        sources, adapters = self._sources, {weight: tensors[weight] for weight in self.model.adapters.weights}
+        if buffers := {weight: tensors.pop(weight) for weight in list(tensors) if weight.is_buffer}:
+            load_weights(base, sources.policy_spec or sources.spec, buffers)
+        if holds_adapters(sources.policy):
+            load_saved_adapters(sources.policy, tensors)
+        elif folder := self._config.tuning.lora_adapter_path:
+            load_peft_adapter(Path(folder).expanduser(), sources.spec, adapters)
+        else:
+            initialize_adapters(adapters, self._config.training.seed)
 
     def _release_gradients(self) -> None:
         if drops_gradients(self._config):

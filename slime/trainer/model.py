@@ -22,6 +22,7 @@ from slime.layers.kernels.log_probs import Softmax, token_log_probs
 from slime.layers.kernels.plain import Kernels
 from slime.layers.megatron.attention import AttentionMetadata
 from slime.layers.megatron.decoder import BuildContext, config_options, layer_spec, norm_module
+from slime.layers.megatron.lora import Adapters, take_over_forward
 from slime.layers.megatron.mlp import WithLoss
 from slime.layers.weights import Weight
 from slime.memory.sizes import Placement, recomputation
@@ -69,12 +70,17 @@ class PolicyModel(GPTModel):
         if spec.mtp and self.mtp_weights:
             self.mtp = torch.nn.ModuleDict({"layers": torch.nn.ModuleList([spec.mtp.build(context)])})
         self._mtp_step: tuple[MTPLoss, Any] | None = None  # with the embedding
+        self.adapters = Adapters(self, spec.adapters(shard), spec.lora, device)
         for parameter in self.parameters():
             parameter.data = torch.zeros(1, dtype=self.config.params_dtype, device=device).expand(parameter.shape)
-        weights = spec.weights(shard) + self.mtp_weights
+        weights = spec.weights(shard) + self.mtp_weights + self.adapters.weights
         self.weights: dict[Weight, torch.Tensor] = {
             weight: self.get_parameter(weight.name) for weight in weights if not weight.is_buffer
         }
+        for weight, tensor in self.weights.items():
+            tensor.requires_grad_(not weight.is_frozen)
+            if weight.is_frozen and weight.is_linear:
+                take_over_forward(self.get_submodule(weight.name.removesuffix(".weight")))
         self.fp32_buffers = {weight: self.get_buffer(weight.name) for weight in weights if weight.is_buffer}
         self.tensors = self.weights | self.fp32_buffers
         self._tensor = shard.tensor
@@ -181,7 +187,7 @@ class PolicyModel(GPTModel):
         if as_logits:
             padding = len(head) - count if self._tensor.count > 1 else 0
             return [torch.nn.functional.pad((hidden @ head[:count].T).float(), (0, padding), value=_PADDING_LOGIT)]
-        gradient = head.main_grad[:count] if torch.is_grad_enabled() else None
+        gradient = head.main_grad[:count] if torch.is_grad_enabled() and head.requires_grad else None
         return token_log_probs(hidden, targets, head[:count], gradient, self._softmax)
 
     def _embed(self, tokens: torch.Tensor, embedding: Any = None) -> torch.Tensor:
@@ -212,7 +218,9 @@ def _look_up(embedding: Any, tokens: torch.Tensor) -> torch.Tensor:
 
     embedded = embedding.detach()[tokens]
     if torch.is_grad_enabled():
-        embedded.requires_grad_().register_post_accumulate_grad_hook(accumulate)
+        embedded.requires_grad_()  # also if the embedding is frozen, or recomputed layers would have no backward pass
+        if embedding.requires_grad:
+            embedded.register_post_accumulate_grad_hook(accumulate)
     return embedded
 
 

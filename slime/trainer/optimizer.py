@@ -53,6 +53,8 @@ class PiecewiseAdamW(torch.optim.AdamW):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         self.steps += 1
+        if not self.pieces:  # so little is trained that this rank's shard is all padding
+            return
         device = self.pieces[0].values.device
         step = torch.tensor(float(self.steps), device=device)
         divisor = torch.tensor(self.grad_divisor, device=device) if self.grad_divisor > 1 else None
@@ -94,7 +96,7 @@ class PolicyOptimizer(DistributedOptimizer):
     """Megatron's distributed optimizer, which shards the elements over the ranks and gathers the new weights."""
 
     def __init__(self, policy: DataParallelPolicy, options: sections.OptimizerConfig, state: AdamState) -> None:
-        parameters = list(policy.parameters())
+        parameters = [parameter for parameter in policy.parameters() if parameter.requires_grad]
         groups = [
             {"params": [parameter for parameter in parameters if parameter.dim() > 1], "wd_mult": 1.0},
             {"params": [parameter for parameter in parameters if parameter.dim() == 1], "wd_mult": 0.0},
@@ -138,7 +140,7 @@ class PolicyOptimizer(DistributedOptimizer):
         used = 0
         for weight, parameter in sorted(policy.module.weights.items(), key=lambda item: -item[0].numel):
             if parameter not in self.model_param_gbuf_map:
-                continue  # other ranks have all of it
+                continue  # it is frozen, or other ranks have all of it
             mine, group = self._get_model_param_range_map(parameter)["param"], int(parameter.dim() == 1)
             for start, end in piece_ranges(range(mine.start, mine.end), parameter.is_cuda):
                 values, grad = (tensor.view(-1)[start:end] for tensor in (parameter.data, parameter.main_grad))

@@ -45,14 +45,17 @@ class ReferenceWeights:
     def load_shared(self, node: int, pin: bool) -> None:
         """Load into shared host memory, once for the ranks of a node that need the same shard. All ranks call this."""
         self.is_offloaded = pin
-        for kind in self._kinds:
-            key = node, [(weight.name, weight.slices[0].stored_offset) for weight in kind]
+        for is_expert in False, True:  # a pipeline stage may lack one of the two, and must still take part
+            kind = next((kind for kind in self._kinds if kind[0].is_expert == is_expert), [])
+            key = node, [(weight.key, weight.name, weight.slices[0].stored_offset) for weight in kind]
             first, path = from_all_ranks(key).index(key), ""
-            if first == dist.get_rank():
+            if kind and first == dist.get_rank():
                 self._owned.append(buffer := SharedBuffer(sum(_lengths(kind)) * self._dtype.itemsize, pin))
                 self._load(_views(kind, buffer.bytes.view(self._dtype)))
                 path = buffer.path
             paths = from_all_ranks(path)
+            if not kind:
+                continue
             self._flats.append((buffer.bytes if path else open_shared_buffer(paths[first], pin)).view(self._dtype))
             self.borrowed_bytes += 0 if path else self._flats[-1].nbytes
 
@@ -98,6 +101,26 @@ class ReferenceWeights:
     def _load(self, tensors: dict[Weight, torch.Tensor]) -> None:
         load_weights(self.source, self._spec, tensors)
         self._written |= tensors
+
+
+class AdapterReference:
+    """LoRA's reference: the policy without its adapters or, after `copy_from`, with those of that time."""
+
+    def __init__(self) -> None:
+        self._copies: dict[Weight, torch.Tensor] = {}
+
+    def copy_from(self, model: PolicyModel) -> None:
+        self._copies.clear()  # first, so that there are never two sets
+        self._copies = {weight: model.tensors[weight].data.clone() for weight in model.adapters.weights}
+
+    @contextlib.contextmanager
+    def in_place_of(self, model: PolicyModel) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.callback(_point, model, {weight: model.tensors[weight].data for weight in self._copies})
+            _point(model, self._copies)
+            if not self._copies:
+                stack.enter_context(model.adapters.disabled())
+            yield
 
 
 def _in_order_of_use(model: PolicyModel, at_once: bool) -> list[tuple[Any, list[Weight]]]:

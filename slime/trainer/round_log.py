@@ -96,7 +96,7 @@ class RoundLog:
             bounds[GAP] = 0.1
             if index == 0 and not algorithm.use_rollout_logprobs:
                 bounds["ppo_kl"] = 1e-8
-            if step == 0 and algorithm.use_kl_loss:
+            if step == 0 and algorithm.use_kl_loss and not self._config.tuning.lora_adapter_path:
                 bounds["kl_loss"] = 1e-8
         for name, bound in bounds.items():
             if name not in metrics:

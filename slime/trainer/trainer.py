@@ -1,6 +1,7 @@
 """One rank: its shards of the models, and a round of training."""
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -27,17 +28,18 @@ from slime.trainer.loss import with_packed_columns
 from slime.trainer.offload import H2DStream
 from slime.trainer.passes import Objective, first_outputs
 from slime.trainer.process_group import form_groups, sum_over_ranks
-from slime.trainer.reference import ReferenceWeights
+from slime.trainer.reference import AdapterReference, ReferenceWeights
 from slime.trainer.round_log import RoundLog
 from slime.trainer.shard import open_shard
 from slime.trainer.steps import Step, count_step_tokens, plan_steps
+from slime.weight_sync.lazy_view import Factors, LazyView, View
 
 
 @dataclass(frozen=True)
 class WeightShard:
     """Live views of a rank's weights. Those of all ranks in `group` hold each element once."""
 
-    views: dict[HfSlice, torch.Tensor]
+    views: dict[HfSlice, View]
     group: dist.ProcessGroup
 
 
@@ -55,15 +57,18 @@ class Trainer:
         if path := self._plugins.custom_megatron_init_path:
             load_function(path)(self._args)
         self.actor = Learner(config, sources, placement, device)
-        self.critic = sources.critic and Learner(config.for_critic(), sources.critic, placement, device)
+        shared = self.actor.base if self._spec.lora else None
+        self.critic = sources.critic and Learner(config.for_critic(), sources.critic, placement, device, shared)
         self._learners = [learner for learner in (self.critic, self.actor) if learner]
+        self._bases = list(dict.fromkeys(learner.base for learner in self._learners if learner.base))
+        self._adapter_reference = AdapterReference() if self._spec.lora and sources.reference else None
         self.draft = DraftLearner(config, sources, placement, device) if config.draft.train_draft else None
         weights, dtype = self._spec.weights(self.actor.shard), getattr(torch, config.training.dtype)
         # By the prefix of their log-probs.
         self.frozen = {
             prefix: ReferenceWeights(source, self._spec, weights, dtype)
             for prefix, source in (("ref_", sources.reference), ("teacher_", sources.teacher))
-            if source
+            if source and not (prefix == "ref_" and self._adapter_reference)
         }
         if placement.reference_on_host:
             node = dist.get_rank() // config.cluster.actor_num_gpus_per_node
@@ -76,6 +81,8 @@ class Trainer:
         self.h2d_stream = H2DStream(self._device)
         if self.draft:
             self.draft.build()
+        for base in self._bases:
+            base.build(self._device)
         for learner in self._learners:
             learner.build(rounds, self.h2d_stream, self.draft if learner is self.actor else None)
         if not self._placement.reference_on_host:
@@ -84,10 +91,11 @@ class Trainer:
         if self.critic:
             self.critic.load(None)
         self.actor.load(self.frozen.get("ref_"))
-        if self.draft and self._sources.draft_is_blank:
-            self.draft.initialize(self.actor.model)
-        if self._sources.first_round >= (self._config.algorithm.ref_update_interval or float("inf")):
-            self._update_reference()
+        with self.frozen_on_device():
+            if self.draft and self._sources.draft_is_blank:
+                self.draft.initialize(self.actor.model)
+            if self._sources.first_round >= (self._config.algorithm.ref_update_interval or float("inf")):
+                self._update_reference()
 
     @property
     def movable_bytes(self) -> int:
@@ -101,7 +109,15 @@ class Trainer:
 
     @property
     def borrowed_host_bytes(self) -> int:
-        return sum(model.borrowed_bytes for model in self.frozen.values())
+        return sum(model.borrowed_bytes for model in (*self.frozen.values(), *self._bases))
+
+    @contextlib.contextmanager
+    def frozen_on_device(self) -> Iterator[None]:
+        """Keep the frozen parameters on the GPU within this context. Waking does not bring them: a sync has no need."""
+        with contextlib.ExitStack() as stack:
+            for base in self._bases:
+                stack.enter_context(base.for_training())
+            yield
 
     def wake(self, for_training: bool = False) -> None:
         """Bring the weights back to the GPU. For training, their copy may overlap the frozen models' passes."""
@@ -117,6 +133,10 @@ class Trainer:
 
     def train(self, rollout_id: int, batch: Batch) -> list[dict[str, float]]:
         """Train one round, and return the metrics of each step and last those of the round. Call `wake` first."""
+        with self.frozen_on_device():
+            return self._train(rollout_id, batch)
+
+    def _train(self, rollout_id: int, batch: Batch) -> list[dict[str, float]]:
         config, algorithm = self._config, self._config.algorithm
         log, data = RoundLog(config, self._sources, rollout_id), open_shard(batch, config, self._spec)
         for_draft = config.draft.learns_in(rollout_id)
@@ -147,12 +167,16 @@ class Trainer:
         is_watched = bool(self._plugins.custom_megatron_before_log_prob_hook_path)
         if self._config.algorithm.compute_advantages_and_returns:
             for prefix, model in self.frozen.items():
-                with model.in_place_of(self.actor.model, self.h2d_stream, at_once=is_watched):
+                in_place = model.in_place_of(self.actor.model, self.h2d_stream, at_once=is_watched)
+                with self.actor.model.adapters.disabled(), in_place:
                     for learner in self._learners:
                         learner.prefetch_weights()
                     data[f"{prefix}log_probs"] = self._log_probs(prefix, steps, data, log)
                 settled_allocator_bytes()  # or a later tensor could pin the frozen model's whole block
         self.wake()
+        if self._adapter_reference:
+            with self._adapter_reference.in_place_of(self.actor.model):
+                data["ref_log_probs"] = self._log_probs("ref_", steps, data, log)
 
     def save(self, rollout_id: int, wait: bool = True) -> None:
         """Save a checkpoint, offloaded or not. Without `wait`, the actor's files are written in the background."""
@@ -171,16 +195,27 @@ class Trainer:
         """Return the draft's weights. Of an Eagle3 draft each rank has all, and is alone in its pipeline group."""
         if not self.draft:
             return self._shards_of(self.actor.model.mtp_weights)
-        return [WeightShard(self.draft.optimizer.views, parallel_state.get_pipeline_model_parallel_group())]
+        return [WeightShard({**self.draft.optimizer.views}, parallel_state.get_pipeline_model_parallel_group())]
 
     def _shards_of(self, weights: list[Weight]) -> list[WeightShard]:
         groups = [parallel_state.get_model_parallel_group()]
         if self._spec.num_experts:
             groups.append(parallel_state.get_expert_tensor_model_pipeline_parallel_group())
         shards = [WeightShard({}, group) for group in groups]
+        lora, tensors, factors = self._spec.lora, self.actor.model.tensors, dict[HfSlice, torch.Tensor]()
+        for weight in self.actor.model.adapters.weights:
+            factors |= weight.hf_views(tensors[weight].data)
+        frozen = self.actor.base.tensors() if self.actor.base else {}  # where they lie between rounds
         for weight in weights:
-            if not weight.is_copy:
-                shards[weight.is_expert].views.update(weight.hf_views(self.actor.model.tensors[weight].data))
+            if weight.is_copy:
+                continue
+            views = shards[weight.is_expert].views
+            for hf, view in weight.hf_views(frozen[weight] if weight.is_frozen else tensors[weight].data).items():
+                if lora and lora.adapts(hf.name):
+                    b = factors[lora.b_slice(hf)].unflatten(0, view.shape[:-1])
+                    views[hf] = LazyView(view, Factors(b, factors[lora.a_slice(hf)], lora.scale), self._device)
+                else:
+                    views[hf] = view if view.device.type == self._device.type else LazyView(view, None, self._device)
         return shards
 
     def _frozen_views(self) -> dict[HfSlice, torch.Tensor]:
@@ -234,7 +269,7 @@ class Trainer:
             self._log_probs("", steps[1:], data, log)
         draft = self.draft if self._config.draft.learns_in(rollout_id) else None
         watching = draft.watching(rollout_id, self.actor.model, steps) if draft else contextlib.nullcontext([])
-        with log.timed("actor_train", steps, passes=3), watching as draft_batches:
+        with log.timed("actor_train", steps, passes=2 if self._spec.lora else 3), watching as draft_batches:
             inputs = [(step, later if index else data) for index, step in enumerate(steps)]
             results = self.actor.train(rollout_id, inputs, objective, self._args, algorithm.loss_type == "custom_loss")
         if draft:
@@ -245,3 +280,5 @@ class Trainer:
     def _update_reference(self) -> None:
         if reference := self.frozen.get("ref_"):
             reference.copy_from(self.actor.model.tensors)
+        if self._adapter_reference:
+            self._adapter_reference.copy_from(self.actor.model)

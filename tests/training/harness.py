@@ -25,6 +25,7 @@ from slime.models.hf_config import read_hf_config
 from slime.models.registry import transformers_config
 from slime.trainer.process_group import join
 from slime.trainer.trainer import Trainer
+from slime.weight_sync.lazy_view import LazyView
 
 GROUPS, GROUP_SIZE = 3, 4
 # Adam divides by the gradient's size, so with a tiny epsilon it would magnify rounding errors.
@@ -102,11 +103,13 @@ def untimed(records):
 
 def weights_of(trainer):
     """Gather the weights of all ranks, as whole Hugging Face tensors."""
-    return assembled({part: view for shard in trainer.weight_shards() for part, view in shard.views.items()})
+    views = (item for shard in trainer.weight_shards() for item in shard.views.items())
+    return assembled({part: view.read() if isinstance(view, LazyView) else view for part, view in views})
 
 
 def gradients_of(trainer):
-    views = (weight.hf_views(parameter.main_grad) for weight, parameter in trainer.actor.model.weights.items())
+    trained = ((weight, parameter) for weight, parameter in trainer.actor.model.weights.items() if not weight.is_frozen)
+    views = (weight.hf_views(parameter.main_grad) for weight, parameter in trained)
     return assembled({part: view for own in views for part, view in own.items()})
 
 
@@ -182,7 +185,8 @@ class PlainTrainer:
                 loss = sum(means) / len(means)
             self.adam.zero_grad()
             loss.backward()
-            self.gradients = self._as_stored({name: item.grad.clone() for name, item in self.model.named_parameters()})
+            trained = (pair for pair in self.model.named_parameters() if pair[1].requires_grad)
+            self.gradients = self._as_stored({name: item.grad.clone() for name, item in trained})
             norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.config.optimizer.clip_grad or 1e30)
             self.adam.step()
             results.append((loss.item(), norm.item()))

@@ -18,6 +18,7 @@ from slime.config.sections.model import CheckpointConfig, ModelConfig
 from slime.config.sections.rollout import DataConfig, EvalConfig, RewardConfig, RolloutConfig, RolloutPluginConfig
 from slime.config.sections.run import LoggingConfig, RunConfig
 from slime.config.sections.training import AlgorithmConfig, OptimizerConfig, TrainerPluginConfig, TrainingConfig
+from slime.config.sections.tuning import TuningConfig
 
 _SECRET_NAME = re.compile(r"(key|token)$|secret|passw|credential|authorization", re.IGNORECASE)
 _SECRET_IN_URL = re.compile(r"(?<=://)[^/@\s]+@|(?<=key=)[^&\s]+|(?<=token=)[^&\s]+")
@@ -35,6 +36,7 @@ class Config(Section):
     algorithm: AlgorithmConfig
     optimizer: OptimizerConfig
     training: TrainingConfig
+    tuning: TuningConfig
     engine: EngineConfig
     draft: DraftConfig
     router: RouterConfig
@@ -93,6 +95,11 @@ class Config(Section):
         """The step of the routers' selection bias. Megatron's default applies to a command line that names the bias."""
         given = self.training.moe_router_bias_update_rate
         return (1e-3 if self.model.moe_router_enable_expert_bias else 0.0) if given is None else given
+
+    @property
+    def copied_models(self) -> list[str]:
+        """The frozen models that have weights of their own. LoRA's reference is the policy without its adapters."""
+        return [name for name in self.algorithm.frozen_models if name != "reference" or not self.tuning.uses_lora]
 
     @property
     def balances_experts(self) -> bool:

@@ -14,6 +14,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayer, Transf
 from slime.config.layout import ModelShard
 from slime.layers.block import Block
 from slime.layers.decoder import DecoderLayer
+from slime.layers.kernels.lora import multiply
 from slime.layers.kernels.plain import Kernels, zero_centered_norm
 
 # The flags of a block that Megatron's modules read from a TransformerConfig.
@@ -60,9 +61,18 @@ def layer_spec(layer: DecoderLayer, context: BuildContext) -> ModuleSpec:
     return ModuleSpec(_Built, params={"build": build})
 
 
+class LocalLinear(torch.nn.Module):
+    """A linear layer that does no communication. With `ends`, it has a matrix for each expert's run of tokens."""
+
+    weight: torch.nn.Parameter
+
+    def forward(self, inputs: torch.Tensor, ends: torch.Tensor | None = None) -> torch.Tensor:
+        return multiply(inputs, self.weight.mT, ends)
+
+
 def unallocated(*size: int, **attributes: bool) -> Any:
     """Return a module with one weight, which takes no memory yet."""
-    module = torch.nn.Module()
+    module = LocalLinear()
     module.weight = torch.nn.Parameter(torch.empty(()).expand(size))
     vars(module.weight).update(attributes)
     return module

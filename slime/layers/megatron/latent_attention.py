@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
-from torch.nn.functional import linear, pad
+from torch.nn.functional import pad
 
 from slime.layers.latent_attention import LATENT_NORM_EPS, LatentAttention
 from slime.layers.megatron.attention import AttentionMetadata, CoreAttention
@@ -37,7 +37,7 @@ class LatentAttentionModule(nn.Module):
         query = torch.cat([query[..., : block.nope_dim], rotation.apply(query[..., block.nope_dim :])], -1)
         query = query * (block.softmax_scale * width**0.5)  # the kernels divide by the root of the width
 
-        latent, rotary_key = linear(hidden, self.linear_kv_down_proj.weight).split([block.kv_rank, block.rope.dim], -1)
+        latent, rotary_key = self.linear_kv_down_proj(hidden).split([block.kv_rank, block.rope.dim], -1)
         if self._is_sequence_parallel:
             rotary_key = tensor_parallel.gather_from_sequence_parallel_region(rotary_key)
         else:
@@ -53,4 +53,4 @@ class LatentAttentionModule(nn.Module):
     def _queries(self, hidden: Tensor) -> Tensor:
         if not self._block.q_rank:
             return self.linear_q_proj(hidden)[0]
-        return self.linear_q_up_proj(self.q_layernorm(linear(hidden, self.linear_q_down_proj.weight)))[0]
+        return self.linear_q_up_proj(self.q_layernorm(self.linear_q_down_proj(hidden)))[0]

@@ -106,9 +106,8 @@ class MoEModule(nn.Module):
         """Run the local experts on `rows`, which are sorted by expert."""
         if not len(rows):
             return rows
-        first, second = (weight.transpose(1, 2) for weight in self.experts.parameters())
         ends = counts.cumsum(0, dtype=torch.int32)
-        return functional.grouped_mm(self._swiglu(functional.grouped_mm(rows, first, offs=ends)), second, offs=ends)
+        return self.experts["linear_fc2"](self._swiglu(self.experts["linear_fc1"](rows, ends)), ends)
 
 
 class WithLoss(torch.autograd.Function):
