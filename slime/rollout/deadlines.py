@@ -77,6 +77,9 @@ async def deadline(seconds: float | None, describe: Callable[[], str]) -> AsyncI
             raise
         stack = clock.stack or "".join(traceback.format_tb((error.__cause__ or error).__traceback__))
         raise RunError(f"--sample-timeout of {seconds:g} s has passed in {describe()}\nIt was at:\n{stack}") from None
+    else:
+        if clock.timeout.expired():  # what it has returned is a bare `except`'s answer to the cancellation
+            raise RunError(f"--sample-timeout of {seconds:g} s has passed in {describe()}\nIt caught the cancellation.")
     finally:
         _clock.reset(token)
 

@@ -93,7 +93,14 @@ async def _scored(
             if not first_aborted(member) and not is_dropped(flatten(member)[0]):
                 member = await _completed(state, args, member, evaluation)
         if samples := survivors(flatten(member)):
-            await state.errors.attempt(lambda: score_trajectory(args, member), "reward", samples)
+            unscored = [sample for sample in samples if sample.reward is None]
+
+            async def score() -> None:
+                for sample in unscored:  # a call that fails may have set a reward first
+                    sample.reward = None
+                await score_trajectory(args, member)
+
+            await state.errors.attempt(score, "reward", samples)
         state.report([] if args.group_rm or first_aborted(member) else survivors(samples))
         return member
 
@@ -123,7 +130,10 @@ async def _generated(
     async def call() -> Member:
         own = unused.pop() if unused else snapshot(before)  # a call that fails may leave half an episode in its sample
         result = await hook(args, own, copy.deepcopy(params), evaluation=evaluation)
-        trajectory_of(result, before, hook.name, is_trained=not evaluation)
+        samples = trajectory_of(result, before, hook.name, is_trained=not evaluation)
+        if not (args.group_rm or args.rollout_sample_hook_path or first_aborted(samples)):  # else it may yet change
+            for scored in (each for each in samples if each.reward is not None):
+                check_reward_of(scored, args, hook.name)
         return result
 
     result = await state.errors.attempt(call, "generate", [before], state.pool.check_engines)
@@ -146,7 +156,7 @@ def _can_measure(state: GenerateState, sample: Sample) -> bool:
 
 async def _completed(state: GenerateState, args: Namespace, member: Member, evaluation: bool) -> Member:
     samples = flatten(member)
-    if args.use_fault_tolerance and any(sample.status is Sample.Status.FAILED for sample in samples):
+    if any(sample.status is Sample.Status.FAILED for sample in samples):
         await state.pool.check_engines()  # the plugin may have swallowed an engine's death
     if args.use_rollout_routing_replay:
         for sample in samples:

@@ -148,3 +148,58 @@ def test_a_plain_function_that_hangs_takes_none_of_those_that_queue_behind_it(st
     release.set()
     assert [sample.index for sample in result.samples if sample.remove_sample] == calls[:1]
     assert "in hang_first" in result.warnings[0]
+
+
+def test_a_reward_function_that_catches_its_timeout_has_still_failed(start, serve, plugins):
+    async def reward(args, sample):
+        try:
+            await asyncio.sleep(60 if sample.index == 1 else 0)
+        except BaseException:
+            return 0.0
+        return 1.0
+
+    plugins.reward = reward
+    result = generate(start([serve()], f"{DROP} --sample-timeout 1"))
+    assert [sample.index for sample in result.samples if sample.remove_sample] == [1]
+    assert result.metrics["rollout/raw_reward"] == 1
+
+
+def test_a_reward_that_a_failed_call_has_left_in_its_sample_is_not_kept(start, serve, plugins):
+    failed = set()
+
+    async def reward(args, sample):
+        sample.reward = 0.0
+        if sample.index not in failed:
+            failed.add(sample.index)
+            raise ConnectionError("the judge is away")
+        return 1.0
+
+    plugins.reward = reward
+    assert generate(start([serve()], RETRY)).raw_rewards == [1] * 6
+
+
+def test_a_generate_function_that_gives_nan_is_called_again(start, serve, plugins):
+    calls = Counter()
+
+    async def nan_once(args, sample, sampling_params):
+        sample = await generation.generate(args, sample, sampling_params)
+        calls[sample.index] += 1
+        sample.reward = sample.index if calls[sample.index] > 1 else float("nan")
+        return sample
+
+    plugins.generate = nan_once
+    assert generate(start([serve()], f"{RETRY} {GENERATE}")).raw_rewards == list(range(6))
+
+
+def test_a_sample_that_a_plugin_gave_up_for_a_dead_engine_gets_no_reward(start, serve, plugins):
+    async def give_up(args, sample, sampling_params):
+        with pytest.raises(RunError):
+            await generation.generate(args, sample, sampling_params)
+        sample.status, sample.reward = sample.Status.FAILED, 0.0
+        return sample
+
+    plugins.generate = give_up
+    runner = start([serve()], GENERATE)
+    serve.stop_all()
+    with pytest.raises(RunError, match="does not answer /model_info"):
+        generate(runner)
