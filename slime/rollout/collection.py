@@ -13,7 +13,7 @@ from slime.rollout.filter_hub.base_types import DynamicFilterOutput
 from slime.rollout.generation import generate_and_rm_group
 from slime.rollout.groups import Group, Round, first_aborted, flatten, snapshot
 from slime.rollout.hooks import GENERATE_FLAG, SOURCE_FLAG, Hook, describe
-from slime.rollout.sample_errors import surviving_groups, survivors
+from slime.rollout.sample_errors import revive, surviving_groups, survivors
 from slime.rollout.state import GenerateState
 from slime.rollout.validation import check_groups, untrainable
 
@@ -135,6 +135,8 @@ class Collection:
             self._kept.append(group)
 
     def _put_back(self, groups: list[Group]) -> None:
+        for group in groups:  # or one outage of a judge would fail the next round, also after each resume
+            revive(group)
         for sample in flatten(groups):
             if sample.response_length:
                 sample.metadata.setdefault("start_rollout_id", self._rollout_id)

@@ -11,6 +11,8 @@ Member = Sample | list[Sample]
 Group = list[Any]  # of members
 
 _IDS_PER_ROUND = 10**6
+_OF_A_RESPONSE = """tokens response response_length reward status weight_versions weight_version_spans loss_mask
+    rollout_log_probs rollout_routed_experts spec_info prefix_cache_info""".split()
 
 
 @dataclass
@@ -46,6 +48,11 @@ def flatten(nested: Any) -> list[Sample]:
 
 def first_aborted(nested: Any) -> Sample | None:
     return next((sample for sample in flatten(nested) if sample.status is Sample.Status.ABORTED), None)
+
+
+def clear_response(sample: Sample) -> None:
+    blank = Sample()
+    vars(sample).update({name: getattr(blank, name) for name in _OF_A_RESPONSE})
 
 
 def snapshot(nested: Any) -> Any:

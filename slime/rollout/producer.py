@@ -2,26 +2,22 @@
 
 import asyncio
 import contextvars
-import copy
 import itertools
 import time
 from collections import deque
 from typing import Any
 
 from slime.core.errors import RunError
-from slime.core.sample import Sample
 from slime.rollout.base_types import RolloutFnTrainOutput
 from slime.rollout.collection import GroupFilter, in_order, take_groups
 from slime.rollout.deadlines import stop_clocks
 from slime.rollout.generation import generate_and_rm_group
-from slime.rollout.groups import Group, Round, flatten, snapshot
+from slime.rollout.groups import Group, Round, clear_response, flatten, snapshot
 from slime.rollout.hooks import describe
 from slime.rollout.queue_file import QueueEntry
+from slime.rollout.sample_errors import is_dropped
 from slime.rollout.staleness import StalenessLedger
 from slime.rollout.state import GenerateState, in_background
-
-_OF_A_RESPONSE = """tokens response response_length reward status weight_versions weight_version_spans loss_mask
-    rollout_log_probs rollout_routed_experts spec_info prefix_cache_info""".split()
 
 
 class Producer:
@@ -111,9 +107,10 @@ class Producer:
         rounds = range(rollout_id, self._round_count)
         self._ledger = ledger = StalenessLedger(args.rollout_batch_size, args.max_staleness, rounds)
         for entry in restored:
-            if entry.finished and ledger.can_admit(entry.version):
+            is_whole = entry.finished and not any(map(is_dropped, flatten(entry.finished)))
+            if is_whole and ledger.can_admit(entry.version):
                 ledger.finish(self._admit(entry))
-            else:  # unfinished, or too old for this run's bound
+            else:  # unfinished, with a failed sample, or too old for this run's bound
                 self._waiting.append(QueueEntry(entry.prompts))
         # A context of its own, or the interruption of this round would cancel the plugins' waits in all later ones.
         self._tasks.add(asyncio.create_task(self._feed(), context=contextvars.Context()))
@@ -202,11 +199,11 @@ class Producer:
 
 def _unstarted(prompts: Group) -> Group:
     """Return a copy to generate into, without any response that a checkpoint of a partial rollout has left in it."""
-    group, blank = snapshot(prompts), Sample()
+    group = snapshot(prompts)
     for sample in flatten(group):
         sample.prompt, sample.metadata = _copied(sample.prompt), _copied(sample.metadata)
         if sample.weight_versions:
-            vars(sample).update({name: copy.copy(getattr(blank, name)) for name in _OF_A_RESPONSE})
+            clear_response(sample)
     return group
 
 

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from slime.core.errors import RunError
 from slime.core.sample import Sample
 from slime.rollout.deadlines import deadline
-from slime.rollout.groups import Group, flatten, snapshot
+from slime.rollout.groups import Group, clear_response, flatten, snapshot
 from slime.rollout.hooks import describe
 
 T = TypeVar("T")
@@ -99,6 +99,15 @@ class SampleErrors:
 
 def is_dropped(sample: Sample) -> bool:
     return "drop_reason" in vars(sample)
+
+
+def revive(group: Group) -> None:
+    """Have a group's dropped samples start anew. A trajectory of several stays dropped, since its start is gone."""
+    for sample in group:
+        if isinstance(sample, Sample) and vars(sample).pop("drop_reason", None) is not None:
+            if sample.response_length:
+                clear_response(sample)
+            sample.status, sample.remove_sample = Sample.Status.PENDING, False
 
 
 def survivors(members: list[Any]) -> list[Any]:

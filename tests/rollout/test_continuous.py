@@ -323,3 +323,23 @@ def test_the_flags_of_a_continuous_rollout(configure):
     assert "no effect in this run: --mask-offpolicy" in notices(f"{FULLY_ASYNC} --mask-offpolicy-in-partial-rollout")
     with pytest.raises(UsageError, match="Lower the first to 2"):
         configure("--max-staleness 1 --update-weights-interval 3")
+
+
+def test_a_resume_tries_the_failed_samples_of_its_queue_again(start, slow, plugins, tmp_path):
+    async def reward(args, sample):
+        if is_away and sample.group_index >= 2:
+            await asyncio.sleep(0.3)
+            raise ConnectionError("the judge is away")
+        return sample.index
+
+    plugins.reward, slow.is_free, is_away = reward, True, True
+    flags = f"{JOB} --on-sample-error drop --save {tmp_path} --load {tmp_path}"
+    runner = start([slow.url], flags, rows=ROWS)
+    with pytest.raises(RunError, match="6 of the 6 samples of round 1"):
+        rounds(runner, 2, engine=slow)
+    runner.save(0)
+    runner.pause()
+    runner, is_away = start([slow.url], flags, rows=ROWS), False
+    runner.load(0)
+    rewards = [reward for result in rounds(runner, 5, 1, slow) for reward in result.raw_rewards]
+    assert sorted(rewards) == list(range(6, 36))

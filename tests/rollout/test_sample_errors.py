@@ -203,3 +203,28 @@ def test_a_sample_that_a_plugin_gave_up_for_a_dead_engine_gets_no_reward(start, 
     serve.stop_all()
     with pytest.raises(RunError, match="does not answer /model_info"):
         generate(runner)
+
+
+def test_a_surplus_group_goes_back_to_the_buffer_without_its_failures(start, serve, plugins):
+    is_away, surplus = True, set()
+
+    async def reward(args, sample):
+        if not is_away:
+            return sample.index
+        if sample.group_index >= 2:
+            surplus.add(sample.index)
+            while not generation.GenerateState(args).aborted:
+                await asyncio.sleep(0.01)
+            raise ConnectionError("the judge is away")
+        while len(surplus) < 6:
+            await asyncio.sleep(0.01)
+        return 0.0
+
+    plugins.reward = reward
+    runner = start([serve()], f"{DROP} --partial-rollout --over-sampling-batch-size 4")
+    generate(runner)
+    is_away = False
+    runner._args.over_sampling_batch_size = 2  # so that the round has the buffer's groups alone
+    result = generate(runner, 1)
+    assert result.raw_rewards == list(range(6, 12))
+    assert [(sample.response_length, sample.remove_sample) for sample in result.samples] == [(1, False)] * 6
