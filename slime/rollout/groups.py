@@ -29,6 +29,9 @@ class Round:
     def fill_ids(self, group: Group) -> None:
         """Give ids to samples that a plugin made without them."""
         samples = flatten(group)
+        for sample in samples:  # a checkpoint may hold groups to which this round gave ids before the run ended
+            if isinstance(sample.index, int) and sample.index // _IDS_PER_ROUND == self.rollout_id + 1:
+                self._ids_given = max(self._ids_given, sample.index % _IDS_PER_ROUND)
         known = next((sample.group_index for sample in samples if sample.group_index is not None), None)
         group_index = self._new_id() if known is None else known
         for sample in samples:

@@ -107,6 +107,7 @@ class Producer:
         rounds = range(rollout_id, self._round_count)
         self._ledger = ledger = StalenessLedger(args.rollout_batch_size, args.max_staleness, rounds)
         for entry in restored:
+            self._ids.fill_ids(entry.prompts)
             is_whole = entry.finished and not any(map(is_dropped, flatten(entry.finished)))
             if is_whole and ledger.can_admit(entry.version):
                 ledger.finish(self._admit(entry))

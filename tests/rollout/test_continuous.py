@@ -11,6 +11,7 @@ import requests
 from aiohttp import web
 
 from slime.core.errors import RunError, UsageError
+from slime.core.sample import Sample
 from slime.data.tokenizer import load_tokenizer
 from slime.engines.client import EngineClient
 from slime.rollout.continuation import Continuation, can_continue
@@ -343,3 +344,32 @@ def test_a_resume_tries_the_failed_samples_of_its_queue_again(start, slow, plugi
     runner.load(0)
     rewards = [reward for result in rounds(runner, 5, 1, slow) for reward in result.raw_rewards]
     assert sorted(rewards) == list(range(6, 36))
+
+
+def test_a_resume_gives_no_id_twice_to_a_source_without_ids(start, slow, plugins, tmp_path):
+    class Source:
+        def __init__(self, args):
+            pass
+
+        def get_samples(self, count):
+            return [[Sample(prompt="xxxx", label=1) for _ in range(3)] for _ in range(count)]
+
+        def __len__(self):
+            return 100
+
+        add_samples = save = load = lambda self, argument: None
+
+    plugins.Source, slow.is_free = Source, True
+    flags = f"--max-staleness 0 --num-rollout 3 --data-source-path plugins.Source --save {tmp_path} --load {tmp_path}"
+    runner = start([slow.url], flags)
+    rounds(runner, 1, engine=slow)
+    slow.version = 2
+    threading.Timer(0.3, runner.resume, [2]).start()  # so that round 1 is awaited when its groups get their ids
+    runner.generate(1, lambda sample: None)
+    runner.pause()
+    runner.save(0)
+    runner = start([slow.url], f"{flags} --rollout-batch-size 4")
+    runner.load(0)
+    [result] = rounds(runner, 1, 1, slow)
+    assert len(groups_of(result)) == 4
+    assert len({sample.index for sample in result.samples}) == 12
