@@ -15,9 +15,9 @@ from slime.rollout.generation import generate_and_rm_group
 from slime.rollout.groups import Group, Round, clear_response, flatten, snapshot
 from slime.rollout.hooks import describe
 from slime.rollout.queue_file import QueueEntry
-from slime.rollout.sample_errors import is_dropped
+from slime.rollout.sample_errors import in_background, is_dropped
 from slime.rollout.staleness import StalenessLedger
-from slime.rollout.state import GenerateState, in_background
+from slime.rollout.state import GenerateState
 
 
 class Producer:

@@ -115,7 +115,7 @@ class RolloutRunner:
         failures, warnings = self._grader_failures(len(samples))
         warnings += self._dump(str(rollout_id), rollout_id, collected)
         self._state.errors.check_share(collected, f"round {rollout_id}")
-        errors, error_warnings = self._state.errors.take_report("rollout/")
+        errors, error_warnings = self._state.errors.take_report(evaluation=False)
         warnings += error_warnings
         raw, rewards = self._rewards(samples)
         warnings += self._watch.warnings(samples, raw) if self._watch else []
@@ -142,7 +142,7 @@ class RolloutRunner:
         samples = [sample for entry in output.data.values() for sample in flatten(entry.get("samples") or [])]
         failures, warnings = self._grader_failures(sum(len(entry["rewards"]) for entry in output.data.values()))
         warnings += self._dump(f"eval_{rollout_id}", rollout_id, samples)
-        errors, error_warnings = self._state.errors.take_report("eval/")
+        errors, error_warnings = self._state.errors.take_report(evaluation=True)
         warnings += error_warnings
         hook = Hook.of(args, "custom_eval_rollout_log_function_path")
         if hook and hook.call(rollout_id, args, output.data, output.metrics):

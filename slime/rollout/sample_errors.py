@@ -8,6 +8,8 @@ their prompts.
 import asyncio
 from argparse import Namespace
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from slime.core.errors import RunError
@@ -19,6 +21,15 @@ from slime.rollout.hooks import describe
 T = TypeVar("T")
 _FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 1, 30
 _DEFAULT_RETRIES = {"retry": 3, "drop": 0}
+# True in the producer's tasks, which outlive any call of a rollout function.
+in_background: ContextVar[bool] = ContextVar("in_background", default=False)
+
+
+@dataclass
+class _Tally:
+    failures: int = 0
+    dropped: int = 0
+    first: str = ""
 
 
 class SampleErrors:
@@ -32,7 +43,7 @@ class SampleErrors:
         else:
             self._retries = _DEFAULT_RETRIES[self._mode] if self._retries is None else self._retries
             self._seconds = self._seconds or 30 * args.distributed_timeout_minutes  # before the round's own deadline
-        self._count, self._dropped, self._first = 0, 0, ""
+        self._tallies = {False: _Tally(), True: _Tally()}  # by `in_background`
 
     async def attempt(
         self,
@@ -56,7 +67,8 @@ class SampleErrors:
                 cause = str(error).rstrip()
             if check_engines:
                 await check_engines()
-            self._count, self._first = self._count + 1, self._first or cause
+            tally = self._tallies[in_background.get()]
+            tally.failures, tally.first = tally.failures + 1, tally.first or cause
             self._on_failure()
             if retries == self._retries:
                 break
@@ -67,7 +79,7 @@ class SampleErrors:
                 f"{cause}\nThat was its failure number {retries + 1}. Raise --max-sample-retries, or leave such "
                 "samples out with --on-sample-error drop."
             )
-        self._dropped += len(_first_of_each_trajectory(samples))
+        tally.dropped += len(_first_of_each_trajectory(samples))
         for sample in samples:
             sample.status, sample.reward, sample.remove_sample = Sample.Status.FAILED, None, True
             vars(sample)["drop_reason"] = cause
@@ -83,10 +95,12 @@ class SampleErrors:
                 f"--max-dropped-ratio {self._most_dropped:g}. The first: {reasons[0]}"
             )
 
-    def take_report(self, prefix: str) -> tuple[dict[str, float], list[str]]:
-        """Return metrics and warnings about the failures since the last call."""
-        count, dropped, first = self._count, self._dropped, self._first
-        self._count, self._dropped, self._first = 0, 0, ""
+    def take_report(self, evaluation: bool) -> tuple[dict[str, float], list[str]]:
+        """Return metrics and warnings about the failures since the last call. The producer's are no evaluation's."""
+        count, dropped, first, prefix = 0, 0, "", "eval/" if evaluation else "rollout/"
+        for of_producer in [False] if evaluation else [False, True]:
+            tally, self._tallies[of_producer] = self._tallies[of_producer], _Tally()
+            count, dropped, first = count + tally.failures, dropped + tally.dropped, first or tally.first
         if self._mode == "stop":
             return {}, []
         metrics: dict[str, float] = {f"{prefix}sample_errors": count}

@@ -6,7 +6,6 @@ import functools
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +18,7 @@ from slime.engines.spec import EngineAddress
 from slime.rollout.engines import EnginePool, point_at
 from slime.rollout.event_loop import cancel_tasks
 from slime.rollout.groups import Round
-from slime.rollout.sample_errors import SampleErrors
+from slime.rollout.sample_errors import SampleErrors, in_background
 from slime.rollout.sampling import sampling_params
 from slime.rollout.singleton import SingletonMeta
 
@@ -27,8 +26,6 @@ if TYPE_CHECKING:
     from slime.rollout.producer import Producer
 
 _POLL_SECONDS, _POLLS_PER_ABORT = 0.01, 25
-# True in the producer's tasks, which outlive any call of a rollout function.
-in_background: ContextVar[bool] = ContextVar("in_background", default=False)
 
 
 class GenerateState(metaclass=SingletonMeta):

@@ -373,3 +373,25 @@ def test_a_resume_gives_no_id_twice_to_a_source_without_ids(start, slow, plugins
     [result] = rounds(runner, 1, 1, slow)
     assert len(groups_of(result)) == 4
     assert len({sample.index for sample in result.samples}) == 12
+
+
+def test_an_evaluation_does_not_count_the_failures_of_training_beside_it(start, slow, plugins, tmp_path):
+    is_evaluating, has_failed = threading.Event(), threading.Event()
+
+    async def reward(args, sample):
+        if sample.index == 7:
+            await asyncio.to_thread(is_evaluating.wait, 30)
+            has_failed.set()
+            raise ConnectionError("the judge is away")
+        return 1.0
+
+    plugins.reward, slow.is_free = reward, True
+    evaluation = f"--eval-interval 1 --eval-prompt-data held {tmp_path}/prompts.jsonl"
+    runner = start([slow.url], f"{JOB} --on-sample-error drop {evaluation}")
+    runner.resume(1)
+    runner.generate(0, lambda sample: None)
+    is_evaluating.set()
+    assert has_failed.wait(30)
+    metrics, warnings = runner.evaluate(0)
+    assert ("eval/dropped_samples" in metrics, warnings) == (False, [])
+    assert sum(result.metrics["rollout/dropped_samples"] for result in rounds(runner, 5, 1, slow)) == 1
