@@ -25,7 +25,8 @@ Events = queue.SimpleQueue[list[Sample] | Future[Any]]
 class RolloutWatchdog:
     def __init__(self, state: GenerateState, source: Any) -> None:
         self._state, self._source = state, source
-        self._timeout = 60 * state.args.distributed_timeout_minutes
+        # The samples' own deadline comes first, or --on-sample-error would never act on it.
+        self._timeout = max(60 * state.args.distributed_timeout_minutes, 2 * (state.args.sample_timeout or 0))
         self._events: Events | None = None
         self._thread: threading.Thread | None = None
 

@@ -228,3 +228,13 @@ def test_a_surplus_group_goes_back_to_the_buffer_without_its_failures(start, ser
     result = generate(runner, 1)
     assert result.raw_rewards == list(range(6, 12))
     assert [(sample.response_length, sample.remove_sample) for sample in result.samples] == [(1, False)] * 6
+
+
+def test_a_sample_may_take_longer_than_the_rounds_deadline_if_its_own_says_so(start, serve, plugins):
+    async def reward(args, sample):
+        await asyncio.sleep(60 if sample.index == 1 else 0)
+        return 1.0
+
+    plugins.reward = reward
+    result = generate(start([serve()], f"{DROP} --sample-timeout 1.5 --distributed-timeout-minutes 0.01"))
+    assert result.metrics["rollout/dropped_samples"] == 1
