@@ -128,6 +128,18 @@ def test_a_grader_that_died_while_idle_costs_no_answer(grade):
     assert all(grade(r"\boxed{2/2}", 1) for _ in range(4))
 
 
+def test_a_grader_that_is_killed_at_work_costs_no_answer(grade):
+    assert grade(r"\boxed{2/2}", 1)
+    victims = workers()
+    for victim in victims:
+        victim.suspend()
+    verdict = math_grader.shared_grader().compare("2/2", "1")
+    time.sleep(0.2)
+    for victim in victims:
+        victim.kill()
+    assert verdict.result()
+
+
 def test_a_label_without_an_answer_is_an_error():
     assert not rm_hub.grade_answer_verl(r"\boxed{1}", "Some work.\n####")
     (failure,) = rm_hub.take_grader_failures()

@@ -50,6 +50,18 @@ class MathGrader:
             self._discard(process)
 
     def _compare(self, answer: str, expected: str) -> bool:
+        line = self._ask(answer, expected)
+        if line == b"":  # a scheduler's signal or the OOM killer may have ended it, and not this answer
+            line = self._ask(answer, expected)
+        if not line:
+            raise GraderError(f"no verdict within {self._deadline:g} s" if line is None else "its process ended")
+        reply = json.loads(line)
+        if "error" in reply:
+            raise GraderError(reply["error"])
+        return reply["correct"]
+
+    def _ask(self, answer: str, expected: str) -> bytes | None:
+        """Return what `_read_line` does for a worker's reply. A worker that gives none is replaced."""
         process, reusable = self._idle.get(), None
         try:
             if process and process.poll() is not None:  # killed while idle, which is not this answer's fault
@@ -63,15 +75,11 @@ class MathGrader:
             line = _read_line(process, self._deadline)
             if not line:
                 self._discard(process)
-                reusable = self._spawn()  # now, so that a round ends with as much memory as it began with
-                raise GraderError(f"no verdict within {self._deadline:g} s" if line is None else "its process ended")
+                process = self._spawn()  # now, so that a round ends with as much memory as it began with
             reusable = process
         finally:
             self._idle.put(reusable)
-        reply = json.loads(line)
-        if "error" in reply:
-            raise GraderError(reply["error"])
-        return reply["correct"]
+        return line
 
     def _spawn(self) -> Process:
         process = subprocess.Popen(
