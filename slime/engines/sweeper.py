@@ -16,8 +16,8 @@ import psutil
 _SHARED_MEMORY = Path("/dev/shm")
 # SGLang's queues and load figures, and Python's locks. A process may also map files that belong to others.
 _OWN_SHARED_FILES = ("sgl*", "sem.mp-*")
-# CUDA IPC's. The receiver maps them too, so only the process that a name has, in decimal or hex, owns one.
-_NAMED_SHARED_FILES = {"torch_*": "torch_{0}_*", "cuda.shm.*": "cuda.shm.*.{0:x}.*"}
+# CUDA IPC's and joblib's. Others may map them too, so the owner is the process in the name, in decimal or hex.
+_NAMED_SHARED_FILES = {"torch_*": "torch_{0}_*", "cuda.shm.*": "cuda.shm.*.{0:x}.*", "sem.loky-*": "sem.loky-{0}-*"}
 _SECONDS_BETWEEN_LOOKS, _SECONDS_TO_DIE, _SECONDS_TO_SWEEP = 0.5, 5, 60
 
 

@@ -31,11 +31,11 @@ def test_a_sweep_takes_a_familys_processes_and_files_and_no_others(tmp_path, req
     assert [path.exists() for path in (own, borrowed, foreign, tmp_path)] == [False, True, True, False]
 
 
-def test_of_cuda_ipcs_files_a_sweep_takes_the_senders_and_not_the_receivers(tmp_path, request):
+def test_of_files_named_after_a_process_a_sweep_takes_only_the_familys(tmp_path, request):
     waiting = "import sys; sys.argv[1:] = input().split()\n"
     mapper = psutil.Popen([sys.executable, "-c", waiting + MAPPER], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-    names = (name for pid in (mapper.pid, os.getpid()) for name in (f"torch_{pid}_77_0", f"cuda.shm.0.{pid:x}.1"))
-    paths = [Path("/dev/shm", name) for name in names]
+    names = "torch_{}_77_0", "cuda.shm.0.{:x}.1", "sem.loky-{}-c04u"
+    paths = [Path("/dev/shm", name.format(pid)) for pid in (mapper.pid, os.getpid()) for name in names]
     for path in paths:
         path.write_bytes(b"x")
         request.addfinalizer(lambda path=path: path.unlink(missing_ok=True))
@@ -43,4 +43,4 @@ def test_of_cuda_ipcs_files_a_sweep_takes_the_senders_and_not_the_receivers(tmp_
     mapper.stdin.close()
     mapper.stdout.readline()
     Sweeper(str(tmp_path), [mapper.pid]).sweep()
-    assert [path.exists() for path in paths] == [False, False, True, True]
+    assert [path.exists() for path in paths] == [False] * 3 + [True] * 3

@@ -30,7 +30,7 @@ def test_a_new_draft_learns_and_survives_each_sleep(qwen3, tmp_path):
     ids=["ngram", "small batches with an FP8 cache"],
 )
 def test_guesses_keep_the_trainers_log_probs(flags, tmp_path):
-    make_random_checkpoint("tiny", tmp_path / "model", num_hidden_layers=6, head_dim=64, initializer_range=0.02)
+    make_random_checkpoint("tiny", tmp_path / "model", num_hidden_layers=8, head_dim=64, initializer_range=0.02)
     run = train(
         tmp_path / "run",
         f"""--hf-checkpoint {tmp_path}/model {TASK} {flags} --colocate --actor-num-gpus-per-node 1 --num-rollout 5

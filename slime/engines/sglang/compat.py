@@ -14,11 +14,11 @@ from unittest import mock
 
 import torch
 
+from slime.engines.sglang.options import STOCK_ATTENTION_VARIABLE
 from slime.models import model_families
 
 # SGLang imports these GPU packages at start-up, and calls nothing of theirs for a text model on a CPU.
 _GPU_PACKAGES = {"torchvision": "0.28.0", "sgl_kernel": "0.4.5"}
-STOCK_ATTENTION_VARIABLE = "SLIME_STOCK_TRITON_ATTENTION"
 
 
 def hide_megatron() -> None:

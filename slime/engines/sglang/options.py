@@ -24,6 +24,8 @@ from slime.engines.client import WEIGHT_LOADERS
 from slime.engines.spec import EngineSpec
 from slime.memory.sizes import LARGEST_GRAPH_BATCH
 
+STOCK_ATTENTION_VARIABLE = "SLIME_STOCK_TRITON_ATTENTION"
+
 
 def sglang_options(spec: EngineSpec) -> dict[str, list[str]]:
     options = {"custom_weight_loader": " ".join(WEIGHT_LOADERS.values()), "skip_server_warmup": "", "sleep_on_idle": ""}
@@ -110,6 +112,8 @@ def sglang_environment(spec: EngineSpec, host: str) -> dict[str, str]:
     environment["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] = "false"  # trainers take their share at their own pace
     # As in 1.0.1: NCCL would register a graph's buffers, and a replay can hang once a resume has remapped them.
     environment["NCCL_GRAPH_REGISTER"] = "0"
+    if any(name.startswith("triton_attention_") for name in spec.sglang_options):  # they tune SGLang's own kernels
+        environment[STOCK_ATTENTION_VARIABLE] = "1"
     # Speculation compiles a few small functions, and torch would keep a worker for each core ever after.
     environment["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     if spec.releases_memory:

@@ -16,9 +16,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_TILE = 64 * 128  # the most elements of a tile of queries or keys, so that all fit the shared memory of a small GPU
-_SPLITS, _SHORTEST_SPLIT_AT_BATCH_1, _LONGEST_SHORTEST_SPLIT = 15, 128, 512
-_BLOCK, _LAUNCH = 64, {"num_warps": 4, "num_stages": 3}
+_TILE = 64 * 128  # the most elements of a tile of queries, so that it fits the shared memory of a small GPU
+_SPLITS = 15
+_BLOCK, _STAGES = 32, 5  # the best of 27 settings on an H100. The stages also hide the look-up of slots
 _MASKED = tl.constexpr(-1e30)  # finite, so that a padded request gives no NaN
 # SGLang's arguments that these kernels take or that change no result. Any other must have its default.
 _KNOWN = set(
@@ -56,12 +56,13 @@ def attend(query: Tensor, result: Tensor, scale: float, cache: Cache, new: NewTo
     parts = _SPLITS + (new is not None)
     partials = query.new_empty(tokens, heads, parts, width, dtype=torch.float32)
     logsumexps = query.new_empty(tokens, heads, parts, dtype=torch.float32)
-    shortest = min(_SHORTEST_SPLIT_AT_BATCH_1 * triton.cdiv(requests, 16), _LONGEST_SHORTEST_SPLIT)
+    shortest = min(128 * triton.cdiv(requests, 16), 512)  # a large batch fills the GPU with fewer splits
     own = (new.keys, new.values, new.starts, new.mask, new.mask_starts) if new else (None,) * 5
     strides = *query.stride()[:2], *cache.keys.stride()[:2], *cache.values.stride()[:2]
-    sizes = kv_heads, group, width, rows, _SPLITS, parts, min(_BLOCK, _TILE // width)
+    sizes = kv_heads, group, width, rows, _SPLITS, parts, _BLOCK
+    launch = {"num_warps": 2 if rows * width <= 2048 else 4, "num_stages": _STAGES}
     _partial[kv_heads, parts, requests](
-        query, *cache, *own, partials, logsumexps, scale, shortest, *strides, *sizes, **_LAUNCH
+        query, *cache, *own, partials, logsumexps, scale, shortest, *strides, *sizes, **launch
     )
     block = triton.next_power_of_2(parts)
     _combine[tokens, heads](partials, logsumexps, result, *result.stride()[:2], heads, width, parts, block, num_warps=1)
