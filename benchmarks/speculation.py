@@ -23,7 +23,7 @@ from slime.engines.client import EngineClient
 from slime.engines.process import EngineProcess
 from slime.engines.spec import EngineSpec, Speculation
 
-SHAPE, CACHE_TOKENS, EQUAL_LENGTH, BATCHES = Shape(), 150_000, 200, (1, 32, 256)
+SHAPE, CACHE_TOKENS, EQUAL_LENGTH, BATCHES = Shape(), 140_000, 200, (1, 32, 256)
 
 
 def generate(engine: EngineClient, lengths: list[int]) -> tuple[float, float]:
@@ -42,6 +42,8 @@ def generate(engine: EngineClient, lengths: list[int]) -> tuple[float, float]:
 def engines(folder: Path, accept_length: float, options: dict[str, list[str]]) -> None:
     if not (folder / "draft").exists():
         make_random_checkpoint("qwen3-4B", folder / "model", eagle3_draft=folder / "draft")
+    # Both engines share the GPU. Their caches hold a round, but not the tokens that SGLang would reserve for it.
+    options = {"schedule_conservativeness": ["0.1"]} | options
     plain = EngineSpec("sglang", folder / "model", "cuda", "bfloat16", 0, CACHE_TOKENS, 256, sglang_options=options)
     specs = {"none": plain, "draft": replace(plain, speculation=Speculation(folder / "draft"))}
     groups = itertools.islice(draw_groups(SHAPE, 0), SHAPE.groups)

@@ -2,8 +2,9 @@
 
 import torch
 
+from slime.layers.gated_delta_net import GatedDeltaNet
 from slime.layers.kernels.fused import FusedKernels
-from slime.layers.kernels.plain import Kernels, SoftmaxRows
+from slime.layers.kernels.plain import Kernels, Lengths, SoftmaxRows
 from slime.layers.kernels.rope import Rotation
 
 
@@ -24,6 +25,14 @@ def results_of(kernels, tokens, dtype, device):
     rotation, mixed = Rotation(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)), random(tokens, 2, 5, 48)
     record("normed heads", lambda *inputs: kernels.heads(*inputs, 0.1, rotation), mixed, *random(2, 48))
     record("heads", lambda mixed: kernels.heads(mixed, None, None, 0.1, rotation), mixed)
+    block = GatedDeltaNet(8, num_key_heads=2, num_value_heads=4, key_dim=24, value_dim=24, conv_size=4, eps=0.1)
+    sequences = Lengths.of([2, 37, 1, tokens], torch.device(device))
+    record(
+        "convolved heads, on one of two ranks",
+        lambda mixed, weight: kernels.convolved_heads(block, mixed[:, :96], weight, sequences),
+        random(40 + tokens, 100),
+        random(96, 4),
+    )
 
     hidden, weight = random(tokens, 8).round(), random(9000, 8).round()  # so that no dtype rounds a logit
     columns = torch.randint(len(weight), (tokens, 1), generator=generator).to(device)

@@ -57,7 +57,7 @@ def dense(tmp_path_factory):
 @pytest.mark.parametrize("decay_scale", [0.05, 30.0], ids=["long memory", "decays that underflow"])
 def test_the_chunked_delta_rule_is_the_recurrence(decay_scale):
     def token_by_token(query, key, value, decay, strength, state):
-        query, key = (torch.nn.functional.normalize(heads, dim=-1).repeat_interleave(2, 1) for heads in (query, key))
+        query, key = (heads.repeat_interleave(2, 1) for heads in (query, key))
         outputs = []
         for q, k, v, g, b in zip(query, key, value, decay, strength, strict=True):
             state = g.exp()[:, None, None] * state
@@ -66,7 +66,8 @@ def test_the_chunked_delta_rule_is_the_recurrence(decay_scale):
         return torch.stack(outputs), state
 
     torch.manual_seed(0)
-    inputs = [*torch.randn(2, 150, 2, 8), torch.randn(150, 4, 6), -decay_scale * torch.rand(150, 4)]
+    units = torch.nn.functional.normalize(torch.randn(2, 150, 2, 8), dim=-1)
+    inputs = [*units, torch.randn(150, 4, 6), -decay_scale * torch.rand(150, 4)]
     inputs = [tensor.requires_grad_() for tensor in (*inputs, torch.rand(150, 4), torch.randn(4, 8, 6))]
     pulls = torch.randn(150, 4, 6), torch.randn(4, 8, 6)
     results = [rule(*inputs) for rule in (delta_rule, token_by_token)]

@@ -6,7 +6,7 @@ from torch.nn.functional import rms_norm, silu, softplus
 
 from slime.layers.gated_delta_net import CHUNK_SIZE, GatedDeltaNet
 
-_L2_EPS = 1e-6  # as in fla and SGLang
+L2_EPS = 1e-6  # as in fla and SGLang
 
 
 def split_projections(block: GatedDeltaNet, mixed: Tensor, ranks: int = 1) -> tuple[Tensor, ...]:
@@ -21,9 +21,10 @@ def split_projections(block: GatedDeltaNet, mixed: Tensor, ranks: int = 1) -> tu
 
 
 def split_heads(block: GatedDeltaNet, qkv: Tensor, ranks: int = 1) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the queries and keys, as unit vectors in float32, and the values."""
     query, key, value = qkv.split([size // ranks for size in block.qkv_sizes], -1)
-    key_heads = -1, block.key_dim
-    return query.unflatten(-1, key_heads), key.unflatten(-1, key_heads), value.unflatten(-1, (-1, block.value_dim))
+    query, key = (_unit(heads.float().unflatten(-1, (-1, block.key_dim))) for heads in (query, key))
+    return query, key, value.unflatten(-1, (-1, block.value_dim))
 
 
 def log_decay(time_steps: Tensor, log_rates: Tensor, bias: Tensor) -> Tensor:
@@ -51,7 +52,7 @@ def delta_rule(
         state = exp(decay) * state;  state += strength * outer(key, value - key @ state);  output = query @ state
     """
     dtype, repeats = value.dtype, value.shape[-2] // key.shape[-2]
-    query, key = (_unit(heads.float()).repeat_interleave(repeats, -2) for heads in (query, key))
+    query, key = (heads.float().repeat_interleave(repeats, -2) for heads in (query, key))
     inputs = query * key.shape[-1] ** -0.5, key, value, decay[..., None], strength[..., None]
     outputs = []
     for chunk in zip(*(tensor.float().transpose(-2, -3).split(CHUNK_SIZE, -2) for tensor in inputs), strict=True):
@@ -73,4 +74,4 @@ def _chunk(*inputs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _unit(heads: Tensor) -> Tensor:
-    return heads * (heads.square().sum(-1, keepdim=True) + _L2_EPS).rsqrt()
+    return heads * (heads.square().sum(-1, keepdim=True) + L2_EPS).rsqrt()

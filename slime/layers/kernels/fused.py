@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from slime.layers.gated_delta_net import GatedDeltaNet
 from slime.layers.kernels import triton_programs as programs
+from slime.layers.kernels.convolved_heads import ConvolvedHeads
 from slime.layers.kernels.plain import Kernels, Lengths, SoftmaxRows
 from slime.layers.kernels.rope import Rotation
 
@@ -25,10 +27,15 @@ class FusedKernels(Kernels):
             return super().heads(mixed, query_norm, key_norm, epsilon, rotation)
         return _Heads.apply(mixed.contiguous(), query_norm, key_norm, epsilon, rotation)
 
-    def causal_conv(self, inputs: Tensor, weight: Tensor, sequences: Lengths) -> Tensor:
-        from fla.modules.causal_conv1d import causal_conv1d
-
-        return causal_conv1d(inputs[None], weight, activation="silu", **_varlen(sequences))[0].squeeze(0)
+    def convolved_heads(
+        self, block: GatedDeltaNet, qkv: Tensor, weight: Tensor, sequences: Lengths
+    ) -> Sequence[Tensor]:
+        if block.key_dim != block.value_dim:  # a program takes one head, of either kind
+            return [heads.to(qkv.dtype) for heads in super().convolved_heads(block, qkv, weight, sequences)]
+        ranks = sum(block.qkv_sizes) // len(weight)
+        return ConvolvedHeads.apply(
+            qkv, weight.contiguous(), sequences.positions, block.num_key_heads // ranks, block.key_dim
+        )
 
     def delta_rule(
         self, inputs: Sequence[Tensor], sequences: Lengths, states: Tensor | None = None
@@ -41,8 +48,9 @@ class FusedKernels(Kernels):
             *(tensor[None] for tensor in inputs),
             initial_state=states,
             output_final_state=True,
-            use_qk_l2norm_in_kernel=True,
-            **_varlen(sequences),
+            cu_seqlens=sequences.cu_seqlens,
+            cu_seqlens_cpu=sequences.cu_seqlens_cpu,
+            chunk_indices=sequences.chunks,
         )
         return outputs.squeeze(0), last_states
 
@@ -68,10 +76,6 @@ class FusedKernels(Kernels):
             total.addmm_(left, right)
         else:
             torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
-
-
-def _varlen(sequences: Lengths) -> dict[str, Tensor]:
-    return {"cu_seqlens": sequences.cu_seqlens, "cu_seqlens_cpu": sequences.cu_seqlens_cpu}
 
 
 class _Swiglu(torch.autograd.Function):

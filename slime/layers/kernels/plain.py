@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, rms_norm, silu
 
+from slime.layers.gated_delta_net import CHUNK_SIZE, GatedDeltaNet
 from slime.layers.kernels import delta_rule
 from slime.layers.kernels.rope import Rotation
 
@@ -26,16 +27,21 @@ class SoftmaxRows(NamedTuple):
 
 
 class Lengths(NamedTuple):
-    """The lengths of packed sequences, and their `cu_seqlens` on the device and on the host."""
+    """The lengths of packed sequences, and what the kernels need of them."""
 
     lengths: list[int]
     cu_seqlens: Tensor
     cu_seqlens_cpu: Tensor
+    positions: Tensor  # of each token in its sequence
+    chunks: Tensor  # each chunk's sequence and index in it. fla would wait for the GPU to copy its own there
 
     @classmethod
     def of(cls, lengths: list[int], device: torch.device) -> "Lengths":
         on_host = torch.tensor([0, *itertools.accumulate(lengths)])
-        return cls(lengths, on_host.to(device, non_blocking=True), on_host)
+        positions = torch.cat([torch.arange(length, dtype=torch.int32) for length in lengths])
+        chunks = [(number, index) for number, size in enumerate(lengths) for index in range(-(-size // CHUNK_SIZE))]
+        starts, *others = (item.to(device, non_blocking=True) for item in (on_host, positions, torch.tensor(chunks)))
+        return cls(lengths, starts, on_host, *others)
 
 
 def zero_centered_norm(inputs: Tensor, weight: Tensor, eps: float | None) -> Tensor:
@@ -59,10 +65,13 @@ class Kernels:
             query, key = rms_norm(query, width, query_norm, epsilon), rms_norm(key, width, key_norm, epsilon)
         return rotation.apply(query), rotation.apply(key), value
 
-    def causal_conv(self, inputs: Tensor, weight: Tensor, sequences: Lengths) -> Tensor:
-        """Return the SiLU of a depthwise convolution within each sequence. `weight` is [channels, width]."""
-        padded = (pad(own, (0, 0, weight.shape[1] - 1, 0)) for own in inputs.split(sequences.lengths))
-        return torch.cat([delta_rule.convolve(own, weight) for own in padded])
+    def convolved_heads(
+        self, block: GatedDeltaNet, qkv: Tensor, weight: Tensor, sequences: Lengths
+    ) -> Sequence[Tensor]:
+        """Convolve each sequence, and return unit queries and keys, and values. `weight` is [channels, width]."""
+        padded = (pad(own, (0, 0, weight.shape[1] - 1, 0)) for own in qkv.split(sequences.lengths))
+        convolved = torch.cat([delta_rule.convolve(own, weight) for own in padded])
+        return delta_rule.split_heads(block, convolved, sum(block.qkv_sizes) // len(weight))
 
     def delta_rule(
         self, inputs: Sequence[Tensor], sequences: Lengths, states: Tensor | None = None

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from slime.data.packing import PackedSequence
 from slime.layers.gated_delta_net import GatedDeltaNet
-from slime.layers.kernels.delta_rule import log_decay, split_heads, split_projections
+from slime.layers.kernels.delta_rule import log_decay, split_projections
 from slime.layers.kernels.plain import Lengths
 from slime.layers.megatron.attention import AttentionMetadata
 from slime.layers.megatron.decoder import BuildContext
@@ -107,8 +107,7 @@ class GatedDeltaNetModule(nn.Module):
     def _run(self, qkv: Tensor, decay: Tensor, strength: Tensor, conv_weight: Tensor, order: RecurrentOrder) -> Tensor:
         if order.rows is not None:
             qkv, decay, strength = qkv[order.rows], decay[order.rows], strength[order.rows]
-        qkv = self._kernels.causal_conv(qkv, conv_weight, order.sequences)
-        inputs = *split_heads(self._block, qkv, self._tp_size * self._context.size()), decay, strength
+        inputs = *self._kernels.convolved_heads(self._block, qkv, conv_weight, order.sequences), decay, strength
         if order.responses is None:
             outputs, _ = self._kernels.delta_rule(inputs, order.roots)
         else:
