@@ -46,6 +46,7 @@ _NEEDS = {
     "sglang_speculative_num_steps": "sglang_speculative_algorithm",
     "sglang_speculative_eagle_topk": "sglang_speculative_algorithm",
     "sglang_speculative_num_draft_tokens": "sglang_speculative_algorithm",
+    "sglang_enable_dp_lm_head": "sglang_enable_dp_attention",
     "speculative_max_batch_size": "sglang_speculative_algorithm",
     "mtp_loss_scaling_factor": "enable_mtp_training",
     "draft_lr": "train_draft",
@@ -110,14 +111,14 @@ def _with_continuous_values(config: Config) -> Config:
 
 def _as_it_runs(config: Config) -> Config:
     """Return the config without the parts that this kind of run does not have."""
-    if config.engine.rollout_engine == "embedded":  # which is one process, however wide
+    if config.engine.rollout_engine == "embedded" and config.cluster.nodes_per_engine == 1:  # so it is one process
         config = config.updated(rollout_num_gpus=config.cluster.engine_count, rollout_num_gpus_per_engine=1)
     if config.rollout.num_rollout == 0:
         config = config.updated(save=None, save_hf=None, no_load_optim=True)
     if config.rollout.debug_rollout_only:  # the engines take the training GPUs
         cluster = config.cluster
-        room = cluster.actor_num_gpus_per_node if cluster.colocate else cluster.num_gpus_per_node
-        width = min(room - room % cluster.rollout_num_gpus_per_engine, cluster.rollout_num_gpus)
+        room, on_node = cluster.engine_gpus_per_node, cluster.rollout_num_gpus_per_engine // cluster.nodes_per_engine
+        width = min(room - room % on_node, cluster.rollout_num_gpus)
         config = config.updated(load=None, save=None, save_hf=None, colocate=True, actor_num_gpus_per_node=width)
         config = config.updated(actor_num_nodes=-(-cluster.rollout_num_gpus // width))
     return config

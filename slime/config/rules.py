@@ -95,10 +95,13 @@ def _check_engines(config: Config) -> None:
         )
     if cluster.colocate and cluster.rollout_num_gpus > cluster.trainer_count:
         raise UsageError(f"With --colocate, --rollout-num-gpus can be at most the {cluster.trainer_count} of training.")
-    if cluster.actor_num_gpus_per_node % width if cluster.colocate else cluster.num_gpus_per_node < width:
+    room = cluster.engine_gpus_per_node
+    if width % room if width > room else cluster.colocate and room % width:
         raise UsageError(
-            f"An engine cannot span nodes, and with {width} GPUs it would. Lower --rollout-num-gpus-per-engine."
+            f"An engine cannot span nodes unless it takes them whole, and one of {width} GPUs on nodes of {room} "
+            f"would. Make --rollout-num-gpus-per-engine a divisor or a multiple of {room}."
         )
+    _check_engine_parallelism(config)
     bound = config.rollout.max_staleness or 0
     if config.generates_while_training and cluster.update_weights_interval > bound + 1:
         raise UsageError(
@@ -110,6 +113,22 @@ def _check_engines(config: Config) -> None:
             "In train-async the engines generate during training, so they cannot share GPUs or sleep. "
             "Replace --colocate or --offload with --rollout-num-gpus N, or use `slime train`."
         )
+
+
+def _check_engine_parallelism(config: Config) -> None:
+    engine, width = config.engine, config.cluster.rollout_num_gpus_per_engine
+    if engine.sglang_dp_size > 1 and not engine.sglang_enable_dp_attention:
+        raise UsageError(
+            f"--sglang-dp-size {engine.sglang_dp_size} is not supported without --sglang-enable-dp-attention. Add "
+            "that, or get more copies of the model by lowering --rollout-num-gpus-per-engine."
+        )
+    for name, size in ("sglang_dp_size", engine.sglang_dp_size), ("sglang_ep_size", engine.sglang_ep_size):
+        if width % size:
+            raise UsageError(f"{flag_name(name)} {size} does not divide --rollout-num-gpus-per-engine {width}.")
+    if engine.sglang_moe_dense_tp_size not in (None, 1, width):
+        raise UsageError(f"SGLang takes --sglang-moe-dense-tp-size 1 or {width}, an engine's size. Use one of them.")
+    if (engine.sglang_max_running_requests or width) < engine.sglang_dp_size:
+        raise UsageError("--sglang-max-running-requests is for a whole engine. Make it at least --sglang-dp-size.")
 
 
 def _check_restatements(config: Config) -> None:

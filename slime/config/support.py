@@ -5,7 +5,6 @@ from typing import Any
 # Accepted at the one value that describes what the trainer does; any other value is refused.
 FIXED: dict[str, Any] = {
     "--sglang-pp-size": 1,
-    "--sglang-dp-size": 1,
     "--sglang-tokenizer-worker-num": 1,  # further workers would serve without the admin key
     "--attention-dropout": 0.0,
     "--hidden-dropout": 0.0,
@@ -59,13 +58,13 @@ NOT_BUILT: dict[str, list[str]] = {
             --reset-optimizer-states --opd-teacher-ckpt-step""",
         "a sync through files": "--update-weight-mode --update-weight-transport --update-weight-disk-dir",
         "this rollout option": """
-            --prefill-num-servers --rollout-external-engine-addrs --rollout-buffer-url --disable-rollout-global-dataset
+            --rollout-external-engine-addrs --rollout-buffer-url --disable-rollout-global-dataset
             --use-distributed-post --http-proxy --load-forge-rollout-data""",
         "this logging option": """
             --log-reward-category --log-correct-samples --wandb-always-use-train-step --wandb-run-id
             --save-debug-train-data --load-debug-rollout-data-subsample --profile-target --record-memory-history""",
         "a mix of different engines": "--sglang-config",
-        "data parallelism within an engine": "--sglang-enable-dp-attention --sglang-enable-dp-lm-head",
+        "prefill and decode disaggregation": "--prefill-num-servers --sglang-disaggregation-mode",
         "a quantized engine": "--sglang-quantization",
     }.items()
 }
@@ -94,6 +93,8 @@ LEFT_TO_PLUGINS: dict[str, list[str]] = {
 # SGLang's second names for options that have rules here.
 SGLANG_ALIASES = {
     "--sglang-data-parallel-size": "--sglang-dp-size",
+    "--sglang-expert-parallel-size": "--sglang-ep-size",
+    "--sglang-ep": "--sglang-ep-size",
     "--sglang-pipeline-parallel-size": "--sglang-pp-size",
     "--sglang-speculative-draft-model": "--sglang-speculative-draft-model-path",
 }
@@ -111,7 +112,7 @@ SGLANG_OPTIONS_THAT_CHANGE_SAMPLES = """
 SGLANG_OPTIONS_OUTSIDE_THE_PLAN = """
     cpu_offload_gb offload_group_size enable_hierarchical_cache enable_lora ep_num_redundant_experts
     gpu_id_step attn_cp_size attention_context_parallel_size moe_dp_size moe_data_parallel_size dcp_size
-    decode_context_parallel_size
+    decode_context_parallel_size moe_a2a_backend
 """.split()
 
 # Options of SGLang's server that the library sets, and what to use instead.
@@ -125,7 +126,6 @@ OWNED_SGLANG_OPTIONS = {
     **dict.fromkeys(["api_key", "admin_api_key"], "each engine gets a random key"),
     "enable_memory_saver": "use --offload-rollout",
     "enable_weights_cpu_backup": "each sync sends the weights anew, so a backup would only fill the host",
-    **dict.fromkeys(
-        ["host", "port", "base_gpu_id", "device", "nnodes", "node_rank", "custom_weight_loader"], "leave it out"
-    ),
+    **dict.fromkeys(["nnodes", "node_rank", "dist_init_addr", "nccl_init_addr"], "use --rollout-num-gpus-per-engine"),
+    **dict.fromkeys(["host", "port", "base_gpu_id", "device", "custom_weight_loader"], "leave it out"),
 }

@@ -2,23 +2,41 @@
 
 import base64
 import contextlib
+import functools
 import pickle
+import pickletools
+import socket
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, get_args
+from urllib.parse import urlsplit
 
 import requests
 
 from slime.core.errors import RunError
 from slime.engines.spec import EngineAddress
-from slime.weight_sync.rpc import Listener, NoSession, Role, Session
+from slime.weight_sync.rpc import Listener, LocalListener, NoSession, RemoteListener, Role, Session
 
 WEIGHT_LOADERS = {role: f"slime.engines.sglang.weight_loader.{role}" for role in get_args(Role)}
 WEIGHTS = ("weights",)
 CACHES = ("kv_cache", "cuda_graph")
 _CLOSING_SECONDS = 2
-_NO_TENSORS = base64.b64encode(pickle.dumps([])).decode()
+
+
+def payload_of(contact: str) -> str:
+    """Return one rank's part of a trigger: a pickled list of named tensors, which is all that SGLang passes on.
+
+    The list is empty, or holds an empty tensor named `contact`. That is written out here, so as not to import torch.
+    """
+    pickled = f"(l(V{contact}\nctorch\nempty\n(I0\ntRta.".encode() if contact else pickle.dumps([])
+    return base64.b64encode(pickled).decode()
+
+
+def contact_in(payload: str) -> str:
+    """Undo `payload_of`, without unpickling anything."""
+    opcodes = pickletools.genops(base64.b64decode(payload))
+    return next((str(argument) for opcode, argument, _ in opcodes if opcode.name == "UNICODE"), "")
 
 
 class EngineClient:
@@ -39,8 +57,9 @@ class EngineClient:
         return self.address.tp_size
 
     def is_up(self) -> bool:
+        route = "health" if self.address.is_follower else "model_info"  # a follower of SGLang has no other
         try:
-            return self._http.get(f"{self.address.url}/model_info", timeout=5).ok
+            return self._http.get(f"{self.address.url}/{route}", timeout=5).ok
         except requests.RequestException:
             return False
 
@@ -57,9 +76,11 @@ class EngineClient:
 
     def release(self, tags: tuple[str, ...] = (*WEIGHTS, *CACHES)) -> None:
         self.post("release_memory_occupation", tags=list(tags))
+        self._wait_for_all_ranks()
 
     def resume(self, tags: tuple[str, ...]) -> None:
         self.post("resume_memory_occupation", tags=list(tags))
+        self._wait_for_all_ranks()
 
     def name_version(self, version: int) -> None:
         """Set the `weight_version` that the engine reports."""
@@ -95,12 +116,15 @@ class EngineClient:
             yield [listener.accept(request, role) for listener in listeners]
 
     def listen(self, rank: int) -> Listener:
-        return Listener(f"{self.address.rpc_path}{rank}", self.name, self._timeout)
+        if self.address.local_ranks is None or rank in self.address.local_ranks:
+            return LocalListener(self.address.rpc_path, rank, self.name, self._timeout)
+        return RemoteListener(self._own_host, rank, self.name, self._timeout)
 
     @contextlib.contextmanager
     def trigger(self, *listeners: Listener, role: Role = "target") -> Iterator[Future[Any]]:
         """Make every rank connect to its listener. On exit, close `listeners` and wait for the engine's reply."""
-        request = self._trigger_thread.submit(self._post_empty_update, role)
+        contacts = {listener.rank: listener.contact for listener in listeners}
+        request = self._trigger_thread.submit(self._post_empty_update, role, contacts)
         try:
             yield request
         finally:
@@ -109,14 +133,30 @@ class EngineClient:
             wait([request], _CLOSING_SECONDS)  # after an error too, or a late rank would join the next session
         request.result()
 
-    def _post_empty_update(self, role: Role) -> None:
+    @functools.cached_property
+    def _own_host(self) -> str:
+        """This node's address on the interface that leads to the engine."""
+        url = urlsplit(self.address.url)
+        try:
+            with socket.create_connection((url.hostname, url.port or 80), self._timeout) as probe:
+                return str(probe.getsockname()[0])
+        except OSError as error:
+            raise RunError(f"{self.name} cannot be reached ({error}). See {self.address.log_path}.") from error
+
+    def _wait_for_all_ranks(self) -> None:
+        """Return once each rank has finished the last call. SGLang 0.5.17 replies as soon as its first rank has."""
+        if self.tp_size > 1:
+            with self.sessions():
+                pass
+
+    def _post_empty_update(self, role: Role, contacts: dict[int, str]) -> None:
         """Call slime's weight loader. With no tensors, there is no IPC handle that could be opened twice or never."""
         in_update_session = self._begin_update(role)
         # Without `selector`, SGLang also offers the target to the draft's loader, which ignores it.
         choice = {"selector": role} if in_update_session else {"disable_draft_model": role == "target"}
         self.post(
             "update_weights_from_tensor",
-            serialized_named_tensors=[_NO_TENSORS] * self.tp_size,
+            serialized_named_tensors=[payload_of(contacts.get(rank, "")) for rank in range(self.tp_size)],
             load_format=WEIGHT_LOADERS[role],
             flush_cache=False,
             **choice,

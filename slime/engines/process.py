@@ -15,15 +15,16 @@ import psutil
 from slime.config.hardware import cuda_runtime_variables
 from slime.core.errors import RunError
 from slime.core.heartbeat import stacks_of
-from slime.core.network import http_url
+from slime.core.network import http_url, url_host
 from slime.engines.client import EngineClient
 from slime.engines.lifeline import ADMIN_KEY_VARIABLE, LIFELINE_VARIABLE
-from slime.engines.server_process import ServerProcess, reserve_port
+from slime.engines.server_process import ServerProcess, reserve_port, reserve_ports
 from slime.engines.sglang.options import adaptive_options, sglang_environment, sglang_options
-from slime.engines.spec import EngineAddress, EngineSpec
+from slime.engines.spec import EngineAddress, EngineSpec, Rendezvous
 from slime.engines.sweeper import Sweeper
 from slime.weight_sync.rpc import RPC_PATH_VARIABLE
 
+_SGLANG_PORTS = 14  # with DP attention, it derives further ports from that of its rendezvous
 # For the embedded engine, and for trainers.
 COMPUTE_ENVIRONMENT = {
     "MALLOC_ARENA_MAX": "1",  # glibc trims only its main heap fully, and memory has to be flat from round to round
@@ -35,7 +36,10 @@ COMPUTE_ENVIRONMENT = {
 
 
 class EngineProcess:
-    """Runs an engine's server in a process group of its own, which dies with this object's process."""
+    """Runs an engine's server in a process group of its own, which dies with this object's process.
+
+    An engine has one on each of its nodes. Those with a `node_rank` above 0 need the first one's `rendezvous`.
+    """
 
     def __init__(
         self,
@@ -44,22 +48,42 @@ class EngineProcess:
         name: str = "engine-0",
         host: str = "127.0.0.1",
         environment: Mapping[str, str] | None = None,
+        node_rank: int = 0,
+        rendezvous: Rendezvous | None = None,
     ) -> None:
         self._folder = tempfile.mkdtemp(prefix="slime-", dir="/tmp")  # private, and short enough for a socket
-        port, self._port_holder = reserve_port(host)
+        port, holder = reserve_port(host)
+        self._port_holders, meeting_port = [holder], port
+        has_rendezvous = spec.node_count > 1 or spec.dp_size > 1
+        meeting_host = host if spec.node_count > 1 else "127.0.0.1"
+        if spec.kind == "sglang" and has_rendezvous and not node_rank:
+            meeting_port, holders = reserve_ports(meeting_host, _SGLANG_PORTS)
+            self._port_holders += holders
+        self.rendezvous = rendezvous or Rendezvous(f"{url_host(meeting_host)}:{meeting_port}", secrets.token_hex(16))
+        ranks = spec.tp_size // spec.node_count
         self.address = EngineAddress(
-            name, http_url(host, port), f"{self._folder}/rpc", secrets.token_hex(16), log_path, spec.tp_size
+            name,
+            http_url(host, port),
+            f"{self._folder}/rpc",
+            self.rendezvous.admin_key,
+            log_path,
+            spec.tp_size,
+            local_ranks=range(node_rank * ranks, (node_rank + 1) * ranks),
+            is_follower=node_rank > 0,
         )
         if spec.kind == "sglang":
             module, options, defaults = "sglang.server", sglang_options(spec), sglang_environment(spec, host)
-            # Its ranks share a node, and torch's TCP store would listen on every interface.
-            defaults["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{self._folder}/store"
+            if spec.node_count == 1:  # torch's TCP store would listen on every interface
+                defaults["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{self._folder}/store"
             options |= adaptive_options(spec, Path(self._folder))
         else:
             module, options, defaults = "embedded", spec.embedded_options(), COMPUTE_ENVIRONMENT
             if spec.ties_head:
                 options["keep_head_tied"] = []
         options |= {"host": [host], "port": [str(port)]}
+        if has_rendezvous:
+            options |= {"nnodes": [str(spec.node_count)], "node_rank": [str(node_rank)]}
+            options["dist_init_addr"] = [self.rendezvous.address]
         read_end, self._lifeline = os.pipe()
         private = {
             LIFELINE_VARIABLE: str(read_end),
@@ -115,5 +139,6 @@ class EngineProcess:
         self._is_stopped = True
         self._sweeper.sweep()
         os.close(self._lifeline)
-        self._port_holder.close()
+        for holder in self._port_holders:
+            holder.close()
         self._process.stop()

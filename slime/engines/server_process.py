@@ -18,6 +18,7 @@ from slime.core.errors import RunError
 from slime.core.network import address_family
 
 _LOG_TAIL_LINES = 25
+_PORT_ATTEMPTS = 1000
 
 
 class ServerProcess:
@@ -71,6 +72,21 @@ def reserve_port(host: str) -> tuple[int, socket.socket]:
     if sys.platform != "linux":
         holder.close()
     return port, holder
+
+
+def reserve_ports(host: str, count: int) -> tuple[int, list[socket.socket]]:
+    """Hold `count` consecutive free ports, as `reserve_port` holds one, and return the first."""
+    for _ in range(_PORT_ATTEMPTS):
+        first, holder = reserve_port(host)
+        with contextlib.ExitStack() as stack, contextlib.suppress(OSError, OverflowError):
+            holders = [stack.enter_context(holder)]
+            for port in range(first + 1, first + count):
+                holders.append(stack.enter_context(socket.socket(holder.family)))
+                holders[-1].bind((host, port))  # without SO_REUSEADDR yet, so that another holder's port is refused
+                holders[-1].setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            stack.pop_all()
+            return first, holders
+    raise RunError(f"{host} has no {count} consecutive free ports, which SGLang needs. End what uses its ports.")
 
 
 def allow_open_files(count: int) -> None:

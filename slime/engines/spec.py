@@ -25,7 +25,7 @@ class EngineSpec:
     max_running_requests: int = 64
     releases_memory: bool = True
     speculation: Speculation | None = None
-    tp_size: int = 1
+    tp_size: int = 1  # its ranks, on all nodes
     returns_routed_experts: bool = False
     trusts_remote_code: bool = False
     dequantizes: bool = False  # the files are in FP8, and the engine holds what a sync sends
@@ -34,6 +34,8 @@ class EngineSpec:
     state_slots: int = 0  # of SGLang's pool of recurrent states
     context_length: int | None = None  # the longest request, if that is far below the model's context
     patience_seconds: float = 600  # slime's longest deadline, before which SGLang must not give up by itself
+    node_count: int = 1
+    dp_size: int = 1  # groups of DP attention
 
     def common_options(self) -> dict[str, list[str]]:
         """Return the server options that both engines take."""
@@ -66,6 +68,14 @@ class EngineSpec:
 
 
 @dataclass(frozen=True)
+class Rendezvous:
+    """What a follower needs in order to join an engine's first server."""
+
+    address: str  # host:port
+    admin_key: str = field(repr=False)
+
+
+@dataclass(frozen=True)
 class EngineAddress:
     name: str
     url: str
@@ -73,3 +83,5 @@ class EngineAddress:
     admin_key: str = field(repr=False)
     log_path: Path
     tp_size: int = 1
+    local_ranks: range | None = None  # those on the node of `rpc_path`, if the engine has others
+    is_follower: bool = False  # `url` is that of a further node's server, which takes no calls

@@ -101,9 +101,10 @@ def graph_pool_bytes(workload: Workload) -> int:
 
 def engine_activation_bytes(workload: Workload) -> float:
     """Estimate an engine's activations: a prefill, and the copies of a decode step's logits in graphs and sampling."""
-    config, spec, requests = workload.config, workload.spec, workload.running_requests
-    tp_size = config.cluster.rollout_num_gpus_per_engine
-    widths = max(layer.mlp.prefill_activations(tp_size) for layer, _ in spec.runs())
+    config, spec, layout = workload.config, workload.spec, workload.engine_layout
+    # Under DP attention, the MLPs see the tokens of all groups, and so does a head that all ranks share.
+    requests = workload.running_requests if layout.head_size == layout.size else workload.requests_per_cache
+    widths = max(layer.mlp.prefill_activations(layout.size) for layer, _ in spec.runs())
     widths += (10 if workload.draft else 4) * spec.hidden_size
     prefill = workload.prefill_tokens * workload.item_bytes * widths
     rows = requests * (config.engine.sglang_speculative_num_draft_tokens if workload.speculates else 1)

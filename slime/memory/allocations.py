@@ -205,8 +205,9 @@ def _nccl_groups(workload: Workload) -> int:
 
 def _engine(workload: Workload, kv_tokens: int) -> Iterator[Allocation]:
     config, cluster = workload.config, workload.config.cluster
-    width = cluster.rollout_num_gpus_per_engine
-    per_node = width * max(Counter(place.node for place in engine_places(cluster)).values())
+    layout = workload.engine_layout
+    servers = max(Counter(place.node for place in engine_places(cluster)).values())
+    per_node = servers * layout.size // cluster.nodes_per_engine
     serving, loaded = (("generate",), ("generate", "sync")) if workload.engines_release else (PHASES, PHASES)
 
     def on_host(name: str, nbytes: float, phases: tuple[str, ...] = PHASES) -> Allocation:
@@ -234,8 +235,9 @@ def _engine(workload: Workload, kv_tokens: int) -> Iterator[Allocation]:
         if workload.on_gpu and workload.engines_release:
             yield on_host("draft asleep", workload.draft_bytes)
     if workload.on_gpu:
-        groups = (width > 1) + (not cluster.colocate) * (1 + config.syncs_draft)
-        graphed = min(workload.running_requests, sizes.LARGEST_GRAPH_BATCH) if workload.speculates else 0
+        groups = len({layout.size, layout.attention_size, layout.ep_size, layout.expert_size} - {1})
+        groups += (not cluster.colocate) * (1 + config.syncs_draft)
+        graphed = min(workload.requests_per_cache, sizes.LARGEST_GRAPH_BATCH) if workload.speculates else 0
         if config.engine.speculative_max_batch_size:  # SGLang captures graphs with drafting, and without
             graphed *= 2
         yield on_device("CUDA context", _ENGINE_CONTEXT + _NCCL_BUFFERS * groups + _SPECULATION_BUFFERS * graphed)

@@ -185,7 +185,7 @@ def _with_kv_cache(workload: Workload, limits: Limits, placement: Placement) -> 
     cache = next(item for item in one.allocations if item.name == "KV cache")
     taken = max(one.total(cache.place, phase) for phase in one.phases if phase in cache.phases)
     room = int(limits.of(cache.place) * (1 - _HEADROOM) - taken) // cache.nbytes
-    wanted = workload.running_requests * least
+    wanted = workload.requests_per_cache * least
     if not workload.on_gpu:
         wanted = min(wanted, _CPU_KV_BYTES // workload.kv_token_bytes)
     return plan(max(least, min(wanted, room)))

@@ -1,15 +1,19 @@
 """A job, reduced to the sizes that its memory follows from. Those of an engine are for one of its GPUs."""
 
+import functools
 from dataclasses import dataclass
 
 from slime.config import Config
+from slime.config.layout import EngineLayout, engine_layout
 from slime.config.sections.rollout import SFT
 from slime.core.errors import UsageError
+from slime.core.units import round_up
 from slime.layers import MTP
 from slime.memory import sizes
 from slime.memory.sizes import ITEM_BYTES
 from slime.models import ModelSpec
 from slime.models.eagle3 import DraftSpec
+from slime.models.layout import engine_elements, engine_mtp_elements
 
 # By --sglang-kv-cache-dtype.
 _KV_ITEM_BYTES = {"bf16": 2, "bfloat16": 2, "fp8_e4m3": 1, "fp8_e5m2": 1}
@@ -37,6 +41,10 @@ class Workload:
     @property
     def item_bytes(self) -> int:
         return ITEM_BYTES[self.config.training.dtype]
+
+    @functools.cached_property
+    def engine_layout(self) -> EngineLayout:
+        return engine_layout(self.config)
 
     @property
     def engines_release(self) -> bool:
@@ -138,7 +146,12 @@ class Workload:
         groups = -(-config.rollout.over_sampling_batch_size // max(config.cluster.engine_count, 1))
         share = max(groups * config.rollout.n_samples_per_prompt, _EVAL_REQUESTS * bool(config.eval.eval_interval))
         limit = min(config.engine.sglang_server_concurrency, self.request_limit or share)
-        return config.engine.sglang_max_running_requests or min(share, limit)
+        return config.engine.sglang_max_running_requests or round_up(min(share, limit), self.engine_layout.dp_size)
+
+    @property
+    def requests_per_cache(self) -> int:
+        """The most running requests in one KV cache. With DP attention, an engine has one for each group."""
+        return self.running_requests // self.engine_layout.dp_size
 
     @property
     def state_slots(self) -> int:
@@ -155,28 +168,31 @@ class Workload:
     @property
     def state_bytes(self) -> int:
         """The bytes of an engine's recurrent states, which are in float32."""
-        engine, requests = self.config.engine, self.running_requests
+        engine, layout, requests = self.config.engine, self.engine_layout, self.requests_per_cache
         if engine.rollout_engine == "embedded":  # one for the prompt, and one for each token of a decode pass
             count = requests * (2 + (engine.sglang_speculative_num_steps if self.speculates else 0))
         else:  # each pool has a slot for padding
             verified = engine.sglang_speculative_num_draft_tokens if self.speculates else 0
-            count = self.state_slots + 1 + (requests + 1) * verified
-        return 4 * count * self.spec.state_size(self.config.cluster.rollout_num_gpus_per_engine)
+            count = self.state_slots // layout.dp_size + 1 + (requests + 1) * verified
+        return 4 * count * self.spec.state_size(layout.attention_size)
 
     @property
     def synced_bytes(self) -> int:
         return (self.spec.parameter_count + self.spec.frozen_count) * self.item_bytes
 
-    @property
+    @functools.cached_property
     def engine_weight_bytes(self) -> int:
-        return self.synced_bytes // self.config.cluster.rollout_num_gpus_per_engine
+        return engine_elements(self.spec, self.engine_layout) * self.item_bytes
 
-    @property
+    @functools.cached_property
     def draft_bytes(self) -> int:
         """The draft's bytes in an engine, with the embedding and head that SGLang allocates for it and never frees."""
         embedding, draft = self.spec.vocab_size * self.spec.hidden_size * self.on_gpu, self.draft
-        whole = (draft.parameter_count + draft.borrowed_embeddings * embedding) * self.item_bytes if draft else 0
-        return whole // self.config.cluster.rollout_num_gpus_per_engine
+        if not draft:
+            return 0
+        layout, ranks = self.engine_layout, self.engine_layout.attention_size
+        own = engine_mtp_elements(draft, layout) if isinstance(draft, MTP) else draft.parameter_count // ranks
+        return (own + draft.borrowed_embeddings * embedding // ranks) * self.item_bytes
 
     @property
     def speculates(self) -> bool:
@@ -188,7 +204,7 @@ class Workload:
 
     @property
     def kv_token_bytes(self) -> int:
-        tp_size = self.config.cluster.rollout_num_gpus_per_engine
+        tp_size = self.engine_layout.attention_size
         items = sum(model.cache_size(tp_size) for model in (self.spec, self.draft) if model)
         words = (
             self.config.sglang_options.get("kv_cache_dtype") if self.config.engine.rollout_engine == "sglang" else []

@@ -1,12 +1,15 @@
 """Splits a model among the ranks of a parallel layout, and refuses a layout that does not fit the model."""
 
+import functools
 import itertools
+from collections.abc import Iterator
 
-from slime.config.layout import ModelShard, Shard
+from slime.config.layout import EngineLayout, ModelShard, Shard, engine_layout
 from slime.config.section import flag_name
 from slime.config.sections import Config, ParallelConfig
 from slime.core.errors import UsageError
-from slime.layers import WideNormAttention
+from slime.layers import MLP, MTP, Attention, DecoderLayer, MoE, WideNormAttention
+from slime.layers.block import Block
 from slime.models.spec import ModelSpec
 
 # Options for a mixture of experts, with the values at which they do nothing.
@@ -16,6 +19,7 @@ _FOR_EXPERTS = {
     "use_routing_replay": False,
     "moe_aux_loss_coeff": 0,
 }
+_ENGINE_SIZE = "rollout_num_gpus_per_engine"
 
 
 def model_shard(config: Config, spec: ModelSpec, rank: int) -> ModelShard:
@@ -74,6 +78,7 @@ def check_layout(config: Config, spec: ModelSpec) -> None:
             raise UsageError("SGLang cannot run this model's QK norms on a CPU. Use --rollout-engine embedded.")
         if spec.sglang_obstacle:
             raise UsageError(spec.sglang_obstacle)
+        _check_engine_layout(config, spec)
     if spec.is_recurrent and config.trainer_plugins.custom_model_provider_path:
         raise UsageError("--custom-model-provider-path cannot replace a model's linear attention. Leave it out.")
     args = vars(config.flat())
@@ -85,7 +90,9 @@ def check_layout(config: Config, spec: ModelSpec) -> None:
             "--moe-router-bias-update-rate is for routers with a bias, and this model has none. Leave it out."
         )
     for layer, _ in spec.runs():
-        for option, what, size, split_by in layer.divisors(config.cluster.rollout_num_gpus_per_engine):
+        for option, what, size, split_by in layer.divisors(1):
+            if option == _ENGINE_SIZE:
+                continue
             if split_by and args[split_by] > 1:
                 what, size = f"{what} of one rank of {flag_name(split_by)} {args[split_by]}", size // args[split_by]
             if size % args[option]:
@@ -106,6 +113,79 @@ def _check_trains(config: Config, spec: ModelSpec, layers: range) -> None:
         f"The pipeline stage of layers {layers.start} to {layers.stop - 1} has nothing to train. "
         "Train a parameter or an adapter there, or lower --pipeline-model-parallel-size."
     )
+
+
+def engine_elements(spec: ModelSpec, layout: EngineLayout) -> int:
+    """Return the number of the model's elements that one rank of an engine holds."""
+    vocabulary = spec.embedding.padded_vocab_size() * spec.hidden_size
+    is_whole = layout.dp_size > 1 and spec.vision  # as SGLang has Qwen3.5's embedding
+    ends = vocabulary // (1 if is_whole else layout.attention_size) + spec.hidden_size
+    ends += 0 if spec.head.is_tied else vocabulary // layout.head_size
+    layers = sum(count * _engine_elements_of(layer, layout) for layer, count in spec.runs())
+    return ends + layers + spec.frozen_count // layout.attention_size
+
+
+def engine_mtp_elements(mtp: MTP, layout: EngineLayout) -> int:
+    """Return the number of an MTP layer's elements that one rank of an engine holds."""
+    around_the_layer = mtp.parameter_count - _engine_elements_of(mtp.layer, EngineLayout())
+    return around_the_layer + _engine_elements_of(mtp.layer, layout)
+
+
+@functools.cache
+def _engine_elements_of(layer: DecoderLayer, layout: EngineLayout) -> int:
+    def count(block: Block, ranks: int) -> int:
+        shard = ModelShard(range(0), Shard(0, ranks), Shard(0, layout.ep_size), Shard(0, layout.expert_size))
+        return sum(weight.numel for weight in block.weights(shard) if not weight.is_buffer)
+
+    attention, mlp, ranks = layer.attention, layer.mlp, layout.attention_size
+    norms = sum(count(child.block, 1) for child in layer.children() if child.block is layer.norm)
+    copies = 0
+    if isinstance(attention, Attention) and ranks > attention.num_kv_heads:  # each rank has one whole KV head
+        copies = 2 * attention.input_size * (attention.head_dim - attention.kv_size // ranks)
+    mlp_ranks = layout.mlp_size if isinstance(mlp, MLP) else layout.shared_expert_size
+    return norms + count(attention, ranks) + copies + count(mlp, mlp_ranks)
+
+
+def _engine_splits(layer: DecoderLayer, layout: EngineLayout) -> Iterator[tuple[Block, int, str]]:
+    """Yield each block that an engine shards, with the number of its shards and the flag that lowers that number."""
+    yield layer.attention, layout.attention_size, "--sglang-dp-size"
+    if not isinstance(mlp := layer.mlp, MoE):
+        yield mlp, layout.mlp_size, "--sglang-moe-dense-tp-size"
+        return
+    yield mlp.expert, layout.expert_size, "--sglang-ep-size"
+    if mlp.shared:
+        yield mlp.shared.mlp, layout.shared_expert_size, "--sglang-moe-a2a-backend"
+
+
+def _check_engine_layout(config: Config, spec: ModelSpec) -> None:
+    layout = engine_layout(config)
+    if not spec.num_experts and (layout.ep_size > 1 or layout.mlp_size < layout.size):
+        raise UsageError(
+            "--sglang-ep-size, --sglang-moe-a2a-backend and --sglang-moe-dense-tp-size are for a mixture of experts, "
+            "and this is none. Leave them out."
+        )
+    if spec.num_experts % layout.ep_size:
+        raise UsageError(
+            f"An engine's {layout.ep_size} expert-parallel ranks cannot share the model's {spec.num_experts} experts "
+            "evenly. Change --sglang-ep-size, which with --sglang-moe-a2a-backend is --rollout-num-gpus-per-engine."
+        )
+    # Of the dense families, SGLang 0.5.17 has DP attention in Qwen3 and Qwen3.5, the only ones with QK norms.
+    if layout.dp_size > 1 and not (spec.num_experts or spec.flags().get("qk_layernorm")):
+        raise UsageError("SGLang has no DP attention for this model. Use more engines in place of --sglang-dp-size.")
+    if spec.head.is_tied and layout.head_size != layout.attention_size:
+        raise UsageError(
+            "This model's LM head is its embedding, which DP attention shards within each group. "
+            "Add --sglang-enable-dp-lm-head."
+        )
+    for layer, _ in spec.runs():
+        for block, ranks, flag in _engine_splits(layer, layout):
+            for option, what, size, _ in block.divisors(ranks):
+                if option == _ENGINE_SIZE and size % ranks:
+                    split = "" if ranks == layout.size else f", which {flag} makes {ranks},"
+                    raise UsageError(
+                        f"{flag_name(option)} {layout.size}{split} does not divide the model's {what} evenly. "
+                        f"Use a divisor of {size}."
+                    )
 
 
 def _check_mtp(config: Config, spec: ModelSpec) -> None:

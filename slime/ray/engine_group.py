@@ -1,14 +1,15 @@
 """The driver's view of all engines of a job, on whichever nodes they run."""
 
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
 from slime.checkpoint.sources import ModelSources
 from slime.config import Config
 from slime.config.layout import engine_places
-from slime.engines.spec import EngineAddress, EngineSpec, Speculation
+from slime.engines.spec import EngineAddress, EngineSpec, Rendezvous, Speculation
 from slime.memory.plan import Plan
-from slime.memory.snapshot import engine_parts
+from slime.memory.snapshot import DraftAudit, engine_parts
 from slime.ray.actor_group import NodeGroup
 from slime.ray.engine_handle import EngineLaunch
 
@@ -18,15 +19,29 @@ class EngineGroup:
 
     def __init__(self, plan: Plan, sources: ModelSources, nodes: NodeGroup) -> None:
         self._nodes = nodes
-        by_node = _launches(plan.workload.config, _spec(plan, sources), nodes)
+        self._launches = _launches(plan.workload.config, _spec(plan, sources), nodes)
         # The names that the monitor has for each engine, in the order of ranks.
-        self.parts = {item.name: list(engine_parts(item.name, item.gpus)) for own in by_node for item in own}
-        pairs = zip(nodes.actors.items(), by_node, strict=True)
-        self._starting = {name: actor.start_engines.remote(own) for (name, actor), own in pairs}
+        self.parts = {
+            engine: [part for launch in launches for part in engine_parts(launch.name, launch.gpus)]
+            for engine, launches in self._launches.items()
+        }
+        self.allocated: dict[str, list[int]] = {}  # by engine and rank, as of the last `inspect`
+        self._start(list(self._launches))
 
     def addresses(self) -> list[EngineAddress]:
         """Return the engines' addresses, by engine rank."""
         return list(self.call("address").values())
+
+    def addresses_by_node(self) -> list[dict[str, EngineAddress]]:
+        """Return, for each node, its engines' addresses as a process on that node needs them."""
+        firsts = self.call("address")
+        return [
+            {
+                engine: replace(firsts[engine], rpc_path=own.rpc_path, local_ranks=own.local_ranks)
+                for engine, own in servers.items()
+            }
+            for servers in self._nodes.call("call_servers", "address")
+        ]
 
     def wait_until_ready(self) -> None:
         self._nodes.wait(self._starting)
@@ -36,29 +51,66 @@ class EngineGroup:
         by_node = self._nodes.call("call_engines", method, *arguments)
         return {name: result for own in by_node for name, result in own.items()}
 
+    def inspect(self) -> dict[str, DraftAudit]:
+        """Read all ranks' allocators, and return the audit of each draft. The engines must be idle, with weights."""
+        found = self.call("inspect")
+        self.allocated = {engine: allocated for engine, (allocated, _) in found.items()}
+        return {engine: audit for engine, (_, audit) in found.items() if audit}
+
+    def check_alive(self) -> None:
+        self._nodes.call("call_servers", "check_alive")
+
     def failures(self) -> dict[str, str]:
-        """Probe all engines, and return the error message of each that has failed."""
-        return {name: failure for name, failure in self.call("failure").items() if failure}
+        """Probe all engines, and return the error messages of each that has failed on any of its nodes."""
+        failures: dict[str, list[str]] = {}
+        for servers in self._nodes.call("call_servers", "failure"):
+            for engine, failure in servers.items():
+                if failure:
+                    failures.setdefault(engine, []).append(failure)
+        return {engine: "\n".join(own) for engine, own in failures.items()}
 
     def replace(self, names: list[str]) -> None:
-        self._nodes.call("replace_engines", names)
+        """Restart the named engines, on all their nodes."""
+        self._nodes.call("call_servers", "stop", names)
+        for name in names:
+            self._launches[name] = [launch.again() for launch in self._launches[name]]
+            self.allocated.pop(name, None)
+        self._start(names)
+        self.wait_until_ready()
+
+    def _start(self, names: list[str]) -> None:
+        rendezvous = self._start_servers([self._launches[name][0] for name in names])
+        self._start_servers(
+            [replace(launch, rendezvous=rendezvous[name]) for name in names for launch in self._launches[name][1:]]
+        )
+        self._starting = self._nodes.begin("call_servers", "wait_until_ready", names)
+
+    def _start_servers(self, launches: list[EngineLaunch]) -> dict[str, Rendezvous]:
+        by_node: list[list[EngineLaunch]] = [[] for _ in self._nodes.infos]
+        for launch in launches:
+            by_node[launch.node].append(launch)
+        started = self._nodes.call_each("start_servers", [(own,) for own in by_node])
+        return {engine: rendezvous for own in started for engine, rendezvous in own.items()}
 
 
-def _launches(config: Config, spec: EngineSpec, nodes: NodeGroup) -> list[list[EngineLaunch]]:
-    """Return, for each node, how to launch its engines."""
+def _launches(config: Config, spec: EngineSpec, nodes: NodeGroup) -> dict[str, list[EngineLaunch]]:
+    """Return, for each engine, how to launch its server on each of its nodes."""
     places = engine_places(config.cluster)
-    by_node: list[list[EngineLaunch]] = [[] for _ in nodes.infos]
+    processes = Counter(node for place in places for node in place.nodes for _ in place.slots)
+    launches: dict[str, list[EngineLaunch]] = {}
     for rank, place in enumerate(places):
-        name, processes = f"engine-{rank}", sum(len(other.slots) for other in places if other.node == place.node)
-        gpus = [gpu for slot in place.slots if (gpu := nodes.gpu(place.node, slot)) is not None]
-        own_spec, environment = replace(spec, seed=spec.seed + rank), nodes.environment(place.node, name, processes)
-        by_node[place.node].append(EngineLaunch(name, own_spec, gpus, nodes.host(place.node), environment))
-    return by_node
+        name, own_spec = f"engine-{rank}", replace(spec, seed=spec.seed + rank)
+        launches[name] = []
+        for node_rank, node in enumerate(place.nodes):
+            gpus = [gpu for slot in place.slots if (gpu := nodes.gpu(node, slot)) is not None]
+            environment = nodes.environment(node, name, processes[node])
+            launches[name].append(EngineLaunch(name, node, own_spec, gpus, nodes.host(node), environment, node_rank))
+    return launches
 
 
 def _spec(plan: Plan, sources: ModelSources) -> EngineSpec:
     config = plan.workload.config
-    engine, speculation = config.engine, None
+    engine, layout, speculation = config.engine, plan.workload.engine_layout, None
     if engine.sglang_speculative_algorithm:
         speculation = Speculation(
             sources.hf_folder if config.drafts_with_mtp else sources.draft_folder,
@@ -84,11 +136,25 @@ def _spec(plan: Plan, sources: ModelSources) -> EngineSpec:
         ),
         releases_memory=plan.workload.engines_release,
         speculation=speculation,
-        tp_size=config.cluster.rollout_num_gpus_per_engine,
+        tp_size=layout.size,
+        node_count=config.cluster.nodes_per_engine,
+        dp_size=layout.dp_size,
         returns_routed_experts=config.training.use_rollout_routing_replay,
         trusts_remote_code=config.checkpoint.trust_remote_code,
         ties_head=sources.spec.head.is_tied if sources.has_stray_head else None,
         dequantizes=sources.spec.is_fp8 and not config.rollout.debug_rollout_only,
-        # Without trainers, no sync brings the weights.
-        sglang_options=({"load_format": ["auto"]} if config.rollout.debug_rollout_only else {}) | config.sglang_options,
+        sglang_options=_sglang_options(config) | config.sglang_options,
     )
+
+
+def _sglang_options(config: Config) -> dict[str, list[str]]:
+    engine, options = config.engine, {}
+    if config.rollout.debug_rollout_only:  # without trainers, no sync brings the weights
+        options["load_format"] = ["auto"]
+    if engine.sglang_ep_size > 1:
+        options["ep_size"] = [str(engine.sglang_ep_size)]
+    if engine.sglang_moe_dense_tp_size:
+        options["moe_dense_tp_size"] = [str(engine.sglang_moe_dense_tp_size)]
+    if engine.sglang_enable_dp_lm_head:
+        options["enable_dp_lm_head"] = []
+    return options

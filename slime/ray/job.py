@@ -86,7 +86,7 @@ class Job(contextlib.AbstractContextManager["Job"]):
 
     def connect_trainers(self) -> None:
         """Connect the trainers, which must be awake, to the engines for weight sync."""
-        self._sync.connect(self.engines.addresses() if self.trainers.actors else [])
+        self._sync.connect(self.engines.addresses_by_node() if self.trainers.actors else [])
 
     def begin_rollout(self, rollout_id: int) -> None:
         """Start generating a rollout, without waiting for it."""
@@ -214,18 +214,20 @@ class Job(contextlib.AbstractContextManager["Job"]):
         for own, info in zip(watched, self.nodes.infos, strict=True):
             if info.ray_id == ray.get_runtime_context().get_node_id():
                 own["driver"] = Watched(SelfReport(os.getpid()))
-        inspect_engines = phase in _ENGINES_AT_REST and not self._is_producing
-        first, *rest = self.nodes.call_each("read", [(rollout_id, phase, own, inspect_engines) for own in watched])
+        drafts = self.engines.inspect() if phase in _ENGINES_AT_REST and not self._is_producing else {}
+        allocated = self.engines.allocated
+        first, *rest = self.nodes.call_each("read", [(rollout_id, phase, own, allocated) for own in watched])
         merged: dict[str, Any] = {
             part: {name: value for snapshot in (first, *rest) for name, value in getattr(snapshot, part).items()}
-            for part in ("processes", "pools", "drafts")
+            for part in ("processes", "pools")
         }
         generating = (rollout.NAME, *(name for parts in self.engines.parts.values() for name in parts))
-        return replace(first, **merged, busy=generating if self._rollouts.is_busy or self._is_producing else ())
+        busy = generating if self._rollouts.is_busy or self._is_producing else ()
+        return replace(first, **merged, drafts=drafts, busy=busy)
 
     def _connect_rollouts(self) -> list[str]:
         return self._rollouts.call("connect", self.engines.addresses())[0]
 
     def _check_processes(self) -> None:
         self.trainers.call("__ray_ready__")
-        self.engines.call("check_alive")
+        self.engines.check_alive()

@@ -1,7 +1,7 @@
 """The actor that holds a node's GPUs, runs its engines, and measures its memory. It does not import torch."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import TypeVar
@@ -12,12 +12,14 @@ from slime.config.hardware import usable_cores
 from slime.config.sections import FaultConfig
 from slime.core import heartbeat
 from slime.core.network import interface_variables
+from slime.engines.spec import Rendezvous
 from slime.memory.monitor import NodeMonitor, Watched
 from slime.memory.snapshot import SelfReport, Snapshot
-from slime.ray.engine_handle import EngineHandle, EngineLaunch
+from slime.ray.engine_handle import EngineHandle, EngineLaunch, ServerHandle
 from slime.ray.placement_group import ActorContext, gpus_of_slots
 
 T = TypeVar("T")
+Handle = TypeVar("Handle")
 _MOST_ENGINES = 256  # threads start only when needed
 
 
@@ -35,7 +37,7 @@ class NodeActor:
         self._name, self._logs, self._timeout, self._faults = context.name, context.logs, timeout, faults
         self._gpus = gpus_of_slots(ray.get_gpu_ids(), slots)
         self._monitor = NodeMonitor(context.name, self._gpus)
-        self._engines: dict[str, EngineHandle] = {}
+        self._servers: dict[str, ServerHandle] = {}  # by engine
         self._threads = ThreadPoolExecutor(_MOST_ENGINES)
 
     def describe(self) -> NodeInfo:
@@ -45,42 +47,54 @@ class NodeActor:
     def network(self, host: str) -> dict[str, str]:
         return interface_variables(host)
 
-    def start_engines(self, launches: list[EngineLaunch]) -> None:
+    def start_servers(self, launches: list[EngineLaunch]) -> dict[str, Rendezvous]:
+        """Start these servers without waiting for them. Return, by engine, where followers can join."""
         for launch in launches:
-            self._engines[launch.name] = EngineHandle(launch, self._logs, self._timeout, self._faults)
-        self._each(EngineHandle.wait_until_ready, [launch.name for launch in launches])
+            arguments = launch, self._logs, self._timeout
+            is_follower = launch.node_rank > 0
+            self._servers[launch.engine] = (
+                ServerHandle(*arguments) if is_follower else EngineHandle(*arguments, self._faults)
+            )
+        return {launch.engine: self._servers[launch.engine].rendezvous() for launch in launches}
 
-    def replace_engines(self, names: list[str]) -> None:
-        """Restart those of the named engines that run on this node."""
-        own = [name for name in names if name in self._engines]
-        self._each(EngineHandle.stop, own)
-        self.start_engines([self._engines[name].launch.again() for name in own])
+    def call_servers(self, method: str, engines: list[str] | None = None) -> dict[str, object]:
+        """Call a method of each `ServerHandle`, or of those of `engines`. Return the results by engine name."""
+        servers = {name: server for name, server in self._servers.items() if engines is None or name in engines}
+        return self._each(servers, lambda server: getattr(server, method)())
 
     def call_engines(self, method: str, *arguments: object) -> dict[str, object]:
         """Call a method of each `EngineHandle`, and return the results by engine name."""
-        return self._each(lambda engine: getattr(engine, method)(*arguments))
+        return self._each(self._engines(), lambda engine: getattr(engine, method)(*arguments))
 
     def on_engines(self, work: Callable[..., T], *arguments: object) -> dict[str, T]:
         """Call `work(client, *arguments)` for all engines at once, and return the results by engine name."""
-        return self._each(lambda engine: work(engine.client, *arguments))
+        return self._each(self._engines(), lambda engine: work(engine.client, *arguments))
 
     def stop_engines(self) -> None:
-        self._each(EngineHandle.stop)
-        self._engines = {}
+        self.call_servers("stop")
+        self._servers = {}
 
-    def read(self, rollout_id: int, phase: str, others: dict[str, Watched], inspect_engines: bool) -> Snapshot:
-        """Take a memory snapshot of this node: its engines, this actor, and the processes in `others`."""
-        audits = self._each(EngineHandle.inspect) if inspect_engines else {}
-        engines = {name: part for engine in self._engines.values() for name, part in engine.watched().items()}
-        watched = others | engines | {self._name: Watched(SelfReport(os.getpid()))}
+    def read(
+        self, rollout_id: int, phase: str, others: dict[str, Watched], allocated: dict[str, list[int]]
+    ) -> Snapshot:
+        """Take a memory snapshot of this node: its engines, this actor, and the processes in `others`.
+
+        `allocated` has, by engine, what each rank's allocator last reported.
+        """
+        watched = dict(others)
+        for engine, server in self._servers.items():
+            watched |= server.watched(allocated.get(engine, []))
+        watched[self._name] = Watched(SelfReport(os.getpid()))
         self._monitor.watch(watched, find_children=phase in ("start", "generate"))
-        drafts = {name: audit for name, audit in audits.items() if audit}
-        return Snapshot(rollout_id, phase, *self._monitor.read(), drafts)
+        return Snapshot(rollout_id, phase, *self._monitor.read())
 
-    def _each(self, work: Callable[[EngineHandle], T], names: Iterable[str] | None = None) -> dict[str, T]:
-        """Run `work` on the engines in parallel. Raise only once all are done, so that recovery finds them idle."""
-        names = self._engines if names is None else names
-        futures = {name: self._threads.submit(work, self._engines[name]) for name in names}
+    def _engines(self) -> dict[str, EngineHandle]:
+        """Return the engines whose first server is on this node."""
+        return {name: server for name, server in self._servers.items() if isinstance(server, EngineHandle)}
+
+    def _each(self, handles: Mapping[str, Handle], work: Callable[[Handle], T]) -> dict[str, T]:
+        """Run `work` on the handles in parallel. Raise only once all are done, so that recovery finds them idle."""
+        futures = {name: self._threads.submit(work, handle) for name, handle in handles.items()}
         with heartbeat.beating():  # each request to an engine has a deadline
             wait(futures.values())
         return {name: future.result() for name, future in futures.items()}

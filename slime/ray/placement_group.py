@@ -36,7 +36,8 @@ def slots_by_node(cluster: ClusterConfig) -> list[int]:
     """Return how many GPUs the job takes on each of its nodes. The trainers' nodes come first."""
     slots = dict.fromkeys(range(cluster.actor_num_nodes), cluster.actor_num_gpus_per_node)
     for place in engine_places(cluster):
-        slots[place.node] = max(slots.get(place.node, 0), place.slots.stop)
+        for node in place.nodes:
+            slots[node] = max(slots.get(node, 0), place.slots.stop)
     return list(slots.values())
 
 

@@ -66,7 +66,7 @@ class Recovery:
             return error
         try:
             self._job.check_actors()
-            self._job.engines.call("check_alive")
+            self._job.engines.check_alive()
             hung = self._job.engines.failures()
         except ActorDied as death:
             return death

@@ -23,17 +23,21 @@ class WeightSync:
         self._with_fallback: set[Role] = set()
         self._warnings: list[str] = []
 
-    def connect(self, engines: list[EngineAddress]) -> None:
-        """Pair the trainers with all `engines`. Call it once the trainers are built, and again after a replacement."""
-        self._engines, cluster = engines, self._cluster
+    def connect(self, by_node: list[dict[str, EngineAddress]]) -> None:
+        """Pair the trainers with each node's engines. Call it once they are built, and again after a replacement."""
+        self._engines = list({name: engine for own in by_node for name, engine in own.items()}.values())
         self._with_group: set[Role] = set()
-        if not engines:
+        if not self._engines:
             return
+        cluster = self._cluster
         engine_ranks: list[tuple[EngineAddress | None, int]] = [(None, 0)] * cluster.trainer_count
         if cluster.colocate:
-            for engine, place in zip(engines, engine_places(cluster), strict=True):
-                for rank, slot in enumerate(place.slots):
-                    engine_ranks[place.node * cluster.actor_num_gpus_per_node + slot] = engine, rank
+            for engine, place in zip(self._engines, engine_places(cluster), strict=True):
+                ranks = iter(range(engine.tp_size))
+                for node in place.nodes:
+                    for slot in place.slots[: engine.tp_size // place.node_count]:  # an embedded server takes one
+                        trainer = node * cluster.actor_num_gpus_per_node + slot
+                        engine_ranks[trainer] = by_node[node][engine.name], next(ranks)
         self._trainers.call_each("connect_engine", list(engine_ranks))
 
     def send(self, version: int, role: Role) -> str | None:

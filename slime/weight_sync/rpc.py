@@ -1,13 +1,16 @@
-"""The worker RPC, by which a process on an engine's node runs commands in the engine's ranks. Needs no torch.
+"""The worker RPC, by which a caller runs commands in an engine's ranks. Needs no torch.
 
-The caller listens on a Unix socket and triggers the engine over HTTP. Each rank then connects, and `worker` answers
-commands until the caller closes the session.
+The caller listens for each rank and triggers the engine over HTTP. Each rank then connects, and `worker` answers
+commands until the caller closes the session. A rank on the caller's node connects to a Unix socket. Any other gets a
+TCP address and a token with the trigger.
 """
 
 import contextlib
 import errno
+import hmac
 import json
 import os
+import secrets
 import select
 import socket
 import time
@@ -16,11 +19,13 @@ from concurrent.futures import Future
 from typing import Any, Literal, Protocol, TypeVar
 
 from slime.core.errors import RunError
+from slime.core.network import listening_socket
 
 T = TypeVar("T")
 Role = Literal["target", "draft"]
 RPC_PATH_VARIABLE = "SLIME_WORKER_RPC"  # in an engine; with a rank appended, the path of that rank's socket
 _MOST_FAILURES_SHOWN = 8
+_TOKEN_SECONDS = 5
 
 
 class NoSession(RunError):
@@ -80,18 +85,11 @@ class Session:
 class Listener(contextlib.AbstractContextManager["Listener"]):
     """Accepts the session of one rank. Closing it, after an error too, returns the rank to its work."""
 
-    def __init__(self, path: str, engine_name: str, timeout: float) -> None:
-        self._path, self._engine_name, self._timeout = path, engine_name, timeout
+    contact = ""  # what the trigger must tell the rank, for `connect`
+
+    def __init__(self, listening: socket.socket, rank: int, engine_name: str, timeout: float) -> None:
+        self._socket, self.rank, self._engine_name, self._timeout = listening, rank, engine_name, timeout
         self._connection: Connection | None = None
-        self._socket = socket.socket(socket.AF_UNIX)
-        try:
-            self._socket.bind(path)
-        except OSError as error:
-            self._socket.close()
-            if error.errno == errno.EADDRINUSE:
-                raise RunError(f"{engine_name} is in another sync or audit, and takes one at a time.") from error
-            raise RunError(f"{engine_name} has stopped, or runs on another node: {path}: {error.strerror}.") from error
-        self._socket.listen()
 
     def accept(self, request: Future[Any] | None = None, role: Role = "target") -> Session:
         """Wait for a session with `role`, and close any other. `request` is the trigger, if this process sent it."""
@@ -103,28 +101,87 @@ class Listener(contextlib.AbstractContextManager["Listener"]):
         if self._connection:
             self._connection.close()
         deadline = time.monotonic() + self._timeout
-        while not select.select([self._socket], [], [], 0.05)[0]:
+        while not (connected := self._poll()):
             if request and request.done():
                 request.result()
                 raise NoSession(f"{self._engine_name} has no {role} model, or never ran slime's weight loader.")
             if time.monotonic() > deadline:
-                raise RunError(f"{self._engine_name} did not take a call within {self._timeout:.0f} s. See its log.")
-        connected, _ = self._socket.accept()
+                raise RunError(
+                    f"{self._engine_name} did not take a call within {self._timeout:.0f} s, on its rank {self.rank}. "
+                    "See its log."
+                )
         connected.settimeout(self._timeout)
         self._connection = Connection(connected)
         return Session(self._connection, self._engine_name)
 
+    def _poll(self) -> socket.socket | None:
+        """Wait a moment for the rank, and return its socket if it has connected."""
+        poller = select.poll()  # select() fails on a descriptor above 1023
+        poller.register(self._socket, select.POLLIN)
+        return self._socket.accept()[0] if poller.poll(50) else None
+
     def close(self) -> None:
-        if self._socket.fileno() < 0:
-            return
         if self._connection:
             self._connection.close()
         self._socket.close()
-        with contextlib.suppress(FileNotFoundError):  # a dying engine removes its folder
-            os.unlink(self._path)
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+class LocalListener(Listener):
+    """Listens on the Unix socket of a rank on this node. Only its owner can enter the socket's folder."""
+
+    def __init__(self, rpc_path: str, rank: int, engine_name: str, timeout: float) -> None:
+        super().__init__(socket.socket(socket.AF_UNIX), rank, engine_name, timeout)
+        self._path = path = f"{rpc_path}{rank}"
+        try:
+            self._socket.bind(path)
+        except OSError as error:
+            self._socket.close()
+            if error.errno == errno.EADDRINUSE:
+                raise RunError(f"{engine_name} is in another sync or audit, and takes one at a time.") from error
+            raise RunError(f"{engine_name} has stopped, or runs on another node: {path}: {error.strerror}.") from error
+        self._socket.listen()
+
+    def close(self) -> None:
+        if self._socket.fileno() >= 0:
+            super().close()
+            with contextlib.suppress(FileNotFoundError):  # a dying engine removes its folder
+                os.unlink(self._path)
+
+
+class RemoteListener(Listener):
+    """Listens on a port of `host` for a rank on another node, which must present the token in `contact`."""
+
+    def __init__(self, host: str, rank: int, engine_name: str, timeout: float) -> None:
+        super().__init__(listening_socket(host), rank, engine_name, timeout)
+        self._token = secrets.token_hex(16)
+        self.contact = f"{host} {self._socket.getsockname()[1]} {self._token}"
+
+    def _poll(self) -> socket.socket | None:
+        if connected := super()._poll():
+            connected.settimeout(_TOKEN_SECONDS)
+            with contextlib.suppress(OSError):
+                if hmac.compare_digest(connected.recv(len(self._token)), self._token.encode()):
+                    connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    return connected
+            connected.close()
+        return None
+
+
+def connect(rank: int, contact: str = "") -> Connection:
+    """Connect an engine's rank to the listener that `contact` names, or else to the one on its own node."""
+    if contact:
+        host, port, token = contact.split()
+        client = socket.create_connection((host, int(port)))
+        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        client.sendall(token.encode())
+    else:
+        client = socket.socket(socket.AF_UNIX)
+        client.connect(f"{os.environ[RPC_PATH_VARIABLE]}{rank}")
+    return Connection(client)
 
 
 class Engine(Protocol):

@@ -1,7 +1,6 @@
 """The engine's side of the worker RPC: the commands that a rank runs on its models."""
 
-import os
-import socket
+import contextlib
 import traceback
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -15,7 +14,7 @@ from slime.memory.process import settled_allocator_bytes
 from slime.weight_sync.equality_check import poison, unrestored
 from slime.weight_sync.general_loader import LoadWeights
 from slime.weight_sync.receiver import WeightReceiver
-from slime.weight_sync.rpc import RPC_PATH_VARIABLE, Connection
+from slime.weight_sync.rpc import Connection, connect
 
 _receivers: dict[torch.nn.Module, WeightReceiver] = {}  # they outlive a session, so each buffer is opened once
 
@@ -28,15 +27,34 @@ def serve_session(
     released: bool = False,
     rank: int = 0,
     load_weights: LoadWeights | None = None,
+    contact: str = "",
 ) -> None:
     """Connect to the caller, and answer its commands. Never raise: in SGLang that would kill the server.
 
     A draft's audit also covers `extra_tensors`. `load_weights` is the engine's own loader, if it has one.
+    `contact` comes with the trigger if the caller is on another node.
     """
     if model not in _receivers:
         _receivers[model] = WeightReceiver(model, load_weights, is_draft=role == "draft")
+    try:
+        with contextlib.closing(connect(rank, contact)) as connection:
+            commands = _commands(model, role, extra_tensors or {}, released, load_weights, connection)
+            connection.send({"result": role})
+            while (message := connection.receive()) is not None:
+                connection.send(_answer(commands, message))
+    except OSError:
+        traceback.print_exc()  # the caller is gone, and has its own error to report
+
+
+def _commands(
+    model: torch.nn.Module,
+    role: str,
+    extra_tensors: Mapping[str, torch.Tensor],
+    released: bool,
+    load_weights: LoadWeights | None,
+    connection: Connection,
+) -> dict[str, Callable[..., Any]]:
     receiver = _receivers[model]
-    connection = Connection(client := socket.socket(socket.AF_UNIX))
     commands: dict[str, Callable[..., Any]] = {"allocator_bytes": settled_allocator_bytes}
     syncing: dict[str, Callable[..., Any]] = {
         "status": receiver.status,
@@ -46,20 +64,11 @@ def serve_session(
         "receive_staged": partial(receiver.receive_staged, wait_for_sender=partial(_wait_for_next, connection)),
     }
     if role == "draft":
-        commands["audit"] = lambda borrowed: _audit(model, set(borrowed), extra_tensors or {})
+        commands["audit"] = lambda borrowed: _audit(model, set(borrowed), extra_tensors)
     else:
         commands["addresses"] = lambda: [weight.data_ptr() for weight in model.parameters()]
         syncing |= {"poison": partial(poison, model, load_weights), "unrestored": partial(unrestored, model)}
-    commands |= dict.fromkeys(syncing, _refuse_sync) if released else syncing
-    try:
-        client.connect(f"{os.environ[RPC_PATH_VARIABLE]}{rank}")
-        connection.send({"result": role})
-        while (message := connection.receive()) is not None:
-            connection.send(_answer(commands, message))
-    except OSError:
-        traceback.print_exc()  # the caller is gone, and has its own error to report
-    finally:
-        connection.close()
+    return commands | (dict.fromkeys(syncing, _refuse_sync) if released else syncing)
 
 
 def _answer(commands: Mapping[str, Callable[..., Any]], message: dict[str, Any]) -> dict[str, Any]:

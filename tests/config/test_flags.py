@@ -48,7 +48,7 @@ def test_derived_values(flags, gpus, expected):
         ("--colocate --expert-model-parallel-size 8 --tensor-model-parallel-size 2", "expert x pipeline make 16"),
         ("--colocate --decoder-last-pipeline-num-layers 3", "Only a pipeline"),
         ("--colocate --rollout-num-gpus-per-engine 3", "does not divide the engines"),
-        ("--colocate --actor-num-nodes 2 --rollout-num-gpus-per-engine 16", "cannot span nodes"),
+        ("--colocate --actor-num-nodes 2 --rollout-num-gpus 12 --rollout-num-gpus-per-engine 12", "cannot span nodes"),
         ("--colocate --kl-loss-coef 0.1", "needs --use-kl-loss"),
         ("--colocate --global-batch-size 16 --num-steps-per-rollout 4", "disagrees"),
         ("--colocate --sglang-enable-weights-cpu-backup", "set by the library"),

@@ -43,6 +43,16 @@ def test_a_line_passes_a_dry_run(name, shared, capsys):
     assert json.loads(capsys.readouterr().out)["hf_checkpoint"] in words
 
 
+def test_every_line_but_the_fp8_and_the_vision_one_passes_a_dry_run(shared, capsys):
+    lines = [path for path in (shared / "launch-lines").glob("*.args") if not path.stem.endswith(("fp8", "vlm"))]
+    assert len(lines) >= 15
+    for path in lines:
+        words, is_async = path.read_text().split(), path.stem.endswith(("async", "sft"))
+        assert train_command.main([*words, "--dry-run"], is_async) == 0, path.name
+        assert json.loads(capsys.readouterr().out)["hf_checkpoint"] in words
+        parse_config([*words, "--dry-run"], gpu_count=8, is_async=is_async)
+
+
 @pytest.mark.parametrize(
     ("name", "model"),
     [
@@ -54,8 +64,8 @@ def test_a_line_passes_a_dry_run(name, shared, capsys):
 )
 def test_a_lines_shape_flags_describe_its_model(name, model, shared, tmp_path):
     shutil.copy(shared / "data/configs" / f"{model}.json", tmp_path / "config.json")
-    without_engines = re.sub(r"--(sglang-\S+|rollout-num-gpus-per-engine)(\s+[^-\s]\S*)*", "", line_of(shared, name))
-    config = parse_config(without_engines.split(), gpu_count=8)
+    without_drafts = re.sub(r"--sglang-speculative\S+\s+\S+", "", line_of(shared, name))  # these configs are in FP8
+    config = parse_config(without_drafts.split(), gpu_count=8)
     spec = checked_spec(config.model, tmp_path)
     check_layout(config, spec)
     assert spec_from_flags(config.model).parameter_count == pytest.approx(spec.parameter_count, rel=1e-5)

@@ -17,7 +17,7 @@ class ClusterConfig(Section):
     rollout_num_gpus: int = option(
         DERIVED, "GPUs of all engines. Default: those of training if colocated; without a GPU, 1 engine's.", ge=0
     )
-    rollout_num_gpus_per_engine: int = option(1, "An engine's tensor parallelism, within one node.", ge=1)
+    rollout_num_gpus_per_engine: int = option(1, "An engine's ranks. Beyond one node, it takes whole nodes.", ge=1)
     num_gpus_per_node: int = option(
         DERIVED, "Engines with GPUs of their own fill each node up to this many. Default: this machine's.", ge=1
     )
@@ -40,6 +40,15 @@ class ClusterConfig(Section):
     @property
     def engine_count(self) -> int:
         return self.rollout_num_gpus // self.rollout_num_gpus_per_engine
+
+    @property
+    def engine_gpus_per_node(self) -> int:
+        """The number of GPUs up to which engines fill a node."""
+        return self.actor_num_gpus_per_node if self.colocate else self.num_gpus_per_node
+
+    @property
+    def nodes_per_engine(self) -> int:
+        return -(-self.rollout_num_gpus_per_engine // self.engine_gpus_per_node)
 
 
 class ParallelConfig(Section):
@@ -72,6 +81,13 @@ class EngineConfig(Section):
     )
     sglang_max_total_tokens: int | None = option(None, "Tokens of the KV cache. Default: from the plan.", ge=1)
     sglang_max_running_requests: int | None = option(None, "Largest batch. Default: a round's share.", ge=1)
+    sglang_enable_dp_attention: bool = option(False, "Split an engine's ranks into groups with their own KV caches.")
+    sglang_dp_size: int = option(1, "Groups of DP attention in an engine.", ge=1)
+    sglang_enable_dp_lm_head: bool = option(False, "Give each group of DP attention its own copy of the LM head.")
+    sglang_ep_size: int = option(1, "Expert parallelism (EP): an engine's ranks that divide a layer's experts.", ge=1)
+    sglang_moe_dense_tp_size: int | None = option(
+        None, "With 1, each rank of an engine has the whole MLP of a MoE model's dense layers.", ge=1
+    )
     sglang_speculative_algorithm: Literal["EAGLE3", "EAGLE", "NGRAM"] | None = option(
         None, "Speculate with an Eagle3 draft, with the model's own MTP layer, or with n-grams of earlier text."
     )

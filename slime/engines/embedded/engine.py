@@ -1,5 +1,6 @@
 """The embedded engine's models and their memory. Only the model thread calls them."""
 
+import functools
 import hashlib
 from argparse import Namespace
 from collections.abc import Collection, Sequence
@@ -22,7 +23,7 @@ from slime.weight_sync.worker import serve_session
 
 class Engine:
     def __init__(self, options: Namespace) -> None:
-        capacity = options.max_total_tokens
+        capacity, self.rank = options.max_total_tokens, options.node_rank
         self.tokenizer = Tokenizer(options.model_path)
         dtype = getattr(torch, options.dtype)
         self.policy = policy = Policy(options.model_path, dtype, capacity, options.keep_head_tied)
@@ -38,7 +39,7 @@ class Engine:
             speculator,
             capacity,
             options.max_running_requests,
-            options.random_seed,
+            options.random_seed + (self.rank << 32),
             ngrams,
             options.speculative_max_batch_size,
         )
@@ -96,11 +97,12 @@ class Engine:
         for region in self._cache_regions:
             region.resume()
 
-    def serve_rpc(self, role: str) -> None:
+    def serve_rpc(self, role: str, contact: str = "") -> None:
+        serve = functools.partial(serve_session, rank=self.rank, contact=contact)
         if role == "target":
-            serve_session(self.policy, "target", released="weights" in self._released)
+            serve(self.policy, "target", released="weights" in self._released)
         elif self.draft:
-            serve_session(self.draft, "draft", {"embed_tokens.weight": self.policy.decoder.embed_tokens.weight})
+            serve(self.draft, "draft", {"embed_tokens.weight": self.policy.decoder.embed_tokens.weight})
 
     def finish_sync(self, weight_version: str) -> None:
         """Take on the new weight version, which the sender sets once it has verified the checksums."""

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 Tag = Literal["weights", "kv_cache", "cuda_graph"]
@@ -9,6 +10,10 @@ Tag = Literal["weights", "kv_cache", "cuda_graph"]
 
 class Refusal(Exception):
     """A request that the engine will not serve. The reply is a 400 with this message."""
+
+
+def error_response(status: int, message: str) -> web.Response:
+    return web.json_response({"error": {"message": message}}, status=status)
 
 
 class Message(BaseModel):
@@ -79,7 +84,7 @@ class CheckWeights(Message):
 
 
 class UpdateWeights(Message):
-    serialized_named_tensors: list[str]  # never opened
+    serialized_named_tensors: list[str]  # by rank; never unpickled
     load_format: str | None = None
     flush_cache: bool = True  # nothing is cached once the last request has ended
     disable_draft_model: bool | None = None  # `load_format` names the one model that is meant

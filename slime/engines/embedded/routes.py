@@ -11,11 +11,12 @@ from pydantic import ValidationError
 
 from slime import __version__
 from slime.engines.access import LARGEST_BODY, rejection
-from slime.engines.client import WEIGHT_LOADERS
+from slime.engines.client import WEIGHT_LOADERS, contact_in
 from slime.engines.embedded import messages
 from slime.engines.embedded.engine import Engine
+from slime.engines.embedded.followers import Followers
 from slime.engines.embedded.generation import Generation
-from slime.engines.embedded.messages import Message, Refusal
+from slime.engines.embedded.messages import Message, Refusal, error_response
 from slime.engines.embedded.scheduler import Scheduler
 
 _ROLES = {loader: role for role, loader in WEIGHT_LOADERS.items()}
@@ -31,7 +32,7 @@ class Routes:
     def __init__(self, engine: Engine, scheduler: Scheduler, settings: dict[str, Any]) -> None:
         self._engine, self._scheduler, self._settings = engine, scheduler, settings
 
-    def application(self, admin_key: str | None) -> web.Application:
+    def application(self, admin_key: str | None, followers: Followers | None = None) -> web.Application:
         routes: dict[str, tuple[type[Message], Handler]] = {
             "generate": (messages.Generate, self._generate),
             "health": (Message, self._health),
@@ -51,9 +52,12 @@ class Routes:
 
         async def serve(request: web.Request) -> web.StreamResponse:
             if found := rejection(request.path, request.headers, admin_key):
-                return _error(*found)
-            if (name := request.match_info["name"]) not in routes:
-                return _error(404, f"The embedded engine has no route /{name}.")
+                return error_response(*found)
+            name = request.match_info["name"]
+            if followers and (name in routes or name == "join"):
+                return await followers.serve(name, request, lambda: _answer(request, *routes[name]))
+            if name not in routes:
+                return error_response(404, f"The embedded engine has no route /{name}.")
             return await _answer(request, *routes[name])
 
         application = web.Application(client_max_size=LARGEST_BODY)
@@ -118,7 +122,11 @@ class Routes:
     async def _update_weights(self, body: messages.UpdateWeights) -> dict[str, Any]:
         if body.load_format not in _ROLES:
             raise Refusal("The embedded engine unpickles nothing. Use WeightSender, which uses its worker RPC.")
-        await self._scheduler.when_idle(self._engine.serve_rpc, _ROLES[body.load_format])
+        try:
+            contact = contact_in(body.serialized_named_tensors[self._engine.rank])
+        except (IndexError, ValueError):
+            raise Refusal("serialized_named_tensors must have a base64 pickle for each rank.") from None
+        await self._scheduler.when_idle(self._engine.serve_rpc, _ROLES[body.load_format], contact)
         return {"success": True, "message": "Success."}
 
     async def _update_version(self, body: messages.UpdateVersion) -> dict[str, Any]:
@@ -135,11 +143,11 @@ async def _answer(request: web.Request, kind: type[Message], handler: Handler) -
     try:
         body = kind.model_validate_json(await request.read() or b"{}")
     except ValidationError as error:
-        return _error(400, "; ".join(map(_describe, error.errors())))
+        return error_response(400, "; ".join(map(_describe, error.errors())))
     try:
         result = await handler(body)
     except Refusal as refusal:
-        return _error(400, str(refusal))
+        return error_response(400, str(refusal))
     if isinstance(result, AsyncGenerator):
         return await _stream(request, result)
     return web.Response(text=result) if isinstance(result, str) else web.json_response(result)
@@ -162,7 +170,3 @@ async def _stream(request: web.Request, chunks: Chunks) -> web.StreamResponse:
 def _describe(fault: Any) -> str:
     cause = "the embedded engine does not support it" if fault["type"] == "extra_forbidden" else fault["msg"]
     return f"{'.'.join(map(str, fault['loc'])) or 'body'}: {cause}"
-
-
-def _error(status: int, message: str) -> web.Response:
-    return web.json_response({"error": {"message": message}}, status=status)

@@ -72,6 +72,29 @@ def allow_mla_on_cpu() -> None:
     handlers.AttentionBackendRegistry.register("torch_native", lambda *_: handlers.AttnForwardMethod.MLA)
 
 
+def allow_dp_attention_on_cpu() -> None:
+    """Replace the Triton kernel and the pinned memory with which groups share tokens, and shorten an idle sleep."""
+    from sglang.srt.distributed.parallel_state import GroupCoordinator
+    from sglang.srt.layers import dp_attention
+    from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+    from sglang.srt.managers.scheduler_components.idle_sleeper import IdleSleeper
+    from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+
+    def copy_rows(target: torch.Tensor, source: torch.Tensor, _: int, start: Any, count: Any, in_source: bool) -> None:
+        shifted, first = slice(int(start), int(start + count)), slice(int(count))
+        target[first if in_source else shifted] = source[shifted if in_source else first]
+
+    def unpinned(values: Any, pin_memory: bool = False, **options: Any) -> torch.Tensor:
+        return tensor(values, **options)
+
+    tensor, dp_attention.memcpy_triton = torch.tensor, copy_rows
+    ForwardBatch.prepare_mlp_sync_batch = mock.patch("torch.tensor", unpinned)(ForwardBatch.prepare_mlp_sync_batch)
+    TorchNativeAttnBackend.get_cuda_graph_seq_len_fill_value = lambda _: 1
+    GroupCoordinator.all_gather_into_tensor = GroupCoordinator._all_gather_into_tensor
+    GroupCoordinator.reduce_scatter_tensor = GroupCoordinator._reduce_scatter_tensor
+    IdleSleeper.maybe_sleep = lambda sleeper: sleeper.poller.poll(20)  # the groups step together
+
+
 def match_nccl_settings() -> None:
     """Turn off NCCL's cuMem allocator and NVLS in a trainer, before it uses NCCL, as SGLang does in its ranks.
 
@@ -141,6 +164,18 @@ def restore_graph_state_on_resume() -> None:
 
     capture, Adapter.cuda_graph = Adapter.cuda_graph, capture_with_backup
     resume, Updater.resume_memory_occupation = Updater.resume_memory_occupation, resume_and_zero_padding
+
+
+def report_any_refused_flush() -> None:
+    """Fail a flush that any group of DP attention refuses. SGLang returns the first reply, though others are busy."""
+    from sglang.srt.managers.communicator import FanOutCommunicator
+
+    async def refusals_first(communicator: Any, request: Any) -> Any:
+        replies = await call(communicator, request)
+        is_flush = type(request).__name__ == "FlushCacheReqInput"
+        return sorted(replies, key=lambda reply: reply.success) if is_flush else replies
+
+    call, FanOutCommunicator.__call__ = FanOutCommunicator.__call__, refusals_first
 
 
 def register_configs() -> None:

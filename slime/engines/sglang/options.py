@@ -34,11 +34,15 @@ def sglang_options(spec: EngineSpec) -> dict[str, list[str]]:
         options["disable_overlap_schedule"] = ""
     else:
         options["load_format"] = "dummy"  # a sync precedes the first request, so reading weights would be wasted
-        options["moe_runner_backend"] = "triton"  # the others rearrange the experts' weights
+        # The others rearrange the experts' weights. DeepEP runs unquantized experts only with DeepGEMM.
+        uses_deepep = spec.sglang_options.get("moe_a2a_backend") == ["deepep"]
+        options["moe_runner_backend"] = "deep_gemm" if uses_deepep else "triton"
         options["mm_feature_transport"] = "cpu"  # else a model with a vision tower keeps 1 GiB for images
         options["mem_fraction_static"] = "0.97"  # out of the way: max_total_tokens sizes the cache
         if not any(re.fullmatch(r"cuda_graph_(max_)?bs(_decode)?", name) for name in spec.sglang_options):
-            options["cuda_graph_max_bs_decode"] = str(min(spec.max_running_requests, LARGEST_GRAPH_BATCH))
+            options["cuda_graph_max_bs_decode"] = str(
+                min(spec.max_running_requests // spec.dp_size, LARGEST_GRAPH_BATCH)
+            )
         if spec.releases_memory:
             options |= dict.fromkeys(
                 ["enable_memory_saver", "enable_draft_weights_cpu_backup", "disable_prefill_cuda_graph"], ""
@@ -48,6 +52,10 @@ def sglang_options(spec: EngineSpec) -> dict[str, list[str]]:
     options["watchdog_timeout"] = str(_own_deadline(spec))
     if spec.context_length:
         options["context_length"] = str(spec.context_length)
+    if spec.dp_size > 1:
+        options |= {"dp_size": str(spec.dp_size), "enable_dp_attention": ""}
+        if spec.device != "cpu":  # the groups step together, so each call would wait a second for those that sleep
+            del options["sleep_on_idle"]
     if spec.state_slots:  # or SGLang would give them half of the free memory
         options["max_mamba_cache_size"] = str(spec.state_slots)
     if spec.returns_routed_experts:

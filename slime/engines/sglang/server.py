@@ -31,10 +31,13 @@ def apply_workarounds() -> None:
         compat.shard_on_cpu_as_on_gpu()
         compat.allow_experts_on_cpu()
         compat.allow_mla_on_cpu()
+        if "--enable-dp-attention" in sys.argv:
+            compat.allow_dp_attention_on_cpu()
     else:
         compat.split_triton_attention()
     compat.synchronize_before_releases()
     compat.restore_graph_state_on_resume()
+    compat.report_any_refused_flush()
     compat.register_configs()
 
 

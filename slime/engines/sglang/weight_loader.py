@@ -1,7 +1,6 @@
 """The functions that stock SGLang calls as a `--custom-weight-loader`. Each ignores the other's model."""
 
 import re
-from typing import Any
 
 import torch
 
@@ -10,15 +9,21 @@ from slime.weight_sync.general_loader import NamedTensors
 from slime.weight_sync.worker import serve_session
 
 
-def target(model: torch.nn.Module, _named_tensors: Any) -> None:
+def target(model: torch.nn.Module, tensors: NamedTensors) -> None:
     if not _is_draft(model):
-        serve_session(model, "target", rank=_rank(), load_weights=_load_weights)
+        serve_session(model, "target", rank=_rank(), load_weights=_load_weights, contact=_contact(tensors))
 
 
-def draft(model: torch.nn.Module, _named_tensors: Any) -> None:
+def draft(model: torch.nn.Module, tensors: NamedTensors) -> None:
     if _is_draft(model):
         refresh_router_copies(model, only_missing=True)  # or the guard would see the draft grow
-        serve_session(model, "draft", draft_token_maps(model), rank=_rank(), load_weights=_load_weights)
+        maps, contact = draft_token_maps(model), _contact(tensors)
+        serve_session(model, "draft", maps, rank=_rank(), load_weights=_load_weights, contact=contact)
+
+
+def _contact(tensors: NamedTensors) -> str:
+    """Return where a caller on another node listens. It sends that as the name of an empty tensor."""
+    return next((name for name, _ in tensors), "")
 
 
 def _load_weights(model: torch.nn.Module, tensors: NamedTensors) -> None:
