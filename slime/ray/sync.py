@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import ray
+
 from slime.config import Config
 from slime.config.layout import engine_places
 from slime.engines.client import EngineClient
@@ -91,6 +93,11 @@ class WeightSync:
         first_ranks = {}
         for engine in self._engines:
             first_ranks[engine.name], size = size, size + engine.tp_size
+        if all(engine.tp_size > 1 for engine in self._engines):
+            wants, _ = self._step(control.wants, role)
+            by_rank = {first_ranks[name] + rank: own for name in first_ranks for rank, own in enumerate(wants[name])}
+            schedules = self._trainers.call("plan_exchange", ray.put(by_rank), role)[0]
+            self._step(control.follow, ray.put(schedules), first_ranks, role)
         seconds = min(_BUCKET_SECONDS, 30 * self._cluster.distributed_timeout_minutes)
         rendezvous = {"host": host, "port": port, "size": size, "seconds": seconds}
         self._step(control.join, rendezvous, first_ranks, role, trainers=("join_broadcast", rendezvous, role))

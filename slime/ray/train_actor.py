@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from slime.checkpoint.sources import ModelSources
 from slime.config import Config
+from slime.config.layout import engine_layout
 from slime.core import heartbeat
 from slime.core.errors import RunError
 from slime.engines.client import EngineClient
@@ -85,7 +86,8 @@ class TrainRayActor:
             if self._config.syncs_draft:
                 self._weights["draft"] = WeightSource(self.trainer.draft_shards(), min(limit, DRAFT_STAGING_BYTES))
             self._senders = {role: WeightSender(source, role) for role, source in self._weights.items()}
-            self._broadcasters = {role: Broadcaster(source) for role, source in self._weights.items()}
+            is_wide = engine_layout(self._config).size > 1
+            self._broadcasters = {role: Broadcaster(source, is_wide) for role, source in self._weights.items()}
 
     def first_weights(self) -> str | None:
         """Return the Hugging Face folder that the policy started from, or None if it has other weights."""
@@ -109,6 +111,10 @@ class TrainRayActor:
 
     def join_broadcast(self, rendezvous: dict[str, Any], role: Role) -> RunError | None:
         return attempt(self._broadcasters[role].join, rendezvous)
+
+    def plan_exchange(self, wants: dict[int, Any], role: Role) -> dict[int, Any]:
+        with heartbeat.beating():
+            return self._broadcasters[role].plan(wants)
 
     def broadcast(self, loader: Loader, role: Role) -> Sent | RunError:
         return attempt(self._broadcasters[role].send, loader)

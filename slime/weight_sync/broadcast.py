@@ -1,9 +1,12 @@
-"""The route to engines with GPUs of their own: trainers broadcast each bucket to all ranks of all engines."""
+"""The route to engines with GPUs of their own: one process group of trainers and of all ranks of all engines.
+
+The trainers broadcast each bucket, or, if that is faster, send each rank only its slices in an `exchange`.
+"""
 
 import contextlib
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from typing import Any
 from unittest import mock
@@ -11,10 +14,11 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from slime.core.collectives import from_all_ranks
 from slime.core.errors import RunError
 from slime.weight_sync.checksum import Sent
 from slime.weight_sync.control import Loader
+from slime.weight_sync.exchange import Exchange, by_rank, faster_exchanges
+from slime.weight_sync.schedule import Rounds, Wants, schedules_of
 from slime.weight_sync.source import WeightSource
 
 
@@ -25,7 +29,7 @@ class BroadcastGroup:
     """
 
     def __init__(self, buffer: torch.Tensor, host: str, port: int, rank: int, size: int, seconds: float) -> None:
-        self._buffer, self._timeout = buffer, timedelta(seconds=seconds)
+        self._buffer, self._size, self._timeout = buffer, size, timedelta(seconds=seconds)
         self._backend: Any = None
         with self._closed_on_failure():
             store = dist.TCPStore(host, port, timeout=self._timeout)
@@ -40,6 +44,17 @@ class BroadcastGroup:
         options.rootRank, options.timeout = root, self._timeout
         with self._closed_on_failure():
             self._backend.broadcast([self._buffer[:nbytes]], options).wait()
+
+    def all_to_all(self, inbox: torch.Tensor, outbox: torch.Tensor, received: list[int], sent: list[int]) -> None:
+        options = dist.AllToAllOptions()
+        options.timeout = self._timeout
+        with self._closed_on_failure():
+            self._backend.alltoall_base(inbox, outbox, received, sent, options).wait()
+
+    def receive(self, sizes: Mapping[int, int]) -> None:
+        """Take part in a round of an exchange, which fills the buffer with this many bytes from each rank."""
+        received = by_rank(sizes, self._size)
+        self.all_to_all(self._buffer[: sum(received)], self._buffer.new_empty(0), received, [0] * self._size)
 
     def close(self) -> None:
         """Leave the group without waiting. Members that wait for this one see its connections end."""
@@ -75,17 +90,19 @@ class BroadcastGroup:
 
 
 class Broadcaster:
-    """The trainers' side of the route. The first replica sends, as the first ranks of the group.
+    """The trainers' side of the route. They are the first ranks of the group.
 
-    Creating one is a collective call. Nothing else here uses the trainers' own groups, so a failed sync spares them.
+    Nothing here uses the trainers' own groups, so a failed sync spares them.
     """
 
-    def __init__(self, source: WeightSource) -> None:
+    def __init__(self, source: WeightSource, may_exchange: bool = False) -> None:
+        """With `may_exchange`, all trainers join the group. Otherwise only the first replica does."""
         self._source = source
         self._group: BroadcastGroup | None = None
-        members = from_all_ranks(source.members)[0]
-        self._senders = sorted({rank for ranks in members for rank in ranks})
-        self._roots = [[self._senders.index(rank) for rank in ranks] for ranks in members]
+        self._exchanges: dict[Loader, Exchange] = {}
+        taking_part = [own if may_exchange else own[:1] for own in source.replicas]
+        self._senders = sorted({rank for own in taking_part for ranks in own for rank in ranks})
+        self._roots = [[self._senders.index(rank) for rank in own[0]] for own in source.replicas]
 
     def offer(self) -> tuple[dict[str, Any], int]:
         """Return the manifest for the engines, and the number of trainers in the group."""
@@ -98,11 +115,25 @@ class Broadcaster:
             rank = self._senders.index(self._source.rank)
             self._group = BroadcastGroup(self._source.staging.bytes, rank=rank, **rendezvous)
 
+    def plan(self, wants: Mapping[int, Mapping[Loader, Wants]]) -> dict[int, dict[Loader, Rounds]]:
+        """Plan the exchanges for the `wants` of each engine rank of the group. Rank 0 returns each one's schedules."""
+        source, size = self._source, len(self._senders) + len(wants)
+        schedules: dict[int, dict[Loader, Rounds]] = {rank: {} for rank in wants}
+        self._exchanges = {}
+        for loader, rounds, wanted in faster_exchanges(source, wants, sum(shard.nbytes for shard in source.shards)):
+            self._exchanges[loader] = Exchange(source, loader, rounds, wanted, size)
+            for rank, schedule in schedules_of(rounds).items():
+                schedules[rank][loader] = schedule
+        return {} if source.rank else schedules
+
     @torch.no_grad()
     def send(self, loader: Loader) -> Sent:
-        """Broadcast the buckets in the order that `loader` needs, and return the sums of this rank's shards."""
+        """Send the weights as `loader` needs them, and return the sums of this rank's shards."""
         source = self._source
-        if self._group:
+        if self._group and loader in self._exchanges:
+            for _ in self._exchanges[loader].run(self._group.all_to_all):
+                pass
+        elif self._group:
             for index, bucket in enumerate(source.buckets[loader]):
                 root = self._roots[bucket.group][bucket.owner]
                 if self._senders[root] == source.rank:

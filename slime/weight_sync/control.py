@@ -1,5 +1,6 @@
-"""The steps that drive all ranks of an engine through a sync. They run on the engine's node, and need no torch."""
+"""The steps that drive all ranks of an engine through a sync. They run in one node actor, and need no torch."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
@@ -16,9 +17,9 @@ class Status(TypedDict):
     sender_id: str | None  # the colocated sender whose staging buffer it is prepared to read
     loader: Loader | None  # None until a sync has compared the two
     fallback: str | None  # why it cannot use the direct loader
-    # After a dry run of the general loader: each tensor that this rank reads only in part, with its number of elements
-    # and the (offset, elements) of each read.
-    partly_read: dict[str, tuple[int, list[tuple[int, int]]]] | None
+    # After a dry run of the general loader: each tensor that this rank reads, with its number of elements and the
+    # (offset, elements) of each read. Only rank 0 also lists those that it does not read.
+    reads: dict[str, tuple[int, list[tuple[int, int]]]] | None
 
 
 class Receipt(TypedDict):
@@ -31,7 +32,7 @@ class Receipt(TypedDict):
 def choose_loaders(statuses: Iterable[Status]) -> list[Loader]:
     """Return a loader for each time that the weights must be sent: both, if a rank has yet to compare them."""
     ranks = list(statuses)
-    _check_all_is_read([rank for rank in ranks if rank["partly_read"] is not None])
+    _check_all_is_read([rank for rank in ranks if rank["reads"] is not None])
     loaders = {rank["loader"] for rank in ranks}
     if "general" in loaders:
         return ["general"]
@@ -40,15 +41,18 @@ def choose_loaders(statuses: Iterable[Status]) -> list[Loader]:
 
 def _check_all_is_read(ranks: Sequence[Status]) -> None:
     """Raise if the ranks together leave out any of a tensor. SGLang skips unknown names and surplus rows in silence."""
-    reports = [rank["partly_read"] or {} for rank in ranks]
-    for name, (numel, _) in (reports[0] if reports else {}).items():
-        if all(name in report for report in reports):
-            read = sum(count for _, count in {tuple(each) for report in reports for each in report[name][1]})
-            if read < numel:
-                raise RunError(
-                    f"SGLang's load_weights would read {read} of the {numel} elements of {name}, so its name or shape "
-                    f"is not the engine's. The direct loader does not apply either: {ranks[0]['fallback']}"
-                )
+    sizes: dict[str, int] = {}
+    reads: defaultdict[str, set[tuple[int, int]]] = defaultdict(set)
+    for rank in ranks:
+        for name, (numel, own) in (rank["reads"] or {}).items():
+            sizes[name] = numel
+            reads[name].update((offset, count) for offset, count in own)
+    for name, numel in sizes.items():
+        if (read := sum(count for _, count in reads[name])) < numel:
+            raise RunError(
+                f"SGLang's load_weights would read {read} of the {numel} elements of {name}, so its name or shape "
+                f"is not the engine's. The direct loader does not apply either: {ranks[0]['fallback']}"
+            )
 
 
 def first_fallback(receipts: Iterable[Receipt]) -> str | None:
@@ -69,6 +73,17 @@ def prepare(engine: Engine, manifest: dict[str, Any], role: Role = "target") -> 
 def join(engine: Engine, rendezvous: dict[str, Any], first_ranks: Mapping[str, int], role: Role = "target") -> None:
     first = first_ranks[engine.name]
     engine.ask_ranks("join", [{"rank": first + rank} for rank in range(engine.tp_size)], role, **rendezvous)
+
+
+def wants(engine: Engine, role: Role = "target") -> list[dict[Loader, Any]]:
+    """Return, by rank, the slices that it needs for each loader. A loader that needs the whole model is left out."""
+    return engine.ask_ranks("wants", role=role)
+
+
+def follow(engine: Engine, schedules: Mapping[int, Any], first_ranks: Mapping[str, int], role: Role = "target") -> None:
+    """Give each rank its schedule for the loaders that are fed by an exchange."""
+    first = first_ranks[engine.name]
+    engine.ask_ranks("follow", [{"schedules": schedules[first + rank]} for rank in range(engine.tp_size)], role)
 
 
 def receive_broadcast(engine: Engine, loader: Loader, role: Role = "target") -> list[Receipt]:

@@ -46,6 +46,10 @@ class Destination:
     def whole_shape(self) -> list[int]:
         return [self.length if axis == self.axis else size for axis, size in enumerate(self.view.shape)]
 
+    @property
+    def span(self) -> tuple[int, int, int]:
+        return self.axis, self.start, self.start + self.view.shape[self.axis]
+
     def overlap(self, shard: StagedShard) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the elements in common with `shard`, as a view of the parameter and as a view of the shard."""
         view, data = self.view, shard.data

@@ -30,6 +30,7 @@ class GeneralLoader:
     ) -> None:
         self._model, self._load_weights, self._buckets = model, load_weights, buckets
         self._shapes, self._dtypes, self._device = shapes, dtypes, next(model.parameters()).device
+        self._names_read: list[str] | None = None
 
     def load(self, arrivals: Iterable[int]) -> Arrived:
         """Load the buckets that `arrivals` yields. Return each shard's word sum, read from the assembled tensors."""
@@ -73,18 +74,13 @@ class GeneralLoader:
     def dry_run(self, borrows_vocabulary: bool = False) -> dict[str, tuple[int, list[tuple[int, int]]]]:
         """Run `load_weights` on meta tensors, and write nothing. Raise if it fails or leaves a parameter unfilled.
 
-        Return `Status.partly_read`. Only all ranks together can tell whether a tensor is read completely. An MTP
+        Return the reads of each tensor. Only all ranks together can tell whether a tensor is read completely. An MTP
         draft `borrows_vocabulary`: its embedding and its head are the target's, and stay unfilled.
         """
         model: Any = self._model
         if (sent := next(iter(self._dtypes.values()))) != (own := next(model.parameters()).dtype):
             raise RunError(f"The weights are sent in {sent}, but the engine's are in {own}.")
-        trace = _DryRun()
-        with _attributes_restored(model), trace:
-            try:
-                model.load_weights(_with_tied_head(model, trace.inputs(self._shapes, self._dtypes)))
-            except Exception as error:
-                raise RunError(f"SGLang's load_weights fails on {trace.latest}: {error!r}.") from None
+        trace = self._trace()
         needed: Counter[int] = Counter()
         for name, weight in unpadded_parameters(model).items():
             if borrows_vocabulary and name.endswith(("embed_tokens.weight", LM_HEAD, "shared_head.head.weight")):
@@ -93,8 +89,24 @@ class GeneralLoader:
             filled = sum(trace.writes[_storage(weight)].values())
             if filled < needed[_storage(weight)]:
                 raise RunError(f"The sent tensors would fill {filled} of the {weight.numel()} elements of {name}.")
-        reports = {name: (math.prod(shape), sorted(trace.reads[name])) for name, shape in self._shapes.items()}
-        return {name: (numel, reads) for name, (numel, reads) in reports.items() if sum(n for _, n in reads) < numel}
+        return {name: (math.prod(shape), sorted(trace.reads[name])) for name, shape in self._shapes.items()}
+
+    def names_read(self) -> list[str]:
+        """Return the tensors that `load_weights` reads on this rank, which leaves out the experts of other ranks."""
+        if self._names_read is None:
+            self._trace()
+        return self._names_read or []
+
+    def _trace(self) -> "_DryRun":
+        model: Any = self._model
+        trace = _DryRun()
+        with _attributes_restored(model), trace:
+            try:
+                model.load_weights(_with_tied_head(model, trace.inputs(self._shapes, self._dtypes)))
+            except Exception as error:
+                raise RunError(f"SGLang's load_weights fails on {trace.latest}: {error!r}.") from None
+        self._names_read = [name for name in self._shapes if trace.reads[name]]
+        return trace
 
     def _assemble(
         self, arrivals: Iterable[int], sums: list[tuple[int, int, int]]

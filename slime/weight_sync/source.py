@@ -1,12 +1,10 @@
 """The source of a sync: a trainer rank's weights as shards of Hugging Face tensors, and the buckets that carry them."""
 
 import functools
-import itertools
 import uuid
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Protocol, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -14,12 +12,11 @@ import torch.distributed as dist
 from slime.core.collectives import from_all_ranks
 from slime.core.units import round_up
 from slime.layers.weights import HfSlice
+from slime.weight_sync.buckets import ALIGNMENT, Shard, plan_buckets
 from slime.weight_sync.checksum import Sent
 from slime.weight_sync.control import Loader
 from slime.weight_sync.lazy_view import View, copy_view, view_sums
-from slime.weight_sync.staging import ALIGNMENT, Staging, create_staging
-
-T = TypeVar("T")
+from slime.weight_sync.staging import Staging, create_staging
 
 
 class ShardedWeights(Protocol):
@@ -29,27 +26,6 @@ class ShardedWeights(Protocol):
     def views(self) -> Mapping[HfSlice, View]: ...
     @property
     def group(self) -> dist.ProcessGroup | None: ...
-
-
-@dataclass(frozen=True)
-class Shard:
-    """A slice of a Hugging Face tensor that fits a bucket. Every replica of the model has the same list of shards."""
-
-    hf_slice: HfSlice
-    dtype: str
-    nbytes: int  # in the staging buffer
-    group: int  # index into `WeightSource.groups`
-    owner: int  # rank within that group
-
-
-@dataclass(frozen=True)
-class Bucket:
-    """Shards of one rank that pass through the staging buffer together."""
-
-    group: int
-    owner: int
-    nbytes: int
-    shards: list[int]  # indices into `WeightSource.shards`
 
 
 class WeightSource:
@@ -75,21 +51,22 @@ class WeightSource:
                     self._views |= enumerate(own.values(), len(self.shards))
                 self.shards += [Shard(*item, group, owner) for item in by_rank[rank]]
             self.members.append(members)
-        fewest = self._buckets(range(len(self.shards)), buffer_bytes)
-        self._staging_bytes = max(bucket.nbytes for bucket in fewest)
-        self.buckets: dict[Loader, list[Bucket]] = {"direct": fewest, "general": self._buckets_by_tensor()}
+        everyones = from_all_ranks(self.members)
+        self.replicas = [sorted({tuple(own[group]) for own in everyones}) for group in range(len(weights))]
+        self.buckets = plan_buckets(self.shards, buffer_bytes)
+        self.staging_bytes = max(bucket.nbytes for bucket in self.buckets["direct"])
         self._on_gpu = any(from_all_ranks(any(view.is_cuda for view in self._views.values())))  # some may hold none
         self._copies: dict[tuple[Loader, int], list[tuple[torch.Tensor, View]]] = {}
 
     @functools.cached_property
     def staging(self) -> Staging:
         """The staging buffer. It is allocated on first use, since not every rank sends."""
-        return create_staging(self._staging_bytes, self._on_gpu)
+        return create_staging(self.staging_bytes, self._on_gpu)
 
     @property
     def gpu_bytes(self) -> int:
         """The GPU memory that this holds outside torch's allocator."""
-        return self._staging_bytes if self._on_gpu and "staging" in vars(self) else 0
+        return self.staging_bytes if self._on_gpu and "staging" in vars(self) else 0
 
     def manifest(self, roots: Sequence[Sequence[int]] | None = None) -> dict[str, Any]:
         """Return the arguments of `WeightReceiver.prepare`. `roots[group][owner]` broadcasts that rank's buckets."""
@@ -119,42 +96,9 @@ class WeightSource:
         sums = zip(self._views, view_sums(list(self._views.values())), strict=True)
         return [(number, self.shards[number].hf_slice.name, total) for number, total in sums]
 
-    def _buckets(self, numbers: Iterable[int], limit: int) -> list[Bucket]:
-        """Pack these shards into buckets, rank by rank."""
-        buckets, shards = [], self.shards
-        for (group, owner), own in itertools.groupby(sorted(numbers), lambda n: (shards[n].group, shards[n].owner)):
-            for batch in _batches({number: shards[number].nbytes for number in own}, limit):
-                buckets.append(Bucket(group, owner, sum(shards[number].nbytes for number in batch), batch))
-        return buckets
-
-    def _buckets_by_tensor(self) -> list[Bucket]:
-        """Order the shards so that the incomplete tensors never exceed the staging buffer's size, or are just one."""
-        numbers: dict[str, list[int]] = {}
-        sizes: Counter[str] = Counter()
-        for number, shard in enumerate(self.shards):
-            numbers.setdefault(shard.hf_slice.name, []).append(number)
-            sizes[shard.hf_slice.name] += shard.nbytes
-        buckets = []
-        for names in _batches(sizes, self._staging_bytes):
-            buckets += self._buckets([number for name in names for number in numbers[name]], self._staging_bytes)
-        return buckets
-
 
 def _dtype_name(tensor: View) -> str:
     return str(tensor.dtype).removeprefix("torch.")
-
-
-def _batches(sizes: Mapping[T, int], limit: int) -> list[list[T]]:
-    """Group consecutive keys. A group exceeds `limit` only if it has a single key."""
-    batches: list[list[T]] = []
-    room = 0
-    for key, size in sizes.items():
-        if size > room:
-            batches.append([])
-            room = limit
-        batches[-1].append(key)
-        room -= size
-    return batches
 
 
 def _split_by_rows(views: Mapping[HfSlice, View], limit: int) -> Iterator[tuple[HfSlice, View]]:

@@ -18,8 +18,8 @@ import torch
 from slime.core.errors import RunError
 from slime.core.units import round_up
 from slime.memory.host import SharedBuffer, open_shared_buffer
+from slime.weight_sync.buckets import ALIGNMENT
 
-ALIGNMENT = 256
 _LAZY_ENABLE_PEER_ACCESS = 1
 
 

@@ -35,7 +35,7 @@ def serve_session(
     `contact` comes with the trigger if the caller is on another node.
     """
     if model not in _receivers:
-        _receivers[model] = WeightReceiver(model, load_weights, is_draft=role == "draft")
+        _receivers[model] = WeightReceiver(model, load_weights, is_draft=role == "draft", rank=rank)
     try:
         with contextlib.closing(connect(rank, contact)) as connection:
             commands = _commands(model, role, extra_tensors or {}, released, load_weights, connection)
@@ -59,6 +59,8 @@ def _commands(
     syncing: dict[str, Callable[..., Any]] = {
         "status": receiver.status,
         "prepare": receiver.prepare,
+        "wants": receiver.wants,
+        "follow": receiver.follow,
         "join": receiver.join,
         "receive_broadcast": receiver.receive_broadcast,
         "receive_staged": partial(receiver.receive_staged, wait_for_sender=partial(_wait_for_next, connection)),

@@ -35,12 +35,17 @@ def colocated(source, engines, seconds=60):
 
 
 def separate(source, engines, seconds=60, role="target"):
-    broadcaster, store = Broadcaster(source), open_store("127.0.0.1", 1, timedelta(seconds=60))
+    is_wide = all(engine.tp_size > 1 for engine in engines)
+    broadcaster, store = Broadcaster(source, is_wide), open_store("127.0.0.1", 1, timedelta(seconds=60))
     (manifest, size), first_ranks = from_all_ranks(broadcaster.offer())[0], {}
     for engine in engines:
         first_ranks[engine.name], size = size, size + engine.tp_size
     rendezvous = {"host": "127.0.0.1", "port": from_all_ranks(store.port)[0], "size": size, "seconds": seconds}
     on_engines(engines, control.prepare, manifest, role)
+    if is_wide:
+        wants, _ = on_engines(engines, control.wants, role)
+        by_rank = {first_ranks[name] + rank: own for name in wants for rank, own in enumerate(wants[name])}
+        on_engines(engines, control.follow, broadcaster.plan(by_rank), first_ranks, role)
     on_engines(engines, control.join, rendezvous, first_ranks, role, meanwhile=lambda: broadcaster.join(rendezvous))
 
     def send(version):
