@@ -41,6 +41,18 @@ from slime.models import ModelSpec, load_spec
 from slime.models.hf_config import read_hf_config, with_text_keys
 
 
+def write_config_and_tokenizer(folder: Path, origin: Path, spec: ModelSpec, dtype: str) -> None:
+    """Copy the files of the model `origin` that are no weights, with a config that describes `spec` in `dtype`."""
+    for name in copied_files(origin):
+        make_folder((folder / name).parent)
+        write_durably(folder / name, (origin / name).read_bytes())
+    config = with_text_keys(read_hf_config(origin), {"vocab_size": spec.vocab_size})
+    config.pop("quantization_config", None)
+    if load_spec(origin).head != spec.head:
+        config = with_text_keys(config, untie := {"tie_word_embeddings": False}) | untie
+    write_config(folder, config, dtype)
+
+
 class HuggingFaceExport:
     """An export in the checkpoint's dtype. One writer calls `begin`, then each its `write`, then one `finish`."""
 
@@ -77,19 +89,12 @@ class HuggingFaceExport:
             list(pool.map(lambda name: write_safetensors(self._unfinished / name, self._shards[name]), names))
 
     def finish(self, force: bool = False) -> None:
-        for name in copied_files(self._origin):
-            make_folder((self._unfinished / name).parent)
-            write_durably(self._unfinished / name, (self._origin / name).read_bytes())
+        write_config_and_tokenizer(self._unfinished, self._origin, self._spec, self.dtype)
         if (eagle3 := self._index.folder / DRAFT_FOLDER).is_dir():
             make_folder(self._unfinished / DRAFT_FOLDER)
             for path in eagle3.iterdir():
                 with path.open("rb") as source, durable_file(self._unfinished / DRAFT_FOLDER / path.name) as copy:
                     shutil.copyfileobj(source, copy)
-        config = with_text_keys(read_hf_config(self._origin), {"vocab_size": self._spec.vocab_size})
-        config.pop("quantization_config", None)
-        if load_spec(self._origin).head != self._spec.head:
-            config = with_text_keys(config, untie := {"tie_word_embeddings": False}) | untie
-        write_config(self._unfinished, config, self.dtype)
         add_to_export(self._index.folder, self._unfinished)
         adapter = {"has_adapter": True} if self._spec.lora else {}
         write_json(self._unfinished / MARKER, {"checkpoint": self._index.folder.name} | adapter)

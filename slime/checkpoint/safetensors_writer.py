@@ -57,7 +57,8 @@ def split_into_shards(tensors: Tensors) -> dict[str, Tensors]:
     return dict(sorted(named.items(), key=lambda item: -_nbytes(item[1])))
 
 
-def write_safetensors(path: Path, tensors: Tensors) -> None:
+def safetensors_header(tensors: Tensors) -> bytes:
+    """Return what precedes the tensors' bytes in their file."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, tensor in tensors.items():
@@ -66,8 +67,12 @@ def write_safetensors(path: Path, tensors: Tensors) -> None:
         offset += tensor.nbytes
     text = json.dumps(header).encode()
     text = text.ljust(round_up(len(text), 8))
+    return len(text).to_bytes(8, "little") + text
+
+
+def write_safetensors(path: Path, tensors: Tensors) -> None:
     with durable_file(path) as file:
-        file.write(len(text).to_bytes(8, "little") + text)
+        file.write(safetensors_header(tensors))
         for tensor in tensors.values():
             for chunk in tensor.chunks():
                 file.write(chunk.data)

@@ -152,6 +152,8 @@ def _value(spelling: str, flag: Flag, words: list[str]) -> Any:
         if words:
             raise UsageError(f"{spelling} is a switch and takes no value, but '{words[0]}' follows it.")
         return flag.switch_value
+    if not words and spelling in support.VALUE_IS_OPTIONAL:
+        return True
     if not words:
         raise UsageError(f"{spelling} needs a value.")
     if flag.kind is list:

@@ -102,6 +102,7 @@ def _check_engines(config: Config) -> None:
             f"would. Make --rollout-num-gpus-per-engine a divisor or a multiple of {room}."
         )
     _check_engine_parallelism(config)
+    _check_sync_through_files(config)
     bound = config.rollout.max_staleness or 0
     if config.generates_while_training and cluster.update_weights_interval > bound + 1:
         raise UsageError(
@@ -129,6 +130,14 @@ def _check_engine_parallelism(config: Config) -> None:
         raise UsageError(f"SGLang takes --sglang-moe-dense-tp-size 1 or {width}, an engine's size. Use one of them.")
     if (engine.sglang_max_running_requests or width) < engine.sglang_dp_size:
         raise UsageError("--sglang-max-running-requests is for a whole engine. Make it at least --sglang-dp-size.")
+
+
+def _check_sync_through_files(config: Config) -> None:
+    cluster = config.cluster
+    if cluster.syncs_through_files and not cluster.update_weight_disk_dir:
+        raise UsageError("--update-weight-transport disk needs --update-weight-disk-dir, a folder that all nodes see.")
+    if cluster.syncs_through_files and cluster.custom_update_weight_post_write_path is True:
+        raise UsageError("--custom-update-weight-post-write-path needs a value.")
 
 
 def _check_restatements(config: Config) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 FIXED: dict[str, Any] = {
     "--sglang-pp-size": 1,
     "--sglang-tokenizer-worker-num": 1,  # further workers would serve without the admin key
+    "--update-weight-mode": "full",
     "--attention-dropout": 0.0,
     "--hidden-dropout": 0.0,
     "--lora-dropout": 0.0,
@@ -24,6 +25,9 @@ ATTRIBUTES: dict[str, Any] = {"rollout_global_dataset": True, "multimodal_keys":
 # Each use adds to a list.
 REPEATABLE = ["--rollout-sample-hook-path"]
 
+# It takes a value, but a release accepted it without one, as a hint.
+VALUE_IS_OPTIONAL = ["--custom-update-weight-post-write-path"]
+
 # Switches for what is always so.
 ALWAYS_ON = """
     --swiglu --disable-bias-linear --use-rotary-position-embeddings --use-distributed-optimizer
@@ -39,7 +43,7 @@ HINTS = """
     --log-probs-max-tokens-per-gpu --recompute-loss-function --no-rope-fusion
     --no-gradient-accumulation-fusion --no-masked-softmax-fusion --no-persist-layer-norm --use-flash-attn
     --moe-token-dispatcher-type --moe-token-drop-policy --moe-permute-fusion --moe-enable-deepep
-    --model-name --custom-update-weight-post-write-path --balance-by-flops
+    --model-name --balance-by-flops
     --use-gated-attention --qwen-gdn-backend --lora-sync-from-tensor --lora-base-cpu-backup
 """.split()
 
@@ -56,7 +60,6 @@ NOT_BUILT: dict[str, list[str]] = {
         "this algorithm option": """
             --use-opsm --opsm-delta --keep-old-actor --get-mismatch-metrics --use-rollout-entropy --use-stateless-adam
             --reset-optimizer-states --opd-teacher-ckpt-step""",
-        "a sync through files": "--update-weight-mode --update-weight-transport --update-weight-disk-dir",
         "this rollout option": """
             --rollout-external-engine-addrs --rollout-buffer-url --disable-rollout-global-dataset
             --use-distributed-post --http-proxy --load-forge-rollout-data""",
@@ -73,9 +76,8 @@ NOT_BUILT: dict[str, list[str]] = {
 LEFT_TO_PLUGINS: dict[str, list[str]] = {
     feature: flags.split()
     for feature, flags in {
-        "this option of a sync through files": """
-            --update-weight-delta-checksum --update-weight-delta-encoding --update-weight-disk-keep-files
-            --update-weight-local-checkpoint-dir""",
+        "the delta mode of the weight sync": """
+            --update-weight-delta-checksum --update-weight-delta-encoding --update-weight-local-checkpoint-dir""",
         "this option of --ci-test": """
             --ci-disable-kl-checker --ci-load-grad-norm --ci-save-grad-norm
             --ci-train-rollout-logprob-abs-diff-threshold""",

@@ -1,9 +1,11 @@
 """The actor that holds a node's GPUs, runs its engines, and measures its memory. It does not import torch."""
 
 import os
+import shutil
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeVar
 
 import ray
@@ -73,6 +75,11 @@ class NodeActor:
     def stop_engines(self) -> None:
         self.call_servers("stop")
         self._servers = {}
+
+    def remove_folder(self, folder: Path) -> None:
+        """Remove a sync's files. All nodes do, since a hook may have copied them, so each may find some gone."""
+        with heartbeat.beating():
+            shutil.rmtree(folder, ignore_errors=True)
 
     def read(
         self, rollout_id: int, phase: str, others: dict[str, Watched], allocated: dict[str, list[int]]

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -12,7 +13,7 @@ from slime.engines.client import EngineClient
 from slime.engines.spec import EngineAddress
 from slime.ray.actor_group import NodeGroup, TrainerGroup
 from slime.weight_sync import control
-from slime.weight_sync.checksum import verify
+from slime.weight_sync.checksum import Sent, verify
 from slime.weight_sync.rpc import Role, attempt, results_or_raise
 
 _BUCKET_SECONDS = 120  # NCCL may notice a dead engine only by this deadline
@@ -28,12 +29,12 @@ class WeightSync:
     def connect(self, by_node: list[dict[str, EngineAddress]]) -> None:
         """Pair the trainers with each node's engines. Call it once they are built, and again after a replacement."""
         self._engines = list({name: engine for own in by_node for name, engine in own.items()}.values())
-        self._with_group: set[Role] = set()
+        self._prepared: set[Role] = set()
         if not self._engines:
             return
         cluster = self._cluster
         engine_ranks: list[tuple[EngineAddress | None, int]] = [(None, 0)] * cluster.trainer_count
-        if cluster.colocate:
+        if cluster.colocate and not cluster.syncs_through_files:
             for engine, place in zip(self._engines, engine_places(cluster), strict=True):
                 ranks = iter(range(engine.tp_size))
                 for node in place.nodes:
@@ -51,7 +52,9 @@ class WeightSync:
             return None
         if checks := self._wants_check and role == "target":
             expected, _ = self._step(control.poison, self._trainers.call("first_weights")[0])
-        if self._cluster.colocate:
+        if self._cluster.syncs_through_files:
+            checksum, fallback = self._through_files(version, role)
+        elif self._cluster.colocate:
             checksum, fallback = results_or_raise(self._trainers.call("sync", version, role))[0]
         else:
             checksum, fallback = self._broadcast(version, role)
@@ -72,23 +75,55 @@ class WeightSync:
         return warnings
 
     def _broadcast(self, version: int, role: Role) -> tuple[str, str | None]:
-        """Return the checksum, and the reason if the engines use the general loader."""
-        with_group, self._with_group = self._with_group, set()  # any failure may have broken them
+        def receive(loader: control.Loader) -> tuple[dict[str, Any], list[Sent]]:
+            return self._step(control.receive_broadcast, loader, role, trainers=("broadcast", loader, role))
+
+        return self._load(version, role, self._form_group, receive)
+
+    def _through_files(self, version: int, role: Role) -> tuple[str, str | None]:
+        name = f"{'weight' if role == 'target' else role}_v{version:06d}"
+        folder = Path(str(self._cluster.update_weight_disk_dir)).expanduser().absolute() / name
+        sent = results_or_raise(self._trainers.call("write_weights", folder, role, self._engines))
+
+        def prepare(role: Role) -> dict[str, list[control.Status]]:
+            return self._step(control.prepare, self._ask_first_trainer("manifest", role), role)[0]
+
+        def receive(loader: control.Loader) -> tuple[dict[str, Any], list[Sent]]:
+            return self._step(control.receive_files, loader, str(folder), role)[0], sent
+
+        result = self._load(version, role, prepare, receive)
+        if not self._cluster.update_weight_disk_keep_files:
+            self._nodes.call("remove_folder", folder)
+        return result
+
+    def _load(
+        self,
+        version: int,
+        role: Role,
+        prepare: Callable[[Role], dict[str, list[control.Status]]],
+        receive: Callable[[control.Loader], tuple[dict[str, Any], list[Sent]]],
+    ) -> tuple[str, str | None]:
+        """Load the engines by a route's steps. Return the checksum, and the reason if they use the general loader."""
+        prepared, self._prepared = self._prepared, set()  # any failure may have broken their groups
         statuses, _ = self._step(control.get_ready, role)
-        if role not in with_group:
-            statuses = self._form_group(role)
+        if role not in prepared:
+            statuses = prepare(role)
         for loader in control.choose_loaders(status for ranks in statuses.values() for status in ranks):
-            receipts, sent = self._step(control.receive_broadcast, loader, role, trainers=("broadcast", loader, role))
+            receipts, sent = receive(loader)
             checksum = verify(version, sent, {name: [each["sums"] for each in own] for name, own in receipts.items()})
         if role == "target":
             self._step(EngineClient.name_version, version)
-        self._with_group = with_group | {role}
+        self._prepared = prepared | {role}
         return checksum, control.first_fallback(receipt for ranks in receipts.values() for receipt in ranks)
+
+    def _ask_first_trainer(self, method: str, *arguments: Any) -> Any:
+        name, first = next(iter(self._trainers.actors.items()))
+        return self._trainers.wait({name: getattr(first, method).remote(*arguments)})[0]
 
     def _form_group(self, role: Role) -> dict[str, list[control.Status]]:
         """Prepare the engines for the trainers' buckets, and join both in a broadcast group."""
-        host, (name, first) = self._nodes.host(0), next(iter(self._trainers.actors.items()))
-        [(port, manifest, size)] = self._trainers.wait({name: first.offer_broadcast.remote(host, role)})
+        host = self._nodes.host(0)
+        port, manifest, size = self._ask_first_trainer("offer_broadcast", host, role)
         statuses, _ = self._step(control.prepare, manifest, role)
         first_ranks = {}
         for engine in self._engines:

@@ -1,8 +1,10 @@
 """The actor around one Megatron rank. The driver imports this file, so torch is imported only inside the actor."""
 
+import functools
 import os
 import time
 from datetime import timedelta
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from slime.checkpoint.sources import ModelSources
@@ -10,6 +12,7 @@ from slime.config import Config
 from slime.config.layout import engine_layout
 from slime.core import heartbeat
 from slime.core.errors import RunError
+from slime.core.plugins import load_function
 from slime.engines.client import EngineClient
 from slime.engines.spec import EngineAddress
 from slime.memory.heap import freeze_objects
@@ -22,6 +25,7 @@ from slime.weight_sync.control import Loader
 from slime.weight_sync.rpc import Role, attempt
 
 if TYPE_CHECKING:
+    from slime.weight_sync.files import FileWriter
     from slime.weight_sync.source import WeightSource
 
 
@@ -39,6 +43,7 @@ class TrainRayActor:
         self._device = torch.device("cpu" if config.device == "cpu" else "cuda:0")
         self._timeout = timedelta(minutes=config.cluster.distributed_timeout_minutes)
         self._weights: dict[Role, WeightSource] = {}
+        self._writers: dict[Role, FileWriter] = {}
         self._rendezvous_stores: dict[Role, object] = {}
         self._is_built = False
         self._finished: tuple[int, int, bytes] | None = None  # a round, and the steps and RNG states after it
@@ -118,6 +123,25 @@ class TrainRayActor:
 
     def broadcast(self, loader: Loader, role: Role) -> Sent | RunError:
         return attempt(self._broadcasters[role].send, loader)
+
+    def manifest(self, role: Role) -> dict[str, Any]:
+        return self._weights[role].manifest()
+
+    def write_weights(self, folder: Path, role: Role, engines: list[EngineAddress]) -> Sent | RunError:
+        """Write the weights to `folder` together with the other ranks, and then call the post-write hook."""
+        from slime.checkpoint.hf_export import write_config_and_tokenizer
+        from slime.weight_sync.files import FileWriter
+
+        config, sources = self._config, self._sources
+        if role not in self._writers:
+            self._writers[role] = FileWriter(self._weights[role])
+        describe = functools.partial(
+            write_config_and_tokenizer, origin=sources.hf_folder, spec=sources.spec, dtype=config.training.dtype
+        )
+        sent = attempt(self._writers[role].write, folder, describe if role == "target" else None)
+        if (hook := config.cluster.custom_update_weight_post_write_path) and not isinstance(sent, RunError):
+            load_function(str(hook))(config.flat(), str(folder), engines)
+        return sent
 
     def train(self, rollout_id: int, handle: Ticket) -> tuple[list[dict[str, float]], float]:
         """Receive this rank's shard and train on it. Return the metric records, and the seconds it took to arrive."""

@@ -65,9 +65,9 @@ class WeightSender:
                     status = session.call("prepare", staging=staging.handle, **self._source.manifest())
                 return status, is_new
 
-            _on_all_ranks(listen)
-            _on_all_ranks(trigger)  # only the leader would notice at once that the engine is dead
-            statuses, are_new = zip(*_on_all_ranks(prepare), strict=True)
+            on_all_ranks(listen)
+            on_all_ranks(trigger)  # only the leader would notice at once that the engine is dead
+            statuses, are_new = zip(*on_all_ranks(prepare), strict=True)
             has_engine = [status is not None for status in statuses]
             loaders = choose_loaders(status for status in statuses if status)
             if exchanges is None or any(are_new):
@@ -77,7 +77,7 @@ class WeightSender:
                     steps = exchanges[loader].run(dist.all_to_all_single)
                 else:
                     steps = self._broadcast(loader, has_engine)
-                reports = _on_all_ranks(self._feed, engine.name if engine else "", session, loader, steps)
+                reports = on_all_ranks(self._feed, engine.name if engine else "", session, loader, steps)
                 checksum = self._verify(version, reports)
         self.exchanges = exchanges
         if leader and self._role == "target":
@@ -92,14 +92,14 @@ class WeightSender:
                 return session.call("wants") if is_wide else {}
             return None
 
-        source, answers = self._source, _on_all_ranks(ask)
+        source, answers = self._source, on_all_ranks(ask)
         wants = {rank: own for rank, own in enumerate(answers) if own is not None}
         broadcast_bytes = sum(shard.nbytes for shard in source.shards if len(source.members[shard.group]) > 1)
         exchanges, schedules = {}, {}
         for loader, rounds, wanted in faster_exchanges(source, wants, broadcast_bytes):
             exchanges[loader] = Exchange(source, loader, rounds, wanted, len(answers))
             schedules[loader] = schedules_of(rounds).get(source.rank)
-        _on_all_ranks(lambda: session and is_wide and session.call("follow", schedules=schedules))
+        on_all_ranks(lambda: session and is_wide and session.call("follow", schedules=schedules))
         return exchanges
 
     def _broadcast(self, loader: Loader, has_engine: list[bool]) -> Iterator[None]:
@@ -139,6 +139,6 @@ class WeightSender:
         return verify(version, [sent for _, sent, _ in reports], engines)
 
 
-def _on_all_ranks(step: Callable[..., T], *arguments: Any) -> list[T]:
+def on_all_ranks(step: Callable[..., T], *arguments: Any) -> list[T]:
     """Run a step and gather its results. If it fails on any rank, raise on all."""
     return results_or_raise(from_all_ranks(attempt(step, *arguments)))

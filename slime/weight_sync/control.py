@@ -90,6 +90,10 @@ def receive_broadcast(engine: Engine, loader: Loader, role: Role = "target") -> 
     return engine.ask_ranks("receive_broadcast", role=role, loader=loader)
 
 
+def receive_files(engine: Engine, loader: Loader, folder: str, role: Role = "target") -> list[Receipt]:
+    return engine.ask_ranks("receive_files", role=role, loader=loader, folder=folder)
+
+
 def poison(engine: Engine, folder: str | None) -> list[dict[str, int]]:
     """Fill the policy's weights with NaN. Return, by rank, the fingerprints that `check_restored` expects."""
     return engine.ask_ranks("poison", folder=folder)

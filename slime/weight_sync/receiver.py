@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ from slime.weight_sync.broadcast import BroadcastGroup
 from slime.weight_sync.checksum import Arrived
 from slime.weight_sync.control import Loader, Receipt, Status
 from slime.weight_sync.direct_loader import Destination, DirectLoader, StagedShard, Unmappable, find_destinations
+from slime.weight_sync.files import file_reader
 from slime.weight_sync.general_loader import GeneralLoader, LoadWeights
-from slime.weight_sync.schedule import Rounds, Wants, wanted_slice
+from slime.weight_sync.schedule import Rounds, Transfer, Wants, wanted_slice
 from slime.weight_sync.staging import Staging, create_staging, open_staging
 
 
@@ -58,7 +60,7 @@ class WeightReceiver:
         """Check that a sender's tensors are the model's, and plan their way. Nothing is written yet.
 
         A shard is (Hugging Face name, offset, shape), and a bucket is (broadcast root, bytes, numbers of shards).
-        Without the handle of the sender's `staging` buffer, buckets come by broadcast into a buffer of the engine's.
+        Without the handle of the sender's `staging` buffer, buckets come into a buffer of the engine's.
         """
         model, status = self._model, self._status
         types = {name: getattr(torch, dtype) for name, dtype in dtypes.items()}
@@ -138,6 +140,14 @@ class WeightReceiver:
     def receive_staged(self, loader: Loader, wait_for_sender: Callable[[], None]) -> Receipt:
         """Load what a colocated trainer puts into its staging buffer during each `wait_for_sender`."""
         return self._receive(loader, lambda _index: wait_for_sender(), wait_for_sender)
+
+    def receive_files(self, loader: Loader, folder: str) -> Receipt:
+        """Load this rank's slices from the files that the trainers wrote, a bucket at a time."""
+        if not self._schedules:
+            self.wants()
+            self.follow({own: [[Transfer(0, 0, n, 0)] for n in range(len(self._buckets[own]))] for own in self._wanted})
+        with file_reader(Path(folder)) as fill:
+            return self._receive(loader, lambda index: fill(self._arrivals[loader][index]), lambda: None)
 
     def _is_everything(self, wanted: Wants) -> bool:
         return all(

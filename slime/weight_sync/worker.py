@@ -63,6 +63,7 @@ def _commands(
         "follow": receiver.follow,
         "join": receiver.join,
         "receive_broadcast": receiver.receive_broadcast,
+        "receive_files": receiver.receive_files,
         "receive_staged": partial(receiver.receive_staged, wait_for_sender=partial(_wait_for_next, connection)),
     }
     if role == "draft":

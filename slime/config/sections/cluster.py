@@ -27,6 +27,14 @@ class ClusterConfig(Section):
     rollout_data_transport: str = option(
         "object-store", "How batches reach the training ranks: object-store, nixl, or the dotted path of a class."
     )
+    update_weight_transport: Literal["nccl", "disk"] = option(
+        "nccl", "How weights reach the engines: by NCCL, or CUDA IPC if colocated; or through files."
+    )
+    update_weight_disk_dir: str | None = option(None, "The folder for a sync through files, shared by all nodes.")
+    update_weight_disk_keep_files: bool = option(False, "Keep each version's files once the engines have read them.")
+    custom_update_weight_post_write_path: str | bool | None = option(
+        None, "(args, version_dir, rollout_engines), called on each training rank before the engines read the files."
+    )
     update_weight_buffer_size: int = option(512 * MIB, "Bytes of a weight sync's staging buffer.", ge=1)
     update_weights_interval: int = option(1, "Rounds between syncs, where generation overlaps training.", ge=1)
     check_weight_update_equal: bool = option(False, "Poison the engines' weights; the first sync must restore them.")
@@ -40,6 +48,10 @@ class ClusterConfig(Section):
     @property
     def engine_count(self) -> int:
         return self.rollout_num_gpus // self.rollout_num_gpus_per_engine
+
+    @property
+    def syncs_through_files(self) -> bool:
+        return self.update_weight_transport == "disk"
 
     @property
     def engine_gpus_per_node(self) -> int:
