@@ -2,7 +2,7 @@
 
 import importlib.util
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from slime.checkpoint.draft_folder import common_tokens, write_blank_draft
@@ -50,6 +50,18 @@ class ModelSources:
     policy_spec: ModelSpec | None = None  # of a critic's `policy` or `base`, if that is a language model
     has_stray_head: bool = False  # config.json ties the head, and the files of `hf_folder` hold another
     base: Base | None = None  # under LoRA. `policy` is then a checkpoint of adapters, or else this model
+    frozen: dict[str, tuple[Path, ModelSpec]] = field(default_factory=dict)  # the other models of --sglang-config
+
+
+def frozen_served_models(config: Config, has_weights: bool = True) -> dict[str, tuple[Path, ModelSpec]]:
+    """Return, by name, the folder and the spec of each model of --sglang-config that is not trained."""
+    found = {}
+    for name, path in {group.model: group.frozen_path for group in config.cluster.groups}.items():
+        if path is not None:
+            flag = f"The model_path of {name} in --sglang-config"
+            folder = model_folder(path, flag) if has_weights else model_folder(path, flag, ("config.json",))
+            found[name] = folder, as_stored(load_spec(folder), folder) if has_weights else load_spec(folder)
+    return found
 
 
 def find_sources(config: Config) -> ModelSources:
@@ -95,6 +107,7 @@ def find_sources(config: Config) -> ModelSources:
         spec=spec,
         hf_folder=hf_folder,
         has_stray_head=stored != declared,
+        frozen=frozen_served_models(config),
         policy=policy,
         base=base,
         reference=reference if config.algorithm.has_reference else None,

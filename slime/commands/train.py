@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from slime.checkpoint.retention import disk_warnings, missing_export, remove_old_checkpoints
@@ -16,11 +17,13 @@ from slime.config import Config, parse_config
 from slime.config.cadence import Cadence
 from slime.config.help import help_text, wants_help
 from slime.config.rules import check_trainable
+from slime.core.durable_files import check_writable
 from slime.core.errors import RunError, UsageError
 from slime.core.folder_claim import claimed
 from slime.core.plugins import check_importable
 from slime.core.units import GIB
 from slime.core.versions import version_warnings
+from slime.engines.external import with_external_engines
 from slime.engines.router_options import check_router, check_router_is_installed
 from slime.engines.sglang.options import check_option_names, check_sglang
 from slime.memory.limits import check_allocator_settings, find_limits
@@ -46,7 +49,7 @@ def main(argv: list[str], is_async: bool = False) -> int:
         return 0
     config = parse_config(argv, is_async=is_async)
     check_spec_flag(config.model)
-    check_option_names(config.sglang_options)
+    check_option_names({name for own in config.for_groups() for name in own.sglang_options})
     check_router(config)
     if config.run.dry_run:
         print_notices(config)
@@ -70,11 +73,14 @@ def _opened(config: Config) -> Iterator["_Run"]:
     if config.memory.auto_layout:
         check_trainable(config)
         config = with_best_layout(config)
+    if config.cluster.is_external:
+        config = with_external_engines(config)
     sources = _checked_sources(config)
     # The prompts are measured later, by an actor. A job that does not fit with the shortest cannot fit at all.
     workload = Workload(
         config, sources.spec, sources.spec.mtp if config.drafts_with_mtp else sources.draft, prompt_tokens=1
     )
+    workload = replace(workload, frozen_specs={name: spec for name, (_, spec) in sources.frozen.items()})
     plan = _fitting(make_plan(workload, find_limits(config, for_this_machine=True)))
 
     from slime.ray.cluster import connected_cluster
@@ -198,12 +204,19 @@ def _checked_sources(config: Config) -> ModelSources:
     check_trainable(config)
     check_rollout(config)
     check_sinks(config.logging)
-    check_router_is_installed(config)
+    for own in config.for_groups():
+        check_router_is_installed(own)
     check_transport(config.cluster.rollout_data_transport)
     for path in filter(None, config.trainer_plugins.model_dump().values()):
         check_importable(path)
+    if config.cluster.syncs_through_files:
+        check_writable(
+            Path(str(config.cluster.update_weight_disk_dir)).expanduser().absolute(), "--update-weight-disk-dir"
+        )
+        if hook := config.cluster.custom_update_weight_post_write_path:
+            check_importable(str(hook))
     on_gpu = config.device == "cuda"
-    if config.engine.rollout_engine == "sglang" and config.cluster.rollout_num_gpus:
+    if config.engine.rollout_engine == "sglang" and config.cluster.rollout_num_gpus and not config.cluster.is_external:
         check_sglang(config.sglang_options, needs_memory_saver=on_gpu and config.cluster.offload_rollout)
         check_allocator_settings(config)
     return find_sources(config)

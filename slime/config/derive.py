@@ -13,6 +13,7 @@ from slime.config.rules import check_rules
 from slime.config.section import Section, flag_name
 from slime.config.sections import SECTION_OF, SECTIONS, Config
 from slime.config.sections.rollout import FULLY_ASYNC, FULLY_ASYNC_STALENESS, SFT
+from slime.config.server_groups import with_server_groups
 from slime.core.errors import UsageError
 from slime.core.units import round_up
 
@@ -58,6 +59,7 @@ _NEEDS = {
 _EXCLUSIVE = [
     ("fp32", "bf16"),
     ("freeze_params_name_list", "only_train_params_name_list"),
+    *(("rollout_external_engine_addrs", name) for name in ("sglang_config", "colocate", "offload", "offload_rollout")),
     ("lr_warmup_iters", "lr_warmup_fraction"),
     ("kl_coef", "kl_loss_coef"),
     ("use_tis", "use_rollout_logprobs"),
@@ -86,6 +88,8 @@ def parse_config(argv: Sequence[str], gpu_count: int | None = None, is_async: bo
     config = _with_continuous_values(config)
     if config.draft.train_draft and not config.engine.sglang_speculative_algorithm:
         config = config.updated(sglang_speculative_algorithm="EAGLE3")
+    if config.cluster.sglang_config and not (config.rollout.debug_train_only or config.rollout.load_debug_rollout_data):
+        config = with_server_groups(config, parsed)
     _check_pairs(config, given=set(parsed.values))
     config = config.updated(**_cluster_values(config, gpu_count), **_batch_values(config), **_other_values(config))
     check_rules(config)
@@ -111,14 +115,17 @@ def _with_continuous_values(config: Config) -> Config:
 
 def _as_it_runs(config: Config) -> Config:
     """Return the config without the parts that this kind of run does not have."""
-    if config.engine.rollout_engine == "embedded" and config.cluster.nodes_per_engine == 1:  # so it is one process
+    is_one_process = config.engine.rollout_engine == "embedded" and config.cluster.nodes_per_engine == 1
+    if is_one_process and not config.cluster.has_groups:
         config = config.updated(rollout_num_gpus=config.cluster.engine_count, rollout_num_gpus_per_engine=1)
     if config.rollout.num_rollout == 0:
         config = config.updated(save=None, save_hf=None, no_load_optim=True)
-    if config.rollout.debug_rollout_only:  # the engines take the training GPUs
+    if config.rollout.debug_rollout_only and config.cluster.is_external:
+        config = config.updated(load=None, save=None, save_hf=None, actor_num_nodes=1)
+    elif config.rollout.debug_rollout_only:  # the engines take the training GPUs
         cluster = config.cluster
         room, on_node = cluster.engine_gpus_per_node, cluster.rollout_num_gpus_per_engine // cluster.nodes_per_engine
-        width = min(room - room % on_node, cluster.rollout_num_gpus)
+        width = min(room if cluster.has_groups else room - room % on_node, cluster.rollout_num_gpus)
         config = config.updated(load=None, save=None, save_hf=None, colocate=True, actor_num_gpus_per_node=width)
         config = config.updated(actor_num_nodes=-(-cluster.rollout_num_gpus // width))
     return config
@@ -168,6 +175,8 @@ def _cluster_values(config: Config, gpu_count: int) -> dict[str, Any]:
     engines = cluster.rollout_num_gpus
     if config.rollout.load_debug_rollout_data or config.rollout.debug_train_only:
         engines = 0
+    elif cluster.rollout_external_engine_addrs:  # until they have told their sizes
+        engines = len(cluster.rollout_external_engine_addrs) * cluster.rollout_num_gpus_per_engine
     elif engines is None and cluster.colocate:
         engines = cluster.actor_num_nodes * per_node
     elif engines is None and not gpu_count:

@@ -33,6 +33,7 @@ class EnginePlace:
     node: int
     slots: range  # among the GPUs that the job has on a node
     node_count: int = 1
+    group: int = 0  # among `Config.for_groups`
 
     @property
     def nodes(self) -> range:
@@ -84,14 +85,17 @@ def engine_layout(config: Config) -> EngineLayout:
 def engine_places(cluster: ClusterConfig) -> list[EnginePlace]:
     """Colocated engines take the trainers' GPUs in order. Others take those after the trainers', then more nodes."""
     places: list[EnginePlace] = []
-    node, slot = 0, _first_slot(cluster, 0)
-    for _ in range(cluster.engine_count):
-        node_count = cluster.nodes_per_engine
-        width = cluster.rollout_num_gpus_per_engine // node_count
-        while slot + width > cluster.engine_gpus_per_node:
-            node, slot = node + 1, _first_slot(cluster, node + 1)
-        places.append(EnginePlace(node, range(slot, slot + width), node_count))
-        node, slot = node + node_count - 1, slot + width
+    node, slot, room, number = 0, _first_slot(cluster, 0), cluster.engine_gpus_per_node, 0
+    for group in () if cluster.is_external else cluster.groups:
+        node_count = -(-group.gpus_per_engine // room)
+        width = group.gpus_per_engine // node_count
+        for _ in range(group.num_gpus // group.gpus_per_engine):
+            while slot + width > room:
+                node, slot = node + 1, _first_slot(cluster, node + 1)
+            if not group.is_placeholder:
+                places.append(EnginePlace(node, range(slot, slot + width), node_count, number))
+            node, slot = node + node_count - 1, slot + width
+        number += not group.is_placeholder
     return places
 
 

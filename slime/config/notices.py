@@ -28,10 +28,17 @@ _OF_NORMALIZATION = ["rewards_normalization", "grpo_std_normalization"]
 _OF_SAMPLING = """rollout_max_response_len rollout_top_p rollout_top_k rollout_stop rollout_stop_token_ids
     rollout_skip_special_tokens""".split()
 _OF_ENGINES = """rollout_num_gpus rollout_num_gpus_per_engine num_gpus_per_node offload offload_rollout
+    sglang_config rollout_external_engine_addrs
     update_weight_transport update_weight_buffer_size update_weights_interval check_weight_update_equal""".split()
 _OF_DP_ATTENTION = ["sglang_enable_dp_attention", "sglang_enable_dp_lm_head"]
 _OF_ENGINE_SHARDING = ["sglang_dp_size", "sglang_ep_size", "sglang_moe_dense_tp_size"]
 _OF_FILES = ["update_weight_disk_dir", "update_weight_disk_keep_files", "custom_update_weight_post_write_path"]
+_OF_OWN_ENGINES = (
+    """rollout_num_gpus rollout_num_gpus_per_engine sglang_mem_fraction_static sglang_max_total_tokens
+    sglang_max_running_requests""".split()
+    + _OF_DP_ATTENTION
+    + _OF_ENGINE_SHARDING
+)
 _OF_STEPS = """use_dynamic_batch_size max_tokens_per_gpu micro_batch_size balance_data recompute_granularity
     log_probs_chunk_size ci_test""".split()
 _OF_LOSSES = [
@@ -146,6 +153,7 @@ def _unread(config: Config) -> Iterator[str]:
     for is_idle, names in [
         (is_embedded, [*(f"sglang_{name}" for name in of_engines), *_OF_DP_ATTENTION, *_OF_ENGINE_SHARDING]),
         (not cluster.syncs_through_files or rollout.debug_rollout_only or rollout.debug_train_only, _OF_FILES),
+        (cluster.is_external, [*_OF_OWN_ENGINES, *(f"sglang_{name}" for name in of_engines)]),
         (config.engine.sglang_dp_size == 1, _OF_DP_ATTENTION),
         (config.device == "cpu", ["sglang_mem_fraction_static", "max_gpu_memory_gib"]),
         (config.training.use_dynamic_batch_size, ["micro_batch_size"]),

@@ -24,7 +24,7 @@ def apply_overlays(parsed: ParsedFlags) -> dict[str, Any] | None:
     """Apply the overrides for the actor in place. Return the critic's, if there is a file for the roles."""
     settings = {str(key): value for key, value in _read(parsed, "custom_config_path").items()}
     for key, value in settings.items():
-        _set(parsed, key, value)
+        set_option(parsed, key, value)
     if own_keys := [key for key in settings if _is_for_plugins(key)]:
         names = sorted(flag[2:].replace("-", "_") for flag in _OWN_FLAGS)
         guesses = "".join(suggestion(key, names, cutoff=0.75) for key in own_keys)
@@ -61,7 +61,7 @@ def _is_for_plugins(key: str) -> bool:
     return not (flag in _OWN_FLAGS or flag.startswith(("--sglang-", "--router-")))
 
 
-def _set(parsed: ParsedFlags, key: str, value: Any) -> None:
+def set_option(parsed: ParsedFlags, key: str, value: Any) -> None:
     """Set one key of a YAML file. A key that names a flag obeys the flag's rules; all others are for plugins."""
     flag = _flag_of(key)
     name = flag[2:].replace("-", "_")

@@ -1,6 +1,9 @@
 """The rules that span several flags, once the derived values are filled in."""
 
+import re
+
 from slime.config import support
+from slime.config.layout import engine_places
 from slime.config.section import flag_name
 from slime.config.sections import Config
 from slime.core.errors import UsageError
@@ -12,7 +15,9 @@ _OF_POLICY_GRADIENTS = """advantage_estimator kl_coef use_opd use_tis use_rollou
 def check_rules(config: Config) -> None:
     if not config.memory.auto_layout:  # the search checks each layout that it tries
         _check_parallelism(config)
-    _check_engines(config)
+    for own in config.for_groups():
+        _check_engines(own)
+    _check_groups(config)
     _check_restatements(config)
     _check_algorithm(config)
     _check_tuning(config)
@@ -88,15 +93,16 @@ def _check_engines(config: Config) -> None:
     width = cluster.rollout_num_gpus_per_engine
     if not cluster.rollout_num_gpus:
         return
-    if cluster.rollout_num_gpus % width:
+    if cluster.group.num_gpus % width:
+        other = f"the group of {cluster.group.model} in --sglang-config" if cluster.has_groups else "--rollout-num-gpus"
         raise UsageError(
-            f"--rollout-num-gpus-per-engine {width} does not divide the engines' {cluster.rollout_num_gpus} GPU(s). "
-            "Change it, or --rollout-num-gpus."
+            f"--rollout-num-gpus-per-engine {width} does not divide the engines' {cluster.group.num_gpus} GPU(s). "
+            f"Change it, or {other}."
         )
     if cluster.colocate and cluster.rollout_num_gpus > cluster.trainer_count:
         raise UsageError(f"With --colocate, --rollout-num-gpus can be at most the {cluster.trainer_count} of training.")
     room = cluster.engine_gpus_per_node
-    if width % room if width > room else cluster.colocate and room % width:
+    if not cluster.is_external and (width % room if width > room else cluster.colocate and room % width):
         raise UsageError(
             f"An engine cannot span nodes unless it takes them whole, and one of {width} GPUs on nodes of {room} "
             f"would. Make --rollout-num-gpus-per-engine a divisor or a multiple of {room}."
@@ -113,6 +119,31 @@ def _check_engines(config: Config) -> None:
         raise UsageError(
             "In train-async the engines generate during training, so they cannot share GPUs or sleep. "
             "Replace --colocate or --offload with --rollout-num-gpus N, or use `slime train`."
+        )
+
+
+def _check_groups(config: Config) -> None:
+    cluster = config.cluster
+    for address in cluster.rollout_external_engine_addrs:
+        if not re.fullmatch(r"([\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}", address, re.ASCII):
+            raise UsageError(f"--rollout-external-engine-addrs takes HOST:PORT or [IPV6]:PORT, not '{address}'.")
+        if cluster.rollout_external_engine_addrs.count(address) > 1:
+            raise UsageError(f"--rollout-external-engine-addrs names {address} twice. Name each engine once.")
+    if config.memory.auto_layout and (cluster.has_groups or cluster.is_external):
+        raise UsageError(
+            "The layout search covers neither --sglang-config nor --rollout-external-engine-addrs. Search without "
+            "them, and give the layout as flags."
+        )
+    if not cluster.has_groups:
+        return
+    if cluster.colocate and engine_places(cluster)[-1].nodes.stop > cluster.actor_num_nodes:
+        raise UsageError(
+            "In this order, the groups of --sglang-config leave gaps on the nodes, and need more of them than "
+            "--actor-num-nodes. Put the wider engines first."
+        )
+    if config.is_continuous and cluster.offload_rollout and any(group.frozen_path for group in cluster.groups):
+        raise UsageError(
+            "A continuous rollout may call a frozen model while that is released. Give the engines GPUs of their own."
         )
 
 

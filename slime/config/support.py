@@ -61,12 +61,11 @@ NOT_BUILT: dict[str, list[str]] = {
             --use-opsm --opsm-delta --keep-old-actor --get-mismatch-metrics --use-rollout-entropy --use-stateless-adam
             --reset-optimizer-states --opd-teacher-ckpt-step""",
         "this rollout option": """
-            --rollout-external-engine-addrs --rollout-buffer-url --disable-rollout-global-dataset
+            --rollout-buffer-url --disable-rollout-global-dataset
             --use-distributed-post --http-proxy --load-forge-rollout-data""",
         "this logging option": """
             --log-reward-category --log-correct-samples --wandb-always-use-train-step --wandb-run-id
             --save-debug-train-data --load-debug-rollout-data-subsample --profile-target --record-memory-history""",
-        "a mix of different engines": "--sglang-config",
         "prefill and decode disaggregation": "--prefill-num-servers --sglang-disaggregation-mode",
         "a quantized engine": "--sglang-quantization",
     }.items()

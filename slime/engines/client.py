@@ -63,6 +63,9 @@ class EngineClient:
         except requests.RequestException:
             return False
 
+    def get(self, route: str) -> Any:
+        return self._checked(self._send("GET", route)).json()
+
     def post(self, route: str, **body: Any) -> Any:
         reply = self._checked(self._send("POST", route, body))
         return reply.json() if reply.content else None
@@ -85,6 +88,11 @@ class EngineClient:
     def name_version(self, version: int) -> None:
         """Set the `weight_version` that the engine reports."""
         self.post("update_weight_version", new_version=str(version), abort_all_requests=False)
+
+    def load_folder(self, folder: str, version: int) -> None:
+        """Have a stock SGLang server load a Hugging Face folder by itself."""
+        self.flush_cache()
+        self.post("update_weights_from_disk", model_path=folder, load_format="auto", weight_version=str(version))
 
     def allocator_bytes(self) -> list[int]:
         """Return the GPU memory that torch has allocated in each TP rank."""

@@ -35,6 +35,7 @@ class EngineSpec:
     context_length: int | None = None  # the longest request, if that is far below the model's context
     patience_seconds: float = 600  # slime's longest deadline, before which SGLang must not give up by itself
     node_count: int = 1
+    is_frozen: bool = False  # no sync brings its weights, so it reads them itself, and keeps them across a release
     dp_size: int = 1  # groups of DP attention
 
     def common_options(self) -> dict[str, list[str]]:
@@ -56,6 +57,8 @@ class EngineSpec:
 
     def embedded_options(self) -> dict[str, list[str]]:
         options = self.common_options()
+        if self.is_frozen:
+            options["enable_weights_cpu_backup"] = []
         if self.speculation:
             options["speculative_num_steps"] = [str(self.speculation.num_steps)]
             if self.speculation.max_batch_size:

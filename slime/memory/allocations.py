@@ -48,12 +48,13 @@ class Allocation:
 
 
 def allocations(workload: Workload, placement: Placement, kv_tokens: int) -> list[Allocation]:
+    engines, workload = workload, workload.job
     batch_bytes = workload.held_sample_tokens * workload.host_token_bytes
     found: list[Allocation] = []
     if not workload.config.rollout.debug_rollout_only:
         found += _trainer(workload, placement)
-    if workload.config.cluster.rollout_num_gpus:
-        found += _engine(workload, kv_tokens)
+    if workload.config.cluster.rollout_num_gpus and not workload.config.cluster.is_external:
+        found += _engine(engines, kv_tokens)
     if workload.prompt_set_bytes:
         found.append(Allocation("rollout manager", "prompts", HOST, workload.prompt_set_bytes))
     if workload.queue_bytes:
@@ -151,6 +152,8 @@ def _stage(workload: Workload, placement: Placement, stage: int, shared_referenc
     yield on_device("activations", activations(in_flight=0), ("reference",))
     if cluster.rollout_num_gpus:
         yield on_device("sync staging", workload.staging_bytes)
+        if workload.may_exchange:
+            yield on_device("sync outbox", workload.staging_bytes, ("sync",))
         if workload.spec.vision:  # in the first rank of each replica of the model
             tower_bytes = workload.spec.frozen_count * workload.item_bytes
             yield on_host("vision tower", tower_bytes / parallel.tensor_model_parallel_size)
@@ -198,6 +201,8 @@ def _nccl_groups(workload: Workload) -> int:
         if workload.spec.lora:
             members.append(parallel.expert_tensor_parallel_size)
     syncs = config.cluster.rollout_num_gpus > 0 and (tensors * stages > 1 or not config.cluster.colocate)
+    if workload.may_exchange and (config.cluster.colocate or config.cluster.syncs_through_files):
+        members.append(config.cluster.trainer_count)
     if workload.trained_draft:
         members += [config.cluster.trainer_count, 1 + (syncs and not config.cluster.colocate)]
     return sum(count > 1 for count in members) + syncs
@@ -206,8 +211,10 @@ def _nccl_groups(workload: Workload) -> int:
 def _engine(workload: Workload, kv_tokens: int) -> Iterator[Allocation]:
     config, cluster = workload.config, workload.config.cluster
     layout = workload.engine_layout
-    servers = max(Counter(place.node for place in engine_places(cluster)).values())
-    per_node = servers * layout.size // cluster.nodes_per_engine
+    is_embedded, processes = config.engine.rollout_engine == "embedded", Counter[int]()
+    for place in engine_places(cluster):
+        processes[place.node] += 1 if is_embedded else len(place.slots)
+    per_node = max(processes.values())
     serving, loaded = (("generate",), ("generate", "sync")) if workload.engines_release else (PHASES, PHASES)
 
     def on_host(name: str, nbytes: float, phases: tuple[str, ...] = PHASES) -> Allocation:
@@ -224,10 +231,14 @@ def _engine(workload: Workload, kv_tokens: int) -> Iterator[Allocation]:
     if workload.spec.is_recurrent:
         yield on_device("recurrent states", workload.state_bytes, serving)
     yield on_device("activations", engine_activation_bytes(workload), serving)
-    if not cluster.colocate:
-        yield on_device("sync staging", workload.staging_bytes)
-    if config.engine.rollout_engine == "sglang":
-        yield on_device("sync assembly", workload.assembly_bytes, ("sync",))
+    if workload.is_frozen:
+        if workload.on_gpu and workload.engines_release:
+            yield on_host("weights asleep", workload.engine_weight_bytes)
+    else:
+        if cluster.syncs_through_files or not cluster.colocate:
+            yield on_device("sync staging", workload.staging_bytes)
+        if not is_embedded:
+            yield on_device("sync assembly", workload.assembly_bytes, ("sync",))
     if workload.routing_token_bytes:
         yield on_host("routing", kv_tokens * workload.routing_token_bytes)
     if workload.draft:

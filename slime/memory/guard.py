@@ -19,7 +19,11 @@ _ONE_OFF = 192 * MIB
 class Guard:
     """Turns snapshots into violations. It does no I/O, and leaves it to its caller to warn or stop."""
 
-    def __init__(self, plan: Plan, engines: list[str], last_round: int) -> None:
+    def __init__(
+        self, plan: Plan, engines: list[str], last_round: int, group_plans: Mapping[str, Plan] | None = None
+    ) -> None:
+        """`group_plans` has, by engine, the plan of its group, where engines differ."""
+        self._plans = dict.fromkeys(engines, plan) | dict(group_plans or {})
         self._plan, self._engines, self._last_round = plan, engines, last_round
         self._growth: defaultdict[tuple[str, str], GrowthWatch] = defaultdict(GrowthWatch)
         config = plan.workload.config
@@ -92,12 +96,13 @@ class Guard:
         workload = self._plan.workload
         if not workload.engines_release or phase not in ("resume_weights", "resume_cache"):
             return {}
-        planned = (
-            workload.engine_weight_bytes
-            if phase == "resume_weights"
-            else self._plan.kv_tokens * workload.kv_token_bytes
-        )
-        return {engine: self._resumed[engine].get(phase, planned) for engine in self._engines}
+        return {engine: self._resumed[engine].get(phase, self._planned(engine)[phase]) for engine in self._engines}
+
+    def _planned(self, engine: str) -> dict[str, int]:
+        """Return the bytes that an engine takes back in each phase of a resume."""
+        plan = self._plans[engine]
+        cache_bytes = plan.kv_tokens * plan.workload.kv_token_bytes
+        return {"resume_weights": plan.workload.engine_weight_bytes, "resume_cache": cache_bytes}
 
     def _track(self, snapshot: Snapshot) -> Iterator[Violation]:
         for name, process in snapshot.processes.items():
@@ -120,8 +125,8 @@ class Guard:
     def _check_switch(self, before: Snapshot, after: Snapshot) -> Iterator[Violation]:
         """Check that each engine's release freed its memory, and that its resume took no more than that."""
         workload, phase = self._plan.workload, after.phase
-        held = workload.engine_weight_bytes + self._plan.kv_tokens * workload.kv_token_bytes
         for engine in self._engines:
+            held = sum(self._planned(engine).values())
             change = after.processes[engine].footprint - before.processes[engine].footprint
             if phase == "release":
                 self._freed[engine] = -change

@@ -3,14 +3,14 @@
 import bisect
 import functools
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 
 from slime.core.errors import UsageError
 from slime.core.units import GIB
 from slime.memory.allocations import ENGINE_GPU, GPU, HOST, PHASES, Allocation, allocations
 from slime.memory.sizes import OPTIMIZER_PIECE, OPTIMIZER_SLOTS, Placement, spare_tokens
 from slime.memory.workload import Workload
-from slime.models.layout import check_layout, stage_layers
+from slime.models.layout import check_engine_layout, check_layout, stage_layers
 
 # The KV cache and stored activations take what is left, less this share of the limit, which absorbs errors.
 _HEADROOM = 0.04
@@ -43,6 +43,7 @@ class Plan:
     placement: Placement
     kv_tokens: int
     allocations: tuple[Allocation, ...]
+    groups: tuple["Plan", ...] = ()  # with --sglang-config, one for each group. `allocations` are the tightest one's.
 
     @property
     def phases(self) -> list[str]:
@@ -93,6 +94,19 @@ class Plan:
 def make_plan(workload: Workload, limits: Limits) -> Plan:
     """Choose, of the placements that fit, the one with the largest useful KV cache, and then the fastest."""
     check_layout(workload.config, workload.spec)
+    if not workload.config.cluster.has_groups or workload.config.cluster.is_external:
+        return _best_plan(workload, limits)
+    groups = workload.for_groups()
+    for group in groups:
+        check_engine_layout(group.config, group.spec)
+    alone = [_best_plan(group, limits) for group in groups]
+    placement = Placement(*map(max, zip(*(astuple(plan.placement) for plan in alone), strict=True)))  # all have one
+    plans = tuple(_with_kv_cache(plan.workload, limits, placement) for plan in alone)
+    tightest = max(plans, key=lambda plan: max(plan.peak(place) / limits.of(place) for place in plan.places))
+    return replace(tightest, workload=workload, kv_tokens=plans[0].kv_tokens, groups=plans)
+
+
+def _best_plan(workload: Workload, limits: Limits) -> Plan:
     workload = _with_request_limit(workload, limits)
     plans = [_with_kv_cache(workload, limits, placement) for placement in _placements(workload)]
     if not (fitting := [plan for plan in plans if plan.fits]):
@@ -133,7 +147,7 @@ def _placements(workload: Workload) -> list[Placement]:
     """List the candidate placements. Each recomputes all layers, unless the flags decide that."""
     config = workload.config
     forced, has_reference = config.optimizer.optimizer_cpu_offload, bool(config.copied_models)
-    longest_stage = max(map(len, stage_layers(config.parallel, workload.spec)))
+    longest_stage = max(map(len, stage_layers(config.parallel, workload.job.spec)))
     is_named = config.training.recompute_granularity or config.trainer_plugins.custom_model_provider_path
     layers = 0 if is_named or config.rollout.debug_rollout_only else longest_stage
     if not workload.on_gpu:
@@ -176,7 +190,7 @@ def _plan(workload: Workload, limits: Limits, placement: Placement, kv_tokens: i
 
 def _with_kv_cache(workload: Workload, limits: Limits, placement: Placement) -> Plan:
     plan = functools.partial(_plan, workload, limits, placement)
-    if not workload.config.cluster.rollout_num_gpus:
+    if not workload.config.cluster.rollout_num_gpus or workload.config.cluster.is_external:
         return plan(0)
     least = max(workload.sample_tokens, workload.eval_sample_tokens) + spare_tokens(workload.config)
     if (asked := _asked_kv_tokens(workload, limits, least)) is not None:

@@ -60,7 +60,10 @@ def plan_summary(plan: Plan, mentions_search: bool = True) -> str:
         sentences.append(f"On the host: {', '.join(moved) or 'nothing'}.")
     if layers := plan.placement.recomputed_layers:
         sentences.append(f"Recomputed layers: {layers}.")
-    if plan.kv_tokens:
+    if plan.groups:
+        caches = (f"{own.kv_tokens:,} tokens ({own.workload.config.cluster.group.model})" for own in plan.groups)
+        sentences.append(f"KV caches: {', '.join(caches)}.")
+    elif plan.kv_tokens:
         sentences.append(f"KV cache: {plan.kv_tokens:,} tokens.")
     return " ".join(sentences)
 

@@ -1,7 +1,8 @@
 """A job, reduced to the sizes that its memory follows from. Those of an engine are for one of its GPUs."""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from slime.config import Config
 from slime.config.layout import EngineLayout, engine_layout
@@ -33,6 +34,25 @@ class Workload:
     eval_sample_tokens: int = 0  # of the longest sample of an evaluation
     prompt_set_bytes: int = 0
     request_limit: int | None = None  # how many requests' recurrent states an engine has room for
+    frozen_specs: Mapping[str, ModelSpec] = field(default_factory=dict)  # by the models' names in --sglang-config
+    parent: "Workload | None" = None  # the whole job, if this is one of its groups of engines
+
+    @property
+    def job(self) -> "Workload":
+        return self.parent or self
+
+    def for_groups(self) -> list["Workload"]:
+        """Return the workload of each group of --sglang-config. Only its sizes for engines mean anything."""
+        groups = [replace(self, config=config, parent=self) for config in self.config.for_groups()]
+        return [
+            replace(own, spec=self.frozen_specs[own.config.cluster.group.model], draft=None) if own.is_frozen else own
+            for own in groups
+        ]
+
+    @property
+    def is_frozen(self) -> bool:
+        """Whether the engines serve a model that gets no sync."""
+        return self.config.cluster.group.frozen_path is not None
 
     @property
     def on_gpu(self) -> bool:
@@ -182,7 +202,8 @@ class Workload:
 
     @functools.cached_property
     def engine_weight_bytes(self) -> int:
-        return engine_elements(self.spec, self.engine_layout) * self.item_bytes
+        keeps_fp8 = self.is_frozen and self.spec.is_fp8 and self.config.engine.rollout_engine == "sglang"
+        return engine_elements(self.spec, self.engine_layout) * (1 if keeps_fp8 else self.item_bytes)
 
     @functools.cached_property
     def draft_bytes(self) -> int:
@@ -227,8 +248,15 @@ class Workload:
         return min(limit, self.synced_bytes) + for_draft
 
     @property
+    def may_exchange(self) -> bool:
+        """Whether a sync may use an all-to-all exchange, for which a trainer has an outbox beside its staging."""
+        return self.config.cluster.syncs_through_files or self.config.cluster.is_external or self.engine_layout.size > 1
+
+    @property
     def assembly_bytes(self) -> int:
         """The whole tensors in an engine's general loader: those being assembled, and the one it was last given."""
         largest = self.spec.largest_tensor * self.item_bytes
         assembling = max(largest, self.config.cluster.update_weight_buffer_size)
+        if self.engine_layout.size > 1:  # a round of an exchange may bring whole tensors beside those
+            assembling += self.config.cluster.update_weight_buffer_size
         return min(self.synced_bytes, largest + assembling)

@@ -78,7 +78,7 @@ def check_layout(config: Config, spec: ModelSpec) -> None:
             raise UsageError("SGLang cannot run this model's QK norms on a CPU. Use --rollout-engine embedded.")
         if spec.sglang_obstacle:
             raise UsageError(spec.sglang_obstacle)
-        _check_engine_layout(config, spec)
+    check_engine_layout(config, spec)
     if spec.is_recurrent and config.trainer_plugins.custom_model_provider_path:
         raise UsageError("--custom-model-provider-path cannot replace a model's linear attention. Leave it out.")
     args = vars(config.flat())
@@ -157,7 +157,10 @@ def _engine_splits(layer: DecoderLayer, layout: EngineLayout) -> Iterator[tuple[
         yield mlp.shared.mlp, layout.shared_expert_size, "--sglang-moe-a2a-backend"
 
 
-def _check_engine_layout(config: Config, spec: ModelSpec) -> None:
+def check_engine_layout(config: Config, spec: ModelSpec) -> None:
+    """Check that the engines that `config` describes can shard the model."""
+    if config.engine.rollout_engine != "sglang" or not config.cluster.rollout_num_gpus or config.cluster.is_external:
+        return
     layout = engine_layout(config)
     if not spec.num_experts and (layout.ep_size > 1 or layout.mlp_size < layout.size):
         raise UsageError(

@@ -49,7 +49,9 @@ class NodeGroup(ActorGroup):
         }
         super().__init__(actors, nodes.watchdog)
         self.infos: list[NodeInfo] = self.call("describe")
-        self._is_local = len(actors) == 1 and config.router.sglang_router_ip in (None, "127.0.0.1", "::1", "localhost")
+        peers = [address.rpartition(":")[0].strip("[]") for address in config.cluster.rollout_external_engine_addrs]
+        peers.append(config.router.sglang_router_ip or "localhost")
+        self._is_local = len(actors) == 1 and all(peer in ("127.0.0.1", "::1", "localhost") for peer in peers)
         self._networks = self.call_each("network", [(self.host(node),) for node in range(len(actors))])
 
     def host(self, node: int) -> str:

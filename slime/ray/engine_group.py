@@ -6,7 +6,8 @@ from typing import Any
 
 from slime.checkpoint.sources import ModelSources
 from slime.config import Config
-from slime.config.layout import engine_places
+from slime.config.layout import EnginePlace, engine_places
+from slime.engines.external import external_address
 from slime.engines.spec import EngineAddress, EngineSpec, Rendezvous, Speculation
 from slime.memory.plan import Plan
 from slime.memory.snapshot import DraftAudit, engine_parts
@@ -19,7 +20,20 @@ class EngineGroup:
 
     def __init__(self, plan: Plan, sources: ModelSources, nodes: NodeGroup) -> None:
         self._nodes = nodes
-        self._launches = _launches(plan.workload.config, _spec(plan, sources), nodes)
+        cluster, groups = plan.workload.config.cluster, plan.groups or (plan,)
+        places = {f"engine-{rank}": place for rank, place in enumerate(engine_places(cluster))}
+        self.plans = {name: groups[place.group] for name, place in places.items()}
+        self._launches = _launches(places, [_spec(group, sources) for group in groups], nodes)
+        self._models = {name: own.workload.config.cluster.group.model for name, own in self.plans.items()}
+        self._policy = cluster.group.model
+        if cluster.is_external:
+            external = [
+                external_address(f"engine-{rank}", str(group.address), group.gpus_per_engine)
+                for rank, group in enumerate(cluster.groups)
+            ]
+            nodes.wait({"node-0": nodes.actors["node-0"].adopt_engines.remote(external)})
+            self._launches = {address.name: [] for address in external}
+            self._models = dict.fromkeys(self._launches, self._policy)
         # The names that the monitor has for each engine, in the order of ranks.
         self.parts = {
             engine: [part for launch in launches for part in engine_parts(launch.name, launch.gpus)]
@@ -28,17 +42,21 @@ class EngineGroup:
         self.allocated: dict[str, list[int]] = {}  # by engine and rank, as of the last `inspect`
         self._start(list(self._launches))
 
-    def addresses(self) -> list[EngineAddress]:
-        """Return the engines' addresses, by engine rank."""
-        return list(self.call("address").values())
+    def addresses_by_model(self) -> dict[str, list[EngineAddress]]:
+        """Return the addresses of each model's engines, the policy's first."""
+        found: dict[str, list[EngineAddress]] = {self._policy: []}
+        for name, address in self.call("address").items():
+            found.setdefault(self._models[name], []).append(address)
+        return found
 
     def addresses_by_node(self) -> list[dict[str, EngineAddress]]:
-        """Return, for each node, its engines' addresses as a process on that node needs them."""
+        """Return, for each node, the addresses of the policy's engines there, as a process on that node needs them."""
         firsts = self.call("address")
         return [
             {
                 engine: replace(firsts[engine], rpc_path=own.rpc_path, local_ranks=own.local_ranks)
                 for engine, own in servers.items()
+                if self._models[engine] == self._policy
             }
             for servers in self._nodes.call("call_servers", "address")
         ]
@@ -70,7 +88,7 @@ class EngineGroup:
         return {engine: "\n".join(own) for engine, own in failures.items()}
 
     def replace(self, names: list[str]) -> None:
-        """Restart the named engines, on all their nodes."""
+        """Restart the named engines, on all their nodes. An external one is only waited for."""
         self._nodes.call("call_servers", "stop", names)
         for name in names:
             self._launches[name] = [launch.again() for launch in self._launches[name]]
@@ -79,7 +97,7 @@ class EngineGroup:
         self.wait_until_ready()
 
     def _start(self, names: list[str]) -> None:
-        rendezvous = self._start_servers([self._launches[name][0] for name in names])
+        rendezvous = self._start_servers([launch for name in names for launch in self._launches[name][:1]])
         self._start_servers(
             [replace(launch, rendezvous=rendezvous[name]) for name in names for launch in self._launches[name][1:]]
         )
@@ -93,13 +111,14 @@ class EngineGroup:
         return {engine: rendezvous for own in started for engine, rendezvous in own.items()}
 
 
-def _launches(config: Config, spec: EngineSpec, nodes: NodeGroup) -> dict[str, list[EngineLaunch]]:
+def _launches(
+    places: dict[str, EnginePlace], specs: list[EngineSpec], nodes: NodeGroup
+) -> dict[str, list[EngineLaunch]]:
     """Return, for each engine, how to launch its server on each of its nodes."""
-    places = engine_places(config.cluster)
-    processes = Counter(node for place in places for node in place.nodes for _ in place.slots)
+    processes = Counter(node for place in places.values() for node in place.nodes for _ in place.slots)
     launches: dict[str, list[EngineLaunch]] = {}
-    for rank, place in enumerate(places):
-        name, own_spec = f"engine-{rank}", replace(spec, seed=spec.seed + rank)
+    for rank, (name, place) in enumerate(places.items()):
+        own_spec = replace(specs[place.group], seed=specs[place.group].seed + rank)
         launches[name] = []
         for node_rank, node in enumerate(place.nodes):
             gpus = [gpu for slot in place.slots if (gpu := nodes.gpu(node, slot)) is not None]
@@ -120,7 +139,7 @@ def _spec(plan: Plan, sources: ModelSources) -> EngineSpec:
             engine.speculative_max_batch_size,
             is_mtp=config.drafts_with_mtp,
         )
-    return EngineSpec(
+    spec = EngineSpec(
         kind=engine.rollout_engine,
         model_dir=sources.hf_folder,
         device=config.device,
@@ -145,6 +164,10 @@ def _spec(plan: Plan, sources: ModelSources) -> EngineSpec:
         dequantizes=sources.spec.is_fp8 and not config.rollout.debug_rollout_only,
         sglang_options=_sglang_options(config) | config.sglang_options,
     )
+    if plan.workload.is_frozen:
+        folder, _ = sources.frozen[config.cluster.group.model]
+        return replace(spec, model_dir=folder, is_frozen=True, ties_head=None, dequantizes=False)
+    return spec
 
 
 def _sglang_options(config: Config) -> dict[str, list[str]]:

@@ -1,5 +1,6 @@
 """A node actor's handles on the engines' servers. An engine has one on each of its nodes; the first takes all calls."""
 
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -93,6 +94,7 @@ class EngineHandle(ServerHandle):
         self.client, self._is_probed = EngineClient(self._process.address, timeout), faults.use_fault_tolerance
         self._watchdog = EngineWatchdog(self._process, launch.spec.kind, faults)
         self._released: set[str] = set()
+        self.is_synced = not launch.spec.is_frozen
 
     def wait_until_ready(self) -> None:
         super().wait_until_ready()
@@ -108,7 +110,7 @@ class EngineHandle(ServerHandle):
 
     def release(self) -> None:
         """Flush the prefix cache, which new weights would outdate, and release the memory if the engine offloads."""
-        if not self._released:
+        if not self._released and (self.launch.spec.releases_memory or self.is_synced):
             self.client.flush_cache()
         held = tuple(tag for tag in (*WEIGHTS, *CACHES) if tag not in self._released)
         if held and self.launch.spec.releases_memory:
@@ -138,3 +140,44 @@ class EngineHandle(ServerHandle):
     def stop(self) -> None:
         self._watchdog.stop()
         super().stop()
+
+
+class ExternalHandle:
+    """Stands for an engine that the user runs. It is never measured, released, stopped or restarted."""
+
+    is_synced = True
+
+    def __init__(self, address: EngineAddress, timeout: float) -> None:
+        self.client, self._timeout = EngineClient(address, timeout), timeout
+
+    def address(self) -> EngineAddress:
+        return self.client.address
+
+    def wait_until_ready(self) -> None:
+        deadline = time.monotonic() + self._timeout
+        while failure := self.failure():
+            if time.monotonic() > deadline:
+                raise RunError(f"{failure} It has not come back within {self._timeout:.0f} s.")
+            time.sleep(1)
+
+    def failure(self) -> str | None:
+        if self.client.is_up():
+            return None
+        return f"{self.client.name}, the external engine at {self.client.address.url}, does not answer."
+
+    def abort_requests(self) -> None:
+        self.client.post("abort_request", abort_all=True)
+
+    def release(self) -> None:
+        self.client.flush_cache()
+
+    def inspect(self) -> tuple[list[int], None]:
+        return [], None
+
+    def watched(self, allocated: list[int]) -> dict[str, Watched]:
+        return {}
+
+    def _nothing(self, *_: object) -> None:
+        pass
+
+    set_serving = resume = check_alive = stop = _nothing

@@ -226,7 +226,7 @@ class Job(contextlib.AbstractContextManager["Job"]):
         return replace(first, **merged, drafts=drafts, busy=busy)
 
     def _connect_rollouts(self) -> list[str]:
-        return self._rollouts.call("connect", self.engines.addresses())[0]
+        return self._rollouts.call("connect", self.engines.addresses_by_model())[0]
 
     def _check_processes(self) -> None:
         self.trainers.call("__ray_ready__")

@@ -14,10 +14,10 @@ from slime.config.hardware import usable_cores
 from slime.config.sections import FaultConfig
 from slime.core import heartbeat
 from slime.core.network import interface_variables
-from slime.engines.spec import Rendezvous
+from slime.engines.spec import EngineAddress, Rendezvous
 from slime.memory.monitor import NodeMonitor, Watched
 from slime.memory.snapshot import SelfReport, Snapshot
-from slime.ray.engine_handle import EngineHandle, EngineLaunch, ServerHandle
+from slime.ray.engine_handle import EngineHandle, EngineLaunch, ExternalHandle, ServerHandle
 from slime.ray.placement_group import ActorContext, gpus_of_slots
 
 T = TypeVar("T")
@@ -39,7 +39,7 @@ class NodeActor:
         self._name, self._logs, self._timeout, self._faults = context.name, context.logs, timeout, faults
         self._gpus = gpus_of_slots(ray.get_gpu_ids(), slots)
         self._monitor = NodeMonitor(context.name, self._gpus)
-        self._servers: dict[str, ServerHandle] = {}  # by engine
+        self._servers: dict[str, ServerHandle | ExternalHandle] = {}  # by engine
         self._threads = ThreadPoolExecutor(_MOST_ENGINES)
 
     def describe(self) -> NodeInfo:
@@ -51,13 +51,16 @@ class NodeActor:
 
     def start_servers(self, launches: list[EngineLaunch]) -> dict[str, Rendezvous]:
         """Start these servers without waiting for them. Return, by engine, where followers can join."""
+        started = {}
         for launch in launches:
             arguments = launch, self._logs, self._timeout
-            is_follower = launch.node_rank > 0
-            self._servers[launch.engine] = (
-                ServerHandle(*arguments) if is_follower else EngineHandle(*arguments, self._faults)
-            )
-        return {launch.engine: self._servers[launch.engine].rendezvous() for launch in launches}
+            server = ServerHandle(*arguments) if launch.node_rank else EngineHandle(*arguments, self._faults)
+            self._servers[launch.engine], started[launch.engine] = server, server.rendezvous()
+        return started
+
+    def adopt_engines(self, addresses: list[EngineAddress]) -> None:
+        """Control these external engines from this node."""
+        self._servers |= {address.name: ExternalHandle(address, self._timeout) for address in addresses}
 
     def call_servers(self, method: str, engines: list[str] | None = None) -> dict[str, object]:
         """Call a method of each `ServerHandle`, or of those of `engines`. Return the results by engine name."""
@@ -69,8 +72,9 @@ class NodeActor:
         return self._each(self._engines(), lambda engine: getattr(engine, method)(*arguments))
 
     def on_engines(self, work: Callable[..., T], *arguments: object) -> dict[str, T]:
-        """Call `work(client, *arguments)` for all engines at once, and return the results by engine name."""
-        return self._each(self._engines(), lambda engine: work(engine.client, *arguments))
+        """Call `work(client, *arguments)` for all the policy's engines at once, and return the results by name."""
+        synced = {name: engine for name, engine in self._engines().items() if engine.is_synced}
+        return self._each(synced, lambda engine: work(engine.client, *arguments))
 
     def stop_engines(self) -> None:
         self.call_servers("stop")
@@ -95,9 +99,9 @@ class NodeActor:
         self._monitor.watch(watched, find_children=phase in ("start", "generate"))
         return Snapshot(rollout_id, phase, *self._monitor.read())
 
-    def _engines(self) -> dict[str, EngineHandle]:
+    def _engines(self) -> dict[str, EngineHandle | ExternalHandle]:
         """Return the engines whose first server is on this node."""
-        return {name: server for name, server in self._servers.items() if isinstance(server, EngineHandle)}
+        return {name: own for name, own in self._servers.items() if isinstance(own, EngineHandle | ExternalHandle)}
 
     def _each(self, handles: Mapping[str, Handle], work: Callable[[Handle], T]) -> dict[str, T]:
         """Run `work` on the handles in parallel. Raise only once all are done, so that recovery finds them idle."""

@@ -38,7 +38,7 @@ def slots_by_node(cluster: ClusterConfig) -> list[int]:
     for place in engine_places(cluster):
         for node in place.nodes:
             slots[node] = max(slots.get(node, 0), place.slots.stop)
-    return list(slots.values())
+    return [slots.get(node, 0) for node in range(max(slots) + 1)]  # a node may have only placeholders
 
 
 def gpus_of_slots(granted: Iterable[int | str], slots: int) -> list[str]:

@@ -60,6 +60,7 @@ class RolloutManager:
         context.enter()
         self._config, self._sources, self._logs = config, sources, context.logs
         self._router: Router | None = None
+        self._frozen_routers: dict[str, Router] = {}  # by model
 
     def load_prompts(self) -> Prompts:
         with heartbeat.beating():
@@ -80,17 +81,28 @@ class RolloutManager:
         config, self._host = self._config, host
         if starts_router(config) or (config.router.sglang_router_ip and config.cluster.engine_count):
             self._router = Router(config, host, self._logs)
+        frozen = {own.cluster.group.model: own for own in config.for_groups() if own.cluster.group.frozen_path}
+        self._frozen_routers = {
+            name: Router(own, host, self._logs) for name, own in frozen.items() if starts_router(own)
+        }
 
     def close_router(self) -> None:
-        if self._router:
-            self._router.close()
+        for router in filter(None, [self._router, *self._frozen_routers.values()]):
+            router.close()
 
-    def connect(self, engines: list[EngineAddress]) -> list[str]:
-        """Point the router and the rollout at these engines. Return the notices about prompts, rewards and engines."""
+    def connect(self, by_model: dict[str, list[EngineAddress]]) -> list[str]:
+        """Point the routers and the rollout at these engines. Return the notices about prompts, rewards and engines."""
+        (policy, engines), *frozen = by_model.items()
         if self._router:
             with heartbeat.beating():  # it has a deadline
                 self._router.serve([engine.url for engine in engines])
         self._runner.connect(engines, self._router.url if self._router else None, self._host)
+        urls = {name: own[0].url for name, own in frozen}
+        for name, router in self._frozen_routers.items():
+            with heartbeat.beating():
+                router.serve([engine.url for engine in by_model[name]])
+            urls[name] = router.url
+        self._runner.name_models(policy, urls)
         return self._runner.notices
 
     def generate(self, rollout_id: int) -> Rollout:

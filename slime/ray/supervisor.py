@@ -31,11 +31,11 @@ class Supervisor:
     ) -> None:
         self._job, self._rounds, self._folder, self._terminal = job, rounds, folder, terminal
         config = plan.workload.config
-        engines = [name for parts in job.engines.parts.values() for name in parts]
+        plans = {name: job.engines.plans[engine] for engine, parts in job.engines.parts.items() for name in parts}
         self._is_async, self._tolerates_faults = config.is_async, config.faults.use_fault_tolerance
         self._restarts, self._job_restarts = 0, job_restarts
         self._is_continuous = config.is_continuous
-        self._mode, self._guard = config.memory.memory_guard, Guard(plan, engines, rounds.stop - 1)
+        self._mode, self._guard = config.memory.memory_guard, Guard(plan, list(plans), rounds.stop - 1, plans)
         self._warned: set[tuple[str, str, str]] = set()
         self.begin_round(START)
 

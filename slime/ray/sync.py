@@ -32,16 +32,16 @@ class WeightSync:
         self._prepared: set[Role] = set()
         if not self._engines:
             return
-        cluster = self._cluster
+        cluster, self._are_wide = self._cluster, all(engine.tp_size > 1 for engine in self._engines)
         engine_ranks: list[tuple[EngineAddress | None, int]] = [(None, 0)] * cluster.trainer_count
         if cluster.colocate and not cluster.syncs_through_files:
-            for engine, place in zip(self._engines, engine_places(cluster), strict=True):
+            for engine, place in zip(self._engines, engine_places(cluster), strict=False):  # frozen ones come last
                 ranks = iter(range(engine.tp_size))
                 for node in place.nodes:
                     for slot in place.slots[: engine.tp_size // place.node_count]:  # an embedded server takes one
                         trainer = node * cluster.actor_num_gpus_per_node + slot
                         engine_ranks[trainer] = by_node[node][engine.name], next(ranks)
-        self._trainers.call_each("connect_engine", list(engine_ranks))
+        self._trainers.call_each("connect_engine", [(*own, self._are_wide) for own in engine_ranks])
 
     def send(self, version: int, role: Role) -> str | None:
         """Sync the weights and return their checksum. Trainers must be awake, and engines idle with weights resumed.
@@ -91,7 +91,11 @@ class WeightSync:
         def receive(loader: control.Loader) -> tuple[dict[str, Any], list[Sent]]:
             return self._step(control.receive_files, loader, str(folder), role)[0], sent
 
-        result = self._load(version, role, prepare, receive)
+        if self._cluster.group.is_stock:
+            result: tuple[str, str | None] = verify(version, sent, {}), None
+            self._step(EngineClient.load_folder, str(folder), version)
+        else:
+            result = self._load(version, role, prepare, receive)
         if not self._cluster.update_weight_disk_keep_files:
             self._nodes.call("remove_folder", folder)
         return result
@@ -128,7 +132,7 @@ class WeightSync:
         first_ranks = {}
         for engine in self._engines:
             first_ranks[engine.name], size = size, size + engine.tp_size
-        if all(engine.tp_size > 1 for engine in self._engines):
+        if self._are_wide:
             wants, _ = self._step(control.wants, role)
             by_rank = {first_ranks[name] + rank: own for name in first_ranks for rank, own in enumerate(wants[name])}
             schedules = self._trainers.call("plan_exchange", ray.put(by_rank), role)[0]

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from slime.checkpoint.sources import ModelSources
 from slime.config import Config
-from slime.config.layout import engine_layout
 from slime.core import heartbeat
 from slime.core.errors import RunError
 from slime.core.plugins import load_function
@@ -76,8 +75,11 @@ class TrainRayActor:
         self._is_built = True
         freeze_objects()
 
-    def connect_engine(self, engine: EngineAddress | None, rank: int) -> None:
-        """Set up this rank's weight sync. If colocated, `rank` of `engine` shares its GPU."""
+    def connect_engine(self, engine: EngineAddress | None, rank: int, are_wide: bool) -> None:
+        """Set up this rank's weight sync. If colocated, `rank` of `engine` shares its GPU.
+
+        The engines `are_wide` if each has several ranks.
+        """
         from slime.weight_sync.broadcast import Broadcaster
         from slime.weight_sync.colocated import WeightSender
         from slime.weight_sync.source import WeightSource
@@ -91,8 +93,7 @@ class TrainRayActor:
             if self._config.syncs_draft:
                 self._weights["draft"] = WeightSource(self.trainer.draft_shards(), min(limit, DRAFT_STAGING_BYTES))
             self._senders = {role: WeightSender(source, role) for role, source in self._weights.items()}
-            is_wide = engine_layout(self._config).size > 1
-            self._broadcasters = {role: Broadcaster(source, is_wide) for role, source in self._weights.items()}
+            self._broadcasters = {role: Broadcaster(source, are_wide) for role, source in self._weights.items()}
 
     def first_weights(self) -> str | None:
         """Return the Hugging Face folder that the policy started from, or None if it has other weights."""

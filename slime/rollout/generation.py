@@ -5,6 +5,7 @@ from argparse import Namespace
 from typing import Any
 
 from slime.core.errors import RunError
+from slime.core.network import http_url
 from slime.core.sample import Sample
 from slime.rollout.engines import Engine, point_at
 from slime.rollout.event_loop import on_shared_loop, together
@@ -22,8 +23,9 @@ _UNFINISHED = (Sample.Status.PENDING, Sample.Status.ABORTED)
 
 
 def get_model_url(args: Namespace, model_name: str, endpoint: str = "/generate") -> str:
-    """Return the URL of an endpoint of the model. A run has one model, so every name leads to it."""
-    return f"http://{args.sglang_router_ip}:{args.sglang_router_port}{endpoint}"
+    """Return the URL of an endpoint of a model of --sglang-config. Any other name leads to the policy."""
+    policy = args.sglang_router_ip, args.sglang_router_port
+    return http_url(*getattr(args, "sglang_model_routers", {}).get(model_name, policy)) + endpoint
 
 
 async def generate(args: Namespace, sample: Sample, sampling_params: dict[str, Any]) -> Sample:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from slime.algorithms.rewards import clip_rewards, normalize_rewards
 from slime.config import Config
@@ -78,6 +79,13 @@ class RolloutRunner:
             self._source.continuous.connect(engines, router, host)
         else:
             self._state.connect(engines, router)
+
+    def name_models(self, policy: str, frozen_urls: dict[str, str]) -> None:
+        """Tell plugins where each model of --sglang-config is served. Call it after `connect`."""
+        frozen = {name: (urlsplit(url).hostname, urlsplit(url).port) for name, url in frozen_urls.items()}
+        self._args.sglang_model_routers = {
+            policy: (self._args.sglang_router_ip, self._args.sglang_router_port)
+        } | frozen
 
     def pause(self) -> None:
         """Take a continuous rollout's requests out of the engines, and hold them until `resume`."""

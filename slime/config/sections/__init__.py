@@ -22,6 +22,10 @@ from slime.config.sections.tuning import TuningConfig
 
 _SECRET_NAME = re.compile(r"(key|token)$|secret|passw|credential|authorization", re.IGNORECASE)
 _SECRET_IN_URL = re.compile(r"(?<=://)[^/@\s]+@|(?<=key=)[^&\s]+|(?<=token=)[^&\s]+")
+# Its engines do not speculate, and it has a router of its own.
+_OF_A_FROZEN_MODEL = dict.fromkeys(
+    ["sglang_speculative_algorithm", "speculative_max_batch_size", "sglang_router_ip", "sglang_router_port"]
+) | {"train_draft": False, "use_rollout_routing_replay": False}
 
 
 class Config(Section):
@@ -114,6 +118,10 @@ class Config(Section):
         """Whether the engines' draft is trained, and so gets a sync of its own."""
         return self.draft.train_draft or (self.drafts_with_mtp and self.training.enable_mtp_training)
 
+    @property
+    def _engine_count(self) -> int | None:
+        return None if self.cluster.rollout_num_gpus is None else self.cluster.engine_count  # until it is derived
+
     def flat(self) -> Namespace:
         """Return a fresh, mutable `args` for plugins."""
         values: dict[str, Any] = dict(self.inert)
@@ -123,6 +131,7 @@ class Config(Section):
             for name, words in options.items():
                 parsed = [parse_word(word) for word in words] or [True]
                 values[f"{prefix}_{name}"] = parsed[0] if len(parsed) == 1 else parsed
+        values |= {"rollout_external": self.cluster.is_external, "rollout_num_engines": self._engine_count}
         return Namespace(**values, use_critic=self.algorithm.has_critic)
 
     def shown(self) -> dict[str, Any]:
@@ -133,6 +142,21 @@ class Config(Section):
         flags = self.checkpoint
         folders = {name: f"{root}/critic" for name, root in (("load", flags.load), ("save", flags.save)) if root}
         return self.updated(**folders | self.critic_values, save_hf=None, custom_model_provider_path=None)
+
+    def for_groups(self) -> list["Config"]:
+        """Return, for each group of --sglang-config that has engines, the config that describes those."""
+        cluster, configs = self.cluster, []
+        if not cluster.has_groups or cluster.is_external:
+            return [self]
+        for number, group in enumerate(cluster.groups):
+            if group.is_placeholder:
+                continue
+            own = self.model_copy(
+                update={"cluster": cluster.with_groups(cluster.groups, number), "sglang_options": group.sglang_options}
+            )
+            values = group.engine_values | (_OF_A_FROZEN_MODEL if group.frozen_path is not None else {})
+            configs.append(own.updated(rollout_num_gpus_per_engine=group.gpus_per_engine, **values))
+        return configs
 
     def updated(self, **values: Any) -> "Config":
         """Return a copy in which the named options have these values. Nothing is derived again."""

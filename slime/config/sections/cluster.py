@@ -1,9 +1,32 @@
 """Options for where a job runs."""
 
-from typing import Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pydantic import PrivateAttr
 
 from slime.config.section import DERIVED, Section, option
 from slime.core.units import MIB
+
+
+@dataclass(frozen=True)
+class ServerGroup:
+    """Engines that are all alike: a group of --sglang-config, or one external engine."""
+
+    model: str
+    num_gpus: int
+    gpus_per_engine: int = 1
+    frozen_path: str | None = None  # the folder or hub name of a model that is not the policy
+    is_placeholder: bool = False  # its GPUs stay idle
+    engine_values: dict[str, Any] = field(default_factory=dict)  # for `EngineConfig`
+    sglang_options: dict[str, list[str]] = field(default_factory=dict)
+    address: str | None = None  # host:port, if it is external
+    is_stock: bool = False  # external, and without slime's weight loader
+
+    @property
+    def engine_count(self) -> int:
+        return 0 if self.is_placeholder else self.num_gpus // self.gpus_per_engine
 
 
 class ClusterConfig(Section):
@@ -21,6 +44,8 @@ class ClusterConfig(Section):
     num_gpus_per_node: int = option(
         DERIVED, "Engines with GPUs of their own fill each node up to this many. Default: this machine's.", ge=1
     )
+    sglang_config: str | None = option(None, "A YAML file of models, frozen ones too, and their groups of engines.")
+    rollout_external_engine_addrs: list[str] = option([], "Use the running engines at HOST:PORT ..., and start none.")
     offload: bool = option(False, "Both --offload-train and --offload-rollout.")
     offload_train: bool = option(DERIVED, "Offload the trainer during rollout. Default: on with --colocate.")
     offload_rollout: bool = option(DERIVED, "Offload the engines during training. Default: on with --colocate.")
@@ -41,13 +66,41 @@ class ClusterConfig(Section):
     train_env_vars: dict[str, str] = option({}, "Environment variables for the training ranks, as JSON.")
     distributed_timeout_minutes: float = option(10, "Deadline of a collective, and of a call to an engine.", gt=0)
 
+    _groups: tuple[ServerGroup, ...] = PrivateAttr(())
+    _current: int = PrivateAttr(0)
+
+    def with_groups(self, groups: Sequence[ServerGroup], current: int = 0) -> "ClusterConfig":
+        """Return a copy that has these groups, and describes the engines of the one numbered `current`."""
+        copied = self.model_copy()
+        copied._groups, copied._current = tuple(groups), current
+        return copied
+
+    @property
+    def has_groups(self) -> bool:
+        return bool(self._groups)
+
+    @property
+    def groups(self) -> tuple[ServerGroup, ...]:
+        """All groups of engines, the policy's first. Without a file or addresses, the flags make one."""
+        return self._groups or (ServerGroup("default", self.rollout_num_gpus, self.rollout_num_gpus_per_engine),)
+
+    @property
+    def group(self) -> ServerGroup:
+        """The group that the options for engines describe."""
+        return self.groups[self._current]
+
+    @property
+    def is_external(self) -> bool:
+        return bool(self.rollout_external_engine_addrs) and self.rollout_num_gpus != 0
+
     @property
     def trainer_count(self) -> int:
         return self.actor_num_nodes * self.actor_num_gpus_per_node
 
     @property
     def engine_count(self) -> int:
-        return self.rollout_num_gpus // self.rollout_num_gpus_per_engine
+        """The number of engines that serve the model of `group`."""
+        return sum(group.engine_count for group in self.groups if group.model == self.group.model)
 
     @property
     def syncs_through_files(self) -> bool:

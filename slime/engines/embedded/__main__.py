@@ -30,6 +30,7 @@ def main() -> None:
     parser.add_argument("--keep-head-tied", action="store_true", help="Ignore a head that config.json says is tied.")
     parser.add_argument("--speculative-algorithm", choices=["EAGLE3", "EAGLE", "NGRAM"], default="EAGLE3")
     parser.add_argument("--speculative-max-batch-size", type=positive)
+    parser.add_argument("--enable-weights-cpu-backup", action="store_true", help="A resume reads the files again.")
     parser.add_argument("--nnodes", type=positive, default=1)
     parser.add_argument("--node-rank", type=int, default=0)
     parser.add_argument("--dist-init-addr", help="The host:port of the server with node rank 0.")

@@ -49,6 +49,7 @@ class Engine:
         self.weight_version = "default"
         self._released: set[str] = set()
         self._needs_sync = False
+        self._backup: Path | None = options.model_path if options.enable_weights_cpu_backup else None
         trim_heap()
 
     def step(self, generations: Sequence[Generation], admit: bool) -> None:
@@ -67,7 +68,7 @@ class Engine:
     def release(self, tags: Collection[str]) -> None:
         if "weights" in tags:
             self.release_weights()
-            self._needs_sync = True
+            self._needs_sync = not self._backup
         if "kv_cache" in tags:
             self.release_kv_cache()
         self._released.update(tags)
@@ -88,6 +89,8 @@ class Engine:
 
     def resume_weights(self) -> None:
         self.policy.region.resume()
+        if self._backup:
+            self.policy.load(self._backup)
 
     def release_kv_cache(self) -> None:
         for region in self._cache_regions:

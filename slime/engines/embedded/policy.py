@@ -47,7 +47,7 @@ class Policy(nn.Module):
         self.region = Region([weight.shape for weight in self.parameters()], dtypes)
         for weight, view in zip(self.parameters(), self.region.tensors, strict=True):
             weight.data = view
-        self._load(folder)
+        self.load(folder)
 
     @property
     def decoder(self) -> _Decoder:
@@ -81,7 +81,7 @@ class Policy(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head(self.decoder.norm(hidden)).float()
 
-    def _load(self, folder: Path) -> None:
+    def load(self, folder: Path) -> None:
         source = HuggingFaceWeights(folder, self.spec)
         for name, weight in self.named_parameters():
             weight.copy_(source.read(slice_of(name, tuple(weight.shape), Shard(), 0)))

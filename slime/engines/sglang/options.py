@@ -62,6 +62,10 @@ def sglang_options(spec: EngineSpec) -> dict[str, list[str]]:
         options["enable_return_routed_experts"] = ""
     if spec.dequantizes:
         options["load_format"] = "dummy"
+    if spec.is_frozen:
+        options["load_format"] = "auto"
+        if "enable_memory_saver" in options:
+            options["enable_weights_cpu_backup"] = ""
     if spec.trusts_remote_code:
         options["trust_remote_code"] = ""
     if spec.speculation:
