@@ -79,11 +79,9 @@ class EngineClient:
 
     def release(self, tags: tuple[str, ...] = (*WEIGHTS, *CACHES)) -> None:
         self.post("release_memory_occupation", tags=list(tags))
-        self._wait_for_all_ranks()
 
     def resume(self, tags: tuple[str, ...]) -> None:
         self.post("resume_memory_occupation", tags=list(tags))
-        self._wait_for_all_ranks()
 
     def name_version(self, version: int) -> None:
         """Set the `weight_version` that the engine reports."""
@@ -150,12 +148,6 @@ class EngineClient:
                 return str(probe.getsockname()[0])
         except OSError as error:
             raise RunError(f"{self.name} cannot be reached ({error}). See {self.address.log_path}.") from error
-
-    def _wait_for_all_ranks(self) -> None:
-        """Return once each rank has finished the last call. SGLang 0.5.17 replies as soon as its first rank has."""
-        if self.tp_size > 1:
-            with self.sessions():
-                pass
 
     def _post_empty_update(self, role: Role, contacts: dict[int, str]) -> None:
         """Call slime's weight loader. With no tensors, there is no IPC handle that could be opened twice or never."""

@@ -27,7 +27,7 @@ from tests.runs import environment
 from tests.training.harness import join_alone
 from tests.training.syncing import separate
 
-# Rank 1 of SGLang takes this long to release the last of its memory, and then leaves a file.
+# Rank 1 of SGLang is late in releasing and in resuming its graphs, and then leaves a file.
 LATE_RANK = """
 import functools, os, pathlib, time
 
@@ -36,12 +36,13 @@ def plant(last_workaround):
     import torch
     from sglang.srt.utils.torch_memory_saver_adapter import _TorchMemorySaverAdapterNoop as Adapter
 
-    def pause(self, tag):
+    def late(name, tag):
         if tag == "cuda_graph" and torch.distributed.get_rank() == 1:
             time.sleep(2)
-            pathlib.Path(__file__).with_name("released").touch()
+            pathlib.Path(__file__).with_name(name).touch()
 
-    Adapter.pause = pause
+    Adapter.pause = lambda _, tag: late("pause", tag)
+    Adapter.resume = lambda _, tag: late("resume", tag)
 
 if "SGLANG_USE_CPU_ENGINE" in os.environ:
     from slime.engines.sglang import compat
@@ -136,13 +137,10 @@ def test_sglang_on_two_nodes_and_a_release_that_waits_for_the_last_rank(tiny_mod
     variables = {"PYTHONPATH": environment(PYTHONPATH=str(tmp_path))["PYTHONPATH"]}
     spec = EngineSpec("sglang", tiny_model, tp_size=2, node_count=2)
     with started_on_nodes(spec, tmp_path, variables) as (engine, _):
-        engine.client.post("release_memory_occupation", tags=["cuda_graph"])
-        assert not (tmp_path / "released").exists()  # SGLang by itself does not wait
-        engine.client.resume(("cuda_graph",))
-        (tmp_path / "released").unlink()
         engine.client.release(("cuda_graph",))
-        assert (tmp_path / "released").exists()
+        assert (tmp_path / "pause").exists()
         engine.client.resume(("cuda_graph",))
+        assert (tmp_path / "resume").exists()
         check_rounds(engine, tiny_model)
 
 

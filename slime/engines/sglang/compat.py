@@ -59,6 +59,23 @@ def allow_experts_on_cpu() -> None:
         base.BaseHostCache.__init__ = mock.patch("torch.zeros", unpinned)(base.BaseHostCache.__init__)
 
 
+def allow_expert_parallelism_on_cpu() -> None:
+    """Let SGLang's plain MoE skip the experts of other ranks, whose ids are -1."""
+    from sglang.srt.layers.moe import fused_moe_native
+
+    def own_experts_only(layer: Any, hidden: torch.Tensor, routing: Any, config: Any) -> Any:
+        if layer.moe_ep_size == 1:
+            return forward(layer, hidden, routing, config)
+        weights, experts, logits = routing
+        is_own, output = experts >= 0, torch.zeros_like(hidden)
+        if is_own.any():  # each choice becomes a token of its own, with one expert
+            tokens, choices = is_own.nonzero()[:, 0], (weights[is_own][:, None], experts[is_own][:, None], logits)
+            output.index_add_(0, tokens, forward(layer, hidden[tokens], choices, config))
+        return output
+
+    forward, fused_moe_native.moe_forward_native = fused_moe_native.moe_forward_native, own_experts_only
+
+
 def allow_mla_on_cpu() -> None:
     """Run MLA in its absorbed form, which alone needs no kernel of SGLang's, and let it do without YaRN."""
     from sglang.srt.layers.rotary_embedding import factory
@@ -164,6 +181,23 @@ def restore_graph_state_on_resume() -> None:
 
     capture, Adapter.cuda_graph = Adapter.cuda_graph, capture_with_backup
     resume, Updater.resume_memory_occupation = Updater.resume_memory_occupation, resume_and_zero_padding
+
+
+def wait_for_all_ranks_at_a_switch() -> None:
+    """End a release or a resume with a barrier. 0.5.17 replies as soon as an engine's first rank is done."""
+    from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager as Updater
+
+    def with_barrier(switch: Any) -> Any:
+        def switch_and_wait(updater: Any, request: Any) -> Any:
+            reply = switch(updater, request)
+            torch.distributed.barrier(updater.tp_cpu_group)
+            return reply
+
+        return switch_and_wait
+
+    if not hasattr(Updater, "_select_runners"):  # 1.0.1 has the barrier
+        Updater.release_memory_occupation = with_barrier(Updater.release_memory_occupation)
+        Updater.resume_memory_occupation = with_barrier(Updater.resume_memory_occupation)
 
 
 def report_any_refused_flush() -> None:

@@ -25,19 +25,23 @@ class AccessMiddleware:
 
 
 def apply_workarounds() -> None:
+    has_dp_attention = "--enable-dp-attention" in sys.argv
     compat.hide_megatron()
     if os.environ.get("SGLANG_USE_CPU_ENGINE") == "1":
         compat.allow_running_on_cpu()
         compat.shard_on_cpu_as_on_gpu()
         compat.allow_experts_on_cpu()
+        compat.allow_expert_parallelism_on_cpu()
         compat.allow_mla_on_cpu()
-        if "--enable-dp-attention" in sys.argv:
+        if has_dp_attention:
             compat.allow_dp_attention_on_cpu()
     else:
         compat.split_triton_attention()
     compat.synchronize_before_releases()
     compat.restore_graph_state_on_resume()
-    compat.report_any_refused_flush()
+    compat.wait_for_all_ranks_at_a_switch()
+    if has_dp_attention:
+        compat.report_any_refused_flush()
     compat.register_configs()
 
 
