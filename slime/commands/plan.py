@@ -53,7 +53,8 @@ def main(argv: list[str]) -> int:
         notes.append("--prompt-data cannot be read here, so the memory of its prompts is not counted.")
     spec = tuned_spec(_spec(config), config.tuning)
     workload = Workload(config, spec, _draft(config, spec), prompt_tokens, prompt_set_bytes=prompt_bytes or 0)
-    workload = replace(workload, frozen_specs={name: own for name, (_, own) in frozen_served_models(config, False).items()})
+    frozen = frozen_served_models(config, has_weights=False)
+    workload = replace(workload, frozen_specs={name: own for name, (_, own) in frozen.items()})
     if workload.may_take_turns and not config.data.rollout_max_context_len:
         notes.append("A sample is taken to have one response. For several turns, set --rollout-max-context-len.")
     limits = find_limits(config, for_this_machine=False)

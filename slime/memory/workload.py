@@ -107,6 +107,7 @@ class Workload:
         config = self.config
         is_open_ended = (
             self.may_take_turns
+            or self.is_frozen
             or config.eval.eval_config
             or not config.rollout_plugins.eval_function_path.startswith("slime.")
             or not config.rollout_plugins.data_source_path.startswith("slime.")

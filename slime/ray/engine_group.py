@@ -42,6 +42,10 @@ class EngineGroup:
         self.allocated: dict[str, list[int]] = {}  # by engine and rank, as of the last `inspect`
         self._start(list(self._launches))
 
+    def addresses(self) -> list[EngineAddress]:
+        """Return the addresses of the policy's engines."""
+        return self.addresses_by_model()[self._policy]
+
     def addresses_by_model(self) -> dict[str, list[EngineAddress]]:
         """Return the addresses of each model's engines, the policy's first."""
         found: dict[str, list[EngineAddress]] = {self._policy: []}

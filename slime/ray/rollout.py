@@ -15,6 +15,7 @@ from slime.core.sample import Sample
 from slime.data.schedule import split_round
 from slime.data.train_data import SampleArrays, build_train_data, tensorize
 from slime.engines.router import Router
+from slime.engines.router_bypass import note_engines
 from slime.engines.router_options import starts_router
 from slime.engines.spec import EngineAddress
 from slime.memory.heap import freeze_objects, trim_heap
@@ -101,6 +102,7 @@ class RolloutManager:
         for name, router in self._frozen_routers.items():
             with heartbeat.beating():
                 router.serve([engine.url for engine in by_model[name]])
+            note_engines(router.url, [engine.url for engine in by_model[name]])
             urls[name] = router.url
         self._runner.name_models(policy, urls)
         return self._runner.notices

@@ -4,6 +4,8 @@ The trainers fill it with each bucket in turn or, if that is faster, with only t
 """
 
 import contextlib
+import hashlib
+import json
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -86,14 +88,19 @@ class WeightSender:
 
     def _plan(self, session: Session | None, is_wide: bool) -> dict[Loader, Exchange]:
         """Plan an exchange for each loader where that beats the broadcasts within a replica, and tell the engines."""
+        source, own = self._source, None
 
-        def ask() -> Any:
-            if session:
-                return session.call("wants") if is_wide else {}
-            return None
+        def ask() -> bytes | None:
+            nonlocal own
+            if not session:
+                return None
+            own = session.call("wants") if is_wide else {}
+            return hashlib.sha256(json.dumps(own).encode()).digest()
 
-        source, answers = self._source, on_all_ranks(ask)
-        wants = {rank: own for rank, own in enumerate(answers) if own is not None}
+        # The same rank of each engine wants the same, so only one copy of each answer is gathered.
+        digests = on_all_ranks(ask)
+        answers: list[Any] = from_all_ranks(own if digests.index(digests[source.rank]) == source.rank else None)
+        wants = {rank: answers[digests.index(digest)] for rank, digest in enumerate(digests) if digest}
         broadcast_bytes = sum(shard.nbytes for shard in source.shards if len(source.members[shard.group]) > 1)
         exchanges, schedules = {}, {}
         for loader, rounds, wanted in faster_exchanges(source, wants, broadcast_bytes):

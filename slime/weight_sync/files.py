@@ -100,7 +100,7 @@ def file_reader(folder: Path) -> Iterator[Callable[[Sequence[StagedShard]], None
                 f"Cannot read the weights in {folder} ({type(error).__name__}). --update-weight-disk-dir must be "
                 "shared by all nodes, or --custom-update-weight-post-write-path must copy the files to them."
             ) from None
-        file_of = {name: file for file in files for name in file.offset_keys()}
+        file_of = {name: file for file in files for name in file.keys()}  # noqa: SIM118, it is no dict
 
         def fill(shards: Sequence[StagedShard]) -> None:
             for shard in shards:

@@ -4,7 +4,6 @@ The exchange runs in rounds. In each, a sender packs one of its buckets and send
 and no rank sends or receives more than a staging buffer holds.
 """
 
-import json
 import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Sequence
@@ -59,16 +58,18 @@ def plan_exchange(
         for number in bucket.shards:
             by_name[shards[number].hf_slice.name].append((index, shards[number]))
     replica_of = [{rank: ranks for ranks in own for rank in ranks} for own in replicas]
-    known_sizes: dict[str, Counter[int]] = {}  # the same rank of each engine wants the same
+    distinct: list[Wants] = []  # the same rank of each engine wants the same
+    sizes: list[Counter[int]] = []
     transfers = []
     for position, (receiver, wanted) in enumerate(wants.items()):
-        if (key := json.dumps(wanted)) not in known_sizes:
-            known_sizes[key] = _bytes_by_bucket(by_name, wanted)
+        if wanted not in distinct:
+            distinct.append(wanted)
+            sizes.append(_bytes_by_bucket(by_name, wanted))
         senders = [
             own.get(receiver) or others[position * len(others) // len(wants)]
             for own, others in zip(replica_of, replicas, strict=True)
         ]
-        for index, nbytes in known_sizes[key].items():
+        for index, nbytes in sizes[distinct.index(wanted)].items():
             transfers.append(Transfer(senders[buckets[index].group][buckets[index].owner], receiver, index, nbytes))
     return _in_rounds(transfers, buckets, limit)
 

@@ -69,6 +69,7 @@ def _kills_an_engine(name, rollout_id):
 
 
 kill_engine_1_in_round_1 = _kills_an_engine("engine-1", 1)
+kill_a_follower_in_round_1 = _kills_an_engine("engine-0-node-1", 1)
 kill_engine_0_in_round_5 = _kills_an_engine("engine-0", 5)
 
 

@@ -13,6 +13,7 @@ from slime.weight_sync import control
 from slime.weight_sync.broadcast import Broadcaster
 from slime.weight_sync.checksum import verify
 from slime.weight_sync.colocated import WeightSender
+from slime.weight_sync.files import FileWriter
 from slime.weight_sync.rpc import attempt, results_or_raise
 
 
@@ -53,6 +54,22 @@ def separate(source, engines, seconds=60, role="target"):
         for loader in control.choose_loaders(status for ranks in statuses.values() for status in ranks):
             sending = functools.partial(broadcaster.send, loader)
             receipts, sent = on_engines(engines, control.receive_broadcast, loader, role, meanwhile=sending)
+            checksum = verify(version, sent, {name: [each["sums"] for each in own] for name, own in receipts.items()})
+        on_engines(engines, EngineClient.name_version, version)
+        return checksum
+
+    return send
+
+
+def through_files(source, engines, folder, after_writing=lambda: None):
+    writer = FileWriter(source)
+    statuses, _ = on_engines(engines, control.prepare, source.manifest())
+
+    def send(version):
+        sent = from_all_ranks(writer.write(folder))
+        after_writing()
+        for loader in control.choose_loaders(status for ranks in statuses.values() for status in ranks):
+            receipts, _ = on_engines(engines, control.receive_files, loader, str(folder))
             checksum = verify(version, sent, {name: [each["sums"] for each in own] for name, own in receipts.items()})
         on_engines(engines, EngineClient.name_version, version)
         return checksum

@@ -1,5 +1,6 @@
 """Syncs from every layout of real trainers into real engines, and engines that fail in the middle of one."""
 
+import functools
 import gc
 import hashlib
 import importlib.util
@@ -14,19 +15,21 @@ from unittest import mock
 import psutil
 import pytest
 import torch.distributed as dist
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
+from slime.checkpoint.hf_weights import weight_files
 from slime.checkpoint.random_checkpoint import make_random_checkpoint
 from slime.core.errors import RunError
 from slime.engines.process import EngineProcess
 from slime.engines.spec import EngineSpec
 from slime.weight_sync import control
+from slime.weight_sync.exchange import Exchange
 from slime.weight_sync.source import WeightSource
 from tests.engines.derived_norm import sglang_with_derived_norm
 from tests.engines.harness import ONE_THREAD, PROMPT, Server, info_of, load_model, log_prob_gap, needs_sglang, started
 from tests.training.harness import make_samples, make_trainer, shard_of, weights_of
 from tests.training.ranks import EP2, LAYOUTS, PP2, TP2, UNEVEN, on_trainers
-from tests.training.syncing import colocated, on_engines, separate
+from tests.training.syncing import colocated, on_engines, separate, through_files
 
 BY_BROADCAST = "TP2", "EP2", "DP2xPP2", "TP2xEP2xETP2", "CP2xPP2xEP2"
 BUCKETS = 20_000, 100_000, 1 << 30
@@ -92,7 +95,7 @@ def check_assembly_is_bounded(source, limit):
         held = {name: nbytes for name, nbytes in held.items() if missing[name]}
 
 
-def sync_each_layout(names, presets, engines):
+def sync_each_layout(names, presets, engines, folder):
     """By layout: the export's digests, and for each sync its checksum and the digests of each engine."""
     results = {}
     for name in names:
@@ -102,8 +105,9 @@ def sync_each_layout(names, presets, engines):
         for source, size in zip(sources, BUCKETS, strict=True):
             check_assembly_is_bounded(source, size)
         scale(trainer, 1.5)
-        for way in [colocated, separate] if name in BY_BROADCAST else [colocated]:
-            for source in sources if way is colocated else sources[::2]:
+        files = functools.partial(through_files, folder=folder / name)
+        for way in [colocated, separate, files] if name in BY_BROADCAST else [colocated]:
+            for source in {colocated: sources, separate: sources[::2], files: sources[:1]}[way]:
                 on_engines(own, control.poison, None)
                 checksum = way(source, own)(1)
                 found, _ = on_engines(own, lambda engine: engine.post("weights_checker", action="checksum"))
@@ -113,11 +117,16 @@ def sync_each_layout(names, presets, engines):
 
 
 @pytest.fixture(scope="module")
-def synced(presets, servers):
+def written(tmp_path_factory):
+    return tmp_path_factory.mktemp("written")
+
+
+@pytest.fixture(scope="module")
+def synced(presets, servers, written):
     engines, results = {preset: addresses(own) for preset, own in servers.items()}, {}
     for count in 2, 4:
         names = [name for name, layout in LAYOUTS.items() if layout[1] == count]
-        results |= on_trainers(count, sync_each_layout, names, presets, engines)
+        results |= on_trainers(count, sync_each_layout, names, presets, engines, written)
     return results
 
 
@@ -127,6 +136,14 @@ def test_the_engines_hold_the_export_bit_for_bit(layout, synced):
     assert len(syncs) >= len(BUCKETS)
     for _, held in syncs:
         assert held == export
+
+
+@pytest.mark.parametrize("layout", BY_BROADCAST)
+def test_a_sync_through_files_writes_the_export_and_each_rank_a_share(layout, synced, written):
+    files = [load_file(path) for path in weight_files(written / layout)]
+    assert digests({name: tensor for file in files for name, tensor in file.items()}) == synced[layout][0]
+    assert len(files) == LAYOUTS[layout][1]
+    assert sum(map(len, files)) == len(synced[layout][0])
 
 
 def test_the_checksum_depends_on_the_weights_alone(synced):
@@ -140,9 +157,12 @@ def sync_into_wide_engine(model, flags, engine, folder):
     export = weights_of(trainer)
     if dist.get_rank() == 0:
         save_file(export, folder / "model.safetensors")
-    for way, size in (colocated, 20_000), (separate, 100_000), (colocated, 1 << 30):
+    files = functools.partial(through_files, folder=folder / "sync")
+    for way, size in (colocated, 20_000), (separate, 100_000), (files, 50_000), (colocated, 1 << 30):
         expected, _ = on_engines([engine], control.poison, str(folder))
-        way(WeightSource(trainer.weight_shards(), size), [engine])(size)
+        with mock.patch.object(Exchange, "run", autospec=True, side_effect=Exchange.run) as exchanges:
+            way(WeightSource(trainer.weight_shards(), size), [engine])(size)
+        assert exchanges.called
         on_engines([engine], control.check_restored, expected)
 
 
@@ -160,15 +180,14 @@ def test_each_rank_of_sglang_holds_what_it_would_load_from_the_export(name, star
     assert [status["loader"] for status in control.get_ready(server.client)] == ["direct"] * width
     assert server.client.allocator_bytes() == [0] * width
     assert server.client.audit_draft() is None
-    if not options:  # with the experts spread out, only the weights are compared
-        model = load_model(folder)
-        for weight in model.parameters():
-            weight.mul_(1.25)
-        body = {"sampling_params": {"max_new_tokens": 6}, "return_logprob": True, "return_routed_experts": has_experts}
-        reply = server.client.post("generate", input_ids=PROMPT, **body)
-        assert log_prob_gap(model, reply) < 1e-4
-        assert reply["meta_info"]["weight_version"] == str(1 << 30)
-        assert bool(reply["meta_info"].get("routed_experts")) == has_experts
+    model = load_model(folder)
+    for weight in model.parameters():
+        weight.mul_(1.25)
+    body = {"sampling_params": {"max_new_tokens": 6}, "return_logprob": True, "return_routed_experts": has_experts}
+    reply = server.client.post("generate", input_ids=PROMPT, **body)
+    assert log_prob_gap(model, reply) < 1e-4
+    assert reply["meta_info"]["weight_version"] == str(1 << 30)
+    assert bool(reply["meta_info"].get("routed_experts")) == has_experts
     server.process.stop()
 
 
