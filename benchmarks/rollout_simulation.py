@@ -46,17 +46,16 @@ class Work:
 
 @dataclass(frozen=True)
 class Costs:
-    """Seconds. The defaults are for Qwen3-4B on an H100, with triton attention.
+    """Seconds. The defaults are fitted to a run of Qwen3-4B on an H100, with split-KV attention and an FP8 KV cache.
 
-    The first two follow from bare SGLang's 69.0 s for a round of these lengths, and 22.8 s for one of equal lengths.
     Prefill is an estimate: 8 GFLOP a token at 500 TFLOP/s.
     """
 
-    step: float = 5.0e-3
-    cache_read: float = 5.9e-8
+    step: float = 3.65e-3
+    cache_read: float = 5.5e-8
     prefilled: float = 1.6e-5
-    trained: float = 18.7 / (256 * 1213)
-    switch: float = 0.8
+    trained: float = 6.038e-5
+    switch: float = 0.87
 
     def generation(self, work: Work) -> float:
         return self.step * work.steps + self.cache_read * work.cache_reads + self.prefilled * work.prefilled
