@@ -60,6 +60,7 @@ _EXCLUSIVE = [
     ("fp32", "bf16"),
     ("freeze_params_name_list", "only_train_params_name_list"),
     *(("rollout_external_engine_addrs", name) for name in ("sglang_config", "colocate", "offload", "offload_rollout")),
+    ("agent_function_path", "custom_generate_function_path"),
     ("lr_warmup_iters", "lr_warmup_fraction"),
     ("kl_coef", "kl_loss_coef"),
     ("use_tis", "use_rollout_logprobs"),
@@ -90,6 +91,8 @@ def parse_config(argv: Sequence[str], gpu_count: int | None = None, is_async: bo
         config = config.updated(sglang_speculative_algorithm="EAGLE3")
     if config.cluster.sglang_config and not (config.rollout.debug_train_only or config.rollout.load_debug_rollout_data):
         config = with_server_groups(config, parsed)
+    if config.agent.agent_function_path:  # the agent gets a row's own prompt, and the endpoint applies the template
+        config = config.updated(apply_chat_template=False)
     _check_pairs(config, given=set(parsed.values))
     config = config.updated(**_cluster_values(config, gpu_count), **_batch_values(config), **_other_values(config))
     check_rules(config)

@@ -89,6 +89,14 @@ class Sample:
     # With --max-staleness: [version, start, end] for each run of response tokens that one set of weights sampled.
     # It is no field, so that only such a sample has it in a dump.
     weight_version_spans = cast(list[list[Any]] | None, None)
+    # Likewise, with --agent-function-path: the messages that `tokens` hold, and the counts of the sample's episode.
+    agent_messages = cast(list[dict[str, Any]] | None, None)
+    agent_episode = cast(dict[str, int] | None, None)
+
+    @property
+    def is_earlier_fork(self) -> bool:
+        """Whether a later sample ends this one's episode, and stands for it wherever episodes are counted."""
+        return self.agent_episode is not None and self.agent_episode["sample"] < self.agent_episode["forks"]
 
     @property
     def effective_response_length(self) -> int:

@@ -82,18 +82,18 @@ class ChatTemplate:
         raise failures[0]
 
     def check_tools(self, tools: Tools) -> None:
-        if tools and not self._writes_tools:
+        if tools and not self.writes_tools:
             raise UsageError(
                 "The chat template leaves out the row's tools, so the model would never see them. Describe them in "
                 "a message and pass --tool-key '', or use a model whose template writes tools."
             )
 
     @functools.cached_property
-    def _writes_tools(self) -> bool:
+    def writes_tools(self) -> bool:
         return MARK in self.render([QUESTION], [_MARKED_TOOL], add_generation_prompt=True)
 
     @functools.cached_property
-    def _reasoning_key(self) -> str | None:
+    def reasoning_key(self) -> str | None:
         for key in REASONING_KEYS:
             if MARK in self.render([QUESTION, {"role": "assistant", "content": "!", key: MARK}]):
                 return key
@@ -103,8 +103,8 @@ class ChatTemplate:
         """Move a message's `reasoning_content` to where the template looks for reasoning."""
         if not (reasoning := message.pop("reasoning_content", None)):
             return message
-        if self._reasoning_key:
-            return message | {self._reasoning_key: reasoning}
+        if self.reasoning_key:
+            return message | {self.reasoning_key: reasoning}
         if END_THINK not in str(self._tokenizer.chat_template):
             raise UsageError(
                 f"The chat template has no place for the reasoning of message {index}. "

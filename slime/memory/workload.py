@@ -88,7 +88,7 @@ class Workload:
         if self.is_supervised:
             return self.prompt_tokens
         context = sizes.context_length(self.config, self.spec)
-        if self.may_take_turns and self.config.data.rollout_max_context_len:
+        if self.config.agent.agent_function_path or (self.may_take_turns and self.config.data.rollout_max_context_len):
             return context
         return min(context, self.prompt_tokens + (self.config.rollout.rollout_max_response_len or context))
 
@@ -96,7 +96,8 @@ class Workload:
     def may_take_turns(self) -> bool:
         """Whether a plugin generates, so that --rollout-max-response-len may limit only one of a sample's turns."""
         is_built_in = self.config.rollout_plugins.rollout_function_path.startswith("slime.")
-        return bool(self.config.rollout.custom_generate_function_path) or not is_built_in
+        path = self.config.rollout.custom_generate_function_path or self.config.agent.agent_function_path
+        return bool(path) or not is_built_in
 
     @property
     def shortened_context(self) -> int | None:

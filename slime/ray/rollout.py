@@ -138,7 +138,8 @@ class RolloutManager:
             }
         rewards = [raw for sample, raw in zip(samples, result.raw_rewards, strict=True) if not is_dropped(sample)]
         samples = survivors(samples)
-        examples, extremes = self._examples(samples, rewards), pick_extremes(rollout_id, samples, rewards)
+        examples = self._examples(samples, rewards)
+        extremes = pick_extremes(rollout_id, samples, rewards, self._runner.decode)
         return Rollout(handles, tokens, time.perf_counter() - began, metrics, result.warnings, examples, extremes)
 
     def evaluate(self, rollout_id: int) -> Evaluation:

@@ -30,6 +30,10 @@ CURVES = (
     Curve("Loss", "train/loss", None),
     Curve("Response length", "rollout/response_lengths"),
     Curve("Truncated share", "rollout/truncated"),
+    Curve("Turns of an episode", "rollout/agent/turns"),
+    Curve("Tool calls", "rollout/agent/tool_calls"),
+    Curve("Malformed calls", "rollout/agent/malformed_calls"),
+    Curve("Forks", "rollout/agent/forks"),
     Curve("Entropy", "train/entropy_loss"),
     Curve("KL to the reference", "train/kl_loss"),
     Curve("Value loss", "train/critic-value_loss"),
@@ -58,6 +62,12 @@ def learning_panels(run: RunRecord) -> list[Panel]:
     for curve in curves_of(run):
         line = Line(curve.title, run.metrics.series[curve.key], "c0")
         panels.append(Panel(curve.title, curve.key, line_chart([line], curve.floor), is_large=not panels))
+    sources = list(run.metrics.source_rewards.items())
+    if panels and panels[0].source == REWARD:
+        for start in reversed(range(0, len(sources), MOST_EVALUATION_SETS)):
+            shown = sources[start : start + MOST_EVALUATION_SETS]
+            lines = [Line(name, series, f"c{index}") for index, (name, series) in enumerate(shown)]
+            panels.insert(1, Panel("Reward by source", "rollout/source/*/raw_reward", line_chart(lines), True))
     if scores := list(run.metrics.scores.items())[:MOST_EVALUATION_SETS]:
         lines = [Line(name, series, f"c{index}") for index, (name, series) in enumerate(scores)]
         panels.insert(

@@ -9,13 +9,17 @@ from slime.report.series import SeriesTable
 
 ROUND_SECONDS = "perf/step_time"  # only the last record of a round has it
 REWARD = "rollout/raw_reward"  # only the first
-_SCORE = re.compile(r"eval/(?!step$|grader_errors$|.*-truncated_ratio$|.*-pass@\d+$)([^/]+)")
+_SCORE = re.compile(
+    r"eval/(?!step$|grader_errors$|sample_errors$|dropped_samples$|.*-truncated_ratio$|.*-pass@\d+$)([^/]+)"
+)
+_SOURCE_REWARD = re.compile(r"rollout/source/([^/]+)/raw_reward")
 LAST_POSSIBLE_ROUND = 2**53
 
 
 class MetricHistory:
     def __init__(self, wanted: Collection[str]) -> None:
         self.series, self.scores = SeriesTable(), SeriesTable()  # by metric; by evaluation set
+        self.source_rewards = SeriesTable()  # by the name of a source of prompts
         self.round: int | None = None  # the latest that has begun
         self.went_back: tuple[int, int] | None = None  # from which round to which, the last time
         self._wanted, self._is_open = {*wanted, ROUND_SECONDS, REWARD}, False
@@ -39,6 +43,10 @@ class MetricHistory:
             raise ValueError("belongs to no round")
         for key in self._wanted.intersection(numbers):
             self.series[key].add(self.round, numbers[key])
+        if REWARD in record:
+            for key, value in numbers.items():
+                if match := _SOURCE_REWARD.fullmatch(key):
+                    self.source_rewards[match[1]].add(self.round, value)
         self._is_open &= ROUND_SECONDS not in record
 
     def _begin(self, round_id: int) -> None:
@@ -47,6 +55,7 @@ class MetricHistory:
                 self.went_back = self.round, round_id
             self.series.forget_from(round_id)
             self.scores.forget_from(round_id)
+            self.source_rewards.forget_from(round_id)
         self.round, self._is_open = round_id, True
 
     def _take_evaluation(self, step: int, numbers: dict[str, float]) -> None:

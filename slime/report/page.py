@@ -11,6 +11,7 @@ from markupsafe import Markup
 
 from slime import __version__
 from slime.observability.plain_text import printable, without_middle
+from slime.observability.samples import GAP
 from slime.report import wording
 from slime.report.charts import SIZE
 from slime.report.curves import CURVES, learning_panels
@@ -72,7 +73,7 @@ def _environment() -> jinja2.Environment:
         "base-uri 'none'; form-action 'none'"
     )
     environment.globals.update(style=Markup(style), script=Markup(script), policy=policy, version=__version__)
-    environment.globals.update(wording=wording, SIZE=SIZE, OWNERS=OWNERS, SILENT_SECONDS=SILENT_SECONDS)
+    environment.globals.update(wording=wording, SIZE=SIZE, OWNERS=OWNERS, SILENT_SECONDS=SILENT_SECONDS, GAP=GAP)
     environment.filters.update(gib=gib, duration=wording.duration, percent=lambda share: f"{100 * share:.2f}%")
     return environment
 

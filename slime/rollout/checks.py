@@ -1,6 +1,7 @@
 """Finds mistakes in prompts, rewards and plugins before any actor starts. Imports neither torch nor transformers."""
 
 import contextlib
+import importlib.util
 import time
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from slime.checkpoint.sources import first_round_of
 from slime.config import Config
+from slime.config.section import flag_name
 from slime.config.sections import DataConfig, RewardConfig, RolloutPluginConfig
 from slime.config.sections.rollout import FULLY_ASYNC, SFT
 from slime.core.durable_files import check_writable
@@ -15,7 +17,16 @@ from slime.core.errors import UsageError
 from slime.data.prompt_rows import PromptRow, read_prompt_rows
 from slime.rollout.arguments import section_of
 from slime.rollout.eval_sets import TEACHER_REWARD, EvalSet, eval_sets
-from slime.rollout.hooks import CALLS, EVAL_FLAG, GENERATE_FLAG, REWARD_FLAG, ROLLOUT_FLAG, SOURCE_FLAG, Hook
+from slime.rollout.hooks import (
+    AGENT_FLAG,
+    CALLS,
+    EVAL_FLAG,
+    GENERATE_FLAG,
+    REWARD_FLAG,
+    ROLLOUT_FLAG,
+    SOURCE_FLAG,
+    Hook,
+)
 from slime.rollout.rm_hub import RM_TYPES, check_reward
 from slime.rollout.sft_rollout import check_conversation
 
@@ -43,6 +54,7 @@ def check_rollout(config: Config) -> None:
         _check_dumps(config, args.load_debug_rollout_data)
         return
     _check_hooks(args, list(CALLS))
+    _check_agents(config, args)
     if args.num_rollout != 0:
         _check_training(args)
     if config.evaluates:
@@ -87,7 +99,7 @@ def _check_generated_rows(rows: Iterable[PromptRow], args: Namespace, is_by_us: 
     reward = section_of(RewardConfig, args)
     for row in rows:
         is_text = isinstance(row.prompt, str) or args.apply_chat_template
-        if is_by_us and not is_text and not args.custom_generate_function_path:
+        if is_by_us and not is_text and not (args.custom_generate_function_path or args.agent_function_path):
             raise UsageError(f"{row.place}: the prompt is a list of messages. Add --apply-chat-template.")
         if not args.custom_rm_path:
             check_reward(reward, row)
@@ -106,6 +118,18 @@ def _check_hooks(args: Namespace, flags: list[str]) -> None:
                     name for name in _SOURCE_METHODS if name in abstract or not hasattr(hook.function, name)
                 ]:
                     raise UsageError(f"{hook.name} lacks {', '.join(missing)}. A data source needs all five methods.")
+
+
+def _check_agents(config: Config, args: Namespace) -> None:
+    given = config.agent.model_dump(exclude_defaults=True)
+    sets = eval_sets(args) if given and config.evaluates else []
+    if given and not any(own.agent_function_path for own in [args, *(chosen.args for chosen in sets)]):
+        raise UsageError(f"{flag_name(min(given))} needs {AGENT_FLAG}. Add that, or leave it out.")
+    if args.agent_endpoint_host in ("", "0.0.0.0", "::"):
+        raise UsageError("--agent-endpoint-host goes into base_url. Name the address at which agents reach this node.")
+    for name in "agent_tool_call_parser", "agent_reasoning_parser":
+        if name in given and not importlib.util.find_spec("sglang"):
+            raise UsageError(f"{flag_name(name)} names a parser of SGLang, which is not installed. Leave it out.")
 
 
 def _check_training(args: Namespace) -> None:
@@ -155,7 +179,7 @@ def _check_evaluation(args: Namespace) -> None:
     if args.eval_function_path in GENERATING:
         for chosen in sets:
             with _about(f"Evaluation set {chosen.name}"):
-                _check_hooks(chosen.args, [GENERATE_FLAG, REWARD_FLAG])
+                _check_hooks(chosen.args, [GENERATE_FLAG, AGENT_FLAG, REWARD_FLAG])
                 _check_reward(chosen.args)
                 _check_generated_rows(map(chosen.row, _first_rows(chosen.args)), chosen.args, is_by_us=True)
 
@@ -164,9 +188,9 @@ def _check_reward(args: Namespace) -> None:
     if args.rm_type:
         check_reward(section_of(RewardConfig, args))
         return
-    # The last two may set the reward themselves.
-    plugins = args.custom_rm_path, args.custom_generate_function_path, args.rollout_sample_hook_path
-    if not (any(plugins) or all(row.metadata.get("rm_type") for row in _first_rows(args))):
+    # These may set the reward themselves.
+    plugins = args.custom_generate_function_path, args.agent_function_path, args.rollout_sample_hook_path
+    if not (args.custom_rm_path or any(plugins) or all(row.metadata.get("rm_type") for row in _first_rows(args))):
         raise UsageError(
             f"No reward is given. Use --rm-type {' or '.join(RM_TYPES)}, or a function of your own with {REWARD_FLAG}."
         )

@@ -34,6 +34,7 @@ class _Entry(Section):
     reward_key: str | None = None
     custom_rm_path: str | None = None
     custom_generate_function_path: str | None = None
+    agent_function_path: str | None = None
     input_key: str = ""
     label_key: str | None = None
     tool_key: str | None = None
@@ -71,6 +72,10 @@ def _resolved(args: Namespace, own: dict[str, Any]) -> EvalSet:
     values = {key: value for key in _FLAGS if (value := getattr(args, f"eval_{key}")) is not None}
     if args.custom_rm_path == TEACHER_REWARD or "custom_rm_path" in own:  # a teacher's reply is no score
         values |= {"custom_rm_path": None, "group_rm": False}
+    if own.get("agent_function_path"):
+        values |= {"custom_generate_function_path": None, "apply_chat_template": False}
+    elif own.get("custom_generate_function_path"):
+        values |= {"agent_function_path": None}
     copied = copy.copy(args)
     vars(copied).update(_OFF | {_OPTION_OF.get(key, key): value for key, value in (values | own).items()})
     copied.n_samples_per_prompt = copied.n_samples_per_eval_prompt
@@ -115,6 +120,8 @@ def _entry(values: dict[str, Any], place: str) -> _Entry:
         raise UsageError(f"{place}: {key}: {problem['msg'].lower()}.") from None
     if "/" in entry.name:
         raise UsageError(f"{place}: the name {entry.name} has a /, which divides metric names. Use - in its place.")
+    if entry.agent_function_path and entry.custom_generate_function_path:
+        raise UsageError(f"{place} has an agent_function_path and a custom_generate_function_path. Keep one.")
     if entry.top_k == 0:
         raise UsageError(f"{place}: a top_k of 0 would leave no token. Use -1 to keep all.")
     return entry

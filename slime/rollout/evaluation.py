@@ -11,7 +11,7 @@ from slime.rollout.base_types import RolloutFnEvalOutput
 from slime.rollout.eval_sets import EvalSet, eval_sets
 from slime.rollout.event_loop import together
 from slime.rollout.generation import generate_and_rm_group
-from slime.rollout.groups import first_aborted, flatten
+from slime.rollout.groups import first_aborted, flatten, one_per_episode
 from slime.rollout.hooks import GENERATE_FLAG
 from slime.rollout.sample_errors import survivors
 from slime.rollout.sampling import sampling_params
@@ -46,7 +46,7 @@ async def _evaluate(state: GenerateState, chosen: EvalSet) -> dict[str, Any]:
     if aborted := first_aborted(samples):
         raise untrainable(GENERATE_FLAG, f"it was aborted, in the evaluation of {chosen.name}", aborted)
     state.errors.check_share(samples, f"the evaluation of {chosen.name}")
-    samples = survivors(samples)
+    samples = one_per_episode(survivors(samples))
     return {
         "rewards": [reward_value(sample, args.reward_key, f"The reward of {chosen.name}") for sample in samples],
         "truncated": [sample.status is Sample.Status.TRUNCATED for sample in samples],

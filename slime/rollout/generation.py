@@ -1,6 +1,7 @@
 """Generates and scores one sample, or one group. The default rollout and plugins both call these."""
 
 import copy
+import itertools
 from argparse import Namespace
 from typing import Any
 
@@ -9,7 +10,7 @@ from slime.core.network import http_url
 from slime.core.sample import Sample
 from slime.rollout.engines import Engine, point_at
 from slime.rollout.event_loop import on_shared_loop, together
-from slime.rollout.groups import Group, Member, first_aborted, flatten, snapshot
+from slime.rollout.groups import Group, Member, first_aborted, flatten, one_per_episode, snapshot
 from slime.rollout.hooks import GENERATE_FLAG, REWARD_FLAG, SAMPLE_FLAG, Hook
 from slime.rollout.rm_hub import async_rm, batched_async_rm
 from slime.rollout.rm_hub.dispatch import rm_type_of
@@ -120,6 +121,8 @@ async def _generated(
     sample.status = sample.status if sample.response_length else Sample.Status.PENDING
     params = seed_params(args, sample.index, evaluation) | copy.deepcopy(params)
     if not (path := sample.generate_function_path or args.custom_generate_function_path):
+        if getattr(args, "agent_function_path", None):
+            return await state.agents.run(args, sample, params, evaluation, engine)
         return await generate(args, sample, params)
     if len(state.pool.engines) > 1:  # which have no router, so each call is told of its own
         args = point_at(copy.copy(args), engine.url)
@@ -183,13 +186,22 @@ async def score_trajectory(args: Namespace, result: Sample | list[Sample]) -> No
     for sample in samples:
         if sample.reward is not None:
             check_reward_of(sample, args, GENERATE_FLAG)
-    if unscored := [sample for sample in samples if sample.reward is None]:
-        await _set_rewards(args, unscored, as_list=isinstance(result, list))
+    if unscored := [sample for sample in one_per_episode(samples) if sample.reward is None]:
+        await _set_rewards(args, unscored, as_list=isinstance(result, list) and not samples[0].is_earlier_fork)
+    _share_rewards(samples)
 
 
 async def score_group(args: Namespace, samples: list[Sample]) -> None:
     """Score a whole flattened group in one call, for --group-rm."""
-    await _set_rewards(args, samples, as_list=True)
+    await _set_rewards(args, one_per_episode(samples), as_list=True)
+    _share_rewards(samples)
+
+
+def _share_rewards(samples: list[Sample]) -> None:
+    """Give the forks of each agent's episode the reward of its last sample, which follows them."""
+    for sample, following in reversed(list(itertools.pairwise(samples))):
+        if sample.is_earlier_fork:
+            sample.reward = following.reward
 
 
 async def _set_rewards(args: Namespace, samples: list[Sample], as_list: bool) -> None:

@@ -49,6 +49,11 @@ def flatten(nested: Any) -> list[Sample]:
     return [nested]
 
 
+def one_per_episode(samples: list[Sample]) -> list[Sample]:
+    """Return the samples without the earlier forks of agents' episodes."""
+    return [sample for sample in samples if not sample.is_earlier_fork]
+
+
 def first_aborted(nested: Any) -> Sample | None:
     return next((sample for sample in flatten(nested) if sample.status is Sample.Status.ABORTED), None)
 

@@ -17,10 +17,12 @@ from slime.rollout.deadlines import PluginThread
 
 GENERATE_FLAG, REWARD_FLAG = "--custom-generate-function-path", "--custom-rm-path"
 SAMPLE_FLAG, SOURCE_FLAG = "--rollout-sample-hook-path", "--data-source-path"
+AGENT_FLAG = "--agent-function-path"
 ROLLOUT_FLAG, EVAL_FLAG = "--rollout-function-path", "--eval-function-path"
 # Those with `=` are passed by keyword. Those with `?` too, but only to a function that takes them.
 CALLS = {
     GENERATE_FLAG: "args, sample, sampling_params, evaluation?",
+    AGENT_FLAG: "args, sample, base_url, evaluation?",
     REWARD_FLAG: "args, sample",
     SAMPLE_FLAG: "args, sample, rollout_id?, evaluation?",
     SOURCE_FLAG: "args",
@@ -35,7 +37,7 @@ CALLS = {
     "--custom-rollout-log-function-path": "rollout_id, args, samples, rollout_extra_metrics, rollout_time",
     "--custom-eval-rollout-log-function-path": "rollout_id, args, data, extra_metrics",
 }
-_MAY_BE_ASYNC = (GENERATE_FLAG, REWARD_FLAG, SAMPLE_FLAG)
+_MAY_BE_ASYNC = (GENERATE_FLAG, AGENT_FLAG, REWARD_FLAG, SAMPLE_FLAG)
 
 _PLUGIN_THREAD = PluginThread()
 
@@ -62,13 +64,16 @@ class Hook:
             return self.function(*arguments, **keywords)
 
     async def __call__(self, args: Namespace, subject: Sample | list[Sample], *rest: Any, **offered: Any) -> Any:
-        keywords = self._keywords | {name: value for name, value in offered.items() if name in self._accepted}
-        call = functools.partial(self.function, args, subject, *rest, **keywords)
+        call = functools.partial(self.function, args, subject, *rest, **self.keywords(**offered))
         with self.blamed(subject[0] if isinstance(subject, list) else subject):
             if inspect.iscoroutinefunction(self.function):
                 return await call()
             result = await _PLUGIN_THREAD.run(call)
             return await result if inspect.isawaitable(result) else result
+
+    def keywords(self, **offered: Any) -> dict[str, Any]:
+        """Return the keywords for a call, with those of `offered` that the plugin takes."""
+        return self._keywords | {name: value for name, value in offered.items() if name in self._accepted}
 
     @contextlib.contextmanager
     def blamed(self, sample: Sample | None = None) -> Iterator[None]:

@@ -4,12 +4,13 @@ import math
 import zlib
 from argparse import Namespace
 from collections import Counter
+from itertools import compress
 from statistics import fmean, median
 from typing import Any
 
 from slime.algorithms.rewards import trajectories_by_group, trajectory_scores
 from slime.core.sample import Sample
-from slime.rollout.groups import flatten
+from slime.rollout.groups import flatten, one_per_episode
 from slime.rollout.hooks import EVAL_FLAG, describe
 from slime.rollout.validation import finite, finite_list
 
@@ -22,9 +23,10 @@ def batch_metrics(samples: list[Sample], raw_rewards: list[float], rewards: list
     """Return the means that are logged even if a plugin replaces the log."""
     own = [finite((sample.metadata or {}).get("raw_reward")) for sample in samples]
     shown = [raw if value is None else value for raw, value in zip(raw_rewards, own, strict=True)]
+    is_counted = [not sample.is_earlier_fork for sample in samples]
     return {
-        "rollout/raw_reward": fmean(shown),
-        "rollout/rewards": fmean(rewards),
+        "rollout/raw_reward": fmean(compress(shown, is_counted)),
+        "rollout/rewards": fmean(compress(rewards, is_counted)),
         "rollout/response_lengths": fmean(sample.response_length for sample in samples),
         "rollout/total_lengths": fmean(len(sample.tokens) for sample in samples),
         "rollout/truncated": _truncated_ratio(samples),
@@ -109,6 +111,7 @@ def sample_metrics(samples: list[Sample], raw_rewards: list[float]) -> dict[str,
         "avg_cached_tokens_per_sample": cached / len(samples),
         **_zero_std_counts(samples, raw_rewards),
         **_speculation(samples),
+        **_agent_metrics(samples),
     }
 
 
@@ -149,11 +152,18 @@ def _under(prefix: str, metrics: dict[str, float]) -> dict[str, float]:
 
 
 def _truncated_ratio(samples: list[Sample]) -> float:
-    return fmean(sample.status is Sample.Status.TRUNCATED for sample in samples)
+    return fmean(sample.status is Sample.Status.TRUNCATED for sample in one_per_episode(samples))
+
+
+def _agent_metrics(samples: list[Sample]) -> dict[str, float]:
+    """Return the means over the episodes of --agent-function-path."""
+    episodes = [sample.agent_episode for sample in one_per_episode(samples) if sample.agent_episode]
+    names = ("turns", "forks", "tool_calls", "malformed_calls") if episodes else ()
+    return {f"agent/{name}": fmean(episode[name] for episode in episodes) for name in names}
 
 
 def _multi_turn(samples: list[Sample]) -> dict[str, float]:
-    turns = (finite((sample.metadata or {}).get("round_number")) for sample in samples)
+    turns = (finite((sample.metadata or {}).get("round_number")) for sample in one_per_episode(samples))
     series: dict[str, list[Any]] = {
         "raw_response_length/response_length": [sample.response_length for sample in samples],
         "wo_obs_response_length/response_length": [sample.effective_response_length for sample in samples],

@@ -14,7 +14,13 @@ _OF_COLLECTION = (
     "rollout_sample_filter_path",
     "rollout_all_samples_process_path",
 )
-_OF_GENERATION = ("custom_generate_function_path", "rollout_sample_hook_path", "rm_type", "custom_rm_path")
+_OF_GENERATION = (
+    "custom_generate_function_path",
+    "agent_function_path",
+    "rollout_sample_hook_path",
+    "rm_type",
+    "custom_rm_path",
+)
 
 
 def prompt_notices(config: Config, count: int, longest: int, context_length: int) -> list[str]:

@@ -161,6 +161,11 @@ class RolloutRunner:
             logged |= metrics.eval_metrics(args, name, entry)
         return logged, warnings
 
+    @property
+    def decode(self) -> Callable[[list[int]], str] | None:
+        """The tokenizer's `decode`, if the run has loaded one. A replay or a plugin's rollout may need none."""
+        return self._state.tokenizer.decode if "tokenizer" in vars(self._state) else None
+
     def interrupt(self) -> None:
         """Make `generate` or `evaluate` raise, from another thread. A repeated round keeps its finished groups."""
         self._source.interrupt()

@@ -67,8 +67,13 @@ class LiveSource:
         if config.evaluates:
             self._load_eval_sets()
         try:
+            sets = eval_sets(self._args) if config.evaluates else []
+            for args in [self._args, *(chosen.args for chosen in sets)]:
+                if args.agent_function_path:
+                    state.agents.start(args)
             run(warm_graders(self._args))  # which has a deadline
         except BaseException:
+            state.agents.close()
             close_graders()
             raise
         self.continuous: ContinuousRollout | None = None
@@ -142,6 +147,7 @@ class LiveSource:
     def close(self) -> None:
         with contextlib.suppress(TimeoutError):  # a plugin blocks the loop
             shared_loop().submit(cancel_tasks()).result(_CLOSING_SECONDS)
+        self._state.agents.close()
         if self.continuous:
             self.continuous.close()
         close_graders()
@@ -209,6 +215,7 @@ class LiveSource:
                     "metadata. For the built-in reward, give the set `custom_rm_path: null`."
                 )
             longest = prompts.longest + (chosen.args.rollout_max_response_len or state.context_length)
+            longest = state.context_length if chosen.args.agent_function_path else longest
             self.longest_prompt = max(self.longest_prompt, prompts.longest)
             self.longest_eval_sample = max(self.longest_eval_sample, min(longest, state.context_length))
 

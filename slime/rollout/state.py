@@ -15,6 +15,7 @@ from slime.data.chat_template import ChatTemplate
 from slime.data.prompts import PromptSet
 from slime.data.tokenizer import encode_prompts, end_token_ids, load_processor, load_tokenizer
 from slime.engines.spec import EngineAddress
+from slime.rollout.agents import Agents
 from slime.rollout.engines import EnginePool, point_at
 from slime.rollout.event_loop import cancel_tasks
 from slime.rollout.groups import Round
@@ -42,6 +43,7 @@ class GenerateState(metaclass=SingletonMeta):
         self.eval_prompts: dict[str, PromptSet] = {}
         self.engines: EnginePool | None = None
         self.producer: Producer | None = None  # of a continuous rollout
+        self.agents = Agents(self)
         self._busy: dict[object, asyncio.Task[Any]] = {}
         self._in_background: dict[object, asyncio.Task[Any]] = {}
         self._encode = functools.lru_cache(maxsize=256)(self._encode_anew)  # a group's samples come together

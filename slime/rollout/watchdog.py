@@ -14,7 +14,7 @@ from slime.rollout.base_types import call_rollout_fn
 from slime.rollout.deadlines import stacks
 from slime.rollout.event_loop import Waits, run, shared_loop, waits
 from slime.rollout.groups import Round
-from slime.rollout.hooks import GENERATE_FLAG, Hook
+from slime.rollout.hooks import AGENT_FLAG, GENERATE_FLAG, Hook
 from slime.rollout.state import GenerateState
 
 _CANCEL_SECONDS, _RETURN_SECONDS = 5, 30
@@ -88,9 +88,12 @@ class RolloutWatchdog:
         try:
             return events.get(timeout=self._timeout)
         except queue.Empty:
-            pool, path = self._state.engines, self._state.args.custom_generate_function_path
+            pool, args = self._state.engines, self._state.args
+            flag, path = GENERATE_FLAG, args.custom_generate_function_path
+            if args.agent_function_path:
+                flag, path = AGENT_FLAG, args.agent_function_path
             busy = [engine.name for engine in pool.engines if engine.load] if pool else []
-            awaited = f"{GENERATE_FLAG} {path}" if busy and path else ", ".join(busy) or f"rewards or {hook.name}"
+            awaited = f"{flag} {path}" if busy and path else ", ".join(busy) or f"rewards or {hook.name}"
             raise RunError(
                 f"No sample was finished for {self._timeout:g} s, while waiting for {awaited}. "
                 f"If that is only slow, raise --distributed-timeout-minutes.\n{stacks(self._state.busy_tasks)}"

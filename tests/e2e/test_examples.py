@@ -80,6 +80,13 @@ def test_the_agents_tool_output_is_masked_and_reinforce_learns(example):
     assert change(run.series("rollout/raw_reward")) > 0.05
 
 
+@pytest.mark.slow
+def test_the_openai_agent_runs(example):
+    run = example("openai_agent", "--num-rollout 1")
+    assert run.series("rollout/agent/turns") == [1]  # a random model calls no tool
+    assert max(run.series(GAP)) < 1e-3
+
+
 def test_gspo_learns_through_the_filter(example):
     reward = "--custom-rm-path tests.e2e.plugins.the_examples_reward_and_even_tokens"
     run = example("custom_reward", f"{LEARNS} {reward} --over-sampling-batch-size 3")

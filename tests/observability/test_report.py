@@ -12,7 +12,7 @@ from slime.memory.snapshot import Violation
 from slime.observability.samples import SampleFile, pick_extremes, read_samples
 from slime.report.live import LiveReport
 from slime.report.page import Page
-from tests.observability.folders import Report, Writer, remade
+from tests.observability.folders import HOSTILE, SPELT_OUT, Report, Writer, remade
 from tests.runs import run_script
 
 LEAK = Violation("leak", "trainer-0", "train", "trainer-0 grows.")
@@ -240,6 +240,54 @@ def test_a_page_that_cannot_be_written_costs_one_warning(tmp_path, caplog):
             time.sleep(0.01)
     assert caplog.text.count("report.html is not current") == 1
     assert json.loads((tmp_path / "status.json").read_text())["state"] == "finished"
+
+
+def episode(text, turns=1, sample=0, forks=0):
+    call = {"function": {"name": "search", "arguments": {"for": "cats"}}}
+    reply = {"role": "assistant", "content": "", "reasoning_content": text, "tool_calls": [call], "step_loss_mask": 1}
+    earlier = {"role": "assistant", "content": "of a fork", "step_loss_mask": 0}
+    made = Sample(prompt="the row", metadata={"source_name": "web"})
+    made.agent_messages = [
+        {"role": "user", "content": text},
+        earlier,
+        *[reply, {"role": "tool", "content": text}] * turns,
+    ]
+    made.agent_episode = {"sample": sample, "forks": forks}
+    return made
+
+
+def test_a_conversation_shows_its_turns_and_what_was_trained(tmp_path):
+    run = Writer(tmp_path)
+    run.round(0)
+    masked = Sample(prompt="asked", tokens=list(b"?saidTOOLmore"), response_length=12)
+    masked.loss_mask = [1] * 4 + [0] * 4 + [1] * 4
+    samples = [episode("first", forks=1), episode("hm", sample=1, forks=1), masked, episode(HOSTILE)]
+    run.folder.samples.add(pick_extremes(0, samples, [1, 1, 0, 0], lambda tokens: bytes(tokens).decode()))
+    report = remade(tmp_path)
+    shown = 'user masked hm assistant masked of a fork assistant trained hm search({"for": "cats"}) tool masked hm'
+    assert f"from web after 1 fork {shown}" in report.text
+    assert "asked trained said masked TOOL trained more" in report.text
+    assert "masked first" not in report.text
+    assert report.text.count(" ".join(SPELT_OUT.split())) == 3
+    assert "<img src=missing" not in report.html
+
+
+def test_a_long_conversation_loses_its_middle(tmp_path):
+    SampleFile(tmp_path).add(pick_extremes(0, [episode("x" * 10_000, turns=500)], [1]))
+    [excerpt] = read_samples(tmp_path / "samples.json").latest.best
+    assert [turn.text for turn in excerpt.turns if turn.role == "..."] == ["978 more are left out"]
+    assert (tmp_path / "samples.json").stat().st_size < 50_000
+
+
+def test_each_source_has_a_line_of_rewards(tmp_path):
+    run = Writer(tmp_path)
+    for index, rewards in (0, {"math": 0.1, "web": 0.9}), (1, {"web": 0.5}), (1, {"math": 0.3}):  # 1 is repeated
+        by_source = {f"rollout/source/{name}/raw_reward": reward for name, reward in rewards.items()}
+        run.folder.log_metrics({"rollout/raw_reward": 0.5, "rollout/step": index} | by_source)
+    chart = remade(tmp_path).charts["Reward by source"]
+    assert chart["round 0"] == ["0.100", "0.900"]
+    assert chart["round 1"][0] == "0.300"
+    assert not re.search(r"\d", chart["round 1"][1] or "")
 
 
 def test_samples_are_the_extremes_of_different_prompts_and_have_a_bound(tmp_path):

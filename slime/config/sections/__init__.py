@@ -15,7 +15,14 @@ from slime.config.sections.cluster import (
 )
 from slime.config.sections.draft import DraftConfig
 from slime.config.sections.model import CheckpointConfig, ModelConfig
-from slime.config.sections.rollout import DataConfig, EvalConfig, RewardConfig, RolloutConfig, RolloutPluginConfig
+from slime.config.sections.rollout import (
+    AgentConfig,
+    DataConfig,
+    EvalConfig,
+    RewardConfig,
+    RolloutConfig,
+    RolloutPluginConfig,
+)
 from slime.config.sections.run import LoggingConfig, RunConfig
 from slime.config.sections.training import AlgorithmConfig, OptimizerConfig, TrainerPluginConfig, TrainingConfig
 from slime.config.sections.tuning import TuningConfig
@@ -35,6 +42,7 @@ class Config(Section):
     checkpoint: CheckpointConfig
     data: DataConfig
     rollout: RolloutConfig
+    agent: AgentConfig
     reward: RewardConfig
     eval: EvalConfig
     algorithm: AlgorithmConfig

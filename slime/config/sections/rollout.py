@@ -60,6 +60,17 @@ class RolloutConfig(Section):
         return self.rollout_batch_size * self.n_samples_per_prompt
 
 
+class AgentConfig(Section):
+    """Agents"""
+
+    agent_function_path: str | None = option(
+        None, "async (args, sample, base_url) -> the reward or None. It uses an OpenAI or Anthropic client."
+    )
+    agent_endpoint_host: str = option("127.0.0.1", "The address in base_url, for agents that run on other machines.")
+    agent_tool_call_parser: str | None = option(None, "One of SGLang's, by name. Default: as the chat template writes.")
+    agent_reasoning_parser: str | None = option(None, "One of SGLang's, by name. Default: <think> tags.")
+
+
 class RewardConfig(Section):
     """Reward"""
 

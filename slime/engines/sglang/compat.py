@@ -26,9 +26,13 @@ def hide_megatron() -> None:
     sys.modules["megatron"] = None  # type: ignore[assignment]
 
 
-def allow_running_on_cpu() -> None:
+def allow_importing_on_cpu() -> None:
     absent = {name: version for name, version in _GPU_PACKAGES.items() if importlib.util.find_spec(name) is None}
     sys.meta_path.append(_AbsentPackages(absent))
+
+
+def allow_running_on_cpu() -> None:
+    allow_importing_on_cpu()
     torch.cuda.synchronize = lambda device=None: None  # /weights_checker calls it on any device
 
 
