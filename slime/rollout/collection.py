@@ -11,7 +11,7 @@ from slime.rollout.base_types import RolloutFnTrainOutput
 from slime.rollout.event_loop import cancel_tasks
 from slime.rollout.filter_hub.base_types import DynamicFilterOutput
 from slime.rollout.generation import generate_and_rm_group
-from slime.rollout.groups import Group, Round, first_aborted, flatten, snapshot
+from slime.rollout.groups import Group, Round, first_aborted, flatten, independent_copy, snapshot
 from slime.rollout.hooks import GENERATE_FLAG, SOURCE_FLAG, Hook, describe
 from slime.rollout.sample_errors import revive, surviving_groups, survivors
 from slime.rollout.state import GenerateState
@@ -111,7 +111,7 @@ class Collection:
     def _take(self) -> list[Group]:
         groups = take_groups(self._args, self._source, self._args.over_sampling_batch_size, self._round)
         if self._round.taken is not None:
-            self._round.taken += snapshot(groups)
+            self._round.taken += independent_copy(groups)
         return groups
 
     async def _finish(self, group: Group) -> Group:

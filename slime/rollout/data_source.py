@@ -14,7 +14,7 @@ from slime.data.cursor import Position, PromptCursor
 from slime.data.prompts import PromptSet
 from slime.rollout.arguments import section_of
 from slime.rollout.dumps import pack_groups, unpack_groups
-from slime.rollout.groups import Group, Round, flatten, snapshot
+from slime.rollout.groups import Group, Round, flatten, independent_copy
 from slime.rollout.hooks import Hook
 from slime.rollout.state import GenerateState
 from slime.rollout.validation import check_groups
@@ -86,7 +86,7 @@ class RolloutDataSource(DataSource):
         with self._lock:
             if start := self._starts.get(rollout_id):
                 self._cursor.move_to(start.position)
-                self.buffer, self.metadata = snapshot(start.buffer), copy.deepcopy(start.metadata)
+                self.buffer, self.metadata = independent_copy(start.buffer), copy.deepcopy(start.metadata)
             # The guard may have the round before the one in training saved.
             self._starts = {number: item for number, item in self._starts.items() if number == rollout_id - 1}
             self._starts[rollout_id] = start or self._now(Round(rollout_id))
@@ -130,7 +130,7 @@ class RolloutDataSource(DataSource):
         return type(self).add_samples is not RolloutDataSource.add_samples
 
     def _now(self, current: Round) -> _Start:
-        return _Start(self._cursor.position, snapshot(self.buffer), copy.deepcopy(self.metadata), current)
+        return _Start(self._cursor.position, independent_copy(self.buffer), copy.deepcopy(self.metadata), current)
 
 
 class RolloutDataSourceWithBuffer(RolloutDataSource):

@@ -10,7 +10,7 @@ from slime.core.network import http_url
 from slime.core.sample import Sample
 from slime.rollout.engines import Engine, point_at
 from slime.rollout.event_loop import on_shared_loop, together
-from slime.rollout.groups import Group, Member, first_aborted, flatten, one_per_episode, snapshot
+from slime.rollout.groups import Group, Member, first_aborted, flatten, independent_copy, one_per_episode
 from slime.rollout.hooks import GENERATE_FLAG, REWARD_FLAG, SAMPLE_FLAG, Hook
 from slime.rollout.rm_hub import async_rm, batched_async_rm
 from slime.rollout.rm_hub.dispatch import rm_type_of
@@ -129,11 +129,11 @@ async def _generated(
     if params.get("max_new_tokens") and _can_measure(state, sample):
         room = state.context_length - len(state.prompt_ids(sample, only_to_measure=True))
         params["max_new_tokens"] = max(min(params["max_new_tokens"], room), 0)
-    hook, before = Hook(GENERATE_FLAG, path), snapshot(sample)
+    hook, before = Hook(GENERATE_FLAG, path), independent_copy(sample)
     unused = [sample]
 
     async def call() -> Member:
-        own = unused.pop() if unused else snapshot(before)  # a call that fails may leave half an episode in its sample
+        own = unused.pop() if unused else independent_copy(before)  # a failed call may leave half an episode in it
         result = await hook(args, own, copy.deepcopy(params), evaluation=evaluation)
         samples = trajectory_of(result, before, hook.name, is_trained=not evaluation)
         if not (args.group_rm or args.rollout_sample_hook_path or first_aborted(samples)):  # else it may yet change

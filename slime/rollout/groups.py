@@ -72,3 +72,18 @@ def snapshot(nested: Any) -> Any:
         if isinstance(value, list | dict) or name in ("spec_info", "prefix_cache_info"):
             setattr(sample, name, copy.copy(value))
     return sample
+
+
+def independent_copy(nested: Any) -> Any:
+    """Return a `snapshot` to generate into: a plugin may also edit what is nested in its prompt and metadata."""
+    copied = snapshot(nested)
+    for sample in flatten(copied):
+        sample.prompt, sample.metadata = _copied(sample.prompt), _copied(sample.metadata)
+    return copied
+
+
+def _copied(value: Any) -> Any:
+    """Copy nested lists and dicts, but not a plugin's objects in them."""
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    return [_copied(item) for item in value] if type(value) is list else value

@@ -12,7 +12,7 @@ from slime.rollout.base_types import RolloutFnTrainOutput
 from slime.rollout.collection import GroupFilter, in_order, take_groups
 from slime.rollout.deadlines import stop_clocks
 from slime.rollout.generation import generate_and_rm_group
-from slime.rollout.groups import Group, Round, clear_response, flatten, snapshot
+from slime.rollout.groups import Group, Round, clear_response, flatten, independent_copy, snapshot
 from slime.rollout.hooks import describe
 from slime.rollout.queue_file import QueueEntry
 from slime.rollout.sample_errors import in_background, is_dropped
@@ -200,16 +200,8 @@ class Producer:
 
 def _unstarted(prompts: Group) -> Group:
     """Return a copy to generate into, without any response that a checkpoint of a partial rollout has left in it."""
-    group = snapshot(prompts)
+    group = independent_copy(prompts)
     for sample in flatten(group):
-        sample.prompt, sample.metadata = _copied(sample.prompt), _copied(sample.metadata)
         if sample.weight_versions:
             clear_response(sample)
     return group
-
-
-def _copied(value: Any) -> Any:
-    """Copy nested lists and dicts, but not a plugin's objects in them."""
-    if type(value) is dict:
-        return {key: _copied(item) for key, item in value.items()}
-    return [_copied(item) for item in value] if type(value) is list else value

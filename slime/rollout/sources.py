@@ -20,7 +20,7 @@ from slime.rollout.dumps import load_dump
 from slime.rollout.eval_sets import eval_sets
 from slime.rollout.evaluation import eval_prompts
 from slime.rollout.event_loop import cancel_tasks, run, shared_loop
-from slime.rollout.groups import Round, flatten, snapshot
+from slime.rollout.groups import Round, flatten, independent_copy
 from slime.rollout.hooks import EVAL_FLAG, ROLLOUT_FLAG, SOURCE_FLAG, Hook, is_built_in
 from slime.rollout.notices import flag_notices, prompt_notices
 from slime.rollout.queue_file import load_queue, save_queue
@@ -186,7 +186,7 @@ class LiveSource:
         elif self._ours:
             self._round = self._ours.begin_round(rollout_id)
         elif self._round and self._round.rollout_id == rollout_id:
-            self._round.again = snapshot(self._round.taken)
+            self._round.again = independent_copy(self._round.taken)
         else:
             # The save of the round before comes only after this one has taken its prompts.
             is_due = Cadence(self._config, 0, self.prompt_count).saves_after

@@ -114,6 +114,20 @@ def test_a_retry_starts_from_a_fresh_sample_and_gives_up_at_its_limit(start, ser
         generate(start([serve()], f"{RETRY} {GENERATE} --max-sample-retries 1"))
 
 
+def test_a_retry_does_not_see_what_the_failed_call_has_edited_in_place(start, serve, plugins):
+    calls = Counter()
+
+    async def agent(args, sample, sampling_params):
+        sample.metadata["history"].append("turn")
+        calls[sample.index] += 1
+        assert calls[sample.index] > 2
+        return await generation.generate(args, sample, sampling_params)
+
+    plugins.generate, rows = agent, [{"input": "x", "label": 1, "metadata": {"history": []}}]
+    result = generate(start([serve()], f"{RETRY} {GENERATE}", rows=rows))
+    assert [sample.metadata["history"] for sample in result.samples] == [["turn"]] * 6
+
+
 def test_a_dead_engine_is_not_the_failure_of_a_sample(start, serve, plugins):
     plugins.generate = generation.generate
     runner = start([serve()], f"{DROP} {GENERATE}")
