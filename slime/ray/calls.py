@@ -1,5 +1,6 @@
 """Waits for actor calls, and reports the first failure under the name of the process that had it."""
 
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -28,17 +29,19 @@ def gather(calls: Calls, watchdog: Watchdog) -> dict[str, Any]:
     """
     names, results = {reference: name for name, reference in calls.items()}, {}
     waiting, logs, check_deadline = dict(calls), watchdog.logs, watchdog.deadline()
+    began = time.monotonic()
     while waiting:
         name = wait_for_any(waiting, check_deadline)
         try:
             results[name] = ray.get(waiting.pop(name))
-        except RayTaskError as error:
-            if death := _death_among(list(waiting.values()), names, logs):
-                raise death from None
-            check_deadline(waiting)  # a collective's timeout is the fault of the rank that has not come
-            raise _explained(error, name, logs) from None
         except RayError as error:
-            raise _explained(error, name, logs) from None
+            failure = _explained(error, name, logs)
+            if isinstance(error, RayTaskError) and (death := _death_among(list(waiting.values()), names, logs)):
+                raise death from None
+            # A collective's timeout is the fault of the rank that has not come. Gloo raises then, and NCCL aborts.
+            if hang := watchdog.blame_for_timeout(name, waiting, time.monotonic() - began):
+                raise ActorDied(f"{hang}\n{failure}") from None
+            raise failure from None
     return {name: results[name] for name in calls}
 
 

@@ -101,7 +101,8 @@ class Job(contextlib.AbstractContextManager["Job"]):
                 self.begin_rollout(rollout_id)
             self._collected = rollout_id, self._rollouts.finish(self._check_processes)
             if self._config.checkpoint.save:
-                self._rollouts.keep_cursor(rollout_id)
+                with self.watchdog.preemptible():  # a continuous rollout's reward may hold the GIL
+                    self._rollouts.keep_cursor(rollout_id)
             if self._config.generates_while_training or self._config.rollout.debug_rollout_only:
                 self.engines.call("set_serving", self._is_producing)
             else:
@@ -119,7 +120,8 @@ class Job(contextlib.AbstractContextManager["Job"]):
         """Leave the engines idle. The requests of a continuous rollout wait in the rollout manager."""
         self.engines.call("set_serving", False)
         if self._is_producing:
-            self._rollouts.pause()
+            with self.watchdog.preemptible():  # it waits for the requests that cannot be continued
+                self._rollouts.pause()
             self._is_producing = False
 
     def resume_generation(self, weight_version: int) -> None:
@@ -186,10 +188,12 @@ class Job(contextlib.AbstractContextManager["Job"]):
 
     def replace_engines(self, names: list[str]) -> None:
         """Restart the named engines. This leaves all engines idle and released and the trainers awake, for a sync."""
-        self._rollouts.interrupt()
+        with self.watchdog.preemptible():
+            self._rollouts.interrupt()
         self.pause_generation()
         self.sleep_trainers()  # an engine starts with all its memory
-        self.engines.replace(names)
+        with self.watchdog.preemptible():
+            self.engines.replace(names)
         self.engines.call("abort_requests")
         self._connect_rollouts()
         self.release_engines()

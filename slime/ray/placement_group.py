@@ -81,7 +81,7 @@ class Nodes:
         minutes = cluster.distributed_timeout_minutes
         # Ray would give up a NIXL transfer after 60 s, whatever its reader's timeout.
         self._deadlines = {"RAY_rdt_fetch_fail_timeout_milliseconds": str(int(60_000 * max(minutes, 1)))}
-        self.watchdog = Watchdog(self._group.id.hex(), logs, max(60 * minutes, config.hang_seconds))
+        self.watchdog = Watchdog(self._group.id.hex(), logs, max(60 * minutes, config.hang_seconds), 60 * minutes)
         if not self._group.wait(60 * minutes):
             self.close()
             raise RunError(f"The nodes did not come free within {minutes:g} minutes. End the jobs that hold them.")

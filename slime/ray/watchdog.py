@@ -8,7 +8,7 @@ import contextlib
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ import psutil
 import ray
 from ray.exceptions import RayError
 
-from slime.core import heartbeat
+from slime.core import heartbeat, preemption
 from slime.core.errors import RunError
 
 Calls = Mapping[str, ray.ObjectRef]  # by the actor's name
@@ -34,9 +34,10 @@ class ActorDied(RunError):
 class Watchdog:
     """`seconds` is how long the actors that are awaited may all go without progress."""
 
-    def __init__(self, job_id: str, logs: Path, seconds: float) -> None:
-        self.logs, self.seconds, self._job_id = logs, seconds, job_id
+    def __init__(self, job_id: str, logs: Path, seconds: float, collective_seconds: float) -> None:
+        self.logs, self.seconds, self.collective_seconds, self._job_id = logs, seconds, collective_seconds, job_id
         self._options: dict[str, dict[str, Any]] = {}
+        self._is_preemptible = False
 
     def watch(self, name: str, task_options: dict[str, Any]) -> None:
         """Register an actor, with the Ray options that put a task on its node."""
@@ -48,29 +49,50 @@ class Watchdog:
 
         def check(calls: Calls) -> None:
             nonlocal due
+            if self._is_preemptible:
+                preemption.check()
             if (now := time.monotonic()) < due or not calls:
                 return
             silence = min(self._on_nodes(_silences, calls).values(), default=self.seconds)
             due = now + self.seconds - silence
-            finished = ray.wait(list(calls.values()), num_returns=len(calls), timeout=0)[0]
-            if silence >= self.seconds and (hung := [name for name, call in calls.items() if call not in finished]):
-                raise self._kill(hung)
+            if silence >= self.seconds and (hung := _unfinished(calls)):
+                raise self._kill(hung, f"made no progress for {self.seconds:g} s", "--hang-timeout")
 
         return check
+
+    @contextlib.contextmanager
+    def preemptible(self) -> Iterator[None]:
+        """Let a signal end the waits in this block. They may outlast the grace period, and must involve no trainer."""
+        self._is_preemptible = True
+        try:
+            yield
+        finally:
+            self._is_preemptible = False
+
+    def blame_for_timeout(self, failed: str, others: Calls, seconds: float) -> ActorDied | None:
+        """Kill the actors that have not returned, if the one that failed after `seconds` has sat out a collective.
+
+        Their own deadline may not have passed, since they can have made progress after it began to wait.
+        """
+        limit = self.collective_seconds
+        if seconds < limit or not others or self._on_nodes(_silences, [failed]).get(failed, 0) < limit:
+            return None
+        what = f"had not returned when {failed} gave up after {limit:g} s"
+        return self._kill(late, what, "--distributed-timeout-minutes") if (late := _unfinished(others)) else None
 
     def kill_all(self) -> None:
         """Kill all actors, and wait until they have left their GPUs."""
         self._on_nodes(_kill, self._options)
 
-    def _kill(self, names: list[str]) -> ActorDied:
+    def _kill(self, names: list[str], what: str, flag: str) -> ActorDied:
         stacks = self._on_nodes(_dump_and_kill, names, self.logs)
         alike = defaultdict(list)
         for name in names:
             alike[_NOISE.sub("", stacks.get(name, "Its node does not answer."))].append(name)
         rarest = sorted(alike.items(), key=lambda item: len(item[1]))[:_MOST_STACKS]  # the others wait for those
         lines = [
-            f"{', '.join(names)} made no progress for {self.seconds:g} s, and was killed. If that work is only slow, "
-            f"raise --hang-timeout. The logs in {self.logs} end with the Python stacks.",
+            f"{', '.join(names)} {what}, and was killed. If that work is only slow, raise {flag}. "
+            f"The logs in {self.logs} end with the Python stacks.",
             *(f"{', '.join(own)}:\n{stack}" for stack, own in rarest),
         ]
         return ActorDied("\n".join(lines))
@@ -96,6 +118,11 @@ def heartbeat_path(job_id: str, name: str) -> Path:
     own = ray.get_runtime_context().get_node_id()
     [socket] = [node["RayletSocketName"] for node in ray.nodes() if node["NodeID"] == own]
     return Path(socket).with_name(f"slime-{job_id}-{name}.heartbeat")
+
+
+def _unfinished(calls: Calls) -> list[str]:
+    finished = ray.wait(list(calls.values()), num_returns=len(calls), timeout=0)[0]
+    return [name for name, call in calls.items() if call not in finished]
 
 
 def _silences(job_id: str, names: list[str]) -> dict[str, float]:

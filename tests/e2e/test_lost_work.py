@@ -120,6 +120,25 @@ def test_a_signal_during_generation_saves_the_round_before(send, job, assert_res
 
 
 @pytest.mark.slow
+def test_a_signal_does_not_wait_for_the_replacement_of_an_engine(job, tmp_path):
+    flags = f"{job} {RARELY} --use-fault-tolerance {REWARD}.wait_in_round_3"
+    with WatchedRun(tmp_path, flags) as run:
+        run.wait_until((tmp_path / "waiting").exists)
+        (first := run.process("-m slime.engines.embedded")).kill()
+
+        def replacements():
+            run.look()
+            return [
+                each for each in still_alive(run.processes - {first}, 0) if "slime.engines.embedded" in each.cmdline()
+            ]
+
+        run.wait_until(replacements)
+        replacements()[0].suspend()  # it never gets ready
+        run.driver.terminate()
+        run.assert_ends_cleanly(130, "Round 2 is saved", within=120)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("grace", "then", "last_words", "saved"),
     [
