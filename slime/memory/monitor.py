@@ -58,7 +58,7 @@ class NodeMonitor:
                 usage, exact[gpu] = self._gpu_usage(gpu)
                 gpu_bytes |= usage
                 pools[pool_name(self._node, gpu)] = self._pool(gpu, usage, device.memory().free)
-                device.highest = 0
+                device.sampled = 0
             processes = {
                 name: ProcessSnapshot(
                     node=self._node,
@@ -94,8 +94,9 @@ class NodeMonitor:
                 if not self._devices or count % _HOST_EVERY == 0:
                     self._note(None, self._host_usage())
                 for gpu, device in self._devices.items():
-                    if (used := device.memory().used) > device.highest:  # asking by process is slower
-                        device.highest = used
+                    # Asking by process is slower. Beside another job, our peak need not be the GPU's.
+                    if (used := device.memory().used) != device.sampled:
+                        device.sampled = used
                         self._note(gpu, self._gpu_usage(gpu)[0])
 
     def _host_usage(self) -> dict[str, int]:
@@ -124,7 +125,7 @@ class _Device:
     def __init__(self, gpu: str) -> None:
         self._handle = gpu_handle(gpu)
         self.foreign: int = self.memory().used
-        self.highest = 0
+        self.sampled = 0
 
     def memory(self) -> pynvml.c_nvmlMemory_v2_t:
         return pynvml.nvmlDeviceGetMemoryInfo(self._handle, version=pynvml.nvmlMemory_v2)

@@ -1,6 +1,9 @@
 import os
 import subprocess
 import sys
+import threading
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -37,6 +40,27 @@ def test_an_engine_counts_once_on_each_of_its_gpus_and_once_on_the_host():
     processes, pools = monitor.read()
     monitor.stop()
     assert pools["node host"].used == processes["engine"].host > 0
+
+
+def test_a_peak_on_a_gpu_is_seen_while_another_job_shrinks():
+    script, held, ended = [], {}, threading.Event()
+
+    def memory(*_, **__):
+        if script:
+            held[0], held[os.getpid()] = script.pop(0)
+        elif held:
+            ended.set()
+        return SimpleNamespace(used=sum(held.values()), free=0)
+
+    nvml = mock.Mock(nvmlDeviceGetMemoryInfo=memory)
+    nvml.nvmlDeviceGetComputeRunningProcesses = lambda _: [mock.Mock(pid=p, usedGpuMemory=n) for p, n in held.items()]
+    with mock.patch.multiple("slime.memory.monitor", pynvml=nvml, gpu_handle=str):
+        monitor = NodeMonitor("node", ["0"])
+        monitor.watch({"trainer": Watched(SelfReport(os.getpid()), gpu="0")})
+        script += [(50, 1), (10, 20), (10, 2)]
+        assert ended.wait(60)
+        monitor.stop()
+        assert monitor.read()[1]["node card 0"].peak == 20
 
 
 def test_a_plugin_sees_its_garbage_go():
