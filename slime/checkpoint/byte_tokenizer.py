@@ -11,8 +11,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from slime.core.errors import UsageError
+from slime.core.image_tokens import IMAGE_TOKENS
 
 _PAD, _START, _END = _SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
+_VISION_TOKENS = (*IMAGE_TOKENS, "<|video_pad|>")
+_VISION_KEYS = ("vision_start_token_id", "image_token_id", "vision_end_token_id", "video_token_id")
 _CHAT_TEMPLATE = (
     "{% if tools %}{{ '<|im_start|>system\\nTools: ' ~ (tools | tojson) ~ '<|im_end|>\\n' }}{% endif %}"
     "{% for message in messages %}"
@@ -33,18 +36,29 @@ def special_token_ids(vocab_size: int) -> dict[str, int]:
     return {"bos_token_id": ids[_PAD], "eos_token_id": ids[_END]}
 
 
-def write_tokenizer(folder: Path, vocab_size: int, max_length: int) -> None:
+def vision_token_ids(vocab_size: int) -> dict[str, int]:
+    """Return the entries for the `config.json` of a model with a vision tower."""
+    first = vocab_size - len(_SPECIAL_TOKENS) - len(_VISION_TOKENS)
+    if first < 256:
+        raise UsageError(
+            f"A vocabulary of {vocab_size} has no room for images. Make it at least {vocab_size + 256 - first}."
+        )
+    return dict(zip(_VISION_KEYS, itertools.count(first)))
+
+
+def write_tokenizer(folder: Path, vocab_size: int, max_length: int, has_vision: bool = False) -> None:
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
     alphabet = _byte_alphabet()
-    word_count = vocab_size - len(_SPECIAL_TOKENS) - len(alphabet)
+    special_tokens = [*_VISION_TOKENS, *_SPECIAL_TOKENS] if has_vision else list(_SPECIAL_TOKENS)
+    word_count = vocab_size - len(special_tokens) - len(alphabet)
     words = list(itertools.islice(_words(space=alphabet[ord(" ")]), word_count))
     vocab = {token: index for index, token in enumerate(alphabet + words)}
     tokenizer = Tokenizer(models.BPE(vocab, merges=[(word[:-1], word[-1]) for word in words]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, trim_offsets=False)
     tokenizer.post_processor = processors.ByteLevel(trim_offsets=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(list(_SPECIAL_TOKENS))
+    tokenizer.add_special_tokens(special_tokens)
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",

@@ -72,7 +72,7 @@ class PeftAdapter:
         rank, alpha = _rank_and_alpha(folder)
         stored = self._header()
         # An adapter of a vision-language model may have been trained on its language model alone.
-        is_whole = spec.hf_prefix == "model" or any(f".{spec.hf_prefix}." in key for key in stored)
+        is_whole = spec.hf_prefix == "model" or any(f".{spec.hf_prefix}." in key or ".visual." in key for key in stored)
         names = (key.removeprefix(PEFT_PREFIX) for key in stored)
         renamed = (name if is_whole else name.replace("model.", f"{spec.hf_prefix}.", 1) for name in names)
         self.keys = dict(zip(renamed, stored, strict=True))  # in the file, by our name

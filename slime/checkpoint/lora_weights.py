@@ -17,7 +17,7 @@ from slime.checkpoint.hf_export import HuggingFaceExport
 from slime.checkpoint.hf_weights import HuggingFaceWeights
 from slime.checkpoint.lora_source import PEFT_CONFIG, PEFT_PREFIX, PEFT_WEIGHTS, PeftAdapter
 from slime.checkpoint.safetensors_writer import StreamedTensor, write_json, write_safetensors
-from slime.checkpoint.torch_dist_index import TorchDistIndex
+from slime.checkpoint.torch_dist_index import TorchDistIndex, is_of_tower
 from slime.checkpoint.torch_dist_reader import read_slices
 from slime.checkpoint.weights import slices_of
 from slime.core.durable_files import make_folder
@@ -65,6 +65,9 @@ class MergedExport(HuggingFaceExport):
             self._base = TorchDistIndex(folder)
         else:
             self._base = HuggingFaceWeights(base, spec.with_vocab_size(load_spec(origin).vocab_size))
+        self._tower = self._base  # a converted base has none, and the run then took the original's
+        if spec.tower and isinstance(self._base, TorchDistIndex) and not self._base.has_tower:
+            self._tower = HuggingFaceWeights(origin, spec.with_vocab_size(load_spec(origin).vocab_size))
         # By its Hugging Face name, each factor as a weight of its own.
         self._factors: dict[str, Weight] = {}
         for weight in spec.adapter_weights():
@@ -106,10 +109,11 @@ class MergedExport(HuggingFaceExport):
     def _read(self, rows: Weight, hf_slice: HfSlice, index: TorchDistIndex) -> torch.Tensor:
         if rows.key.startswith("mtp."):  # it is trained whole
             return super()._read(rows, hf_slice, index)
-        if isinstance(self._base, TorchDistIndex):
-            values = super()._read(rows, hf_slice, self._base)
+        base = self._tower if is_of_tower(rows.key) else self._base
+        if isinstance(base, TorchDistIndex):
+            values = super()._read(rows, hf_slice, base)
         else:
-            values = self._base.read(hf_slice).to(getattr(torch, self._dtype_of(rows)), copy=True).contiguous()
+            values = base.read(hf_slice).to(getattr(torch, self._dtype_of(rows)), copy=True).contiguous()
         if self._lora.adapts(hf_slice.name):
             parts = self._lora.b_slice(hf_slice), self._lora.a_slice(hf_slice)
             b, a = (self._factor(part.name)[part.slices] for part in parts)

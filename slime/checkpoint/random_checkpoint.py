@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from slime.checkpoint.byte_tokenizer import special_token_ids, write_tokenizer
+from slime.checkpoint.byte_tokenizer import special_token_ids, vision_token_ids, write_tokenizer
 from slime.checkpoint.draft_folder import write_draft
 from slime.checkpoint.safetensors_writer import (
     StreamedTensor,
@@ -60,7 +60,7 @@ def make_random_checkpoint(
         jobs = [pool.submit(_write_draft, eagle3_draft, config, seed)] if eagle3_draft else []
         jobs += [pool.submit(write_safetensors, folder / name, shard) for name, shard in shards.items()]
         try:
-            write_tokenizer(folder, text["vocab_size"], text["max_position_embeddings"])
+            write_tokenizer(folder, text["vocab_size"], text["max_position_embeddings"], "vision_config" in config)
             for job in jobs:
                 job.result()
         finally:
@@ -82,6 +82,8 @@ def _hf_config(preset: str | Path, overrides: dict[str, Any]) -> dict[str, Any]:
     std = text_config(config).get("initializer_range", 0.02)
     config = with_text_keys(config, {"initializer_range": std} | overrides)
     special_tokens = special_token_ids(spec_of(config, preset).vocab_size)  # those of the tokenizer that we write
+    if "vision_config" in config:
+        config |= vision_token_ids(text_config(config)["vocab_size"])
     config.pop("quantization_config", None)
     architecture = model_families()[config["model_type"]].architecture
     return {"architectures": [architecture]} | with_text_keys(config, special_tokens | overrides)
@@ -95,7 +97,14 @@ def _write_preprocessors(folder: Path, vision: dict[str, Any]) -> None:
         "temporal_patch_size": vision["temporal_patch_size"],
         "merge_size": vision["spatial_merge_size"],
     }
-    write_json(folder / "preprocessor_config.json", settings | {"image_processor_type": "Qwen2VLImageProcessor"})
+    token_pixels = (vision["patch_size"] * vision["spatial_merge_size"]) ** 2
+    for_images = {
+        "image_processor_type": "Qwen2VLImageProcessor",
+        "size": {"shortest_edge": 4 * token_pixels, "longest_edge": 16384 * token_pixels},  # areas, despite the names
+        "image_mean": [0.5] * 3,
+        "image_std": [0.5] * 3,
+    }
+    write_json(folder / "preprocessor_config.json", settings | for_images)
     write_json(folder / "video_preprocessor_config.json", settings | {"video_processor_type": "Qwen3VLVideoProcessor"})
 
 

@@ -28,7 +28,7 @@ from slime.core.installation import install_command
 from slime.layers.embedding import HEAD_WEIGHT
 from slime.models import ModelSpec, load_spec
 from slime.models.eagle3 import DraftSpec, new_draft_config
-from slime.models.flags import checked_spec
+from slime.models.flags import checked_spec, with_images_if_asked
 from slime.models.layout import check_layout
 
 
@@ -67,7 +67,7 @@ def frozen_served_models(config: Config, has_weights: bool = True) -> dict[str, 
 def find_sources(config: Config) -> ModelSources:
     flags = config.checkpoint
     hf_folder = model_folder(str(flags.hf_checkpoint), "--hf-checkpoint")
-    declared = checked_spec(config.model, hf_folder)
+    declared = with_images_if_asked(config, checked_spec(config.model, hf_folder), hf_folder)
     stored = as_stored(declared, hf_folder)
     spec = tuned_spec(declared if stored != declared and _starts_without_head(config) else stored, config.tuning)
     check_layout(config, spec)
@@ -133,6 +133,10 @@ def source_notices(config: Config, sources: ModelSources) -> Iterator[str]:
             yield f"{fact} As in transformers, the head is untied."
     if (folder / "adapter_config.json").is_file() and not config.tuning.lora_adapter_path:
         yield f"The adapter in {folder} is neither applied nor exported. To train on from it, add --lora-adapter-path."
+    starts = sources.base.path if sources.base else sources.policy, sources.reference, sources.teacher
+    for path in dict.fromkeys(filter(None, starts)) if sources.spec.tower else ():
+        if (stored := torch_dist_folder(path)) and not TorchDistIndex(stored).has_tower:
+            yield f"{path} holds no vision tower, so it gets that of {folder}."
     taught = read_stop_ids(sources.policy) if config.cluster.rollout_num_gpus else set()
     if taught and (ids := unlisted(taught - engine_stop_ids(config, folder, special_tokens(folder)), folder)):
         words = " ".join(map(str, ids))
@@ -285,6 +289,8 @@ def _optimizer_steps(folder: Path, config: Config, spec: ModelSpec) -> int:
             f"Add {'--fp32' if manifest.dtype == 'float32' else '--bf16'}, or --no-load-optim for a fresh optimizer."
         )
     index = TorchDistIndex(folder)
+    if spec.trains_tower and not (spec.lora or index.has_tower):
+        raise UsageError(f"{folder} was trained without images. Add --no-load-optim to go on with a fresh optimizer.")
     index.check_files(list(index.tensors.values()))
     for weight in spec.trained_weights():
         state, corner = index.tensors.get(f"optimizer.state.exp_avg.{weight.key}"), weight.slices[0].stored_offset

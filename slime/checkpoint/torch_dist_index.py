@@ -9,6 +9,7 @@ from typing import IO, Any
 
 from slime.checkpoint.folder import damaged, read_manifest
 from slime.core.errors import UsageError
+from slime.layers import VisionTower
 from slime.layers.weights import Size, Weight
 from slime.models import ModelSpec
 
@@ -61,6 +62,7 @@ class TorchDistIndex:
         except Exception as error:  # a damaged pickle can raise anything
             raise damaged(folder / ".metadata", repr(error)) from None
         self._stacks_layers = not any(key.startswith(f"{_LAYERS}0.") for key in self.tensors)
+        self.has_tower = any(map(is_of_tower, self.tensors))  # only a run with images stores it
 
     def tensor(self, key: str) -> StoredTensor:
         if key not in self.tensors:
@@ -80,7 +82,13 @@ class TorchDistIndex:
         manifest = read_manifest(self.folder)
         if manifest and manifest.vocab_size is not None and manifest.vocab_size < spec.vocab_size:
             raise UsageError(f"{self.folder} has {manifest.vocab_size} tokens, not {spec.vocab_size}. {_FIX}")
-        weights = {weight.key: weight for weight in map(self.as_stored, spec.weights())}
+        if self.has_tower and not spec.tower:
+            raise UsageError(
+                f"{self.folder} was trained on images, and a run on text would put the original vision tower back. "
+                "Add --multimodal-keys '{}', or start from a Hugging Face export of it."
+            )
+        stored_weights = (weight for weight in spec.weights() if self.has_tower or not is_of_tower(weight.key))
+        weights = {weight.key: weight for weight in map(self.as_stored, stored_weights)}
         for key, weight in weights.items():
             needed = weight.stored_shape
             found = stored = self.tensor(key).shape
@@ -100,6 +108,10 @@ class TorchDistIndex:
         for name, size in {name: end for end, name in ends}.items():
             if not (path := self.folder / name).is_file() or path.stat().st_size < size:
                 raise damaged(path, "it is missing or cut short")
+
+
+def is_of_tower(key: str) -> bool:
+    return key.startswith(f"{VisionTower.name}.")
 
 
 def unpickle_inert(file: IO[bytes]) -> Any:

@@ -21,7 +21,7 @@ from slime.checkpoint.folder import (
 )
 from slime.checkpoint.hf_weights import HuggingFaceWeights
 from slime.checkpoint.torch_dist import Record, TensorSlice, io_threads, write_index, write_object, write_slices
-from slime.checkpoint.torch_dist_index import TorchDistIndex
+from slime.checkpoint.torch_dist_index import TorchDistIndex, is_of_tower
 from slime.checkpoint.torch_dist_reader import read_slices
 from slime.core import heartbeat
 from slime.core.durable_files import write_durably
@@ -48,6 +48,11 @@ def load_weights(path: Path, spec: ModelSpec, tensors: Mapping[Weight, torch.Ten
         return
     index = TorchDistIndex(folder)
     index.check(spec)
+    if spec.tower_folder and not index.has_tower:
+        load_weights(
+            spec.tower_folder, spec, {weight: tensors[weight] for weight in tensors if is_of_tower(weight.key)}
+        )
+        tensors = {weight: tensor for weight, tensor in tensors.items() if not is_of_tower(weight.key)}
     flats = ((index.as_stored(weight), tensor.view(-1)) for weight, tensor in tensors.items())
     read_slices(index, (item for weight, flat in flats for item in slices_of(weight, flat, padded=False)))
 
@@ -135,7 +140,7 @@ def convert_hf_to_torch_dist(source: HuggingFaceWeights, spec: ModelSpec, dtype:
 def _extra_state_keys(spec: ModelSpec) -> Iterator[str]:
     """Yield the keys of Transformer Engine's extra state, which Megatron's loader asks of each linear layer."""
     for weight in spec.weights():
-        if ".linear_" in weight.key and len(weight.shape) > 1:
+        if ".linear_" in weight.key and len(weight.shape) > 1 and not is_of_tower(weight.key):
             stacked = len(weight.stored_shape) - 2  # the axes of layers and experts
             sizes = ".".join(map(str, weight.stored_shape[:stacked])) or "1"
             for index in dict.fromkeys(item.stored_offset[:stacked] for item in weight.slices):

@@ -10,6 +10,7 @@ from slime.checkpoint.hub import BESIDE_WEIGHTS, model_folder
 from slime.checkpoint.lora_source import Base, check_adapters, holds_adapters, read_record
 from slime.checkpoint.torch_dist_index import TorchDistIndex
 from slime.core.errors import UsageError
+from slime.layers import VisionTower
 from slime.layers.embedding import HEAD_WEIGHT
 from slime.models import ModelSpec, load_spec
 from slime.models.tuning import with_lora
@@ -32,6 +33,8 @@ def main(argv: list[str]) -> int:
     if output.exists() and any(output.iterdir()) and not args.force:
         raise UsageError(f"--output-dir {output} is not empty. Add --force to replace the model in it.")
     index = TorchDistIndex(folder)
+    if _has_tower(index, base):
+        spec = spec.with_images(origin)
     if base:
         spec = _with_adapters(spec, folder, base, origin)
     else:
@@ -66,6 +69,13 @@ def _base(folder: Path, given: str | None) -> Path | None:
     if not base.is_dir():
         raise UsageError(f"The adapters in {folder} were trained on {base}, which is gone. Name it with --base-dir.")
     return torch_dist_folder(base) or base
+
+
+def _has_tower(index: TorchDistIndex, base: Path | None) -> bool:
+    """Return whether a vision tower has been trained: in the checkpoint, by its adapters, or in their base."""
+    has_adapters = any(key.startswith(f"{VisionTower.hf_name}.") for key in index.tensors)
+    stored_base = base and torch_dist_folder(base)
+    return index.has_tower or has_adapters or bool(stored_base and TorchDistIndex(stored_base).has_tower)
 
 
 def _with_adapters(spec: ModelSpec, folder: Path, base: Path, origin: Path) -> ModelSpec:

@@ -26,7 +26,7 @@ from slime.memory.search_text import choice_text, failure_text, fixed_notes, lay
 from slime.memory.workload import USUAL_PROMPT_TOKENS, Workload
 from slime.models import ModelSpec
 from slime.models.eagle3 import DraftSpec, load_draft_spec
-from slime.models.flags import checked_spec, spec_from_flags
+from slime.models.flags import checked_spec, spec_from_flags, with_images_if_asked
 from slime.observability.plain_text import printable
 from slime.rollout.notices import flag_notices
 
@@ -118,10 +118,12 @@ def with_best_layout(config: Config) -> Config:
 def _spec(config: Config) -> ModelSpec:
     if name := config.checkpoint.hf_checkpoint:
         folder = model_folder(name, "--hf-checkpoint", _ONLY_CONFIG)
-        spec = checked_spec(config.model, folder)
+        spec = with_images_if_asked(config, checked_spec(config.model, folder), folder)
         with contextlib.suppress(UsageError):  # a plan needs no weights, so a download may be under way
             return as_stored(spec, folder)
         return spec
+    if config.reads_images:
+        raise UsageError("No flag describes a vision tower, which --multimodal-keys needs. Give --hf-checkpoint.")
     return spec_from_flags(config.model)
 
 

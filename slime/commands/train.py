@@ -233,4 +233,6 @@ def _store_bytes(plan: Plan) -> int:
 
     Only the pages that a batch touches are ever resident.
     """
-    return GIB + (32 + plan.workload.routing_token_bytes) * plan.workload.held_sample_tokens
+    # The images are not measured yet. What does not fit, Ray spills to the disk.
+    pixel_bytes = plan.limits.host // 8 if plan.workload.config.reads_images else 0
+    return GIB + (32 + plan.workload.routing_token_bytes) * plan.workload.held_sample_tokens + pixel_bytes

@@ -12,6 +12,7 @@ from slime.config.overlays import CRITIC_OPTIONS, apply_overlays
 from slime.config.rules import check_rules
 from slime.config.section import Section, flag_name
 from slime.config.sections import SECTION_OF, SECTIONS, Config
+from slime.config.sections.model import VISION_SPEC
 from slime.config.sections.rollout import FULLY_ASYNC, FULLY_ASYNC_STALENESS, SFT
 from slime.config.server_groups import with_server_groups
 from slime.core.errors import UsageError
@@ -93,6 +94,8 @@ def parse_config(argv: Sequence[str], gpu_count: int | None = None, is_async: bo
         config = with_server_groups(config, parsed)
     if config.agent.agent_function_path:  # the agent gets a row's own prompt, and the endpoint applies the template
         config = config.updated(apply_chat_template=False)
+    if config.model.spec == VISION_SPEC and not config.reads_images:
+        config = config.updated(multimodal_keys={})
     _check_pairs(config, given=set(parsed.values))
     config = config.updated(**_cluster_values(config, gpu_count), **_batch_values(config), **_other_values(config))
     check_rules(config)
@@ -165,6 +168,19 @@ def _check_pairs(config: Config, given: set[str]) -> None:
     for name, needed in _NEEDS.items():
         if name in given and args[name] and not args[needed]:
             raise UsageError(f"{flag_name(name)} needs {flag_name(needed)}. Add that, or leave it out.")
+    for name in sorted(given & {"image_max_pixels", "image_pixel_limit", "fetch_image_urls"}):
+        if not config.reads_images:
+            raise UsageError(f"{flag_name(name)} needs --multimodal-keys. Add that, or leave it out.")
+    if config.reads_images and config.cluster.is_external:
+        raise UsageError(
+            "--multimodal-keys needs slime's own engines, since stock SGLang keeps the vision tower's outputs across a "
+            "weight update. Leave out --rollout-external-engine-addrs."
+        )
+    if others := sorted((config.data.multimodal_keys or {}).keys() - {"image"}):
+        raise UsageError(
+            f"--multimodal-keys names {others[0]}, and slime trains only on text and images. "
+            """Give it as '{"image": "COLUMN"}'."""
+        )
     if args["apply_chat_template_kwargs"] and not args["apply_chat_template"] and args["rollout_function_path"] != SFT:
         raise UsageError("--apply-chat-template-kwargs needs --apply-chat-template. Add that, or leave it out.")
     for first, second in _EXCLUSIVE:

@@ -20,7 +20,7 @@ FIXED: dict[str, Any] = {
 }
 
 # What plugins read of `args` that no flag sets.
-ATTRIBUTES: dict[str, Any] = {"rollout_global_dataset": True, "multimodal_keys": None, "qkv_format": "thd"}
+ATTRIBUTES: dict[str, Any] = {"rollout_global_dataset": True, "qkv_format": "thd"}
 
 # Each use adds to a list.
 REPEATABLE = ["--rollout-sample-hook-path"]
@@ -55,7 +55,6 @@ NOT_BUILT: dict[str, list[str]] = {
         "an interleaved pipeline": "--num-layers-per-virtual-pipeline-stage --num-virtual-stages-per-pipeline-rank",
         "float16 training": "--fp16",
         "this evaluation option": "--eval-max-prompt-len --eval-min-new-tokens --eval-max-context-len",
-        "multimodal training": "--multimodal-keys",
         "this model option": "--freeze-indexer --allgather-cp --release-train --lora-train-only",
         "this algorithm option": """
             --use-opsm --opsm-delta --keep-old-actor --get-mismatch-metrics --use-rollout-entropy --use-stateless-adam

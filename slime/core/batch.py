@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 Batch = dict[str, Any]
+IMAGES = "multimodal_train_inputs"  # the column that has them
 
 
 class Layout(Enum):

@@ -8,6 +8,7 @@ from typing import Any
 
 from slime.config.sections import DataConfig
 from slime.core.errors import UsageError
+from slime.core.image_tokens import IMAGE_TOKENS
 from slime.core.sample import Sample
 from slime.data.prompt_rows import read_prompt_rows
 from slime.data.prompts import PromptSet
@@ -20,7 +21,7 @@ class Dataset:
         self,
         path: str | Path,
         tokenizer: Any,
-        processor: Any,  # text needs none
+        processor: Any,  # unused: images are processed by the files beside the tokenizer's
         max_length: int | None,
         *,
         prompt_key: str = "text",
@@ -32,19 +33,22 @@ class Dataset:
         apply_chat_template: bool = False,
         apply_chat_template_kwargs: dict[str, Any] | None = None,
     ) -> None:
-        if multimodal_keys:
-            raise UsageError("Dataset reads only text. Leave multimodal_keys out.")
+        if multimodal_keys and (tokenizer is None or IMAGE_TOKENS[0] not in tokenizer.get_added_vocab()):
+            raise UsageError("Without a vision-language model's tokenizer, Dataset reads only text. Pass one.")
+        if others := sorted((multimodal_keys or {}).keys() - {"image"}):
+            raise UsageError(f"multimodal_keys names {others[0]}, and Dataset reads only text and images.")
         data = DataConfig(
             prompt_data=str(path),
             input_key=prompt_key,
             label_key=label_key,
+            multimodal_keys=multimodal_keys or None,
             tool_key=tool_key or "",
             metadata_key=metadata_key or "",
             apply_chat_template=apply_chat_template,
             apply_chat_template_kwargs=apply_chat_template_kwargs or {},
             rollout_max_prompt_len=max_length,
         )
-        if max_length is None and not apply_chat_template:
+        if max_length is None and not apply_chat_template and not multimodal_keys:
             rows = list(read_prompt_rows(data))
         elif tokenizer is None:
             raise UsageError("Dataset needs a tokenizer for max_length and apply_chat_template. Pass one.")
@@ -53,7 +57,10 @@ class Dataset:
             rows = list(prompts.rows)
             for notice in prompts.notices:
                 logging.getLogger(__name__).warning(notice)
-        self.origin_samples = [Sample(prompt=row.prompt, label=row.label, metadata=row.metadata) for row in rows]
+        self.origin_samples = [
+            Sample(prompt=row.prompt, label=row.label, metadata=row.metadata, multimodal_inputs=row.multimodal_inputs())
+            for row in rows
+        ]
         self.samples, self.seed, self.epoch_id = self.origin_samples, seed, -1
 
     def shuffle(self, epoch_id: int) -> None:

@@ -8,6 +8,7 @@ import torch
 
 from slime.config.layout import Shard
 from slime.core.units import round_up
+from slime.data.image_batches import PackedImages, SampleImages, pack_images
 
 _UNSHARDED = Shard()
 
@@ -20,12 +21,15 @@ class Sequences:
     loss_masks: Sequence[torch.Tensor]
     groups: Sequence[Hashable]
     experts: Sequence[torch.Tensor] | None = None  # to replay, for each token but the last
+    images: Sequence[SampleImages] | None = None
 
     def prompt_length(self, sample: int) -> int:
         return len(self.tokens[sample]) - len(self.loss_masks[sample])
 
     def share_prompt(self, first: int, second: int) -> bool:
         length = self.prompt_length(first)
+        if self.images and self.images[first].before(length) != self.images[second].before(length):
+            return False
         columns = [self.tokens] if self.experts is None else [self.tokens, self.experts]
         return length == self.prompt_length(second) and all(
             torch.equal(column[first][: length - 1], column[second][: length - 1]) for column in columns
@@ -62,6 +66,11 @@ class PackedSequence:
     targets: torch.Tensor
     segments: list[Segment]
     places: torch.Tensor  # on the host: where each of the segments' rows is in the ranks' sequences, concatenated
+    images: PackedImages | None = None
+
+    @property
+    def rope_positions(self) -> torch.Tensor:
+        return self.images.rope_positions if self.images else self.positions
 
 
 def pack(
@@ -83,8 +92,10 @@ def pack(
     if padding := length - len(own):  # copies of the first token, which see only each other
         query_lengths.append(padding)
         keys.append(torch.arange(first + len(own), first + length))
-    own = torch.cat([own, own.new_zeros(padding)]).to(device)
-    key_lengths = list(map(len, keys))
+    own, images = torch.cat([own, own.new_zeros(padding)]), None
+    if sequences.images:
+        images = pack_images([(sequences.images[item.sample], item.positions) for item in segments], own, device)
+    own, key_lengths = own.to(device), list(map(len, keys))
 
     def column(values: Sequence[torch.Tensor]) -> torch.Tensor:
         return torch.cat([values[item.sample][item.positions.start : item.positions.stop] for item in segments])[own]
@@ -107,6 +118,7 @@ def pack(
         targets=torch.cat([sequences.tokens[sample][sequences.prompt_length(sample) :] for sample in order])[trained],
         segments=segments,
         places=place,
+        images=images,
     )
 
 

@@ -10,7 +10,8 @@ from slime.config.section import flag_name
 from slime.config.sections import DataConfig
 from slime.core.errors import UsageError
 from slime.core.sample import Sample
-from slime.data.prompt_files import read_rows
+from slime.data.prompt_files import read_rows, split_selection
+from slime.data.prompt_images import RowImages, take_images
 from slime.data.prompt_text import MAX_ROW_CHARACTERS, MESSAGES, nested_value, too_large
 
 _ABSENT: Any = object()
@@ -22,19 +23,27 @@ class PromptRow:
     prompt: str | list[dict[str, Any]]
     label: Any
     metadata: dict[str, Any]  # with the row's tools, if it has any
+    images: RowImages | None = None
 
     def blank_group(self, group_index: int, indices: range, template_options: dict[str, Any]) -> list[Sample]:
         """Return a group of new samples. They are deep copies, so a plugin's edit reaches no other sample or epoch."""
         shared: dict[str, Any] = {"prompt": self.prompt, "label": self.label, "metadata": self.metadata}
         shared["apply_chat_template_kwargs"] = template_options
-        return [Sample(group_index, index, **copy.deepcopy(shared)) for index in indices]
+        samples = [Sample(group_index, index, **copy.deepcopy(shared)) for index in indices]
+        for sample in samples:
+            sample.multimodal_inputs = self.multimodal_inputs()
+        return samples
+
+    def multimodal_inputs(self) -> dict[str, Any] | None:
+        """Return a new list of the same images, which are processed once for all samples that hold them."""
+        return {"images": list(self.images.items)} if self.images else None
 
 
 def read_prompt_rows(data: DataConfig) -> Iterator[PromptRow]:
     # An optional column may be absent from any row, but one that the user named must be somewhere.
     optional = ("metadata_key", "tool_key")
     unseen = {name for name in optional if getattr(data, name) not in ("", getattr(DataConfig(), name))}
-    row = None
+    row, folder = None, split_selection(str(data.prompt_data))[0].absolute().parent
     for place, row in read_rows(data):
         if unseen:
             unseen = {name for name in unseen if _cell(row, getattr(data, name)) is _ABSENT}
@@ -43,11 +52,30 @@ def read_prompt_rows(data: DataConfig) -> Iterator[PromptRow]:
         metadata = _optional_cell(row, data, "metadata_key", dict, place) or {}
         if tools := _optional_cell(row, data, "tool_key", list, place):
             metadata = metadata | {"tools": tools}
-        yield PromptRow(place, prompt, label, metadata)
+        images = None
+        if data.multimodal_keys is not None:
+            prompt, items = _with_placeholders(prompt, row, data.multimodal_keys.get("image"), place)
+            images = RowImages(items, folder) if items else None
+        yield PromptRow(place, prompt, label, metadata, images)
     if row is None:
         raise UsageError(f"{data.prompt_data} has no rows. Name a file, or a selection, that has some.")
     if unseen:
         raise _no_column(str(data.prompt_data), row, data, min(unseen))
+
+
+def _with_placeholders(prompt: Any, row: dict[str, Any], key: str | None, place: str) -> tuple[Any, list[Any]]:
+    """Return the prompt with a placeholder for each image, and those. A cell holds a list of images, or one."""
+    cell = _cell(row, key) if key else None
+    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
+        cell = nested_value(cell)
+    is_empty = cell is _ABSENT or cell is None or cell != cell or cell == ""  # pandas fills gaps with NaN
+    column = [] if is_empty else cell if isinstance(cell, list) else [cell]
+    try:
+        return take_images(prompt, column if key else None)
+    except ValueError as error:
+        columns = ", ".join(map(repr, _column_names(row)))
+        hint = f" --multimodal-keys names '{key}', and the row has only {columns}." if cell is _ABSENT else ""
+        raise UsageError(f"{place}: {error}{hint}") from None
 
 
 def _cell(row: dict[str, Any], key: str) -> Any:

@@ -27,4 +27,4 @@ def rows_bytes(rows: Iterable[PromptRow]) -> int:
 def _size(value: object) -> int:
     if isinstance(value, dict) and value:
         return sys.getsizeof(value) + sum(map(_size, (*value, *value.values())))
-    return sys.getsizeof(value) + (sum(map(_size, value)) if isinstance(value, list) else 0)
+    return sys.getsizeof(value) + (sum(map(_size, value)) if isinstance(value, list | tuple) else 0)

@@ -9,7 +9,9 @@ from typing import Any, overload
 from slime.config.sections import DataConfig
 from slime.core import heartbeat
 from slime.core.errors import UsageError
+from slime.core.image_tokens import PLACEHOLDER
 from slime.data.chat_template import ChatTemplate, Tools
+from slime.data.image_processor import PromptImages
 from slime.data.loss_masks import MultiTurnLossMaskGenerator
 from slime.data.messages import Messages
 from slime.data.prompt_lengths import FramedTemplate, TokenCounter
@@ -68,7 +70,11 @@ class PromptSet:
         source = str(self._tokenizer.chat_template)
         if unread := [name for name in options if name not in source and name not in _RENDERER_OPTIONS]:
             self.notices.append(f"The chat template does not read {', '.join(unread)} of --apply-chat-template-kwargs.")
+        reads_images = data.multimodal_keys is not None
+        self._images = PromptImages(data, Path(self._tokenizer.name_or_path)) if reads_images else None
         self._load()
+        if (column := (data.multimodal_keys or {}).get("image")) and not any(row.images for row in self.raw_rows):
+            self.notices.append(f"No prompt has an image, in the column '{column}' of --multimodal-keys or elsewhere.")
 
     def token_ids(self, rows: Sequence[PromptRow]) -> list[list[int]]:
         """Return the ids of items of `rows`."""
@@ -77,6 +83,7 @@ class PromptSet:
 
     def _prepared(self, row: PromptRow) -> PromptRow:
         """Return a row as its samples get it. What is slow or large is done here, and not at the start."""
+        row = self._images.decoded(row) if self._images else row
         return replace(row, prompt=_text_of(row, self._render)) if self._data.apply_chat_template else row
 
     def _load(self) -> None:
@@ -91,7 +98,9 @@ class PromptSet:
             if self._data.apply_chat_template:
                 texts = [_text_of(row, template.text) for row in batch]
                 templated_twice += [
-                    row.place for row in batch if isinstance(row.prompt, str) and row.prompt.startswith(marks)
+                    row.place
+                    for row in batch
+                    if isinstance(row.prompt, str) and row.prompt.replace(PLACEHOLDER, " ").startswith(marks)
                 ]
             else:
                 texts = [row.prompt if isinstance(row.prompt, str) else _text_of(row, template.text) for row in batch]
@@ -119,16 +128,16 @@ class PromptSet:
 
     def _lengths(self, rows: list[PromptRow], texts: list[str], counter: TokenCounter) -> list[int]:
         """Return each text's tokens, or 0 for one that cannot be longer than a prompt that is already kept."""
-        matters = []
-        for row, text in zip(rows, texts, strict=True):
+        matters, for_images = [], self._images.added_tokens(rows) if self._images else [0] * len(rows)
+        for row, text, added in zip(rows, texts, for_images, strict=True):
             try:
-                matters.append(not counter.is_within(text, len(text.encode()), self.longest))
+                matters.append(not counter.is_within(text, len(text.encode()), self.longest - added))
             except UnicodeEncodeError as error:
                 raise UsageError(
                     f"{row.place}: the prompt holds {text[error.start]!r}, half of a character. Remove it."
                 ) from None
         lengths = iter(counter.lengths(list(itertools.compress(texts, matters))))
-        return [next(lengths) if is_measured else 0 for is_measured in matters]
+        return [next(lengths) + added if matter else 0 for matter, added in zip(matters, for_images, strict=True)]
 
     def _keep(self, row: PromptRow, length: int) -> None:
         if length >= self.context_length:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from slime.config import Config
-from slime.core.batch import COLUMNS, Batch, Layout
+from slime.core.batch import COLUMNS, IMAGES, Batch, Layout
 from slime.core.errors import RunError
 from slime.data.balance import balanced_parts
 from slime.data.micro_batches import MicroBatch, SampleSizes, pack_by_tokens, split_to_multiple
@@ -18,6 +18,10 @@ def split_round(train_data: Batch, config: Config, flops: Callable[[int], int]) 
     """Return a shard for each data-parallel rank. `flops` gives a forward pass's cost for a sequence's length."""
     _check_columns(train_data)
     training, dp_size = config.training, config.data_parallel_size
+    if config.reads_images and IMAGES in train_data:
+        from slime.data.image_batches import share_images  # the driver imports this module, and no torch
+
+        train_data = train_data | {IMAGES: share_images(train_data[IMAGES])}
     sizes = _sample_sizes(train_data, config, functools.cache(flops))
     steps = _cut_into_steps(train_data["rollout_ids"], training.global_batch_size, dp_size)
     plans = [_plan_step(step, sizes, config) for step in steps]
@@ -71,21 +75,23 @@ def _sample_sizes(train_data: Batch, config: Config, flops: Callable[[int], int]
     is_plain = plugins.custom_loss_function_path or plugins.rollout_data_postprocess_path
     return SampleSizes(
         tokens=tokens,
-        prompts=range(len(tokens)) if is_plain else _prompt_keys(train_data, prompts),
+        prompts=range(len(tokens)) if is_plain else _prompt_keys(train_data, prompts, config),
         prompt_tokens=prompts,
         flops=[flops(length) for length in tokens],
         prompt_flops=[flops(length) for length in prompts],
     )
 
 
-def _prompt_keys(train_data: Batch, lengths: list[int]) -> list[Hashable]:
+def _prompt_keys(train_data: Batch, lengths: list[int], config: Config) -> list[Hashable]:
     """Return a key for each sample, equal for those that can share their prompt in a packed sequence."""
     groups = _as_list(train_data.get("group_indices", [None] * len(lengths)))
     names = [name for name in ("tokens", "rollout_routed_experts") if name in train_data]
+    images = train_data.get(IMAGES) if config.reads_images else None
 
     def key(sample: int, length: int) -> Hashable:
         arrays = (COLUMNS[name].to_array(train_data[name][sample][: length - 1]) for name in names)
-        return groups[sample], length, *(hash(array.tobytes()) for array in arrays)
+        own_images = tuple(map(id, images[sample]["pixel_values"])) if images and images[sample] else ()
+        return groups[sample], length, own_images, *(hash(array.tobytes()) for array in arrays)
 
     return [sample if groups[sample] is None or size < 2 else key(sample, size) for sample, size in enumerate(lengths)]
 
@@ -120,10 +126,15 @@ def _plan_step(step: list[int], sizes: SampleSizes, config: Config) -> list[list
         size = training.micro_batch_size
         batches = [step[start : start + size] for start in range(0, len(step), size)]
     batches = [sorted(batch) for batch in split_to_multiple(batches, sizes, dp_size)]
-    if not training.balance_data:
-        return [batches[rank::dp_size] for rank in range(dp_size)]
-    parts = balanced_parts([sizes.work(batch) for batch in batches], dp_size)
-    return [[batches[index] for index in part] for part in parts]
+    if config.reads_images:  # a group's micro-batches stay together, so that one rank gets its images, and only once
+        batches.sort(key=lambda batch: batch[0] if batch else len(sizes.tokens))
+    if training.balance_data:
+        parts = balanced_parts([sizes.work(batch) for batch in batches], dp_size)
+        return [[batches[index] for index in (sorted(part) if config.reads_images else part)] for part in parts]
+    if config.reads_images:
+        count = len(batches) // dp_size
+        return [batches[rank * count : (rank + 1) * count] for rank in range(dp_size)]
+    return [batches[rank::dp_size] for rank in range(dp_size)]
 
 
 def _as_sent(name: str, values: Any) -> Any:

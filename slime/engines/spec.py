@@ -37,6 +37,7 @@ class EngineSpec:
     node_count: int = 1
     is_frozen: bool = False  # no sync brings its weights, so it reads them itself, and keeps them across a release
     dp_size: int = 1  # groups of DP attention
+    reads_images: bool = False
 
     def common_options(self) -> dict[str, list[str]]:
         """Return the server options that both engines take."""
@@ -53,7 +54,8 @@ class EngineSpec:
         if self.speculation and self.draft_dir:
             options["speculative_draft_model_path"] = self.draft_dir
             options["speculative_num_steps"] = self.speculation.num_steps
-        return {name: [str(value)] for name, value in options.items()}
+        switches: dict[str, list[str]] = {"enable_multimodal": []} if self.reads_images else {}
+        return {name: [str(value)] for name, value in options.items()} | switches
 
     def embedded_options(self) -> dict[str, list[str]]:
         options = self.common_options()

@@ -36,6 +36,7 @@ class RoPE:
     base: float
     scaling: Llama3Scaling | YaRN | None = None
     interleaved: bool = False  # neighbouring channels are paired, not those of the two halves
+    sections: tuple[int, ...] | None = None  # M-RoPE: how many frequencies follow time, height and width
 
     @property
     def amplitude(self) -> float:

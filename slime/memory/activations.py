@@ -1,7 +1,10 @@
 """Estimates of the activation memory of the rank, the draft and the engines."""
 
+import functools
+
 from slime.config.layout import ModelShard
 from slime.layers.block import PassLayout
+from slime.layers.vision import PASS_PATCHES
 from slime.memory.sizes import (
     DRAFT_BATCHES,
     LARGEST_GRAPH_BATCH,
@@ -22,6 +25,22 @@ def trainer_activation_bytes(
     workload: Workload, placement: Placement, model_shard: ModelShard, in_flight: int
 ) -> float:
     """Estimate a rank's activations with `in_flight` micro-batches awaiting backward. 0 means a forward pass alone."""
+    decoder, tower = functools.partial(_decoder_bytes, workload, placement, model_shard), workload.spec.tower
+    if not tower or model_shard.layers.start > 0:
+        return decoder(in_flight)
+    # The features of the micro-batches in flight and of those that wait, in float32 and with their gradients.
+    tokens = workload.micro_batch_tokens * workload.config.parallel.context_parallel_size
+    trains = in_flight and workload.spec.trains_tower
+    features = (max(in_flight, 1) + 1) * tokens * tower.feature_size * (8 if trains else 4)
+    usual = min(PASS_PATCHES, 2 * tokens * tower.merged_patches)
+    size = tower.saved_activations if trains else tower.forward_activations
+    own = _FRAGMENTATION * workload.item_bytes * max(size(usual), size(workload.largest_image_patches))
+    # The tower runs between the decoder's passes.
+    others = decoder(in_flight) * (in_flight - 1) / in_flight if in_flight else 0
+    return features + max(decoder(in_flight), others + own)
+
+
+def _decoder_bytes(workload: Workload, placement: Placement, model_shard: ModelShard, in_flight: int) -> float:
     spec, training, tensors = workload.spec, workload.config.training, model_shard.tensor.count
     tokens, context = workload.micro_batch_tokens, workload.config.parallel.context_parallel_size
     layout = PassLayout(
@@ -107,5 +126,9 @@ def engine_activation_bytes(workload: Workload) -> float:
     widths = max(layer.mlp.prefill_activations(layout.size) for layer, _ in spec.runs())
     widths += (10 if workload.draft else 4) * spec.hidden_size
     prefill = workload.prefill_tokens * workload.item_bytes * widths
+    if tower := spec.tower:  # which reads an image whole, even if the prefill takes a part of it
+        patches = max(workload.prefill_tokens * tower.merged_patches, workload.largest_image_patches)
+        features = 3 * workload.prefill_tokens * tower.feature_size * workload.item_bytes
+        prefill = max(prefill + features, tower.forward_activations(patches) * workload.item_bytes)
     rows = requests * (config.engine.sglang_speculative_num_draft_tokens if workload.speculates else 1)
     return _FRAGMENTATION * (prefill + 6 * 4 * rows * spec.vocab_size)

@@ -36,6 +36,8 @@ _PROCESS_BYTES = {
     "cpu": {"trainer": 0.4 * GIB, "sglang": 1.5 * GIB, "embedded": 0.3 * GIB, "others": 0.85 * GIB},
 }
 _CHECKPOINT_BUFFERS = 0.4 * GIB
+_IMAGE_PIXEL_BYTES = 8  # 4 in Pillow, and up to 4 as a PNG in base64
+_IMAGE_CACHE = 100 * MIB  # of SGLang, for the tower's outputs
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ def allocations(workload: Workload, placement: Placement, kv_tokens: int) -> lis
         found += _engine(engines, kv_tokens)
     if workload.prompt_set_bytes:
         found.append(Allocation("rollout manager", "prompts", HOST, workload.prompt_set_bytes))
+    if workload.pixel_bytes:
+        found.append(Allocation("rollout manager", "images", HOST, _manager_image_bytes(workload)))
     if workload.queue_bytes:
         found.append(Allocation("rollout manager", "queue", HOST, workload.queue_bytes))
     return [
@@ -66,6 +70,15 @@ def allocations(workload: Workload, placement: Placement, kv_tokens: int) -> lis
             "rollout manager", "process, and Ray's", HOST, int(_PROCESS_BYTES[workload.config.device]["others"])
         ),
     ]
+
+
+def _manager_image_bytes(workload: Workload) -> int:
+    """Count the images of all rounds that exist at once: decoded, as PNG text, as patches, and those in transit."""
+    config, tower = workload.config, workload.spec.tower
+    assert tower
+    decoded = workload.round_patches * tower.patch_shape[-1] ** 2 * _IMAGE_PIXEL_BYTES
+    rounds = 1 + config.is_async if config.rollout.max_staleness is None else config.rollout.max_staleness + 4
+    return rounds * (decoded + workload.pixel_bytes) + (1 + config.is_async) * workload.pixel_bytes
 
 
 def _trainer(workload: Workload, placement: Placement) -> Iterator[Allocation]:
@@ -154,9 +167,11 @@ def _stage(workload: Workload, placement: Placement, stage: int, shared_referenc
         yield on_device("sync staging", workload.staging_bytes)
         if workload.may_exchange:
             yield on_device("sync outbox", workload.staging_bytes, ("sync",))
-        if workload.spec.vision:  # in the first rank of each replica of the model
+        if workload.spec.frozen_count:  # in the first rank of each replica of the model
             tower_bytes = workload.spec.frozen_count * workload.item_bytes
             yield on_host("vision tower", tower_bytes / parallel.tensor_model_parallel_size)
+    if workload.pixel_bytes:
+        yield on_host("images", workload.pixel_bytes / config.data_parallel_size)
     if workload.on_gpu:
         shard_tokens = config.rollout.samples_per_round * workload.sample_tokens / config.data_parallel_size
         recorded = 2 * len(shard.layers) * workload.spec.router_top_k if config.training.use_routing_replay else 0
@@ -231,6 +246,12 @@ def _engine(workload: Workload, kv_tokens: int) -> Iterator[Allocation]:
     if workload.spec.is_recurrent:
         yield on_device("recurrent states", workload.state_bytes, serving)
     yield on_device("activations", engine_activation_bytes(workload), serving)
+    if tower := workload.spec.tower:  # each request has its own patches in SGLang, and each prompt in the other
+        prompts = -(-workload.running_requests // (config.rollout.n_samples_per_prompt if is_embedded else 1))
+        patches = prompts * workload.prompt_tokens * tower.merged_patches
+        yield on_host("images", 4 * patches * tower.patch_values, serving)
+        if not is_embedded:
+            yield on_device("image cache", _IMAGE_CACHE, serving)
     if workload.is_frozen:
         if workload.on_gpu and workload.engines_release:
             yield on_host("weights asleep", workload.engine_weight_bytes)

@@ -141,6 +141,29 @@ class Workload:
         return (1 + self.config.is_async) * self.config.rollout.samples_per_round * self.sample_tokens
 
     @property
+    def largest_image_patches(self) -> int:
+        """The most patches of one image, which may fill a prompt, or the sample of a plugin that adds images."""
+        if not (tower := self.spec.tower):
+            return 0
+        patches = tower.merged_patches * (self.sample_tokens if self.may_take_turns else self.prompt_tokens)
+        limit = self.config.data.image_max_pixels
+        return min(patches, limit // tower.patch_shape[-1] ** 2) if limit else patches
+
+    @property
+    def round_patches(self) -> int:
+        """The most patches of a round's images. With several turns, half of what follows a prompt counts too."""
+        if not (tower := self.spec.tower):
+            return 0
+        rollout, has_turns = self.config.rollout, self.may_take_turns and self.config.data.rollout_max_context_len
+        later = rollout.samples_per_round * max(self.sample_tokens - self.prompt_tokens, 0) // 2 if has_turns else 0
+        return tower.merged_patches * (rollout.rollout_batch_size * self.prompt_tokens + later)
+
+    @property
+    def pixel_bytes(self) -> int:
+        """The bytes of a round's `pixel_values`."""
+        return self.round_patches * self.spec.tower.patch_values * self.item_bytes if self.spec.tower else 0
+
+    @property
     def queue_bytes(self) -> int:
         """The most that a continuous rollout holds beside the round in training: its queue, and paused requests."""
         rollout = self.config.rollout

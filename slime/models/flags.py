@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from slime.config.section import flag_name
-from slime.config.sections import ModelConfig
+from slime.config.sections import Config, ModelConfig
+from slime.config.sections.model import VISION_SPEC
 from slime.core.errors import UsageError
 from slime.layers import (
     MLP,
@@ -36,6 +37,7 @@ _SWITCHES.remove("moe_router_pre_softmax")  # scripts leave it out even where it
 def check_spec_flag(flags: ModelConfig) -> None:
     """Refuse a --spec that names no family. This needs no model, so a dry run does it too."""
     known = [" ".join(family.spec_flag) for family in model_families().values() if family.spec_flag]
+    known.append(" ".join(VISION_SPEC))
     if flags.spec and (words := " ".join(flags.spec)) not in known:
         raise UsageError(f"--spec {words} is refused: that architecture is not built. Known: {'; '.join(known)}.")
 
@@ -46,6 +48,8 @@ def checked_spec(flags: ModelConfig, folder: Path) -> ModelSpec:
     actual, given = spec.flags(), flags.model_dump(exclude_unset=True)
     if all(name in given for name in _DIMENSIONS):
         given = dict.fromkeys(_SWITCHES, False) | given  # in a full description, a missing switch means "off"
+    if flags.spec == VISION_SPEC:
+        given["spec"] = list(model_families()["qwen3_5"].spec_flag)
     if not flags.mtp_num_layers:  # 0 only says that the run has no use for the layer
         given.pop("mtp_num_layers", None)
     for name in _without_effect(actual):
@@ -59,6 +63,15 @@ def checked_spec(flags: ModelConfig, folder: Path) -> ModelSpec:
         fix = "Leave the shape flags out, since config.json is enough, or correct them."
         raise UsageError("\n".join([f"The shape flags disagree with {folder / 'config.json'}:", *conflicts, fix]))
     return spec
+
+
+def with_images_if_asked(config: Config, spec: ModelSpec, folder: Path) -> ModelSpec:
+    """Return the model in `folder` with its vision tower among the weights, if the run reads images."""
+    if not config.reads_images:
+        return spec
+    if not spec.vision:
+        raise UsageError(f"--multimodal-keys needs a model with a vision tower, and {folder} has none. Leave it out.")
+    return spec.with_images(folder)
 
 
 def _without_effect(actual: dict[str, Any]) -> Iterator[str]:

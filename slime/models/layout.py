@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 
 from slime.config.layout import EngineLayout, ModelShard, Shard, engine_layout
@@ -57,6 +58,7 @@ def check_layout(config: Config, spec: ModelSpec) -> None:
     """Check the rules of a layout that depend on the model."""
     training = config.training
     _check_mtp(config, spec)
+    _check_tower(config, spec)
     for layers in stage_layers(config.parallel, spec):
         if spec.frozen_names:
             _check_trains(config, spec, layers)
@@ -76,6 +78,8 @@ def check_layout(config: Config, spec: ModelSpec) -> None:
             raise UsageError("SGLang cannot run this model's linear attention on a CPU. Use --rollout-engine embedded.")
         if isinstance(spec.layers[0].attention, WideNormAttention) and config.device == "cpu":
             raise UsageError("SGLang cannot run this model's QK norms on a CPU. Use --rollout-engine embedded.")
+        if spec.vision and config.device == "cpu":  # its processor imports kernels that PyPI lacks, even for text
+            raise UsageError("SGLang cannot run a vision-language model on a CPU. Use --rollout-engine embedded.")
         if spec.sglang_obstacle:
             raise UsageError(spec.sglang_obstacle)
     check_engine_layout(config, spec)
@@ -122,7 +126,8 @@ def engine_elements(spec: ModelSpec, layout: EngineLayout) -> int:
     ends = vocabulary // (1 if is_whole else layout.attention_size) + spec.hidden_size
     ends += 0 if spec.head.is_tied else vocabulary // layout.head_size
     layers = sum(count * _engine_elements_of(layer, layout) for layer, count in spec.runs())
-    return ends + layers + spec.frozen_count // layout.attention_size
+    tower = sum(map(math.prod, spec.vision.hf_shapes().values())) if spec.vision else 0
+    return ends + layers + tower // layout.attention_size
 
 
 def engine_mtp_elements(mtp: MTP, layout: EngineLayout) -> int:
@@ -189,6 +194,19 @@ def check_engine_layout(config: Config, spec: ModelSpec) -> None:
                         f"{flag_name(option)} {layout.size}{split} does not divide the model's {what} evenly. "
                         f"Use a divisor of {size}."
                     )
+
+
+def _check_tower(config: Config, spec: ModelSpec) -> None:
+    if not (tower := spec.tower):
+        return
+    fed_layers = min(len(tower.deepstack), spec.num_layers)
+    if len(stage_layers(config.parallel, spec)[0]) < fed_layers:
+        raise UsageError(
+            f"The vision tower feeds the model's first {fed_layers} layers, so the first pipeline stage must hold "
+            f"them all. Use --decoder-first-pipeline-num-layers {fed_layers} or more, or fewer stages."
+        )
+    if tower.sglang_obstacle and config.engine.rollout_engine == "sglang" and config.cluster.rollout_num_gpus:
+        raise UsageError(tower.sglang_obstacle)
 
 
 def _check_mtp(config: Config, spec: ModelSpec) -> None:

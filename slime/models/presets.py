@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from slime.models.families.qwen3_5 import vision_config
+from slime.models.families.qwen3_vl import mrope_parameters, vision_config
 from slime.models.registry import model_families
 
 
@@ -82,7 +82,7 @@ def _qwen3_5(kind: str, *sizes: Any, tower: tuple[int, ...] = (27, 1152, 4304, 1
     text = _model(kind, *sizes, **_HYBRID | rest, vocab_size=248320, attn_output_gate=True)
     del text["rope_scaling"]
     rope = {key: text.pop(key) for key in ("rope_theta", "partial_rotary_factor")}
-    text["rope_parameters"] = rope | {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [11, 11, 10]}
+    text["rope_parameters"] = rope | mrope_parameters(11, 11, 10)
     return _nested(text | {"vision_config": vision_config(tower, text["hidden_size"])})
 
 
@@ -178,6 +178,12 @@ PRESETS |= {
     "mimo-7B-rl": _model("mimo", 36, 4096, 11008, 32, 8, **_UNTIED, rope_theta=640_000, rms_norm_eps=1e-5)
     | {"vocab_size": 151680, "max_position_embeddings": 32768, "num_nextn_predict_layers": 1},
 }
+PRESETS["qwen3-vl-2B-Instruct"] = _nested(
+    PRESETS["qwen3-1.7B"]
+    | {"model_type": "qwen3_vl", "max_position_embeddings": 262144, "rope_theta": 5_000_000}
+    | {"rope_scaling": mrope_parameters(24, 20, 20)}
+    | {"vision_config": vision_config((24, 1024, 4096, 16), 2048, deepstack=(5, 11, 17))}
+)
 PRESETS["glm4.7-355B-A32B"] = PRESETS["glm4.5-355B-A32B"] | {"max_position_embeddings": 202752}
 
 

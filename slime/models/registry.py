@@ -12,7 +12,7 @@ from typing import Any
 from slime.config.families import Family, switch_families
 from slime.core.errors import UsageError
 from slime.layers import DecoderLayer
-from slime.models.hf_config import HfConfig, read_hf_config
+from slime.models.hf_config import HfConfig, read_hf_config, text_config
 from slime.models.spec import ModelSpec
 
 
@@ -27,6 +27,7 @@ class ModelFamily:
     # The means of a random checkpoint's tensors, by the end of their names. That of all others is 0.
     random_means: Mapping[str, float] = field(default_factory=lambda: {"norm.weight": 1.0})
     transformers_type: str | None = None  # if transformers lacks this `model_type`, one that computes the same
+    text_type: str | None = None  # if transformers cannot load its language model alone, the type of that model
 
 
 @functools.cache
@@ -61,6 +62,17 @@ def transformers_config(values: Mapping[str, Any]) -> Any:
 
     kind = model_families()[values["model_type"]].transformers_type or values["model_type"]
     return AutoConfig.for_model(**copy.deepcopy(dict(values)) | {"model_type": kind})
+
+
+def load_language_model(folder: Path, **options: Any) -> Any:
+    """Load a folder's model as one of transformers' own classes, without a vision tower."""
+    from transformers import AutoModelForCausalLM
+
+    values = read_hf_config(folder)
+    if kind := model_families()[values["model_type"]].text_type:
+        values = {**text_config(values), "model_type": kind, "tie_word_embeddings": load_spec(folder).head.is_tied}
+        options |= {"key_mapping": {r"^model\.language_model\.": "model."}}
+    return AutoModelForCausalLM.from_pretrained(folder, config=transformers_config(values), **options)
 
 
 def _from_switches(family: Family) -> ModelFamily:

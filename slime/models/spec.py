@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from slime.config.layout import ModelShard
@@ -36,6 +37,8 @@ class ModelSpec:
     sglang_max_length: int | None = field(default=None, compare=False)  # beyond it, SGLang runs another model
     sglang_obstacle: str | None = field(default=None, compare=False)  # why SGLang cannot serve this config.json
     vision: VisionTower | None = None
+    # Set in a run with images, where the tower is among the weights: it has the tower for checkpoints that lack one.
+    tower_folder: Path | None = field(default=None, compare=False, kw_only=True)
     mtp: MTP | None = field(default=None, compare=False)  # no part of `weights`: only some runs use it
     # An export copies the tensors of the original files that begin so, unless they are among the weights.
     untrained_prefixes: tuple[str, ...] = field(default=(), compare=False)
@@ -78,6 +81,18 @@ class ModelSpec:
         return next(layer for layer in reversed(self.layers) if not layer.attention.state_shapes)
 
     @property
+    def tower(self) -> VisionTower | None:
+        """The vision tower, if the trainer runs it. Else it is one of `frozen_shapes`."""
+        return self.vision if self.tower_folder else None
+
+    @functools.cached_property
+    def trains_tower(self) -> bool:
+        """Whether any of the vision tower's parameters, or an adapter in it, gets a gradient."""
+        names = (weight.name for weight in self.tower.weights(self.unsharded)) if self.tower else ()
+        adapted = self.lora.modules if self.lora else ()
+        return not self.frozen_names.issuperset(names) or any(name.startswith(VisionTower.hf_name) for name in adapted)
+
+    @property
     def is_critic(self) -> bool:
         return isinstance(self.head, ValueHead)
 
@@ -106,6 +121,9 @@ class ModelSpec:
     def with_mtp(self, mtp: MTP, *hf_prefixes: str) -> "ModelSpec":
         """Return the model with its MTP layers, if it has any. Their tensors begin with `hf_prefixes`."""
         return replace(self, mtp=mtp, untrained_prefixes=hf_prefixes) if mtp.count else self
+
+    def with_images(self, hf_folder: Path) -> "ModelSpec":
+        return replace(self, tower_folder=hf_folder)
 
     def with_vocab_size(self, vocab_size: int) -> "ModelSpec":
         return replace(self, embedding=replace(self.embedding, vocab_size=vocab_size))
@@ -178,7 +196,7 @@ class ModelSpec:
 
     def frozen_shapes(self) -> dict[str, Size]:
         """Return the Hugging Face tensors that an engine needs beside the weights, and that no training changes."""
-        return self.vision.hf_shapes() if self.vision else {}
+        return self.vision.hf_shapes() if self.vision and not self.tower else {}
 
     def count_elements(self, shard: ModelShard, alignment: int = 1) -> tuple[int, int]:
         """Return one rank's number of dense and of expert parameters, with each weight padded to `alignment`."""
@@ -251,6 +269,8 @@ class ModelSpec:
     def _end_weights(self, shard: ModelShard) -> Iterator[Weight]:
         if shard.layers.start == 0:
             yield self.embedding.weight(shard.tensor)
+            if self.tower:
+                yield from self.tower.weights(shard)
         if shard.layers.stop == self.num_layers:
             for weight in self.norm.weights(shard):
                 yield weight.within("decoder.final_layernorm", f"{self.hf_prefix}.norm")

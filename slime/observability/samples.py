@@ -1,6 +1,8 @@
 """Writes and reads samples.json: the best and the worst samples of a run's first round and of its latest."""
 
+import base64
 import contextlib
+import io
 import itertools
 import json
 from collections import Counter
@@ -9,8 +11,10 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
 from pydantic import TypeAdapter
 
+from slime.core.image_tokens import PLACEHOLDER
 from slime.core.sample import Sample
 from slime.observability.plain_text import without_middle
 from slime.observability.run_files import read_json, write_json
@@ -19,6 +23,7 @@ SAMPLES = "samples.json"
 GAP = "..."  # the role of the turn that stands for those left out
 _OF_EACH_KIND = 3
 _PROMPT_CHARACTERS, _RESPONSE_CHARACTERS, _LABEL_CHARACTERS = 1000, 2000, 200
+_THUMBNAILS, _THUMBNAIL_SIDE, _THUMBNAIL_CHARACTERS = 4, 128, 6000  # of one sample; pixels; of one data URI
 _TURN_CHARACTERS, _MOST_TURNS, _MOST_CALLS = 600, 24, 8
 
 Decode = Callable[[list[int]], str]
@@ -46,6 +51,7 @@ class Excerpt:
     source: str | None = None
     turns: list[Turn] = field(default_factory=list)  # of an agent, or of a response with masked tokens
     forks: int = 0  # the earlier samples of its episode
+    images: list[str] = field(default_factory=list)  # thumbnails, as data URIs
 
 
 @dataclass(frozen=True)
@@ -112,12 +118,13 @@ def _excerpt(sample: Sample, reward: float, decode: Decode | None) -> Excerpt:
         turns[half:-half] = [Turn(GAP, f"{len(turns) - 2 * half:,} more are left out")]
     source = (sample.metadata or {}).get("source_name")
     return Excerpt(
-        prompt=without_middle(_prompt_text(sample.prompt), _PROMPT_CHARACTERS),
+        prompt=without_middle(_prompt_text(sample.prompt).replace(PLACEHOLDER, "<image>"), _PROMPT_CHARACTERS),
         response=without_middle(str(sample.response), _RESPONSE_CHARACTERS),
         label=None if sample.label is None else without_middle(str(sample.label), _LABEL_CHARACTERS),
         reward=float(reward),
         tokens=int(sample.response_length),
         status=str(getattr(sample.status, "value", sample.status)),  # a plugin may have set a string
+        images=_thumbnails(sample),
         source=None if source is None else without_middle(str(source), _LABEL_CHARACTERS),
         turns=turns,
         forks=sample.agent_episode["forks"] if sample.agent_episode else 0,
@@ -146,6 +153,20 @@ def _masked_runs(sample: Sample, decode: Decode | None) -> list[Turn]:
         text = decode([int(next(tokens)) for _ in run])
         turns.append(Turn("", without_middle(text, _TURN_CHARACTERS), is_trained))
     return turns
+
+
+def _thumbnails(sample: Sample) -> list[str]:
+    inputs = sample.multimodal_inputs if isinstance(sample.multimodal_inputs, dict) else {}
+    images = [item for item in inputs.get("images") or () if isinstance(item, Image.Image)]
+    return [_thumbnail(image, _THUMBNAIL_SIDE) for image in images[:_THUMBNAILS]]
+
+
+def _thumbnail(image: Image.Image, side: int) -> str:
+    small = image.convert("RGB")
+    small.thumbnail((side, side))
+    small.save(file := io.BytesIO(), "JPEG", quality=70)
+    text = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return text if len(text) <= _THUMBNAIL_CHARACTERS else _thumbnail(image, side * 3 // 4)
 
 
 def _prompt_text(prompt: object) -> str:

@@ -157,6 +157,7 @@ def _spec(plan: Plan, sources: ModelSources) -> EngineSpec:
         patience_seconds=max(
             60 * config.cluster.distributed_timeout_minutes, config.faults.rollout_health_check_timeout
         ),
+        reads_images=config.reads_images,
         releases_memory=plan.workload.engines_release,
         speculation=speculation,
         tp_size=layout.size,
@@ -169,7 +170,8 @@ def _spec(plan: Plan, sources: ModelSources) -> EngineSpec:
         sglang_options=_sglang_options(config) | config.sglang_options,
     )
     if plan.workload.is_frozen:
-        folder, _ = sources.frozen[config.cluster.group.model]
+        folder, model = sources.frozen[config.cluster.group.model]
+        spec = replace(spec, reads_images=spec.reads_images and model.vision is not None)
         return replace(spec, model_dir=folder, is_frozen=True, ties_head=None, dequantizes=False)
     return spec
 

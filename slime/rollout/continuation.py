@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 _DEFAULT_BUDGET = 128  # SGLang's max_new_tokens
-# With any other option, such as a grammar, a penalty or an image, tokens so far cannot simply become the prompt.
+# With any other option, such as a grammar or a penalty, tokens so far cannot simply become the prompt.
 _REQUEST_KEYS = frozenset(
     """input_ids text sampling_params return_logprob logprob_start_len top_logprobs_num token_ids_logprob
     return_text_in_logprobs return_routed_experts stream rid extra_key priority model lora_path""".split()
@@ -35,6 +35,8 @@ def can_continue(body: Any) -> bool:
     ids = body.get("input_ids")
     is_single = isinstance(body.get("text"), str) or (isinstance(ids, list) and ids and isinstance(ids[0], int))
     others = [name for name, value in body.items() if value and name not in _REQUEST_KEYS]
+    if isinstance(body.get("image_data"), list) and "image_data" in others:  # each segment is sent the images
+        others.remove("image_data")
     others += [name for name, value in params.items() if value and name not in _SAMPLING_KEYS]
     others = [name for name in others if name not in _NEUTRAL or params.get(name) != _NEUTRAL[name]]
     # The last chunk of an aborted stream may have all ids only among its log-probs.

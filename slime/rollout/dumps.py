@@ -12,6 +12,7 @@ from slime.core.errors import UsageError
 from slime.core.sample import Sample
 from slime.data.versioned_files import load_versioned, save_versioned
 from slime.rollout.groups import Group
+from slime.rollout.images import restore_images, stored_fields
 from slime.rollout.sample_errors import is_dropped
 from slime.rollout.validation import flaw_of
 
@@ -53,15 +54,17 @@ def unpack_groups(extras: dict[str, Any], place: str) -> tuple[dict[str, Any], l
 
 def to_entries(nested: Any, foreign: set[str]) -> Any:
     if isinstance(nested, Sample):
-        return _plain(nested.to_dict() | _compact_routing(nested), foreign)
+        return _plain(nested.to_dict() | _compact_routing(nested) | stored_fields(nested), foreign)
     return [to_entries(item, foreign) for item in nested]
 
 
-def from_entries(nested: Any, place: str) -> Any:
+def from_entries(nested: Any, place: str, images: dict[str, Any] | None = None) -> Any:
+    images = {} if images is None else images
     if isinstance(nested, list):
-        return [from_entries(item, place) for item in nested]
+        return [from_entries(item, place, images) for item in nested]
     try:
         sample = Sample.from_dict(nested)
+        restore_images(sample, images)
     except (AttributeError, TypeError, ValueError) as error:
         raise UsageError(f"{place} holds something that is not a sample ({error}). Write it again.") from None
     if isinstance(sample.rollout_routed_experts, torch.Tensor):

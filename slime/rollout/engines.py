@@ -37,10 +37,19 @@ class Engine:
         self.slots = asyncio.Semaphore(concurrency)
 
     async def generate(
-        self, sample: Sample, sampling_params: dict[str, Any], wants_routing: bool, streams: bool = False
+        self,
+        sample: Sample,
+        sampling_params: dict[str, Any],
+        wants_routing: bool,
+        streams: bool = False,
+        inputs: dict[str, Any] | None = None,
     ) -> str | None:
-        """Append the engine's sampled ids to `sample.tokens`. Return the engine's message if it aborted."""
+        """Append the engine's sampled ids to `sample.tokens`. Return the engine's message if it aborted.
+
+        `inputs` stand in the request for the sample's tokens, if it has images.
+        """
         body = {"input_ids": sample.tokens, "sampling_params": sampling_params, "return_logprob": True}
+        body |= inputs or {}
         body |= {"return_routed_experts": True} if wants_routing else {}
         try:
             if not streams:

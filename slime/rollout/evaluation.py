@@ -1,5 +1,6 @@
 """Generates and scores the evaluation sets. It touches neither the data source nor training's seeds."""
 
+import asyncio
 from argparse import Namespace
 from typing import Any
 
@@ -11,12 +12,14 @@ from slime.rollout.base_types import RolloutFnEvalOutput
 from slime.rollout.eval_sets import EvalSet, eval_sets
 from slime.rollout.event_loop import together
 from slime.rollout.generation import generate_and_rm_group
-from slime.rollout.groups import first_aborted, flatten, one_per_episode
+from slime.rollout.groups import Group, first_aborted, flatten, one_per_episode
 from slime.rollout.hooks import GENERATE_FLAG
 from slime.rollout.sample_errors import survivors
 from slime.rollout.sampling import sampling_params
 from slime.rollout.state import GenerateState
 from slime.rollout.validation import reward_value, untrainable
+
+_LEAST_SAMPLES = 64  # with images that are in flight at once
 
 
 def eval_prompts(state: GenerateState, chosen: EvalSet) -> PromptSet:
@@ -38,11 +41,21 @@ async def evaluate_sets(args: Namespace) -> RolloutFnEvalOutput:
 async def _evaluate(state: GenerateState, chosen: EvalSet) -> dict[str, Any]:
     args, size = chosen.args, chosen.args.n_samples_per_eval_prompt
     params = sampling_params(args, state.context_length)
-    groups = [
-        chosen.row(row).blank_group(number, range(number * size, (number + 1) * size), args.apply_chat_template_kwargs)
-        for number, row in enumerate(eval_prompts(state, chosen).rows)
-    ]
-    samples = flatten(await together([generate_and_rm_group(args, group, params, evaluation=True) for group in groups]))
+    rows, round_samples = eval_prompts(state, chosen).rows, args.rollout_batch_size * args.n_samples_per_prompt
+    # A whole set's images would not fit in memory, so only about a round's are decoded at a time.
+    room = asyncio.Semaphore(-(-max(round_samples, _LEAST_SAMPLES) // size) if state.images else len(rows))
+
+    async def scored(number: int) -> Group:
+        async with room:
+            indices = range(number * size, (number + 1) * size)
+            group = chosen.row(rows[number]).blank_group(number, indices, args.apply_chat_template_kwargs)
+            group = await generate_and_rm_group(args, group, params, evaluation=True)
+        if state.images:
+            for sample in flatten(group):
+                sample.multimodal_inputs = sample.multimodal_train_inputs = None
+        return group
+
+    samples = flatten(await together(list(map(scored, range(len(rows))))))
     if aborted := first_aborted(samples):
         raise untrainable(GENERATE_FLAG, f"it was aborted, in the evaluation of {chosen.name}", aborted)
     state.errors.check_share(samples, f"the evaluation of {chosen.name}")

@@ -5,7 +5,7 @@ import itertools
 from argparse import Namespace
 from typing import Any
 
-from slime.core.errors import RunError
+from slime.core.errors import RunError, UsageError
 from slime.core.network import http_url
 from slime.core.sample import Sample
 from slime.rollout.engines import Engine, point_at
@@ -34,6 +34,27 @@ async def generate(args: Namespace, sample: Sample, sampling_params: dict[str, A
     return await send_request(args, sample, sampling_params, streams=False)
 
 
+async def engine_inputs(args: Namespace, sample: Sample) -> dict[str, Any]:
+    """Return what a request to /generate needs to continue `sample.tokens`: `input_ids`, and any `image_data`."""
+    if not (images := GenerateState(args).images):
+        return {"input_ids": sample.tokens}
+    inputs = await images.request_inputs(sample)
+    count = len(inputs.get("image_data", ()))
+    if count and args.rollout_engine == "sglang" and sum(map(inputs["input_ids"].count, images.reserved_ids)) > count:
+        raise RunError(
+            f"Sample {sample.index} has <|image_pad|> or <|video_pad|> among its text, which SGLang would take for an "
+            "image. End the episode when the model samples one."
+        )
+    return inputs
+
+
+def add_image(args: Namespace, sample: Sample, image: Any) -> list[int]:
+    """Add an image to a sample, and return its tokens, which the caller appends as not trainable."""
+    if not (images := GenerateState(args).images):
+        raise UsageError("A plugin adds an image, and this run reads only text. Add --multimodal-keys '{}'.")
+    return images.attach(sample, image)
+
+
 async def send_request(args: Namespace, sample: Sample, sampling_params: dict[str, Any], streams: bool) -> Sample:
     state = GenerateState(args)
     sample.tokens = sample.tokens or state.prompt_ids(sample)
@@ -45,7 +66,10 @@ async def send_request(args: Namespace, sample: Sample, sampling_params: dict[st
         return sample
     engine = state.pool.engine_for(sample)
     params = sampling_params | {"max_new_tokens": room}
-    cause = await engine.generate(sample, params, args.use_rollout_routing_replay, streams)
+    inputs = await engine_inputs(args, sample)
+    if state.images and "image_data" in inputs:
+        params["stop_token_ids"] = sorted(state.images.reserved_ids.union(sampling_params.get("stop_token_ids") or ()))
+    cause = await engine.generate(sample, params, args.use_rollout_routing_replay, streams, inputs)
     if cause is not None:
         if not state.aborted:
             raise RunError(f"{engine.name} aborted sample {sample.index}: {cause}. See its log.")
@@ -175,6 +199,8 @@ async def _completed(state: GenerateState, args: Namespace, member: Member, eval
     for sample in samples:
         if sample.status is Sample.Status.PENDING:  # a plugin set none, and a partial rollout would continue it
             sample.status = Sample.Status.COMPLETED
+    if state.images and not evaluation:
+        state.images.prefetch(samples)
     return samples if isinstance(member, list) else samples[0]
 
 

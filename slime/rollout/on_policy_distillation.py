@@ -7,8 +7,10 @@ from typing import Any
 from slime.core.errors import RunError
 from slime.core.sample import Sample
 from slime.rollout.event_loop import together
+from slime.rollout.generation import engine_inputs
 from slime.rollout.hooks import describe
 from slime.rollout.rm_hub.remote import ask_server
+from slime.rollout.state import GenerateState
 
 
 async def reward_func(args: Namespace, sample: Sample | list[Sample], **kwargs: Any) -> Any:
@@ -17,6 +19,8 @@ async def reward_func(args: Namespace, sample: Sample | list[Sample], **kwargs: 
         return await together([reward_func(args, item) for item in sample])
     params = {"temperature": 0, "max_new_tokens": 0, "skip_special_tokens": False}
     body = {"input_ids": sample.tokens, "sampling_params": params, "return_logprob": True, "logprob_start_len": 0}
+    if sample.multimodal_inputs:
+        body |= await engine_inputs(args, sample)
     return await ask_server(args.rm_url, body, sample, "The teacher")
 
 
@@ -27,7 +31,11 @@ def post_process_rewards(args: Namespace, samples: list[Sample], **kwargs: Any) 
         start = len(sample.tokens) - sample.response_length
         try:
             rows = reply["meta_info"]["input_token_logprobs"]
-            is_ours = [row[1] for row in rows] == list(sample.tokens)
+            ids = [row[1] for row in rows]
+            if images := sample.multimodal_inputs and GenerateState(args).images:
+                for span in images.tokens.placeholders(sample.tokens):  # where SGLang puts ids of its own
+                    ids[span.start : span.stop] = sample.tokens[span.start : span.stop]
+            is_ours = ids == list(sample.tokens)
             sample.teacher_log_probs = [float(row[0]) for row in rows[start:]]
         except (LookupError, TypeError):
             is_ours = False

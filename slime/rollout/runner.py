@@ -58,6 +58,7 @@ class RolloutRunner:
     def __init__(self, config: Config, model_dir: Path, context_length: int) -> None:
         self._config, self._args = config, config.flat()
         self._state = state = GenerateState.fresh(self._args, model_dir, context_length)
+        self._images = state.images  # now, so that a fault in the processor's files shows at once
         replay = config.rollout.load_debug_rollout_data
         self._source: SampleSource = ReplaySource(replay, state) if replay else LiveSource(config, state)
         self.prompt_count, self.longest_prompt = self._source.prompt_count, self._source.longest_prompt
@@ -120,6 +121,8 @@ class RolloutRunner:
         if self._source.continuous:  # which has also generated between the rounds
             seconds = max(seconds, extra["perf/engine_busy_time"])
         samples = survivors(collected)
+        if self._images:
+            self._images.add_train_inputs(samples)
         failures, warnings = self._grader_failures(len(samples))
         warnings += self._dump(str(rollout_id), rollout_id, collected)
         self._state.errors.check_share(collected, f"round {rollout_id}")

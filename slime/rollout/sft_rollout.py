@@ -1,7 +1,7 @@
 """Turns conversations into samples, with no engine."""
 
 from argparse import Namespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from slime.core.errors import UsageError
 from slime.core.sample import Sample
@@ -11,11 +11,15 @@ from slime.rollout.groups import Group, flatten
 from slime.rollout.hooks import describe
 from slime.rollout.state import GenerateState
 
+if TYPE_CHECKING:
+    from slime.rollout.images import RolloutImages
+
 
 def generate_rollout(args: Namespace, rollout_id: int, data_buffer: Any, evaluation: bool = False) -> list[Group]:
     if evaluation:
         raise UsageError("SFT generates nothing that could be evaluated. Name an --eval-function-path.")
-    tokenizer = GenerateState(args).tokenizer
+    state = GenerateState(args)
+    tokenizer = state.tokenizer
     generators: dict[str, MultiTurnLossMaskGenerator] = {}  # a data source may give a sample arguments of its own
     groups = data_buffer.get_samples(args.rollout_batch_size)
     for sample in flatten(groups):
@@ -23,7 +27,7 @@ def generate_rollout(args: Namespace, rollout_id: int, data_buffer: Any, evaluat
         if repr(options) not in generators:
             generators[repr(options)] = MultiTurnLossMaskGenerator(tokenizer, args.loss_mask_type, options)
         try:
-            _fill(sample, generators[repr(options)])
+            _fill(sample, generators[repr(options)], state.images)
         except UsageError as error:
             raise UsageError(f"{error} It is {describe(sample)}") from None
     return groups
@@ -36,12 +40,16 @@ def check_conversation(prompt: Any) -> None:
         raise UsageError("The conversation has no message of the assistant to train on. Add one, or remove the row.")
 
 
-def _fill(sample: Sample, masks: MultiTurnLossMaskGenerator) -> None:
+def _fill(sample: Sample, masks: MultiTurnLossMaskGenerator, images: "RolloutImages | None") -> None:
     messages: Any = sample.prompt
     check_conversation(messages)
     tools = sample.metadata.get("tools")
     masks.template.check_tools(tools)
     sample.tokens, mask = masks.get_loss_mask(messages, tools)
+    if images:  # whose tokens are read and never trained on, in whichever turn
+        short, sample.tokens = images.tokens.placeholders(sample.tokens), images.expanded(sample, sample.tokens)
+        for before, after in reversed(list(zip(short, images.tokens.placeholders(sample.tokens), strict=True))):
+            mask[before.start - 1 : before.stop + 1] = [0] * (len(after) + 2)
     [length] = masks.get_response_lengths([mask])
     sample.response_length = min(length, len(mask) - 1)  # nothing predicts the very first token
     start = len(mask) - sample.response_length

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from slime.config.sections import DataConfig
 from slime.core.errors import RunError
 from slime.core.sample import Sample
 from slime.data.chat_template import ChatTemplate
@@ -16,6 +17,7 @@ from slime.data.prompts import PromptSet
 from slime.data.tokenizer import encode_prompts, end_token_ids, load_processor, load_tokenizer
 from slime.engines.spec import EngineAddress
 from slime.rollout.agents import Agents
+from slime.rollout.arguments import section_of
 from slime.rollout.engines import EnginePool, point_at
 from slime.rollout.event_loop import cancel_tasks
 from slime.rollout.groups import Round
@@ -24,6 +26,7 @@ from slime.rollout.sampling import sampling_params
 from slime.rollout.singleton import SingletonMeta
 
 if TYPE_CHECKING:
+    from slime.rollout.images import RolloutImages
     from slime.rollout.producer import Producer
 
 _POLL_SECONDS, _POLLS_PER_ABORT = 0.01, 25
@@ -67,6 +70,15 @@ class GenerateState(metaclass=SingletonMeta):
         return load_processor(self._model, trust_remote_code=self.args.trust_remote_code)
 
     @functools.cached_property
+    def images(self) -> "RolloutImages | None":
+        """What prepares the samples' images, in a run that reads them."""
+        if getattr(self.args, "multimodal_keys", None) is None:
+            return None
+        from slime.rollout.images import RolloutImages
+
+        return RolloutImages(Path(self._model), self.tokenizer, section_of(DataConfig, self.args), self.args.bf16)
+
+    @functools.cached_property
     def errors(self) -> SampleErrors:
         return SampleErrors(self.args, on_failure=lambda: self.report([]))
 
@@ -90,6 +102,13 @@ class GenerateState(metaclass=SingletonMeta):
             point_at(self.args, proxies[0] if proxies else router or engines[0].url)
 
     def prompt_ids(self, sample: Sample, only_to_measure: bool = False) -> list[int]:
+        ids = self._text_ids(sample, only_to_measure)
+        # A plugin may write the placeholders itself, and a prompt that is only measured may then lack them.
+        if not self.images or (only_to_measure and self.images.tokens.pad not in ids):
+            return ids
+        return self.images.expanded(sample, ids)
+
+    def _text_ids(self, sample: Sample, only_to_measure: bool) -> list[int]:
         if isinstance(sample.prompt, str):
             return list(self._encode(sample.prompt))
         template = ChatTemplate(self.tokenizer, sample.apply_chat_template_kwargs)

@@ -6,12 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from slime.core.errors import RunError
 from slime.models import load_spec
-from slime.models.hf_config import read_hf_config
-from slime.models.registry import transformers_config
+from slime.models.registry import load_language_model
 from slime.speculative.eagle3 import Eagle3Draft
 from slime.speculative.training import (
     ADAM_BETAS,
@@ -34,9 +32,7 @@ class WarmUp:
     def __init__(self, model: Path, draft: Eagle3Draft, is_blank: bool, seed: int) -> None:
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self._dtype = torch.bfloat16 if self._device.type == "cuda" else torch.float32
-        target = AutoModelForCausalLM.from_pretrained(
-            model, config=transformers_config(read_hf_config(model)), dtype=self._dtype, trust_remote_code=False
-        )
+        target = load_language_model(model, dtype=self._dtype, trust_remote_code=False)
         self._target = target.requires_grad_(False).to(self._device)
         self._is_recurrent = load_spec(model).is_recurrent
         self._draft, self._random = draft.requires_grad_().to(self._device), random.Random(seed)

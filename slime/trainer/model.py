@@ -31,6 +31,7 @@ from slime.models.layout import uses_sequence_parallel
 from slime.trainer.compat import accumulate_gradients_with
 from slime.trainer.mtp import MTPLoss, embedding_for_last_stage
 from slime.trainer.routing import Routing
+from slime.trainer.vision import ImageFeatures
 
 _MUST_AGREE = ("params_dtype", "sequence_parallel", "hidden_dropout", "attention_dropout")
 _PADDING_LOGIT = -1e9  # has no probability, and gives no NaN in an entropy
@@ -70,6 +71,13 @@ class PolicyModel(GPTModel):
         if spec.mtp and self.mtp_weights:
             self.mtp = torch.nn.ModuleDict({"layers": torch.nn.ModuleList([spec.mtp.build(context)])})
         self._mtp_step: tuple[MTPLoss, Any] | None = None  # with the embedding
+        self.image_features: ImageFeatures | None = None
+        if spec.tower and self.pre_process:
+            self.visual = spec.tower.build(device)
+            self.image_features = ImageFeatures(
+                self.visual, self.decoder.layers, shard.tensor, self.config.sequence_parallel
+            )
+            self.config.finalize_model_grads_func = self.image_features.before(self.config.finalize_model_grads_func)
         self.adapters = Adapters(self, spec.adapters(shard), spec.lora, device)
         for parameter in self.parameters():
             parameter.data = torch.zeros(1, dtype=self.config.params_dtype, device=device).expand(parameter.shape)
@@ -105,6 +113,8 @@ class PolicyModel(GPTModel):
         Those are log-probs and entropy, or a critic's values, or logits. They are 0 for a token that is not trained.
         """
         embedded = self._embed(packed.tokens)[:, None] if self.pre_process else None
+        if self.image_features and embedded is not None:
+            embedded = self.image_features.embed(embedded, packed.images)
         metadata = AttentionMetadata(packed)
         hidden = self.decoder(embedded, attention_mask=None, packed_seq_params=metadata)
         if not self.post_process:

@@ -85,6 +85,9 @@ def _run(
         output = model(packed, as_logits)
         return finish(packed, *output) if policy.module.post_process else output, _as_megatron_loss
 
+    images = policy.module.image_features
+    if images:
+        images.begin(micro_batches)
     get_forward_backward_func()(
         forward_step_func=forward,
         data_iterator=iter(micro_batches),
@@ -94,6 +97,8 @@ def _run(
         micro_batch_size=1,
         forward_only=forward_only,
     )
+    if images:
+        images.begin([])
     drop_gather_buffers()
 
 

@@ -129,7 +129,9 @@ def _in_order_of_use(model: PolicyModel, at_once: bool) -> list[tuple[Any, list[
         return [(None, list(model.weights))]
     left = {parameter: weight for weight, parameter in model.weights.items()}
     *layers, last = model.decoder.layers
-    groups = [(None, [left.pop(model.embedding.word_embeddings.weight)])] if model.pre_process else []
+    first = [model.embedding.word_embeddings.weight] if model.pre_process else []
+    first += model.visual.parameters() if model.image_features else []
+    groups = [(None, list(map(left.pop, first)))] if first else []
     groups += [(layer, list(map(left.pop, layer.parameters()))) for layer in layers]
     return [*groups, (last, list(left.values()))]
 

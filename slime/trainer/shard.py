@@ -10,7 +10,6 @@ from slime.core.errors import RunError
 from slime.models import ModelSpec
 
 _UNUSABLE_COLUMNS = {
-    "multimodal_train_inputs": "this model reads only text",
     "rollout_top_p_token_ids": "the trainer takes log-probs over the whole vocabulary",
 }
 _NOT_PER_SAMPLE = {"raw_reward", *(name for name, column in COLUMNS.items() if column.layout is Layout.SCHEDULE)}
@@ -18,7 +17,11 @@ _NOT_PER_SAMPLE = {"raw_reward", *(name for name, column in COLUMNS.items() if c
 
 def open_shard(batch: Batch, config: Config, spec: ModelSpec) -> Batch:
     """Check that this run can train on `batch`, and return it with the derived columns."""
-    for column, reason in _UNUSABLE_COLUMNS.items():
+    unusable = dict(_UNUSABLE_COLUMNS)
+    if not spec.tower:
+        reason = "without --multimodal-keys this run" if spec.vision else "this model"
+        unusable["multimodal_train_inputs"] = f"{reason} reads only text"
+    for column, reason in unusable.items():
         if any(value is not None and len(value) for value in batch.get(column, ())):
             raise RunError(f"The samples have {column}, but {reason}. Leave that field of Sample unset.")
     algorithm = config.algorithm

@@ -14,6 +14,7 @@ from slime.config import Config
 from slime.config.layout import Shard
 from slime.core.batch import Batch
 from slime.core.collectives import from_all_ranks
+from slime.data.image_batches import place_images
 from slime.data.packing import PackedSequence, Sequences, pack
 from slime.memory.sizes import draft_batch_budget
 from slime.models import ModelSpec
@@ -44,7 +45,7 @@ def plan_steps(
         context=Shard(parallel_state.get_context_parallel_rank(), parallel.context_parallel_size),
         multiple=parallel.tensor_model_parallel_size if uses_sequence_parallel(parallel, spec) else 1,
     )
-    sequences, responses = _sequences(data, config, whole_samples), Responses(data["loss_masks"])
+    sequences, responses = _sequences(data, config, spec, whole_samples), Responses(data["loss_masks"])
     sums = responses.sums(responses.mask)
     weights = (sums if per_token else sums / data["rollout_mask_sums"].clamp(min=1)).tolist()
     has_work = responses.lengths if needs_masked_tokens(config) else weights
@@ -104,13 +105,14 @@ def _topped_up(needed: set[int], samples: list[int], data: Batch, config: Config
     return kept
 
 
-def _sequences(data: Batch, config: Config, whole_samples: bool) -> Sequences:
+def _sequences(data: Batch, config: Config, spec: ModelSpec, whole_samples: bool) -> Sequences:
     tokens, masks, experts = data["tokens"], data["loss_masks"], data.get("rollout_routed_experts")
+    images = place_images(data, spec.tower.tokens, spec.tower.patch_values) if spec.tower else None
     if whole_samples:  # packing drops each sample's last token, so each gets one more
         longer = [[torch.cat([item, item[-1:]]) for item in column] for column in (tokens, experts or [])]
-        return Sequences(longer[0], list(map(torch.ones_like, tokens)), range(len(tokens)), longer[1] or None)
+        return Sequences(longer[0], list(map(torch.ones_like, tokens)), range(len(tokens)), longer[1] or None, images)
     masks = list(map(torch.ones_like, masks)) if needs_masked_tokens(config) else masks
-    return Sequences(tokens, masks, data.get("group_indices") or range(len(masks)), experts)
+    return Sequences(tokens, masks, data.get("group_indices") or range(len(masks)), experts, images)
 
 
 def _filler(spec: ModelSpec, device: torch.device) -> Sequences:

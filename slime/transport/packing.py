@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from slime.core.batch import COLUMNS, Batch, Layout, arrival_dtype
+from slime.core.batch import COLUMNS, IMAGES, Batch, Layout, arrival_dtype
 from slime.core.errors import RunError
 from slime.core.units import round_up
 
@@ -30,6 +30,7 @@ class Block:
     nbytes: int = 0
     sizes: list[int] = field(default_factory=list)  # elements of each array
     shapes: dict[int, tuple[int, ...]] = field(default_factory=dict)  # of those that are not flat
+    stays_on_host: bool = False  # images' pixels, of which the GPU needs only a few at a time
 
 
 def block_views(block: str, index: int | None = None) -> Any:
@@ -61,7 +62,7 @@ class PackedShard:
                 raise RunError(f"Cannot send the column {name}: {error}. Fix the function that made it.") from error
         self._blocks, self._arrays = pickler.blocks, pickler.arrays
         self.array_bytes = 0
-        for block in self._blocks.values():
+        for block in sorted(self._blocks.values(), key=lambda block: block.stays_on_host):
             block.start = self.array_bytes
             self.array_bytes += round_up(block.nbytes, ALIGNMENT)
         self._pickles = pickle.dumps((self._blocks, len(shard)), pickle.HIGHEST_PROTOCOL) + columns.getvalue()
@@ -82,10 +83,14 @@ class _ArrayLifter(pickle.Pickler):
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.blocks: dict[str, Block] = {}
         self.arrays: dict[str, list[np.ndarray]] = {}
+        self._pixels: set[int] = set()  # the ids of the tensors that the schedule has split by image
 
     def prepare(self, name: str, values: Any) -> Any:
         """Convert a declared column to its dtypes. A column of flat arrays becomes one block, which is far faster."""
         column = COLUMNS.get(name)
+        if name == IMAGES:
+            lists = (inputs.get("pixel_values") for inputs in values if isinstance(inputs, dict))
+            self._pixels = {id(pixels) for own in lists if isinstance(own, list) for pixels in own}
         if column is None or column.layout not in (Layout.RAGGED, Layout.STACKED):
             return values
         if column.layout is Layout.STACKED:
@@ -110,9 +115,10 @@ class _ArrayLifter(pickle.Pickler):
             data = np.ascontiguousarray(value, wire).reshape(-1).view(np.uint8)
         else:
             return NotImplemented
-        name = f"{wire} to {dtype}"
+        is_pixels = id(value) in self._pixels
+        name = f"pixels in {dtype}" if is_pixels else f"{wire} to {dtype}"
         if name not in self.blocks:
-            self.blocks[name], self.arrays[name] = Block(wire, dtype), []
+            self.blocks[name], self.arrays[name] = Block(wire, dtype, stays_on_host=is_pixels), []
         block, index = self.blocks[name], len(self.arrays[name])
         self.arrays[name].append(data)
         block.nbytes += len(data)

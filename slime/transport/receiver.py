@@ -49,11 +49,12 @@ class BatchReceiver:
         reader = _ShardReader(payload[ticket.array_bytes : -NONCE_BYTES])
         arrays = torch.from_numpy(payload)[: ticket.array_bytes]
         if self._copied is None:
-            return reader.read(arrays, self._work_buffer(reader.widened_bytes))
-        work = self._work_buffer(len(arrays) + reader.widened_bytes)
-        on_gpu = work[: len(arrays)].copy_(arrays, non_blocking=True)
+            return reader.read(arrays, arrays, self._work_buffer(reader.widened_bytes))
+        copied = arrays[: reader.first_host_byte]
+        work = self._work_buffer(len(copied) + reader.widened_bytes)
+        on_gpu = work[: len(copied)].copy_(copied, non_blocking=True)
         self._copied.record(torch.cuda.current_stream(self._device))
-        return reader.read(on_gpu, work[len(arrays) :])
+        return reader.read(on_gpu, arrays, work[len(copied) :])
 
     def _fetch(self, ticket: Ticket) -> np.ndarray:
         if len(self._host) < ticket.nbytes:
@@ -110,12 +111,16 @@ class _ShardReader:
         self._blocks: dict[str, Block]
         self._blocks, self._column_count = pickle.load(self._file)
         self.widened_bytes = sum(map(_widened_bytes, self._blocks.values()))
+        self.first_host_byte = min(
+            (block.start for block in self._blocks.values() if block.stays_on_host), default=None
+        )
 
-    def read(self, arrays: torch.Tensor, widened: torch.Tensor) -> Batch:
+    def read(self, arrays: torch.Tensor, on_host: torch.Tensor, widened: torch.Tensor) -> Batch:
         """Return the batch as views of `arrays`. Blocks that were sent in a narrower dtype are cast into `widened`."""
         views, used = {}, 0
         for name, block in self._blocks.items():
-            flat = arrays[block.start : block.start + block.nbytes].view(getattr(torch, block.wire))
+            source = on_host if block.stays_on_host else arrays
+            flat = source[block.start : block.start + block.nbytes].view(getattr(torch, block.wire))
             if block.wire != block.dtype:
                 end = used + _widened_bytes(block)
                 flat, used = widened[used:end].view(getattr(torch, block.dtype))[: len(flat)].copy_(flat), end

@@ -5,7 +5,13 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PACKAGE_OF_MODULE = {"fla": "fla-core", "megatron": "megatron-core", "pynvml": "nvidia-ml-py", "yaml": "pyyaml"}
+PACKAGE_OF_MODULE = {
+    "fla": "fla-core",
+    "megatron": "megatron-core",
+    "pynvml": "nvidia-ml-py",
+    "yaml": "pyyaml",
+    "PIL": "pillow",
+}
 
 
 def package_name(requirement):

@@ -9,13 +9,11 @@ from types import SimpleNamespace
 import pytest
 import requests
 import torch
-from transformers import AutoModelForCausalLM
 
 from slime.engines.client import EngineClient
 from slime.engines.process import EngineProcess
 from slime.layers.weights import HfSlice
-from slime.models.hf_config import read_hf_config
-from slime.models.registry import transformers_config
+from slime.models.registry import load_language_model
 from slime.weight_sync.colocated import WeightSender
 from slime.weight_sync.source import WeightSource
 
@@ -87,9 +85,7 @@ def wait_for(condition, seconds=60):
 
 
 def load_model(folder, **options):
-    return AutoModelForCausalLM.from_pretrained(
-        folder, config=transformers_config(read_hf_config(folder)), dtype=torch.float32, **options
-    ).requires_grad_(False)
+    return load_language_model(folder, dtype=torch.float32, **options).requires_grad_(False)
 
 
 def perturbed(folder, seed):

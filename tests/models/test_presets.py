@@ -45,6 +45,8 @@ def test_a_script_describes_its_preset(name, tmp_path):
     if spec.is_recurrent:
         with pytest.raises(UsageError, match="Give --hf-checkpoint"):
             spec_from_flags(flags)
+    elif spec.vision:  # no flag describes the tower
+        assert spec_from_flags(flags).parameter_count == spec.parameter_count
     elif name in ("kimi-k2", "minimax-m2", "glm4-9B", "glm4-32B"):  # no flag gives their YaRN betas, norms or files
         assert spec_from_flags(flags).parameter_count == pytest.approx(spec.parameter_count, rel=1e-5)
     else:

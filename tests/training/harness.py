@@ -12,7 +12,6 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
 
 from slime.checkpoint.sources import find_sources, with_draft_folder
 from slime.config import parse_config
@@ -21,8 +20,7 @@ from slime.core.sample import Sample
 from slime.data.schedule import split_round
 from slime.data.train_data import build_train_data, tensorize
 from slime.memory.sizes import Placement
-from slime.models.hf_config import read_hf_config
-from slime.models.registry import transformers_config
+from slime.models.registry import load_language_model
 from slime.trainer.process_group import join
 from slime.trainer.trainer import Trainer
 from slime.weight_sync.lazy_view import LazyView
@@ -141,16 +139,12 @@ def hf_named(tensors):
 class PlainTrainer:
     """One unpacked sample at a time, with full logits and torch's AdamW."""
 
+    load = staticmethod(load_language_model)
+
     def __init__(self, folder, config):
         self.config = config
         self.model, self.reference = (
-            AutoModelForCausalLM.from_pretrained(
-                folder,
-                config=transformers_config(read_hf_config(Path(folder))),
-                dtype=torch.float32,
-                attn_implementation="eager",
-            )
-            for _ in range(2)
+            self.load(Path(folder), dtype=torch.float32, attn_implementation="eager") for _ in range(2)
         )
         stored = {name: item for path in Path(folder).glob("*.safetensors") for name, item in load_file(path).items()}
         self._vision = {name: item.float() for name, item in stored.items() if name.startswith("model.visual.")}

@@ -101,8 +101,8 @@ def test_after_a_sync_the_engine_gives_the_log_probs_of_transformers(synced, tmp
 @needs_sglang
 @pytest.mark.parametrize("family", model_families())
 def test_after_a_sync_sglang_gives_the_log_probs_of_transformers(family, models, tmp_path):
-    if load_spec(models[family]).is_recurrent:
-        pytest.skip("SGLang has no linear attention for a CPU")
+    if (spec := load_spec(models[family])).is_recurrent or spec.vision:
+        pytest.skip("SGLang has no linear attention and no processor of Qwen's images for a CPU")
     if family == "minimax_m2":
         with pytest.raises(UsageError, match="QK norms on a CPU"):
             make_trainer(models[family], "--rollout-engine sglang")

@@ -93,6 +93,10 @@ class Config(Section):
         return self.algorithm.opd_type == "sglang" and self.loss_temperature != 1
 
     @property
+    def reads_images(self) -> bool:
+        return self.data.multimodal_keys is not None
+
+    @property
     def is_continuous(self) -> bool:
         """Whether generation goes on across rounds."""
         return self.rollout.max_staleness is not None

@@ -7,6 +7,8 @@ from pydantic import field_validator
 
 from slime.config.section import Section, option
 
+VISION_SPEC = ["slime_plugins.models.qwen3_5_vl", "get_qwen3_5_vl_model_provider"]  # Qwen3.5's --spec, with its tower
+
 
 class ModelConfig(Section):
     """Model shape (optional with --hf-checkpoint, and then it must agree)"""

@@ -19,6 +19,14 @@ class DataConfig(Section):
     tool_key: str = option("tools", "Column of the tool schemas, if the file has it.")
     apply_chat_template: bool = option(False, "Render prompts with the tokenizer's chat template.")
     apply_chat_template_kwargs: dict[str, Any] = option({}, "Arguments of the chat template, as JSON.")
+    multimodal_keys: dict[str, str] | None = option(
+        None, 'Train on images. JSON that names their column, {"image": "images"}, or {} if they have none.'
+    )
+    image_max_pixels: int | None = option(
+        None, "Scale larger images down to so many pixels. Default: as the model's processor does.", ge=1
+    )
+    image_pixel_limit: int = option(64_000_000, "Refuse an image file with more pixels.", ge=1, le=170_000_000)
+    fetch_image_urls: bool = option(False, "Download the images that prompts name by an http or https URL.")
     rollout_shuffle: bool = option(False, "Shuffle the prompts in each epoch.")
     rollout_seed: int = option(42, "Seed of the shuffle.")
     rollout_max_prompt_len: int | None = option(None, "Leave out prompts with more tokens.", ge=1)

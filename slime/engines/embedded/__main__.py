@@ -34,6 +34,7 @@ def main() -> None:
     parser.add_argument("--nnodes", type=positive, default=1)
     parser.add_argument("--node-rank", type=int, default=0)
     parser.add_argument("--dist-init-addr", help="The host:port of the server with node rank 0.")
+    parser.add_argument("--enable-multimodal", action="store_true", help="Read the image_data of requests.")
     options = parser.parse_args()
     if options.node_rank and not options.dist_init_addr:
         parser.error("--node-rank needs --dist-init-addr")

@@ -2,12 +2,13 @@
 
 import functools
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from slime.data.image_batches import Image, PackedImages, SampleImages, pack_images
 from slime.engines.embedded.generation import Generation
 from slime.engines.embedded.kv_cache import DecodePass, KvCache, PromptPass, SlotPool
 from slime.engines.embedded.ngrams import LONGEST_MATCH, NgramTable
@@ -28,10 +29,16 @@ class _Prompt:
     slots: Tensor
     is_scored: bool
     state: Tensor  # the slot of the recurrent layers' state after it
+    images: tuple[Image, ...] = ()
+    rope_offset: int = 0  # of the positions after it: an image has more tokens than positions
     users: int = 0
     log_probs: list[float] = field(default_factory=list)
     hidden: Tensor = field(init=False)
     aux_hidden: Tensor = field(init=False)
+
+    @property
+    def key(self) -> Hashable:
+        return self.tokens, self.images, self.is_scored
 
 
 @dataclass
@@ -74,7 +81,7 @@ class Batcher:
         self._random = random.Random(seed)
         # By slot, as keys and values are: a shared prompt's are shared, and a wrong guess's are overwritten.
         self._experts = torch.zeros(capacity, policy.spec.num_layers, policy.spec.router_top_k, dtype=torch.int32)
-        self._prompts: dict[tuple[tuple[int, ...], bool], _Prompt] = {}  # by tokens and `is_scored`
+        self._prompts: dict[Hashable, _Prompt] = {}  # by their keys
         self.running: dict[Generation, _Request] = {}
 
     @torch.inference_mode()
@@ -101,14 +108,14 @@ class Batcher:
         prompts: list[_Prompt] = []
         for generation in waiting[: self._max_requests - len(self.running)]:
             tokens, own = generation.prompt, generation.budget + self._lookahead
-            key = tokens, generation.wants_prompt_scored
+            key = tokens, generation.images, generation.wants_prompt_scored
             fresh = 0 if key in self._prompts else len(tokens)
             pass_is_full = fresh and prompts and fresh + sum(len(prompt.tokens) for prompt in prompts) > _PREFILL_TOKENS
             if fresh + own > self._slots.free_count or pass_is_full:
                 break
             if fresh:
                 slots, state = self._slots.take(fresh), self.states.slots.take(1)
-                self._prompts[key] = _Prompt(tokens, slots, generation.wants_prompt_scored, state)
+                self._prompts[key] = _Prompt(tokens, slots, generation.wants_prompt_scored, state, generation.images)
                 prompts.append(self._prompts[key])
             prompt = self._prompts[key]
             prompt.users += 1
@@ -129,14 +136,14 @@ class Batcher:
             request.prompt.users -= 1
             if not request.prompt.users:
                 self.states.slots.give_back(request.prompt.state)
-                self._slots.give_back(self._prompts.pop((request.prompt.tokens, request.prompt.is_scored)).slots)
+                self._slots.give_back(self._prompts.pop(request.prompt.key).slots)
 
     def _prefill(self, prompts: Sequence[_Prompt]) -> None:
         step = PromptPass(self.cache, [prompt.slots for prompt in prompts])
         tokens = torch.tensor([token for prompt in prompts for token in prompt.tokens])
         lengths = [len(prompt.tokens) for prompt in prompts]
         recur = functools.partial(self.states.prefill, torch.cat([prompt.state for prompt in prompts]), lengths)
-        outputs = [output.split(lengths) for output in self._forward(tokens, step, recur)]
+        outputs = [output.split(lengths) for output in self._forward(tokens, step, recur, self._packed_images(prompts))]
         for prompt, hidden, aux_hidden in zip(prompts, *outputs, strict=True):
             prompt.hidden, prompt.aux_hidden = hidden[-1:].clone(), aux_hidden[-1:].clone()
             if prompt.is_scored:
@@ -145,6 +152,17 @@ class Batcher:
                 self._speculator.read_prompt(prompt.tokens, aux_hidden, prompt.slots)
             if self._ngrams:
                 self._ngrams.learn(prompt.tokens, len(prompt.tokens))
+
+    def _packed_images(self, prompts: Sequence[_Prompt]) -> PackedImages | None:
+        if not any(prompt.images for prompt in prompts):
+            return None
+        assert self._policy.spec.vision
+        segments = []
+        for prompt in prompts:
+            images = SampleImages.among(prompt.tokens, prompt.images, self._policy.spec.vision.tokens)
+            prompt.rope_offset = int(images.rope_positions.max()) + 1 - len(prompt.tokens)
+            segments.append((images, range(len(prompt.tokens))))
+        return pack_images(segments, slice(None), torch.device("cpu"))
 
     def _score(self, hidden: Tensor, tokens: Tensor) -> list[float]:
         """Return the log-probs of a prompt's tokens. As in SGLang, the temperature does not apply."""
@@ -165,15 +183,22 @@ class Batcher:
             states = torch.stack([request.draft_state for request in requests])
             tokens = torch.cat([tokens, self._speculator.propose(states, tables, lasts)], 1)
         step = DecodePass(self.cache, tables, lasts, tokens.shape[1])
+        offsets = [request.prompt.rope_offset for request in requests]
+        if any(offsets):
+            step.positions = step.positions + torch.tensor(offsets).repeat_interleave(tokens.shape[1])
         rings = torch.stack([request.ring for request in requests])
         recur = functools.partial(self.states.decode, rings, torch.tensor(lasts))
         hidden, aux_hidden = self._forward(tokens.flatten(), step, recur)
         self._extend(requests, hidden, aux_hidden, guesses=tokens[:, 1:])
 
     def _forward(
-        self, tokens: Tensor, step: PromptPass | DecodePass, recur: Callable[..., Tensor]
+        self,
+        tokens: Tensor,
+        step: PromptPass | DecodePass,
+        recur: Callable[..., Tensor],
+        images: PackedImages | None = None,
     ) -> tuple[Tensor, Tensor]:
-        hidden, aux_hidden, experts = self._policy(tokens, step, self._aux_layers, recur)
+        hidden, aux_hidden, experts = self._policy(tokens, step, self._aux_layers, recur, images)
         for layer, chosen in experts.items():
             self._experts[step.slots, layer] = chosen.int()
         return hidden, aux_hidden

@@ -10,6 +10,7 @@ import torch
 
 from slime.engines.embedded.batcher import Batcher
 from slime.engines.embedded.generation import Generation
+from slime.engines.embedded.images import RequestImages
 from slime.engines.embedded.messages import Refusal
 from slime.engines.embedded.ngrams import NgramTable
 from slime.engines.embedded.policy import Policy
@@ -26,7 +27,9 @@ class Engine:
         capacity, self.rank = options.max_total_tokens, options.node_rank
         self.tokenizer = Tokenizer(options.model_path)
         dtype = getattr(torch, options.dtype)
-        self.policy = policy = Policy(options.model_path, dtype, capacity, options.keep_head_tied)
+        self.policy = policy = Policy(
+            options.model_path, dtype, capacity, options.keep_head_tied, options.enable_multimodal
+        )
         self.draft: torch.nn.Module | None = None
         speculator = None
         if folder := options.speculative_draft_model_path:
@@ -46,6 +49,8 @@ class Engine:
         self._cache_regions = [self.batcher.cache.region, self.batcher.states.region]
         if speculator:
             self._cache_regions.append(speculator.cache.region)
+        tower = policy.spec.vision if options.enable_multimodal else None
+        self.images = tower and RequestImages(options.model_path, tower.tokens, self.batcher.longest)
         self.weight_version = "default"
         self._released: set[str] = set()
         self._needs_sync = False

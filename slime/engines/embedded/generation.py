@@ -6,6 +6,8 @@ import uuid
 from collections import Counter
 from typing import Any
 
+from slime.core.image_tokens import ImageTokens
+from slime.data.image_batches import Image
 from slime.engines.embedded.messages import Generate, Refusal
 from slime.engines.embedded.tokenizer import Tokenizer
 
@@ -13,10 +15,24 @@ from slime.engines.embedded.tokenizer import Tokenizer
 class Generation:
     """The state of one request. Prompt and response together get at most `longest` tokens."""
 
-    def __init__(self, request: Generate, tokenizer: Tokenizer, vocab_size: int, longest: int) -> None:
+    def __init__(
+        self,
+        request: Generate,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        longest: int,
+        images: tuple[Image, ...] = (),
+        image_ids: ImageTokens | None = None,
+    ) -> None:
         if (request.input_ids is None) == (request.text is None):
             raise Refusal("Give either input_ids or text.")
         self.prompt = tuple(request.input_ids or () if request.text is None else tokenizer.encode(request.text))
+        self.images = images
+        if image_ids:
+            try:
+                self.prompt = tuple(image_ids.expanded(self.prompt, [image.grid for image in images]))
+            except ValueError as error:
+                raise Refusal(f"image_data does not match the prompt: {error}.") from None
         if not 0 < len(self.prompt) < longest:
             raise Refusal(
                 f"The prompt has {len(self.prompt)} tokens; the model's context and --max-total-tokens allow 1 to "

@@ -49,6 +49,7 @@ class SamplingParams(Message):
 class Generate(Message):
     input_ids: list[int] | None = None
     text: str | None = None
+    image_data: list[str] | str | None = None
     sampling_params: SamplingParams = SamplingParams()
     return_logprob: bool = False
     logprob_start_len: int = Field(default=-1, ge=-1)  # from where on the prompt's log-probs are wanted

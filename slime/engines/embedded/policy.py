@@ -6,18 +6,21 @@ Importing transformers would take longer than the rest of the start-up, and its 
 import functools
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from slime.checkpoint.hf_weights import HuggingFaceWeights, as_stored
 from slime.config.layout import Shard
+from slime.core.errors import UsageError
+from slime.data.image_batches import Image, PackedImages
 from slime.engines.embedded.kv_cache import DecodePass, PromptPass
 from slime.engines.embedded.region import Region
-from slime.layers import GatedDeltaNet
+from slime.layers import GatedDeltaNet, VisionTower
 from slime.layers.inference import Advance, Linear, place
-from slime.layers.kernels.rope import cos_sin_cache, look_up
+from slime.layers.kernels.rope import Rotation, cos_sin_cache, inverse_frequencies, look_up
+from slime.layers.vision import in_passes
 from slime.layers.weights import hf_shapes, slice_of
 from slime.models import ModelSpec, load_spec
 
@@ -33,13 +36,20 @@ class _Decoder(nn.Module):
 class Policy(nn.Module):
     """The model, for positions below `length`. All its weights live in `region`."""
 
-    def __init__(self, folder: Path, dtype: torch.dtype, length: int, keeps_head_tied: bool = False) -> None:
+    def __init__(
+        self, folder: Path, dtype: torch.dtype, length: int, keeps_head_tied: bool = False, reads_images: bool = False
+    ) -> None:
         super().__init__()
         self.spec = spec = load_spec(folder) if keeps_head_tied else as_stored(load_spec(folder), folder)
         place(self, spec.hf_prefix, _Decoder(spec))
         self.lm_head = self.decoder.embed_tokens if spec.head.is_tied else Linear(spec.vocab_size, spec.hidden_size)
-        for name, shape in spec.frozen_shapes().items():  # never run, but synced as in SGLang
-            place(self, name, nn.Parameter(torch.empty(shape), requires_grad=False))
+        if reads_images and not spec.vision:
+            raise UsageError(f"--enable-multimodal needs a model with a vision tower, and {folder} has none.")
+        if reads_images and spec.vision:
+            place(self, spec.vision.hf_name, spec.vision.build(torch.device("cpu")).requires_grad_(False))
+        else:
+            for name, shape in spec.frozen_shapes().items():  # never run, but synced as in SGLang
+                place(self, name, nn.Parameter(torch.empty(shape), requires_grad=False))
         ropes = {layer.attention.rope for layer in spec.layers if layer.attention.rope}
         self._cos_sin_caches = {rope: cos_sin_cache(rope, length, dtype) for rope in ropes}
         in_fp32 = hf_shapes(weight for weight in spec.weights() if weight.is_buffer)
@@ -59,10 +69,17 @@ class Policy(nn.Module):
         step: PromptPass | DecodePass,
         aux_layers: Collection[int],
         recur: Callable[[int, Advance, Tensor], Tensor] | None = None,
+        images: PackedImages | None = None,
     ) -> tuple[Tensor, Tensor, dict[int, Tensor]]:
         """Return the last layer's output, the inputs of `aux_layers` side by side, and the chosen experts by layer."""
         hidden = self.decoder.embed_tokens.weight[tokens]
         rotations = {rope: look_up(rope, cache, step.positions) for rope, cache in self._cos_sin_caches.items()}
+        deepstack: list[Tensor] = []
+        if images:
+            rows = (images.sources >= 0).nonzero().squeeze(1)
+            hidden[rows], *deepstack = self._image_features(images.images, images.sources[rows])
+            for rope in rotations:
+                rotations[rope] = Rotation.at(images.rope_positions, inverse_frequencies(rope), hidden.dtype, rope)
         aux_hidden, experts = [hidden[:, :0]], {}
         for number, (block, layer) in enumerate(zip(self.spec.layers, self.decoder.layers, strict=True)):
             if number in aux_layers:
@@ -72,6 +89,8 @@ class Policy(nn.Module):
                 hidden, chosen = layer(hidden, functools.partial(recur, number))
             else:
                 hidden, chosen = layer(hidden, rotations[block.attention.rope], functools.partial(step.attend, number))
+            if number < len(deepstack):
+                hidden = hidden.index_add(0, rows, deepstack[number])
             if chosen is not None:
                 experts[number] = chosen
         if self.spec.num_layers in aux_layers:
@@ -80,6 +99,11 @@ class Policy(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head(self.decoder.norm(hidden)).float()
+
+    def _image_features(self, images: list[Image], rows: Tensor) -> list[Tensor]:
+        """Return these rows of each of the tower's outputs."""
+        tower: Any = self.get_submodule(VisionTower.hf_name)
+        return [torch.cat(parts)[rows] for parts in zip(*map(tower.features, in_passes(images)), strict=True)]
 
     def load(self, folder: Path) -> None:
         source = HuggingFaceWeights(folder, self.spec)

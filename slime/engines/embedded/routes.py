@@ -1,5 +1,6 @@
 """SGLang's HTTP routes, as far as RL needs them, with SGLang's replies."""
 
+import asyncio
 import contextlib
 import hashlib
 import json
@@ -10,6 +11,7 @@ from aiohttp import web
 from pydantic import ValidationError
 
 from slime import __version__
+from slime.data.image_batches import Image
 from slime.engines.access import LARGEST_BODY, rejection
 from slime.engines.client import WEIGHT_LOADERS, contact_in
 from slime.engines.embedded import messages
@@ -68,7 +70,14 @@ class Routes:
         engine = self._engine
         if len(body.text or "") > (limit := _CHARACTERS_PER_TOKEN * engine.batcher.longest):
             raise Refusal(f"The text has more than {limit} characters, which is the limit. Shorten it.")
-        generation = Generation(body, engine.tokenizer, engine.policy.spec.vocab_size, engine.batcher.longest)
+        images: tuple[Image, ...] = ()
+        if body.image_data:
+            if not engine.images:
+                raise Refusal("image_data: this engine reads only text. Train with --multimodal-keys.")
+            texts = [body.image_data] if isinstance(body.image_data, str) else body.image_data
+            images = await asyncio.to_thread(engine.images.read, texts)
+        spec, ids = engine.policy.spec, engine.images.tokens if engine.images else None
+        generation = Generation(body, engine.tokenizer, spec.vocab_size, engine.batcher.longest, images, ids)
         if body.stream:
             return self._scheduler.stream(generation)
         await self._scheduler.generate(generation)

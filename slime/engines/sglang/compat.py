@@ -216,6 +216,28 @@ def report_any_refused_flush() -> None:
     call, FanOutCommunicator.__call__ = FanOutCommunicator.__call__, refusals_first
 
 
+def flush_image_embeddings() -> None:
+    """Make /flush_cache empty the cache of the vision tower's outputs too, which would outlive a weight update."""
+    from sglang.srt.managers import mm_utils
+    from sglang.srt.managers.scheduler import Scheduler
+
+    def flush_all(scheduler: Any, *arguments: Any, **options: Any) -> Any:
+        if mm_utils.embedding_cache is not None:
+            mm_utils.embedding_cache.clear()
+        return flush(scheduler, *arguments, **options)
+
+    flush, Scheduler.flush_cache = Scheduler.flush_cache, flush_all
+
+
+def rotate_qwen3_5_by_three_axes() -> None:
+    """Take Qwen3.5's attention off the fused kernel that, in 0.5.17, reads only the first of M-RoPE's positions."""
+    from sglang.srt.models.qwen3_5 import Qwen3_5AttentionDecoderLayer as Layer
+    from sglang.version import __version__
+
+    if __version__.startswith("0."):
+        Layer.forward_prepare_cuda_fused = Layer.forward_prepare_native
+
+
 def register_configs() -> None:
     """Let transformers read the configs of the families that it does not know, without the publishers' code."""
     from transformers import CONFIG_MAPPING, AutoConfig

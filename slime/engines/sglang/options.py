@@ -25,6 +25,7 @@ from slime.engines.spec import EngineSpec
 from slime.memory.sizes import LARGEST_GRAPH_BATCH
 
 STOCK_ATTENTION_VARIABLE = "SLIME_STOCK_TRITON_ATTENTION"
+IMAGES_VARIABLE = "SLIME_ENGINE_READS_IMAGES"  # turns on the workarounds for images
 
 
 def sglang_options(spec: EngineSpec) -> dict[str, list[str]]:
@@ -58,6 +59,8 @@ def sglang_options(spec: EngineSpec) -> dict[str, list[str]]:
             del options["sleep_on_idle"]
     if spec.state_slots:  # or SGLang would give them half of the free memory
         options["max_mamba_cache_size"] = str(spec.state_slots)
+    if spec.reads_images:  # the other processor opens a CUDA context of its own, to scale what is scaled already
+        options["disable_fast_image_processor"] = ""
     if spec.returns_routed_experts:
         options["enable_return_routed_experts"] = ""
     if spec.dequantizes:
@@ -114,6 +117,8 @@ def sglang_environment(spec: EngineSpec, host: str) -> dict[str, str]:
         environment["TORCH_FORCE_WEIGHTS_ONLY_LOAD"] = "1"
         # Published drafts declare 2,048 positions, and SGLang refuses one that has fewer than the policy.
         environment["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] = "1"
+    if spec.reads_images:
+        environment[IMAGES_VARIABLE] = "1"
     if host.startswith("127."):  # else a broadcast has to reach it from another node
         environment["NCCL_SOCKET_IFNAME"] = "lo"
     if spec.device == "cpu":

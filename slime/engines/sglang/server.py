@@ -10,6 +10,7 @@ from starlette.responses import JSONResponse
 from slime.engines.access import rejection
 from slime.engines.lifeline import ADMIN_KEY_VARIABLE, exit_with_parent
 from slime.engines.sglang import compat
+from slime.engines.sglang.options import IMAGES_VARIABLE
 
 
 class AccessMiddleware:
@@ -43,6 +44,9 @@ def apply_workarounds() -> None:
     if has_dp_attention:
         compat.report_any_refused_flush()
     compat.register_configs()
+    if os.environ.get(IMAGES_VARIABLE):
+        compat.flush_image_embeddings()
+        compat.rotate_qwen3_5_by_three_axes()
 
 
 def serve() -> None:

@@ -18,7 +18,9 @@ class Rotation(NamedTuple):
 
     @classmethod
     def at(cls, positions: Tensor, frequencies: Tensor, dtype: torch.dtype, rope: RoPE) -> "Rotation":
-        angles = positions[:, None, None] * frequencies
+        """Return the rotations at `positions`, which are [tokens], or for M-RoPE [tokens, 3]."""
+        by_frequency = positions[:, None] if positions.dim() == 1 else positions[:, _position_axes(rope)]
+        angles = by_frequency[:, None] * frequencies
         cos, sin = (angles.cos() * rope.amplitude).to(dtype), (angles.sin() * rope.amplitude).to(dtype)
         interleaved = rope.interleaved
         axis = -1 if interleaved else -2
@@ -42,6 +44,12 @@ def inverse_frequencies(rope: RoPE) -> Tensor:
     turns = scaling.original_max_position_embeddings * frequencies / (2 * math.pi)
     kept = ((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1)
     return torch.lerp(frequencies / scaling.factor, frequencies, kept)
+
+
+def _position_axes(rope: RoPE) -> list[int]:
+    """Return the axis that each frequency follows. They take turns, and time has all that the others leave."""
+    assert rope.sections
+    return [index % 3 if index < 3 * rope.sections[index % 3] else 0 for index in range(rope.dim // 2)]
 
 
 def _yarn_ramp(rope: RoPE, yarn: YaRN) -> Tensor:

@@ -78,7 +78,7 @@ class CoreAttention(torch.nn.Module):
     def rotation(self, metadata: AttentionMetadata) -> Rotation:
         rope = self._block.rope
         if rope not in metadata.rotations:
-            metadata.rotations[rope] = Rotation.at(metadata.packed.positions, self._frequencies, self._dtype, rope)
+            metadata.rotations[rope] = Rotation.at(metadata.packed.rope_positions, self._frequencies, self._dtype, rope)
         return metadata.rotations[rope]
 
     def attend(

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from slime.core.errors import UsageError
 from slime.layers import MLP, MTP, DecoderLayer, GatedDeltaNet, MoE, MTPNames
-from slime.models.families import qwen3_moe
+from slime.models.families import qwen3_moe, qwen3_vl
 from slime.models.hf_config import HfConfig
 from slime.models.registry import ModelFamily
 from slime.models.spec import ModelSpec
@@ -18,13 +18,17 @@ def read(config: HfConfig) -> ModelSpec:
     return replace(spec, family_flags={"ffn_hidden_size": config.size("intermediate_size")})
 
 
-def read_hybrid(config: HfConfig, mlp: MLP | MoE, hf_grouped: bool = False) -> ModelSpec:
-    """Return the language model that Qwen3-Next and Qwen3.5 have in common."""
+def read_hybrid(
+    config: HfConfig, mlp: MLP | MoE, hf_grouped: bool = False, default_sections: tuple[int, int, int] | None = None
+) -> ModelSpec:
+    """Return the language model that Qwen3-Next and Qwen3.5 have in common. With `default_sections`, it has M-RoPE."""
     config.expect(attention_bias=False, attn_output_gate=True, output_gate_type="swish", mamba_ssm_dtype="float32")
     norm, head_dim = replace(config.norm(), zero_centered=True), config.head_dim(default=256)
     # Text has the same position on each axis of multimodal RoPE, which is then the plain one.
     config.section("rope_parameters", "rope_scaling").ignore("mrope_section", "mrope_interleaved")
     rope = config.rope(head_dim, default_share=0.25)
+    if default_sections:
+        rope = qwen3_vl.multimodal_rope(config, rope, default_sections)
     full = config.attention(head_dim, rope, qk_norm_eps=norm.eps, qk_norm_zero_centered=True, has_output_gate=True)
     linear = GatedDeltaNet(
         hidden_size=norm.size,
