@@ -24,7 +24,12 @@ def random_shard(config: Config, spec: ModelSpec, prompt: int, response: int, sh
         for index, tokens in enumerate(rows.tolist())
     ]
     data = build_train_data(samples, list(map(tensorize, samples)), rewards, rewards)
-    shard = split_round(data, config, spec.forward_flops)[0]
+    return on_device(split_round(data, config, spec.forward_flops)[0])
+
+
+def on_device(shard: Batch) -> Batch:
+    """Return a shard as a transport would deliver it."""
+    shard = dict(shard)
     for name, dtype in ("tokens", torch.int64), ("loss_masks", torch.int32):
         shard[name] = [torch.tensor(array, dtype=dtype, device=DEVICE) for array in shard[name]]
     return shard | {"rollout_mask_sums": torch.tensor(shard["rollout_mask_sums"], device=DEVICE)}
