@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import re
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -15,7 +16,7 @@ from huggingface_hub.utils import _http
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
-        name = self.path.removeprefix("/owner/model/resolve/main/")
+        name = re.sub("^/owner/model/resolve/(main|a{40})/", "", self.path)
         failure = hub.failures.get(name) or hub.failures.get("*")
         if failure == "hang up":
             return

@@ -41,6 +41,30 @@ def model_folder(name: str, flag: str, patterns: tuple[str, ...] = _EVERYTHING) 
         ) from None
 
 
+def snapshot_repo(folder: Path) -> str | None:
+    """Return the hub name of the model whose download `folder` is, or None for any other folder."""
+    match = re.fullmatch(r"models--(.+?)--(.+)", folder.parent.parent.name)
+    return "/".join(match.groups()) if match and folder.parent.name == "snapshots" else None
+
+
+def copy_snapshot(folder: Path, names: set[str]) -> None:
+    """Download files of a model that another machine has in `folder`: of the same commit, and to the same path."""
+    from huggingface_hub import hf_hub_download
+
+    repo = str(snapshot_repo(folder))
+
+    def fetch(name: str, _required: bool) -> None:
+        hf_hub_download(repo, name, revision=folder.name, cache_dir=folder.parents[2])
+
+    try:
+        _in_parallel(fetch, names, required=True)
+    except Exception as error:  # the hub's errors have no common base
+        raise UsageError(
+            f"{repo} is not in {folder.parents[2]}, and the hub does not give it: {_cause(error)}\n"
+            "Set HF_HOME to a folder that all nodes share."
+        ) from None
+
+
 def _download(repo: str, patterns: tuple[str, ...]) -> Path:
     from huggingface_hub import HfApi, hf_hub_download
     from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled

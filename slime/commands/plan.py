@@ -103,13 +103,13 @@ def print_notices(config: Config) -> None:
         print(printable(f"note: {notice}"), file=sys.stderr)
 
 
-def with_best_layout(config: Config) -> Config:
+def with_best_layout(config: Config, limits: Limits) -> Config:
     """Return the config of a run with --auto-layout, with the layout filled in and a notice that names it."""
     spec = tuned_spec(_spec(config), config.tuning)
     prompt_tokens = config.data.rollout_max_prompt_len or USUAL_PROMPT_TOKENS
     prompt_bytes = prompt_set_bytes(config) or 0
     workload = Workload(config, spec, _draft(config, spec), prompt_tokens, prompt_set_bytes=prompt_bytes)
-    search = LayoutSearch(workload, find_limits(config, for_this_machine=True))
+    search = LayoutSearch(workload, limits)
     if not (best := next(search.ranked(), None)):
         raise UsageError("\n".join([failure_text(search.closest()), *fixed_notes(config)]))
     return best.plan.workload.config.model_copy(update={"notices": (*config.notices, choice_text(best))})

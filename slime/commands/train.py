@@ -7,26 +7,22 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from slime.checkpoint.retention import disk_warnings, missing_export, remove_old_checkpoints
 from slime.checkpoint.sources import ModelSources, find_sources, resuming_from_save, source_notices, with_draft_folder
 from slime.commands.plan import print_notices, with_best_layout
-from slime.config import Config, parse_config
+from slime.config import Config
 from slime.config.cadence import Cadence
 from slime.config.help import help_text, wants_help
 from slime.config.rules import check_trainable
-from slime.core.durable_files import check_writable
 from slime.core.errors import RunError, UsageError
 from slime.core.folder_claim import claimed
-from slime.core.plugins import check_importable
 from slime.core.units import GIB
 from slime.core.versions import version_warnings
 from slime.engines.external import with_external_engines
 from slime.engines.router_options import check_router, check_router_is_installed
-from slime.engines.sglang.options import check_option_names, check_sglang
-from slime.memory.limits import check_allocator_settings, find_limits
+from slime.engines.sglang.options import check_option_names
 from slime.memory.plan import Plan, make_plan
 from slime.memory.plan_text import plan_json, plan_summary, plan_table
 from slime.memory.workload import Workload
@@ -35,6 +31,7 @@ from slime.observability.run_files import PLAN
 from slime.observability.run_folder import RunFolder
 from slime.observability.sinks import check_sinks
 from slime.observability.terminal import Terminal
+from slime.ray.preflight import Preflight, configured
 from slime.rollout.checks import check_rollout
 
 if TYPE_CHECKING:
@@ -47,16 +44,16 @@ def main(argv: list[str], is_async: bool = False) -> int:
         command = "train-async" if is_async else "train"
         print(help_text(f"slime {command} FLAGS", __doc__, argv))
         return 0
-    config = parse_config(argv, is_async=is_async)
-    check_spec_flag(config.model)
-    check_option_names({name for own in config.for_groups() for name in own.sglang_options})
-    check_router(config)
-    if config.run.dry_run:
-        print_notices(config)
-        print(json.dumps(config.shown(), indent=2))
-        return 0
-    with claimed({"--run-dir": config.run.run_dir, "--save": config.checkpoint.save}), _opened(config) as run:
-        run.train()
+    with configured(argv, is_async) as config:
+        check_spec_flag(config.model)
+        check_option_names({name for own in config.for_groups() for name in own.sglang_options})
+        check_router(config)
+        if config.run.dry_run:
+            print_notices(config)
+            print(json.dumps(config.shown(), indent=2))
+            return 0
+        with claimed({"--run-dir": config.run.run_dir, "--save": config.checkpoint.save}), _opened(config) as run:
+            run.train()
     return 0
 
 
@@ -70,18 +67,28 @@ def started(config: Config) -> Iterator["Loop | None"]:
 @contextlib.contextmanager
 def _opened(config: Config) -> Iterator["_Run"]:
     sys.path.insert(0, os.getcwd())  # the actors look for plugins there, and an installed command would not
-    if config.memory.auto_layout:
-        check_trainable(config)
-        config = with_best_layout(config)
+    check_trainable(config)
+    check_rollout(config)
+    check_sinks(config.logging)
     if config.cluster.is_external:
         config = with_external_engines(config)
-    sources = _checked_sources(config)
+    with Preflight(config) as nodes, _opened_on(nodes, config) as run:
+        yield run
+
+
+@contextlib.contextmanager
+def _opened_on(nodes: Preflight, config: Config) -> Iterator["_Run"]:
+    if config.memory.auto_layout:
+        config = with_best_layout(config, nodes.limits)
+        check_router_is_installed(config)
+    sources = find_sources(config)  # which may download the model
+    nodes.check_files(sources)
     # The prompts are measured later, by an actor. A job that does not fit with the shortest cannot fit at all.
     workload = Workload(
         config, sources.spec, sources.spec.mtp if config.drafts_with_mtp else sources.draft, prompt_tokens=1
     )
     workload = replace(workload, frozen_specs={name: spec for name, (_, spec) in sources.frozen.items()})
-    plan = _fitting(make_plan(workload, find_limits(config, for_this_machine=True)))
+    plan = _fitting(make_plan(workload, nodes.limits))
 
     from slime.ray.cluster import connected_cluster
     from slime.report.live import LiveReport
@@ -93,9 +100,10 @@ def _opened(config: Config) -> Iterator["_Run"]:
         connected_cluster(_store_bytes(plan)),
     ):
         terminal.warnings(version_warnings(uses_sglang=config.engine.rollout_engine == "sglang"))
+        terminal.warnings(nodes.warnings)
         terminal.notices([*config.notices, *source_notices(config, sources)])
         terminal.say(f"Metrics, logs and report.html go to {folder.path}")
-        yield _Run(config, sources, plan, folder, report, terminal)
+        yield _Run(config, sources, plan, nodes, folder, report, terminal)
 
 
 @dataclass
@@ -105,6 +113,7 @@ class _Run:
     config: Config
     sources: ModelSources
     first_plan: Plan
+    nodes: Preflight
     folder: RunFolder
     report: "LiveReport"
     terminal: Terminal
@@ -142,7 +151,8 @@ class _Run:
 
         config, sources, folder, terminal = self.config, self.sources, self.folder, self.terminal
         self._redo_export()
-        with Job(config, with_draft_folder(sources, config, folder.path / "blank_draft"), folder.logs) as job:
+        with_draft = with_draft_folder(sources, config, folder.path / "blank_draft")
+        with Job(config, with_draft, folder.logs, self.nodes.hand_over(config)) as job:
             prompts = job.load_prompts()
             cadence = Cadence(config, sources.first_round, prompts.count)
             rounds = cadence.rounds
@@ -195,31 +205,6 @@ class _Run:
         if self.restarts >= faults.max_restarts:
             return f"The run has used up --max-restarts {faults.max_restarts}."
         return None
-
-
-def _checked_sources(config: Config) -> ModelSources:
-    """Check the flags, plugins and packages, and then find the model, which may mean downloading it."""
-    from slime.transport import check_transport
-
-    check_trainable(config)
-    check_rollout(config)
-    check_sinks(config.logging)
-    for own in config.for_groups():
-        check_router_is_installed(own)
-    check_transport(config.cluster.rollout_data_transport)
-    for path in filter(None, config.trainer_plugins.model_dump().values()):
-        check_importable(path)
-    if config.cluster.syncs_through_files:
-        check_writable(
-            Path(str(config.cluster.update_weight_disk_dir)).expanduser().absolute(), "--update-weight-disk-dir"
-        )
-        if hook := config.cluster.custom_update_weight_post_write_path:
-            check_importable(str(hook))
-    on_gpu = config.device == "cuda"
-    if config.engine.rollout_engine == "sglang" and config.cluster.rollout_num_gpus and not config.cluster.is_external:
-        check_sglang(config.sglang_options, needs_memory_saver=on_gpu and config.cluster.offload_rollout)
-        check_allocator_settings(config)
-    return find_sources(config)
 
 
 def _fitting(plan: Plan) -> Plan:

@@ -5,7 +5,9 @@ import platform
 
 from slime import __version__
 from slime.config.hardware import gpu_sizes
+from slime.core.errors import UsageError
 from slime.core.installation import install_command
+from slime.core.plugins import load_function
 from slime.core.versions import TESTED, installed_version, untested_versions
 from slime.doctor.probe import Finding
 
@@ -34,6 +36,14 @@ def trainer() -> Finding:
     for module in _TRAINING_MODULES:
         importlib.import_module(module)
     return Finding("ok", "The trainer and the rollout load.")
+
+
+def plugin(path: str) -> Finding:
+    try:
+        load_function(path)
+    except UsageError as error:
+        return Finding("fail", str(error))
+    return Finding("ok", f"{path} loads.")
 
 
 def engine() -> Finding:

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import textwrap
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
@@ -33,6 +34,13 @@ class Probe:
     function: str  # a dotted path, so that only the probe's process imports what it needs
     if_broken: Status  # when it raises, crashes or hangs
     fix: str
+    arguments: tuple[str, ...] = ()
+
+
+def finding_row(name: str, finding: Finding, name_width: int) -> str:
+    head = f"{finding.status:<4}  {name:<{name_width}}  "
+    body = f"{finding.text}\nFix: {finding.fix}" if finding.fix else finding.text
+    return head + textwrap.indent(body, " " * len(head)).lstrip()
 
 
 def run_probe(probe: Probe, deadline: float) -> Finding:
@@ -41,7 +49,7 @@ def run_probe(probe: Probe, deadline: float) -> Finding:
         result, log = Path(folder, "finding.json"), Path(folder, "output")
         with log.open("wb") as output:
             process = psutil.Popen(
-                [sys.executable, "-P", "-u", "-m", "slime.doctor.probe", probe.function, str(result)],
+                [sys.executable, "-P", "-u", "-m", "slime.doctor.probe", probe.function, str(result), *probe.arguments],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -77,6 +85,6 @@ def _end(process: psutil.Popen) -> None:
         psutil.wait_procs([process], _CLEAN_UP_SECONDS)
 
 
-if __name__ == "__main__":  # the process of one probe: FUNCTION RESULT_FILE
+if __name__ == "__main__":  # the process of one probe: FUNCTION RESULT_FILE [ARGUMENT...]
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a background job with it ignored
-    Path(sys.argv[2]).write_text(json.dumps(asdict(load_function(sys.argv[1])())))
+    Path(sys.argv[2]).write_text(json.dumps(asdict(load_function(sys.argv[1])(*sys.argv[3:]))))

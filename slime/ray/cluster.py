@@ -5,6 +5,7 @@ import logging
 import os
 import secrets
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -115,11 +116,13 @@ def _shut_down(daemons: set[psutil.Process]) -> None:
 
 
 @contextlib.contextmanager
-def connected_cluster(object_store_bytes: int) -> Iterator[None]:
-    """Connect to the running Ray cluster if there is one, and else to a new private one."""
+def joined_cluster() -> Iterator[bool]:
+    """Connect to the running Ray cluster, unless this process is connected. Yield False if there is none."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        yield True
+        return
     if (address := running_cluster_address()) is None:
-        with private_cluster(object_store_bytes):
-            yield
+        yield False
         return
     import ray
 
@@ -130,9 +133,31 @@ def connected_cluster(object_store_bytes: int) -> Iterator[None]:
             f"Cannot reach the Ray cluster at {address}: {error} Start it, or set RAY_ADDRESS=local for a private one."
         ) from None
     try:
-        yield
+        yield True
     finally:
         ray.shutdown()
+
+
+@contextlib.contextmanager
+def connected_cluster(object_store_bytes: int) -> Iterator[None]:
+    """Connect to the running Ray cluster if there is one, and else to a new private one."""
+    with joined_cluster() as is_joined, contextlib.nullcontext() if is_joined else private_cluster(object_store_bytes):
+        yield
+
+
+def working_nodes() -> list[dict[str, Any]]:
+    """Return Ray's records of the nodes that can run a job, which a head without CPUs and GPUs cannot."""
+    import ray
+
+    return [node for node in ray.nodes() if node["Alive"] and {"CPU", "GPU"} & node["Resources"].keys()]
+
+
+def gpus_per_node() -> int:
+    """Return the GPUs of the cluster's usual GPU node, or 0 if CUDA_VISIBLE_DEVICES='' asks for a run on CPUs."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        return 0
+    counts = (int(node["Resources"].get("GPU", 0)) for node in working_nodes())
+    return max(statistics.multimode(filter(None, counts)), default=0)
 
 
 def _connect(**options: Any) -> Any:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import ray
+from ray.util.placement_group import PlacementGroup
 
 from slime.checkpoint.sources import ModelSources
 from slime.config import Config
@@ -45,9 +46,9 @@ _ENGINES_AT_REST = (
 class Job(contextlib.AbstractContextManager["Job"]):
     """Owns the placement group and its actors. Call `load_prompts` and then `start` before any other method."""
 
-    def __init__(self, config: Config, sources: ModelSources, logs: Path) -> None:
+    def __init__(self, config: Config, sources: ModelSources, logs: Path, group: PlacementGroup | None = None) -> None:
         self._config, self.sources = config, sources
-        self._reserved = Nodes(config, logs)
+        self._reserved = Nodes(config, logs, group)
         self.watchdog = self._reserved.watchdog
         self._is_started = False
         self._is_producing = False  # whether a continuous rollout may have requests in the engines

@@ -1,13 +1,14 @@
 """Reserves the nodes of a job, and starts actors on them."""
 
 import os
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import ray
-from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from slime.config import Config
@@ -18,7 +19,7 @@ from slime.core import heartbeat
 from slime.core.errors import RunError, UsageError
 from slime.core.preemption import outlive_signals
 from slime.observability.run_folder import send_output_to
-from slime.ray.cluster import worker_environment
+from slime.ray.cluster import running_cluster_address, worker_environment, working_nodes
 from slime.ray.watchdog import Watchdog, heartbeat_path
 
 _ACTOR_ENVIRONMENT = {
@@ -39,6 +40,58 @@ def slots_by_node(cluster: ClusterConfig) -> list[int]:
         for node in place.nodes:
             slots[node] = max(slots.get(node, 0), place.slots.stop)
     return [slots.get(node, 0) for node in range(max(slots) + 1)]  # a node may have only placeholders
+
+
+def gpus_by_node(config: Config) -> list[int]:
+    return [slots if config.device == "cuda" else 0 for slots in slots_by_node(config.cluster)]
+
+
+def reserve(config: Config) -> PlacementGroup:
+    """Reserve a bundle on each node of the job. Wait for nodes that are busy, or that a cluster has yet to add."""
+    has_gpus = any(node["Resources"].get("GPU") for node in working_nodes())
+    if has_gpus and config.device == "cpu" and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+        raise UsageError(
+            "The cluster has GPUs, but this job was planned without. Install a CUDA build of torch, or set "
+            "CUDA_VISIBLE_DEVICES='' to train on CPUs."
+        )
+    return _placed(gpus_by_node(config), config.cluster.distributed_timeout_minutes)
+
+
+def wait_for_nodes(gpus: list[int], minutes: float) -> None:
+    """Return once the cluster has nodes with at least these numbers of GPUs, whether or not they are free."""
+    if _shortage(gpus):
+        remove_placement_group(_placed(gpus, minutes))
+
+
+def _placed(gpus: list[int], minutes: float) -> PlacementGroup:
+    shortage = _shortage(gpus)
+    fix = "Change --actor-num-nodes, --actor-num-gpus-per-node, --rollout-num-gpus or --num-gpus-per-node."
+    if shortage and running_cluster_address() is None:  # a private cluster never grows
+        raise UsageError(f"{shortage} {fix}")
+    if shortage:
+        print(f"{shortage} Waiting up to {minutes:g} minutes for more.", file=sys.stderr, flush=True)
+    bundles = [{"GPU": count} if count else {"CPU": 0.01} for count in gpus]
+    group = placement_group(bundles, strategy="STRICT_SPREAD")  # an autoscaler adds nodes for one that is pending
+    try:
+        if group.wait(60 * minutes):
+            return group
+        if shortage := _shortage(gpus):
+            raise UsageError(f"{shortage} {fix} If nodes are only slow to start, raise --distributed-timeout-minutes.")
+        raise RunError(f"The nodes did not come free within {minutes:g} minutes. End the jobs that hold them.")
+    except BaseException:
+        remove_placement_group(group)
+        raise
+
+
+def _shortage(needed: list[int]) -> str | None:
+    """Return what the cluster's nodes lack for the job, even if all were free."""
+    there = [int(node["Resources"].get("GPU", 0)) for node in working_nodes()]
+    pairs = zip(sorted(needed, reverse=True), sorted(there, reverse=True), strict=False)
+    if len(there) >= len(needed) and all(wanted <= count for wanted, count in pairs):
+        return None
+    if not any(needed):
+        return f"The job needs {len(needed)} node(s), and the cluster has {len(there)} to run on."
+    return f"The job needs {len(needed)} node(s) with {needed} GPUs, and the cluster has {len(there)} with {there}."
 
 
 def gpus_of_slots(granted: Iterable[int | str], slots: int) -> list[str]:
@@ -71,20 +124,14 @@ class Nodes:
     Trainers and engines share GPUs, so the node's actor reserves them for all.
     """
 
-    def __init__(self, config: Config, logs: Path) -> None:
+    def __init__(self, config: Config, logs: Path, group: PlacementGroup | None = None) -> None:
         cluster = config.cluster
-        self.gpus = [slots if config.device == "cuda" else 0 for slots in slots_by_node(cluster)]
-        self._check_cluster(config)
+        self.gpus, self._group = gpus_by_node(config), group or reserve(config)
         self._actors: list[Any] = []
-        bundles = [{"GPU": count} if count else {"CPU": 0.01} for count in self.gpus]
-        self._group = placement_group(bundles, strategy="STRICT_SPREAD")
         minutes = cluster.distributed_timeout_minutes
         # Ray would give up a NIXL transfer after 60 s, whatever its reader's timeout.
         self._deadlines = {"RAY_rdt_fetch_fail_timeout_milliseconds": str(int(60_000 * max(minutes, 1)))}
         self.watchdog = Watchdog(self._group.id.hex(), logs, max(60 * minutes, config.hang_seconds), 60 * minutes)
-        if not self._group.wait(60 * minutes):
-            self.close()
-            raise RunError(f"The nodes did not come free within {minutes:g} minutes. End the jobs that hold them.")
 
     def start(
         self, actor: type, name: str, node: int, *arguments: Any, env: dict[str, str] | None = None, **options: Any
@@ -106,18 +153,3 @@ class Nodes:
         for actor in self._actors:
             ray.kill(actor)
         remove_placement_group(self._group)
-
-    def _check_cluster(self, config: Config) -> None:
-        gpus = [int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]]
-        pairs = zip(sorted(self.gpus, reverse=True), sorted(gpus, reverse=True), strict=False)
-        if len(gpus) < len(self.gpus) or any(needed > there for needed, there in pairs):
-            raise UsageError(
-                f"The job needs {len(self.gpus)} node(s) with {self.gpus} GPUs, and the cluster has {len(gpus)} with "
-                f"{gpus}. Change --actor-num-nodes, --actor-num-gpus-per-node, --rollout-num-gpus or "
-                "--num-gpus-per-node."
-            )
-        if any(gpus) and config.device == "cpu" and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
-            raise UsageError(
-                "The cluster has GPUs, but this process sees none, so it cannot plan for them. Start it on a node "
-                "with GPUs and a CUDA build of torch, or set CUDA_VISIBLE_DEVICES='' to train on CPUs."
-            )
