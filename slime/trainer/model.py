@@ -78,7 +78,7 @@ class PolicyModel(GPTModel):
                 self.visual, self.decoder.layers, shard.tensor, self.config.sequence_parallel
             )
             self.config.finalize_model_grads_func = self.image_features.before(self.config.finalize_model_grads_func)
-        self.adapters = Adapters(self, spec.adapters(shard), spec.lora, device)
+        self.adapters = Adapters(self, spec.adapters(shard), spec.lora, context)
         for parameter in self.parameters():
             parameter.data = torch.zeros(1, dtype=self.config.params_dtype, device=device).expand(parameter.shape)
         weights = spec.weights(shard) + self.mtp_weights + self.adapters.weights

@@ -43,6 +43,10 @@ def results_of(kernels, tokens, dtype, device):
         found[name] = [kernels.softmax_gradient(hidden, rows, weight, 0.7)]
     found["product"] = [random(24, 40, dtype=torch.float32)]
     kernels.accumulate_gemm(*found["product"], random(tokens, 24).T, random(tokens, 40))
+    found["merged"] = [
+        kernels.merged(random(*experts, 70, 200), random(*experts, 70, 40), random(*experts, 40, 200), 0.3)
+        for experts in ((), (3,))
+    ]
     return found
 
 

@@ -315,7 +315,7 @@ def test_no_merged_matrix_is_kept_for_the_backward_pass():
     weight, b, a = torch.randn(32, 16), torch.randn(32, 8, requires_grad=True), torch.randn(8, 16, requires_grad=True)
     kept = []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
-        lora_linear(torch.randn(5, 16), weight, b, a, 1.0)
+        lora_linear(torch.randn(5, 16), (weight + b @ a).detach(), weight, b, a, 1.0)
     assert [tensor.data_ptr() for tensor in kept if tensor.shape == weight.shape] == [weight.data_ptr()]
 
 

@@ -14,6 +14,7 @@ from slime.layers.kernels.plain import Kernels, Lengths, SoftmaxRows
 from slime.layers.kernels.rope import Rotation
 
 _SWIGLU_BLOCK, _SOFTMAX_BLOCK, _HEADS_AT_ONCE = 1024, 4096, 32
+_MERGE_BLOCK = 64, 128, 32  # rows, columns and rank
 
 
 class FusedKernels(Kernels):
@@ -70,6 +71,13 @@ class FusedKernels(Kernels):
         launch = programs.softmax_gradient[len(hidden), cdiv(len(weight), _SOFTMAX_BLOCK)]
         launch(logits, *by_token, 1 / temperature, len(weight), _SOFTMAX_BLOCK)
         return logits
+
+    def merged(self, weight: Tensor, b: Tensor, a: Tensor, scale: float) -> Tensor:
+        (rows, columns), result = weight.shape[-2:], torch.empty_like(weight)
+        grid = cdiv(columns, _MERGE_BLOCK[1]), cdiv(rows, _MERGE_BLOCK[0]), weight.shape[:-2].numel()
+        sizes = rows, columns, b.shape[-1], *_MERGE_BLOCK
+        programs.merged[grid](weight, b.contiguous(), a.contiguous(), result, scale, *sizes)
+        return result
 
     def accumulate_gemm(self, total: Tensor, left: Tensor, right: Tensor) -> None:
         if left.dtype == total.dtype:

@@ -1,4 +1,4 @@
-"""LoRA's arithmetic. The trainer, the weight sync and the export all merge with one function, so they round alike."""
+"""LoRA's arithmetic. Trainer, weight sync and export all merge in float32 and round once, so they get one matrix."""
 
 from typing import Any
 
@@ -15,13 +15,13 @@ def merge_into(weight: Tensor, b: Tensor, a: Tensor, scale: float) -> Tensor:
 
 
 def lora_linear(
-    inputs: Tensor, weight: Tensor, b: Tensor, a: Tensor, scale: float, ends: Tensor | None = None
+    inputs: Tensor, merged: Tensor, weight: Tensor, b: Tensor, a: Tensor, scale: float, ends: Tensor | None = None
 ) -> Tensor:
-    """Return `inputs @ (weight + scale * b @ a).T`. With `ends`, each run of rows has an expert's matrices.
+    """Return `inputs @ merged.T`, where `merged` is `weight + scale * b @ a`, rounded as the engines get it.
 
-    The sum is rounded as the engines get it, so both compute with the same matrix. It lives only for this one GEMM.
+    `merged` is not kept for the backward pass. With `ends`, each run of rows has an expert's matrices.
     """
-    outputs = _LoRALinear.apply(inputs.reshape(-1, inputs.shape[-1]), weight, b, a, scale, ends)
+    outputs = _LoRALinear.apply(inputs.reshape(-1, inputs.shape[-1]), merged, weight, b, a, scale, ends)
     return outputs.view(*inputs.shape[:-1], weight.shape[-2])
 
 
@@ -33,11 +33,18 @@ def multiply(left: Tensor, right: Tensor, ends: Tensor | None) -> Tensor:
 class _LoRALinear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, inputs: Tensor, weight: Tensor, b: Tensor, a: Tensor, scale: float, ends: Tensor | None
+        ctx: Any,
+        inputs: Tensor,
+        merged: Tensor,
+        weight: Tensor,
+        b: Tensor,
+        a: Tensor,
+        scale: float,
+        ends: Tensor | None,
     ) -> Tensor:
         ctx.save_for_backward(inputs, weight, b, a, ends)
         ctx.scale = scale
-        return multiply(inputs, merge_into(weight.clone(), b, a, scale).mT, ends)
+        return multiply(inputs, merged.mT, ends)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -52,4 +59,4 @@ class _LoRALinear(torch.autograd.Function):
             by_inputs.addmm_(grad, weight)
         else:
             by_inputs += multiply(grad, weight, ends)
-        return by_inputs, None, by_b, by_a, None, None
+        return by_inputs, None, None, by_b, by_a, None, None

@@ -10,6 +10,7 @@ from torch.nn.functional import pad, rms_norm, silu
 
 from slime.layers.gated_delta_net import CHUNK_SIZE, GatedDeltaNet
 from slime.layers.kernels import delta_rule
+from slime.layers.kernels.lora import merge_into
 from slime.layers.kernels.rope import Rotation
 
 _WEIGHT_ROWS_AT_ONCE = 16384
@@ -109,6 +110,10 @@ class Kernels:
             grad.add_(rows.entropy).mul_(-rows.by_entropy).sub_(rows.by_log_prob).mul_(probabilities)
             del probabilities
         return grad.scatter_(1, rows.columns, grad.gather(1, rows.columns) + rows.by_target).to(weight.dtype)
+
+    def merged(self, weight: Tensor, b: Tensor, a: Tensor, scale: float) -> Tensor:
+        """Return `weight + scale * b @ a`, rounded once."""
+        return merge_into(weight.clone(), b, a, scale)
 
     def accumulate_gemm(self, total: Tensor, left: Tensor, right: Tensor) -> None:
         """Add `left @ right` to `total`, which is float32."""

@@ -128,3 +128,33 @@ def softmax_gradient(
         pull = tl.load(by_log_prob + row) + tl.load(by_entropy + row) * (log_probs + tl.load(entropy + row))
     push = tl.where(column == tl.load(columns + row), tl.load(by_target + row), 0)
     tl.store(place, push - pull * tl.exp(log_probs), inside)
+
+
+@triton.jit
+def merged(
+    weight,
+    b,
+    a,
+    result,
+    scale,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    RANK: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    BLOCK_RANK: tl.constexpr,
+):
+    """Compute `weight + scale * b @ a` for each expert."""
+    column = tl.program_id(0) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
+    own_row, expert = tl.program_id(1) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None], tl.program_id(2).to(tl.int64)
+    row, inside = expert * ROWS + own_row, (own_row < ROWS) & (column < COLUMNS)
+    base = tl.load(weight + row * COLUMNS + column, inside, 0)
+    update = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
+    for first in range(0, RANK, BLOCK_RANK):
+        rank = first + tl.arange(0, BLOCK_RANK)
+        left = tl.load(b + row * RANK + rank[None, :], (own_row < ROWS) & (rank[None, :] < RANK), 0)
+        right = tl.load(
+            a + (expert * RANK + rank[:, None]) * COLUMNS + column, (rank[:, None] < RANK) & (column < COLUMNS), 0
+        )
+        update = tl.dot(left, right, update, input_precision="ieee")
+    tl.store(result + row * COLUMNS + column, base.to(tl.float32) + scale * update, inside)

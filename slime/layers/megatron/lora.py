@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 
 from slime.layers.kernels.lora import lora_linear, multiply
 from slime.layers.lora import Adapter, LoRA, linear_modules
+from slime.layers.megatron.decoder import BuildContext
 from slime.layers.weights import Weight
 
 _RANK_ALIGNMENT = 8  # grouped GEMMs want rows of whole 16 bytes, and plain ones are faster with them
@@ -26,14 +27,14 @@ class AdapterModule(nn.Module):
     Their A matrices are stacked. B has a block of columns for each, and a row is zero outside its own layer's block.
     """
 
-    def __init__(self, adapters: Sequence[Adapter], lora: LoRA, base: nn.Parameter, device: torch.device) -> None:
+    def __init__(self, adapters: Sequence[Adapter], lora: LoRA, base: nn.Parameter, context: BuildContext) -> None:
         super().__init__()
-        self.is_on, self._lora = True, lora
+        self.is_on, self._lora, self._kernels = True, lora, context.kernels
         leaves = {adapter.module.rpartition(".")[2]: adapter for adapter in adapters}
         self.A = nn.ParameterDict([(leaf, _like(base, adapter.a)) for leaf, adapter in leaves.items()])
         self.B = nn.ParameterDict([(leaf, _like(base, adapter.b)) for leaf, adapter in leaves.items()])
         places = [_rows_of(adapter) * len(adapters) + block for block, adapter in enumerate(adapters)]
-        self._places = torch.cat(places).to(device)
+        self._places = torch.cat(places).to(context.device)
 
     def forward(self, inputs: Tensor, weight: Tensor, ends: Tensor | None) -> Tensor:
         if not self.is_on:
@@ -43,19 +44,20 @@ class AdapterModule(nn.Module):
         b = blocks.index_copy(-2, self._places, b).view(*weight.shape[:-1], -1)
         if padding := -b.shape[-1] % _RANK_ALIGNMENT:
             a, b = pad(a, (0, 0, 0, padding)), pad(b, (0, padding))
-        return lora_linear(inputs, weight, b, a, self._lora.scale, ends)
+        merged = self._kernels.merged(weight, b.detach(), a.detach(), self._lora.scale)
+        return lora_linear(inputs, merged, weight, b, a, self._lora.scale, ends)
 
 
 class Adapters:
     """All adapters of one rank's model, which may be none. Each is a part of the frozen module that it adapts."""
 
-    def __init__(self, model: nn.Module, adapters: Sequence[Adapter], lora: LoRA | None, device: torch.device) -> None:
+    def __init__(self, model: nn.Module, adapters: Sequence[Adapter], lora: LoRA | None, context: BuildContext) -> None:
         self.weights = [factor for adapter in adapters for factor in (adapter.a, adapter.b)]
         self._modules: list[AdapterModule] = []
         for name, own in itertools.groupby(adapters, lambda adapter: adapter.base.name):
             assert lora
             module: Any = model.get_submodule(name.removesuffix(".weight"))
-            module.lora = AdapterModule(list(own), lora, module.weight, device)
+            module.lora = AdapterModule(list(own), lora, module.weight, context)
             self._modules.append(module.lora)
         self._partial = {item.partial: model.get_parameter(item.partial.name) for item in adapters if item.partial}
 
