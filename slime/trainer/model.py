@@ -99,6 +99,7 @@ class PolicyModel(GPTModel):
             config.loss_temperature,
             config.training.logit_chunk_tokens,
             kernels,
+            trains_entropy=bool(config.algorithm.entropy_coef),
         )
         self.routing = Routing(config, spec, shard, self.decoder.layers)
 

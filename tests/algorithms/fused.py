@@ -41,6 +41,7 @@ def results_of(kernels, tokens, dtype, device):
     for name, last in ("softmax gradient", None), ("softmax gradient with entropy", by_entropy):
         rows = SoftmaxRows(columns, logsumexp[:, None], entropy[:, None], by_log_prob, by_target, last)
         found[name] = [kernels.softmax_gradient(hidden, rows, weight, 0.7)]
+    found["softmax with gradient"] = kernels.softmax_with_gradient(hidden, columns, weight, 0.7)
     found["product"] = [random(24, 40, dtype=torch.float32)]
     kernels.accumulate_gemm(*found["product"], random(tokens, 24).T, random(tokens, 40))
     found["merged"] = [

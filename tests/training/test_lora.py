@@ -96,15 +96,15 @@ class PeftTrainer(PlainTrainer):
 
 
 @pytest.mark.parametrize(
-    ("family", "options"),
+    ("family", "flags", "options"),
     [
-        ("qwen3", {"target_modules": "all-linear"}),
-        ("qwen3_5", {"target_modules": "all-linear"}),
-        ("qwen2", {"target_modules": ["q_proj", "v_proj", "up_proj"], "use_rslora": True, "r": 3}),
+        ("qwen3", "--log-probs-chunk-size 7", {"target_modules": "all-linear"}),
+        ("qwen3_5", "", {"target_modules": "all-linear"}),
+        ("qwen2", "--entropy-coef 1", {"target_modules": ["q_proj", "v_proj", "up_proj"], "use_rslora": True, "r": 3}),
     ],
 )
-def test_loss_gradients_and_steps_equal_those_of_peft(family, options, model_of, tmp_path):
-    model, flags = model_of(family), f"{KL} --no-offload-train --clip-grad 0"
+def test_loss_gradients_and_steps_equal_those_of_peft(family, flags, options, model_of, tmp_path):
+    model, flags = model_of(family), f"{KL} {flags} --no-offload-train --clip-grad 0"
     config = parse_config(f"{FLAGS} {flags}".split(), gpu_count=0)
     plain = PeftTrainer(model, config, peft.LoraConfig(**{"r": 4, "lora_alpha": 6} | options))
     plain.wrapped.save_pretrained(tmp_path)

@@ -61,16 +61,19 @@ class FusedKernels(Kernels):
         return rms_norm_gated(inputs, gate, weight, None, eps=eps)
 
     def softmax(self, hidden: Tensor, columns: Tensor, weight: Tensor, temperature: float) -> tuple[Tensor, ...]:
-        results = hidden.new_empty(len(hidden), 3, dtype=torch.float32)
-        launch = programs.softmax[(len(hidden),)]
-        launch(hidden @ weight.T, columns.contiguous(), results, 1 / temperature, len(weight), _SOFTMAX_BLOCK)
-        return results.unbind(1)
+        return _softmax(hidden @ weight.T, columns, temperature)
 
     def softmax_gradient(self, hidden: Tensor, rows: SoftmaxRows, weight: Tensor, temperature: float) -> Tensor:
-        logits, by_token = hidden @ weight.T, (None if tensor is None else tensor.contiguous() for tensor in rows)
-        launch = programs.softmax_gradient[len(hidden), cdiv(len(weight), _SOFTMAX_BLOCK)]
-        launch(logits, *by_token, 1 / temperature, len(weight), _SOFTMAX_BLOCK)
-        return logits
+        return _into_gradient(hidden @ weight.T, rows, temperature)
+
+    def softmax_with_gradient(
+        self, hidden: Tensor, columns: Tensor, weight: Tensor, temperature: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        logits = hidden @ weight.T
+        log_probs, entropy, logsumexp = _softmax(logits, columns, temperature)
+        ones = torch.ones_like(entropy)
+        rows = SoftmaxRows(columns, logsumexp, entropy, ones, ones, None)
+        return log_probs, entropy, _into_gradient(logits, rows, temperature)
 
     def merged(self, weight: Tensor, b: Tensor, a: Tensor, scale: float) -> Tensor:
         (rows, columns), result = weight.shape[-2:], torch.empty_like(weight)
@@ -84,6 +87,19 @@ class FusedKernels(Kernels):
             total.addmm_(left, right)
         else:
             torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+
+
+def _softmax(logits: Tensor, columns: Tensor, temperature: float) -> tuple[Tensor, ...]:
+    (tokens, width), results = logits.shape, logits.new_empty(len(logits), 3, dtype=torch.float32)
+    programs.softmax[(tokens,)](logits, columns.contiguous(), results, 1 / temperature, width, _SOFTMAX_BLOCK)
+    return results.unbind(1)
+
+
+def _into_gradient(logits: Tensor, rows: SoftmaxRows, temperature: float) -> Tensor:
+    (tokens, width), by_token = logits.shape, (None if tensor is None else tensor.contiguous() for tensor in rows)
+    launch = programs.softmax_gradient[tokens, cdiv(width, _SOFTMAX_BLOCK)]
+    launch(logits, *by_token, 1 / temperature, width, _SOFTMAX_BLOCK)
+    return logits
 
 
 class _Swiglu(torch.autograd.Function):

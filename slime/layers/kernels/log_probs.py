@@ -18,6 +18,7 @@ class Softmax:
     temperature: float
     chunk_tokens: int
     kernels: Kernels
+    trains_entropy: bool = True
 
 
 def token_log_probs(
@@ -32,6 +33,9 @@ def token_log_probs(
     The backward pass adds the weight's gradient straight into `weight_grad`, which is float32, if given. The
     gradient of `hidden` is this process's part of a sum over the softmax's group.
     """
+    is_frozen = weight_grad is None and hidden.requires_grad and torch.is_grad_enabled()
+    if is_frozen and not softmax.trains_entropy and softmax.group.size() == 1:
+        return _FrozenHeadLogProbs.apply(hidden, targets, weight.detach(), softmax)
     return _ChunkedLogProbs.apply(hidden, targets, weight.detach(), weight_grad, softmax)
 
 
@@ -79,6 +83,33 @@ class _ChunkedLogProbs(torch.autograd.Function):
                 kernels.accumulate_gemm(ctx.weight_grad, logits_grad.T, hidden[rows])
             del logits_grad
         return hidden_grad, *[None] * 4
+
+
+class _FrozenHeadLogProbs(torch.autograd.Function):
+    """Takes each log-prob's gradient while the logits exist. The backward pass only scales it, which saves a GEMM."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: torch.Tensor, targets: torch.Tensor, weight: torch.Tensor, softmax: Softmax
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        log_probs, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
+        gradients, columns = torch.empty_like(hidden), targets.clamp(0, len(weight) - 1)[:, None]
+        for start in range(0, len(hidden), softmax.chunk_tokens):
+            rows = slice(start, start + softmax.chunk_tokens)
+            log_probs[rows], entropy[rows], logits_grad = softmax.kernels.softmax_with_gradient(
+                hidden[rows], columns[rows], weight, softmax.temperature
+            )
+            gradients[rows] = logits_grad @ weight
+            del logits_grad
+        ctx.save_for_backward(gradients)
+        ctx.mark_non_differentiable(entropy)
+        ctx.temperature = softmax.temperature
+        return log_probs, entropy
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        [gradients] = ctx.saved_tensors
+        return torch.mul(gradients, grads[0][:, None] / ctx.temperature, out=torch.empty_like(gradients)), *[None] * 3
 
 
 def _over_all_rows(own: torch.Tensor, group: dist.ProcessGroup) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

@@ -111,6 +111,16 @@ class Kernels:
             del probabilities
         return grad.scatter_(1, rows.columns, grad.gather(1, rows.columns) + rows.by_target).to(weight.dtype)
 
+    def softmax_with_gradient(
+        self, hidden: Tensor, columns: Tensor, weight: Tensor, temperature: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return for each token the log-prob in its column, the entropy, and the first's gradient by the logits."""
+        log_probs = _logits(hidden, weight, temperature).log_softmax(1)
+        own, grad = log_probs.gather(1, columns), log_probs.exp().neg_()
+        entropy = log_probs.mul_(grad).sum(1)
+        del log_probs
+        return own.squeeze(1), entropy, grad.scatter_(1, columns, -own.expm1()).to(weight.dtype)
+
     def merged(self, weight: Tensor, b: Tensor, a: Tensor, scale: float) -> Tensor:
         """Return `weight + scale * b @ a`, rounded once."""
         return merge_into(weight.clone(), b, a, scale)
