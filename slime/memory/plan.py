@@ -72,12 +72,16 @@ class Plan:
 
     @property
     def allocator_limit(self) -> int | None:
-        """What --max-gpu-memory-gib leaves for the tensors of a rank."""
+        """What --max-gpu-memory-gib leaves for the tensors of a rank.
+
+        Torch's cache grows up to this. So a part of the headroom is kept from it, for the errors of the other sizes.
+        """
         if not (self.workload.on_gpu and self.workload.config.memory.max_gpu_memory_gib):
             return None
         outside = ("CUDA context", "sync staging")
         others = (item for item in self.allocated(GPU, "train") if item.owner != "trainer" or item.name in outside)
-        return self.limits.gpu - sum(item.nbytes for item in others)
+        headroom = min(max(0, self.limits.gpu - self.total(GPU, "train")), int(_HEADROOM * self.limits.gpu))
+        return self.limits.gpu - sum(item.nbytes for item in others) - headroom // 2
 
     @property
     def shortfalls(self) -> list[Shortfall]:

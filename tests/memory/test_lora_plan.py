@@ -7,6 +7,9 @@ import pytest
 from slime.commands import plan
 from slime.config import parse_config
 from slime.core.errors import UsageError
+from slime.memory.allocations import GPU
+from slime.memory.plan import Limits, make_plan
+from slime.memory.workload import Workload
 from slime.models.presets import presets
 from slime.models.registry import spec_of
 from slime.models.tuning import tuned
@@ -42,6 +45,14 @@ def test_8b_fits_a_small_gpu_with_one_base_and_no_reference(planned):
     )
     assert "trainer: reference" not in owners(result, "reference", "card") | host
     assert "trainer: frozen weights" not in owners(result, "sync", "card")
+
+
+def test_torchs_cache_cannot_take_the_whole_of_a_small_gpu():
+    config = parse_config(f"{JOB} {SMALL} --lora-rank 32".split(), gpu_count=1)
+    spec = tuned(spec_of(presets()["qwen3-8B"], "config.json"), config.tuning)
+    result = make_plan(Workload(config, spec, None, 512), Limits(23 << 30, 32 << 30))
+    outside = (0.75 + 0.5 + 1.1) * 2**30  # two CUDA contexts and the staging buffer
+    assert result.total(GPU, "train") + 2**28 < result.allocator_limit + outside < result.limits.gpu - 2**28
 
 
 def test_32b_fits_one_large_gpu(planned):
