@@ -23,6 +23,10 @@ def random_shard(config: Config, spec: ModelSpec, prompt: int, response: int, sh
         Sample(index=index, group_index=0, tokens=tokens, response_length=response, reward=rewards[index])
         for index, tokens in enumerate(rows.tolist())
     ]
+    return shard_of(config, spec, samples, rewards)
+
+
+def shard_of(config: Config, spec: ModelSpec, samples: list[Sample], rewards: list[float]) -> Batch:
     data = build_train_data(samples, list(map(tensorize, samples)), rewards, rewards)
     return on_device(split_round(data, config, spec.forward_flops)[0])
 

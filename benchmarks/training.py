@@ -4,6 +4,7 @@ usage: python -m benchmarks.training KIND --hf-checkpoint MODEL [--prompt N] [--
 
   flops     forward and backward with the loss, beside transformers with each layer compiled, and with fla
             for a hybrid model
+  fp8       the same passes with --fp8-format e4m3, beside those in bfloat16
   sharing   a step on a group of 8 that share their prompt, beside one on 8 samples that do not
   draft     a round with --train-draft, and the share of it that the draft takes
 """
@@ -109,6 +110,20 @@ def flops(flags: list[str], prompt: int = 1, response: int = 4095) -> None:
     show("transformers, compiled", passes_of_transformers(*model, length), length)
 
 
+def fp8(flags: list[str], prompt: int = 1, response: int = 4095) -> None:
+    """Compare FP8 with bfloat16. Each step of 8 samples quantizes the weights anew."""
+    length, times = prompt + response, []
+    for own in [], ["--fp8-format", "e4m3"]:
+        rig = Rig([*flags, *own, *UNUSED_OPTIMIZER.split()], prompt, response, max(SAMPLES_IN_A_PASS) * length)
+        work = 3 * SAMPLES * rig.sources.spec.forward_flops(length - 1) / 1e12
+        times.append([our_passes(rig, together) for together in SAMPLES_IN_A_PASS])
+        del rig
+        gc.collect()
+    for together, plain, narrow in zip(SAMPLES_IN_A_PASS, *times, strict=True):
+        rates = f"bfloat16 {work / plain:.4g} TFLOP/s | FP8 {work / narrow:.4g} TFLOP/s"
+        print(f"| {together} in a pass | {rates} | {plain / narrow:.3f} times |", flush=True)
+
+
 def sharing(flags: list[str], prompt: int = 5500, response: int = 4096) -> None:
     rig = Rig(flags, prompt, response, 2 * prompt + SAMPLES * response)
     batches = rig.batch(shares_prompt=True), rig.batch(shares_prompt=False)
@@ -125,7 +140,7 @@ def draft(flags: list[str], prompt: int = 512, response: int = 4096) -> None:
 
 
 def main() -> None:
-    kinds = {kind.__name__: kind for kind in (flops, sharing, draft)}
+    kinds = {kind.__name__: kind for kind in (flops, fp8, sharing, draft)}
     parser = argparse.ArgumentParser(usage=__doc__, allow_abbrev=False, argument_default=argparse.SUPPRESS)
     parser.add_argument("kind", choices=kinds)
     parser.add_argument("--prompt", type=int)

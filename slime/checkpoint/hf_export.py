@@ -36,48 +36,75 @@ from slime.checkpoint.torch_dist_reader import read_slices
 from slime.checkpoint.weights import slices_of, split_by_rows
 from slime.core.durable_files import durable_file, make_folder, write_durably
 from slime.core.errors import UsageError
+from slime.layers.fp8 import DTYPE, block_counts, is_quantized, quantization_config, scale_name
+from slime.layers.kernels.fp8 import quantize_weight
 from slime.layers.weights import HfSlice, Weight, hf_shapes
 from slime.models import ModelSpec, load_spec
 from slime.models.hf_config import read_hf_config, with_text_keys
 
 
-def write_config_and_tokenizer(folder: Path, origin: Path, spec: ModelSpec, dtype: str) -> None:
+def write_config_and_tokenizer(folder: Path, origin: Path, spec: ModelSpec, dtype: str, fp8: bool = False) -> None:
     """Copy the files of the model `origin` that are no weights, with a config that describes `spec` in `dtype`."""
     for name in copied_files(origin):
         make_folder((folder / name).parent)
         write_durably(folder / name, (origin / name).read_bytes())
     config = with_text_keys(read_hf_config(origin), {"vocab_size": spec.vocab_size})
     config.pop("quantization_config", None)
+    if fp8:
+        config["quantization_config"] = quantization_config()
     if load_spec(origin).head != spec.head:
         config = with_text_keys(config, untie := {"tie_word_embeddings": False}) | untie
     write_config(folder, config, dtype)
 
 
-class HuggingFaceExport:
-    """An export in the checkpoint's dtype. One writer calls `begin`, then each its `write`, then one `finish`."""
+def _in_fp8(tensors: Tensors) -> Tensors:
+    """Return the tensors with each projection quantized as a sync does it, and followed by its scales."""
+    known_scales: dict[str, torch.Tensor] = {}  # they may be in another file, and then have to be computed again
 
-    def __init__(self, index: TorchDistIndex, spec: ModelSpec, origin: Path, final: Path) -> None:
+    def values(name: str) -> list[np.ndarray]:
+        plain = tensors[name]
+        weight = torch.from_numpy(np.concatenate(list(plain.chunks()))).view(getattr(torch, plain.dtype))
+        quantized, known_scales[name] = quantize_weight(weight.view(plain.shape))
+        return [quantized.contiguous().view(torch.uint8).numpy()]
+
+    def scales(name: str) -> list[np.ndarray]:
+        if name not in known_scales:
+            values(name)
+        return [known_scales[name].numpy()]
+
+    found = {}
+    for name, tensor in tensors.items():
+        found[name] = tensor
+        if is_quantized(name):
+            found[name] = StreamedTensor(DTYPE, tensor.shape, functools.partial(values, name))
+            found[scale_name(name)] = StreamedTensor(
+                "float32", block_counts(tensor.shape), functools.partial(scales, name)
+            )
+    return found
+
+
+class HuggingFaceExport:
+    """An export in the checkpoint's dtype or FP8. One writer calls `begin`, each its `write`, then one `finish`."""
+
+    def __init__(self, index: TorchDistIndex, spec: ModelSpec, origin: Path, final: Path, fp8: bool = False) -> None:
+        self._fp8 = fp8
         self._index, self._spec, self._origin, self._final = index, spec, origin, final
         self._unfinished, weights = unfinished_export(final), spec.weights()
         if holds_mtp(index, spec):
             weights += spec.mtp_weights()
         self.dtype = index.tensor((spec.adapter_weights() or weights)[0].key).dtype
-        if self.dtype not in DTYPES:
+        if self.dtype not in DTYPES or self.dtype == DTYPE:
             raise UsageError(f"{index.folder} holds {self.dtype}. Name a checkpoint in bfloat16, float16 or float32.")
         slices: dict[str, list[tuple[Weight, HfSlice]]] = defaultdict(list)
         for rows in (rows for weight in weights for rows in split_by_rows(self._as_stored(weight))):
             for hf_slice in rows.slices[0].hf_slices:
                 if hf_slice.shape[0]:  # else it is all padding
                     slices[hf_slice.name].append((rows, hf_slice))
-        self._shards = split_into_shards(
-            {
-                name: StreamedTensor(
-                    self._dtype_of(own[0][0]), own[0][1].whole_shape, functools.partial(self._chunks, own)
-                )
-                for name, own in slices.items()
-            }
-            | self._untrained(slices.keys())
-        )
+        tensors = {
+            name: StreamedTensor(self._dtype_of(own[0][0]), own[0][1].whole_shape, functools.partial(self._chunks, own))
+            for name, own in slices.items()
+        } | self._untrained(slices.keys())
+        self._shards = split_into_shards(_in_fp8(tensors) if fp8 else tensors)
 
     def begin(self) -> None:
         discard_unfinished_export(self._final)
@@ -89,7 +116,7 @@ class HuggingFaceExport:
             list(pool.map(lambda name: write_safetensors(self._unfinished / name, self._shards[name]), names))
 
     def finish(self, force: bool = False) -> None:
-        write_config_and_tokenizer(self._unfinished, self._origin, self._spec, self.dtype)
+        write_config_and_tokenizer(self._unfinished, self._origin, self._spec, self.dtype, self._fp8)
         if (eagle3 := self._index.folder / DRAFT_FOLDER).is_dir():
             make_folder(self._unfinished / DRAFT_FOLDER)
             for path in eagle3.iterdir():

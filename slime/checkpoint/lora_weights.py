@@ -57,7 +57,9 @@ def load_saved_adapters(folder: Path, tensors: Mapping[Weight, torch.Tensor]) ->
 class MergedExport(HuggingFaceExport):
     """An export of a checkpoint of adapters. It has the matrices that the engines had, and the adapters beside them."""
 
-    def __init__(self, index: TorchDistIndex, spec: ModelSpec, origin: Path, final: Path, base: Path) -> None:
+    def __init__(
+        self, index: TorchDistIndex, spec: ModelSpec, origin: Path, final: Path, base: Path, fp8: bool = False
+    ) -> None:
         assert spec.lora
         self._lora, self._base_path = spec.lora, base
         self._base: TorchDistIndex | HuggingFaceWeights
@@ -76,7 +78,7 @@ class MergedExport(HuggingFaceExport):
                 whole = replace(item, shape=hf.whole_shape, stored_offset=(*item.stored_offset[:-2], 0, 0))
                 whole = replace(whole, hf_slices=(HfSlice(hf.name, hf.whole_shape, (0, 0), hf.whole_shape),))
                 self._factors[hf.name] = replace(weight, shape=hf.whole_shape, slices=(whole,))
-        super().__init__(index, spec, origin, final)
+        super().__init__(index, spec, origin, final, fp8)
 
     def finish(self, force: bool = False) -> None:
         make_folder(folder := self._unfinished / ADAPTER_FOLDER)

@@ -19,6 +19,7 @@ DTYPES = {
     "bfloat16": ("BF16", 2),
     "float16": ("F16", 2),
     "float32": ("F32", 4),
+    "float8_e4m3fn": ("F8_E4M3", 1),
     "int64": ("I64", 8),
     "bool": ("BOOL", 1),
 }

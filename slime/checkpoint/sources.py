@@ -29,6 +29,7 @@ from slime.layers.embedding import HEAD_WEIGHT
 from slime.models import ModelSpec, load_spec
 from slime.models.eagle3 import DraftSpec, new_draft_config
 from slime.models.flags import checked_spec, with_images_if_asked
+from slime.models.fp8 import fp8_notices
 from slime.models.layout import check_layout
 
 
@@ -125,6 +126,7 @@ def find_sources(config: Config) -> ModelSources:
 def source_notices(config: Config, sources: ModelSources) -> Iterator[str]:
     """Yield what a user should know of how the model's files are read."""
     folder = sources.hf_folder
+    yield from fp8_notices(config, sources.spec, folder)
     if sources.has_stray_head:
         fact = f"{folder} sets tie_word_embeddings, but holds an lm_head.weight that differs from the embedding."
         if sources.spec.head.is_tied:

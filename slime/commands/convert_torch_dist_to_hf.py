@@ -46,7 +46,8 @@ def main(argv: list[str]) -> int:
     from slime.checkpoint.lora_weights import MergedExport
     from slime.checkpoint.torch_dist import io_threads
 
-    export = MergedExport(index, spec, origin, output, base) if base else HuggingFaceExport(index, spec, origin, output)
+    arguments = index, spec, origin, output
+    export = MergedExport(*arguments, base, args.fp8) if base else HuggingFaceExport(*arguments, args.fp8)
     try:
         export.begin()
         export.write(io_threads())
@@ -55,7 +56,7 @@ def main(argv: list[str]) -> int:
         raise UsageError(f"Cannot write {output}: {error}. Make room, or name another folder.") from None
     finally:
         discard_unfinished_export(output)
-    print(f"Wrote {folder} to {output}, in {export.dtype}.")
+    print(f"Wrote {folder} to {output}, in {'FP8' if args.fp8 else export.dtype}.")
     return 0
 
 
@@ -96,5 +97,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--origin-hf-dir", required=True, metavar="HF", help="The folder or hub name with the config and tokenizer.")
     add("--base-dir", metavar="DIR", help="For LoRA adapters, their base. Default: where the checkpoint says it is.")
     add("--vocab-size", type=int, metavar="N", help="Rows of the embedding to keep. Default: as in the config.")
+    add("--fp8", action="store_true", help="Quantize the projections to block-wise FP8, as --rollout-fp8 does.")
     add("--force", action="store_true", help="Replace the model in --output-dir. Other files there stay.")
     return parser

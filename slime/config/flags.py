@@ -48,7 +48,7 @@ def spellings(name: str, info: FieldInfo) -> dict[str, Flag]:
     if isinstance(info.json_schema_extra, dict):
         return {str(info.json_schema_extra["flag"]): Flag(name, bool, switch_value=False)}
     flags = {flag_name(name): Flag(name, kind)}
-    if name.startswith("offload_"):
+    if name.startswith("offload_") or name == "rollout_fp8":
         flags[flag_name(f"no_{name}")] = Flag(name, bool, switch_value=False)
     return flags
 

@@ -68,6 +68,10 @@ def notices_of(config: Config, parsed: ParsedFlags) -> list[str]:
             f"--max-staleness {rollout.max_staleness} trains on tokens that older weights sampled, and nothing "
             "corrects for that. Add --use-tis."
         )
+    if config.precision.fp8_format == "hybrid":
+        notices.append("--fp8-format hybrid selects e4m3: with a scale for each block, gradients need no wider range.")
+    if config.precision.fp8_format and config.precision.fp8_recipe != "blockwise":
+        notices.append(f"--fp8-recipe {config.precision.fp8_recipe} selects blockwise, which is how the engines round.")
     cache_dtype = "".join(config.sglang_options.get("kv_cache_dtype", []))
     if "fp4" in cache_dtype or cache_dtype == "mxfp8":
         notices.append(f"The plan counts a KV cache in {cache_dtype} at the model's dtype. Add --memory-guard warn.")
@@ -208,6 +212,9 @@ def _unread(config: Config) -> Iterator[str]:
         (trains_nothing, [*OptimizerConfig.model_fields, *_OF_LOSSES, *_OF_STEPS]),
         (rollout.debug_rollout_only, [*ParallelConfig.model_fields, *TrainerPluginConfig.model_fields]),
         (rollout.debug_rollout_only, TuningConfig.model_fields),
+        (rollout.debug_train_only and not config.checkpoint.save_hf, ["rollout_fp8"]),
+        (trains_nothing, ["fp8_format", "fp8_recipe"]),
+        (not config.precision.fp8_format, ["fp8_recipe"]),
         (rollout.debug_rollout_only, ["train_env_vars", "offload_train", "check_weight_update_equal"]),
     ]:
         if is_idle:

@@ -21,6 +21,7 @@ def check_rules(config: Config) -> None:
     _check_restatements(config)
     _check_algorithm(config)
     _check_tuning(config)
+    _check_fp8(config)
     engine, rollout = config.engine, config.rollout
     if 0 in (rollout.rollout_top_k, config.eval.eval_top_k):
         raise UsageError("A top-k of 0 would leave no token. Use -1 to keep all.")
@@ -200,6 +201,13 @@ def _check_algorithm(config: Config) -> None:
                 "--disable-compute-advantages-and-returns is for a loss without advantages, a critic, a teacher or a "
                 "reference. Leave it out, or use --loss-type sft_loss."
             )
+
+
+def _check_fp8(config: Config) -> None:
+    if config.precision.fp8_format and config.tuning.uses_lora:
+        raise UsageError("--fp8-format does not go with LoRA, whose update FP8 would round away. Leave one out.")
+    if config.precision.fp8_format and config.device == "cuda" and config.training.fp32:
+        raise UsageError("On a GPU, --fp8-format needs --bf16. Leave out --fp32.")
 
 
 def _check_tuning(config: Config) -> None:

@@ -66,7 +66,6 @@ NOT_BUILT: dict[str, list[str]] = {
             --log-reward-category --log-correct-samples --wandb-always-use-train-step --wandb-run-id
             --save-debug-train-data --load-debug-rollout-data-subsample --profile-target --record-memory-history""",
         "prefill and decode disaggregation": "--prefill-num-servers --sglang-disaggregation-mode",
-        "a quantized engine": "--sglang-quantization",
     }.items()
 }
 
@@ -81,7 +80,6 @@ LEFT_TO_PLUGINS: dict[str, list[str]] = {
             --ci-train-rollout-logprob-abs-diff-threshold""",
         "recording the allocator's history": "--memory-recorder --memory-snapshot-dir --memory-snapshot-num-steps",
         "a rollout buffer server": "--fetch-trajectory-retry-times --min-batch-collection-ratio --rollout-task-type",
-        "FP8 training": "--fp8-format --fp8-recipe",
         "training with DeepGEMM": """
             --megatron-deepgemm-forward-layers --megatron-deepgemm-forward-modules
             --megatron-deepgemm-moe-forward-layers --megatron-deepgemm-moe-forward-modules""",
@@ -119,6 +117,7 @@ SGLANG_OPTIONS_OUTSIDE_THE_PLAN = """
 OWNED_SGLANG_OPTIONS = {
     "model_path": "use --hf-checkpoint",
     "dtype": "use --fp32 or --bf16",
+    "quantization": "use --rollout-fp8",
     "random_seed": "use --seed",
     "tp_size": "use --rollout-num-gpus-per-engine",
     "enable_return_routed_experts": "use --use-rollout-routing-replay",

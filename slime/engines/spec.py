@@ -38,6 +38,7 @@ class EngineSpec:
     is_frozen: bool = False  # no sync brings its weights, so it reads them itself, and keeps them across a release
     dp_size: int = 1  # groups of DP attention
     reads_images: bool = False
+    fp8: bool = False  # a sync brings block-wise FP8 weights, whatever the files hold
 
     def common_options(self) -> dict[str, list[str]]:
         """Return the server options that both engines take."""
@@ -59,6 +60,8 @@ class EngineSpec:
 
     def embedded_options(self) -> dict[str, list[str]]:
         options = self.common_options()
+        if self.fp8:
+            options["quantization"] = ["fp8"]
         if self.is_frozen:
             options["enable_weights_cpu_backup"] = []
         if self.speculation:

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from slime import layers
+from slime.layers.fp8 import block_counts
 from slime.layers.kernels import delta_rule
+from slime.layers.kernels.fp8 import round_rows
 from slime.layers.kernels.plain import zero_centered_norm
 from slime.layers.kernels.rope import Rotation
 from slime.layers.kernels.routing import choose_experts, expert_weights
@@ -37,11 +39,32 @@ class Linear(nn.Module):
         self.weight = _unset(rows, columns)
         self.bias = _unset(rows) if bias else None
 
+    @property
+    def matrix(self) -> Tensor:
+        return self.weight
+
     def forward(self, inputs: Tensor) -> Tensor:
         if len(inputs) not in _FEW_ROWS:
-            return functional.linear(inputs, self.weight, self.bias)
-        outputs = (self.weight @ inputs.T).T.contiguous()
+            return functional.linear(inputs, self.matrix, self.bias)
+        outputs = (self.matrix @ inputs.T).T.contiguous()
         return outputs if self.bias is None else outputs.add_(self.bias)
+
+
+class Fp8Linear(Linear):
+    """Holds a weight as an FP8 engine does, and emulates its GEMM: with rounded inputs, and a dequantized copy."""
+
+    def __init__(self, plain: Linear) -> None:
+        rows, columns = plain.weight.shape
+        super().__init__(rows, columns, plain.bias is not None)
+        self.weight_scale_inv = _unset(*block_counts((rows, columns)))
+        self.dequantized = torch.empty(rows, columns)
+
+    @property
+    def matrix(self) -> Tensor:
+        return self.dequantized
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return super().forward(round_rows(inputs).to(inputs.dtype))
 
 
 class Norm(nn.Module):
@@ -165,7 +188,7 @@ class LatentAttention(nn.Module):
         block = self._block
         queries = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(inputs))) if block.q_rank else self.q_proj(inputs)
         plain, rotary = queries.unflatten(1, (block.num_heads, -1)).split([block.nope_dim, block.rope.dim], 2)
-        by_head = self.kv_b_proj.weight.unflatten(0, (block.num_heads, -1))
+        by_head = self.kv_b_proj.matrix.unflatten(0, (block.num_heads, -1))
         to_keys, to_values = by_head.split([block.nope_dim, block.value_dim], 1)
         queries = torch.cat([torch.einsum("thn,hnl->thl", plain, to_keys), rotation.apply(rotary)], 2)
         latent, rotary_key = self.kv_a_proj_with_mqa(inputs)[:, None].split([block.kv_rank, block.rope.dim], 2)

@@ -52,6 +52,8 @@ def _decoder_bytes(workload: Workload, placement: Placement, model_shard: ModelS
     runs, layers = spec.runs(model_shard.layers), list[float]()
     # Under sequence parallelism, a layer's two adapted column-parallel GEMMs keep their gathered inputs.
     gathered = 2 * spec.hidden_size * (1 - 1 / layout.sequence_parallel_size) if spec.lora else 0
+    if workload.config.precision.fp8_format:  # so do FP8 ones, in a byte each
+        gathered = 2 * spec.hidden_size * (1 - 1 / layout.sequence_parallel_size) / workload.item_bytes
     for layer, count in runs:
         layers += [tokens * workload.item_bytes * (layer.saved_activations(layout) + gathered)] * count
     responses = tokens * workload.trained_share * (model_shard.layers.stop == spec.num_layers)

@@ -19,6 +19,7 @@ from slime.memory.activations import (
 )
 from slime.memory.sizes import ITEM_BYTES, Placement
 from slime.memory.workload import Workload
+from slime.models.fp8 import quantized_copy_bytes
 from slime.models.layout import model_shard, stage_layers
 
 PHASES = ("generate", "reference", "train", "sync")
@@ -161,10 +162,16 @@ def _stage(workload: Workload, placement: Placement, stage: int, shared_referenc
         released_gradients = 4 * size.length * sizes.drops_gradients(config)
         onloaded = state_bytes * placement.optimizer_on_host
         passing = max(passing, draft_step_bytes(workload, draft) + onloaded - released_gradients)
+    if config.precision.fp8_format:  # a critic has its own at other times
+        plain, transposed = quantized_copy_bytes(workload.spec, shard, config.training.fused_kernels)
+        yield on_device("FP8 weights", plain + transposed, ("train",))
+        yield on_device("FP8 weights", plain, ("reference",))
     yield on_device("activations", passing + step_bytes, ("train",))
     yield on_device("activations", activations(in_flight=0), ("reference",))
     if cluster.rollout_num_gpus:
         yield on_device("sync staging", workload.staging_bytes)
+        if workload.has_fp8_engines:
+            yield on_device("sync quantization", workload.quantizing_bytes, ("sync",))
         if workload.may_exchange:
             yield on_device("sync outbox", workload.staging_bytes, ("sync",))
         if workload.spec.frozen_count:  # in the first rank of each replica of the model

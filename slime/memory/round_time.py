@@ -136,7 +136,8 @@ def generation_parts(workload: Workload, kv_tokens: int) -> Iterator[Part]:
     dense, experts = spec.count_elements(spec.unsharded)
     if experts:  # a step reads only those that one of its tokens chose
         experts = int(experts * (1 - (1 - spec.router_top_k / spec.num_experts) ** batch))
-    weight_seconds = (dense + experts) * workload.item_bytes / width / rates.memory_bytes
+    weight_bytes = workload.synced_bytes / (spec.parameter_count + spec.frozen_count)  # less in FP8
+    weight_seconds = (dense + experts) * weight_bytes / width / rates.memory_bytes
     step_seconds = spec.num_layers * rates.decode_layer_seconds + max(weight_seconds, batch * gemm_seconds)
     context_bytes = (workload.prompt_tokens + response / 2) * workload.kv_token_bytes + 2 * 4 * spec.state_size(width)
     cache_seconds = requests * response * context_bytes / rates.memory_bytes

@@ -10,11 +10,13 @@ from slime.config.sections.rollout import SFT
 from slime.core.errors import UsageError
 from slime.core.units import round_up
 from slime.layers import MTP
+from slime.layers.fp8 import BLOCK, QUANTIZED_AT_ONCE
 from slime.memory import sizes
 from slime.memory.sizes import ITEM_BYTES
 from slime.models import ModelSpec
 from slime.models.eagle3 import DraftSpec
-from slime.models.layout import engine_elements, engine_mtp_elements
+from slime.models.fp8 import serves_fp8
+from slime.models.layout import engine_elements, engine_fp8_elements, engine_mtp_elements
 
 # By --sglang-kv-cache-dtype.
 _KV_ITEM_BYTES = {"bf16": 2, "bfloat16": 2, "fp8_e4m3": 1, "fp8_e5m2": 1}
@@ -223,12 +225,29 @@ class Workload:
 
     @property
     def synced_bytes(self) -> int:
-        return (self.spec.parameter_count + self.spec.frozen_count) * self.item_bytes
+        nbytes = (self.spec.parameter_count + self.spec.frozen_count) * self.item_bytes
+        return nbytes + self._fp8_change(EngineLayout(), keeps_plain=False)
+
+    @property
+    def has_fp8_engines(self) -> bool:
+        if self.is_frozen:
+            return self.spec.is_fp8 and self.config.engine.rollout_engine == "sglang"
+        return serves_fp8(self.config, self.spec)
+
+    @property
+    def quantizing_bytes(self) -> int:
+        """What a sync needs to quantize a slice: that slice merged and padded, then in float32, and in FP8."""
+        return min(QUANTIZED_AT_ONCE, self.spec.largest_tensor) * (2 * self.item_bytes + 9) * self.has_fp8_engines
+
+    def _fp8_change(self, layout: EngineLayout, keeps_plain: bool) -> int:
+        """Return the bytes that FP8 weights and their scales add to those of an engine's rank."""
+        count = engine_fp8_elements(self.spec, layout) if self.has_fp8_engines else 0
+        return count + 4 * count // BLOCK**2 - (0 if keeps_plain else count * self.item_bytes)
 
     @functools.cached_property
     def engine_weight_bytes(self) -> int:
-        keeps_fp8 = self.is_frozen and self.spec.is_fp8 and self.config.engine.rollout_engine == "sglang"
-        return engine_elements(self.spec, self.engine_layout) * (1 if keeps_fp8 else self.item_bytes)
+        layout, emulates = self.engine_layout, self.config.engine.rollout_engine == "embedded"
+        return engine_elements(self.spec, layout) * self.item_bytes + self._fp8_change(layout, keeps_plain=emulates)
 
     @functools.cached_property
     def draft_bytes(self) -> int:

@@ -11,6 +11,8 @@ from slime.config.sections import Config, ParallelConfig
 from slime.core.errors import UsageError
 from slime.layers import MLP, MTP, Attention, DecoderLayer, MoE, WideNormAttention
 from slime.layers.block import Block
+from slime.layers.fp8 import quantized_slices
+from slime.models.fp8 import check_fp8_engines, check_fp8_shards, serves_fp8
 from slime.models.spec import ModelSpec
 
 # Options for a mixture of experts, with the values at which they do nothing.
@@ -59,6 +61,7 @@ def check_layout(config: Config, spec: ModelSpec) -> None:
     training = config.training
     _check_mtp(config, spec)
     _check_tower(config, spec)
+    check_fp8_engines(config, spec)
     for layers in stage_layers(config.parallel, spec):
         if spec.frozen_names:
             _check_trains(config, spec, layers)
@@ -130,6 +133,11 @@ def engine_elements(spec: ModelSpec, layout: EngineLayout) -> int:
     return ends + layers + tower // layout.attention_size
 
 
+def engine_fp8_elements(spec: ModelSpec, layout: EngineLayout) -> int:
+    """Return how many of `engine_elements` an FP8 engine quantizes."""
+    return sum(count * _engine_elements_of(layer, layout, only_fp8=True) for layer, count in spec.runs())
+
+
 def engine_mtp_elements(mtp: MTP, layout: EngineLayout) -> int:
     """Return the number of an MTP layer's elements that one rank of an engine holds."""
     around_the_layer = mtp.parameter_count - _engine_elements_of(mtp.layer, EngineLayout())
@@ -137,9 +145,11 @@ def engine_mtp_elements(mtp: MTP, layout: EngineLayout) -> int:
 
 
 @functools.cache
-def _engine_elements_of(layer: DecoderLayer, layout: EngineLayout) -> int:
+def _engine_elements_of(layer: DecoderLayer, layout: EngineLayout, only_fp8: bool = False) -> int:
     def count(block: Block, ranks: int) -> int:
         shard = ModelShard(range(0), Shard(0, ranks), Shard(0, layout.ep_size), Shard(0, layout.expert_size))
+        if only_fp8:
+            return sum(math.prod(hf.shape) for hf in quantized_slices(w.within("", "") for w in block.weights(shard)))
         return sum(weight.numel for weight in block.weights(shard) if not weight.is_buffer)
 
     attention, mlp, ranks = layer.attention, layer.mlp, layout.attention_size
@@ -166,7 +176,7 @@ def check_engine_layout(config: Config, spec: ModelSpec) -> None:
     """Check that the engines that `config` describes can shard the model."""
     if config.engine.rollout_engine != "sglang" or not config.cluster.rollout_num_gpus or config.cluster.is_external:
         return
-    layout = engine_layout(config)
+    layout, is_synced = engine_layout(config), config.cluster.group.frozen_path is None
     if not spec.num_experts and (layout.ep_size > 1 or layout.mlp_size < layout.size):
         raise UsageError(
             "--sglang-ep-size, --sglang-moe-a2a-backend and --sglang-moe-dense-tp-size are for a mixture of experts, "
@@ -194,6 +204,8 @@ def check_engine_layout(config: Config, spec: ModelSpec) -> None:
                         f"{flag_name(option)} {layout.size}{split} does not divide the model's {what} evenly. "
                         f"Use a divisor of {size}."
                     )
+            if is_synced and serves_fp8(config, spec):
+                check_fp8_shards(block, ranks, flag)
 
 
 def _check_tower(config: Config, spec: ModelSpec) -> None:
@@ -225,6 +237,6 @@ def _check_mtp(config: Config, spec: ModelSpec) -> None:
         and not config.rollout.debug_rollout_only
     ):
         raise UsageError(
-            f"With {flag}, SGLang cannot read an FP8 MTP layer beside a dequantized model. "
+            f"With {flag}, SGLang cannot read an FP8 MTP layer beside a model that a sync brings. "
             "Add --enable-mtp-training, so that the trainer sends it, or use the model's bfloat16 release."
         )

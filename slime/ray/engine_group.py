@@ -167,12 +167,14 @@ def _spec(plan: Plan, sources: ModelSources) -> EngineSpec:
         trusts_remote_code=config.checkpoint.trust_remote_code,
         ties_head=sources.spec.head.is_tied if sources.has_stray_head else None,
         dequantizes=sources.spec.is_fp8 and not config.rollout.debug_rollout_only,
+        fp8=plan.workload.has_fp8_engines
+        and (engine.rollout_engine == "embedded" or not config.rollout.debug_rollout_only),
         sglang_options=_sglang_options(config) | config.sglang_options,
     )
     if plan.workload.is_frozen:
         folder, model = sources.frozen[config.cluster.group.model]
         spec = replace(spec, reads_images=spec.reads_images and model.vision is not None)
-        return replace(spec, model_dir=folder, is_frozen=True, ties_head=None, dequantizes=False)
+        return replace(spec, model_dir=folder, is_frozen=True, ties_head=None, dequantizes=False, fp8=False)
     return spec
 
 

@@ -17,6 +17,7 @@ from slime.engines.spec import EngineAddress
 from slime.memory.heap import freeze_objects
 from slime.memory.sizes import DRAFT_STAGING_BYTES, Placement
 from slime.memory.snapshot import SelfReport
+from slime.models.fp8 import serves_fp8
 from slime.ray.placement_group import ActorContext
 from slime.transport import Ticket
 from slime.weight_sync.checksum import Sent
@@ -39,6 +40,7 @@ class TrainRayActor:
 
         match_nccl_settings()
         self._config, self._sources, self._rank = config, sources, rank
+        self._serves_fp8 = serves_fp8(config, sources.spec)
         self._device = torch.device("cpu" if config.device == "cpu" else "cuda:0")
         self._timeout = timedelta(minutes=config.cluster.distributed_timeout_minutes)
         self._weights: dict[Role, WeightSource] = {}
@@ -89,16 +91,16 @@ class TrainRayActor:
         self._engine_rank = rank
         if not self._weights:
             limit = self._config.cluster.update_weight_buffer_size
-            self._weights["target"] = WeightSource(self.trainer.weight_shards(), limit)
+            self._weights["target"] = WeightSource(self.trainer.weight_shards(), limit, self._serves_fp8)
             if self._config.syncs_draft:
                 self._weights["draft"] = WeightSource(self.trainer.draft_shards(), min(limit, DRAFT_STAGING_BYTES))
             self._senders = {role: WeightSender(source, role) for role, source in self._weights.items()}
             self._broadcasters = {role: Broadcaster(source, are_wide) for role, source in self._weights.items()}
 
     def first_weights(self) -> str | None:
-        """Return the Hugging Face folder that the policy started from, or None if it has other weights."""
+        """Return the Hugging Face folder that the policy started from, or None if the engines get other weights."""
         sources = self._sources
-        if self._config.tuning.lora_adapter_path:
+        if self._config.tuning.lora_adapter_path or self._serves_fp8 or sources.spec.is_fp8:
             return None
         return str(sources.hf_folder) if sources.policy in (sources.hf_folder, sources.reference) else None
 
@@ -137,7 +139,11 @@ class TrainRayActor:
         if role not in self._writers:
             self._writers[role] = FileWriter(self._weights[role])
         describe = functools.partial(
-            write_config_and_tokenizer, origin=sources.hf_folder, spec=sources.spec, dtype=config.training.dtype
+            write_config_and_tokenizer,
+            origin=sources.hf_folder,
+            spec=sources.spec,
+            dtype=config.training.dtype,
+            fp8=self._serves_fp8,
         )
         sent = attempt(self._writers[role].write, folder, describe if role == "target" else None)
         if (hook := config.cluster.custom_update_weight_post_write_path) and not isinstance(sent, RunError):

@@ -34,6 +34,7 @@ from slime.core.collectives import from_all_ranks
 from slime.core.durable_files import write_durably
 from slime.core.errors import RunError
 from slime.layers.weights import Weight
+from slime.models.fp8 import serves_fp8
 from slime.trainer.draft_learner import DraftLearner
 from slime.trainer.optimizer import PiecewiseAdamW
 
@@ -176,9 +177,10 @@ class Checkpoints:
         @functools.cache  # made within the first step, since that can fail too
         def export() -> HuggingFaceExport:
             sources, index = self._sources, TorchDistIndex(folder)
+            fp8 = serves_fp8(self._config, sources.spec)
             if sources.base:
-                return MergedExport(index, sources.spec, sources.hf_folder, final, sources.base.path)
-            return HuggingFaceExport(index, sources.spec, sources.hf_folder, final)
+                return MergedExport(index, sources.spec, sources.hf_folder, final, sources.base.path, fp8)
+            return HuggingFaceExport(index, sources.spec, sources.hf_folder, final, fp8)
 
         state = f"{folder} is whole, and `slime convert-torch-dist-to-hf` can export it."
         with self._failing_as(f"Cannot export to {final}", state, lambda: discard_unfinished_export(final)):

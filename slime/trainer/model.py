@@ -18,10 +18,13 @@ from slime.config.layout import ModelShard
 from slime.core.errors import UsageError
 from slime.core.plugins import load_function
 from slime.data.packing import PackedSequence
+from slime.layers.fp8 import quantized_slices
+from slime.layers.kernels.fp8_gemms import Fp8Kernels
 from slime.layers.kernels.log_probs import Softmax, token_log_probs
 from slime.layers.kernels.plain import Kernels
 from slime.layers.megatron.attention import AttentionMetadata
 from slime.layers.megatron.decoder import BuildContext, config_options, layer_spec, norm_module
+from slime.layers.megatron.fp8 import Fp8Layers
 from slime.layers.megatron.lora import Adapters, take_over_forward
 from slime.layers.megatron.mlp import WithLoss
 from slime.layers.weights import Weight
@@ -89,6 +92,8 @@ class PolicyModel(GPTModel):
             tensor.requires_grad_(not weight.is_frozen)
             if weight.is_frozen and weight.is_linear:
                 take_over_forward(self.get_submodule(weight.name.removesuffix(".weight")))
+        in_fp8 = [own for own in spec.weights(shard) if config.precision.fp8_format and quantized_slices([own])]
+        self.fp8 = Fp8Layers(self, in_fp8, _fp8_kernels(config), device)
         self.fp32_buffers = {weight: self.get_buffer(weight.name) for weight in weights if weight.is_buffer}
         self.tensors = self.weights | self.fp32_buffers
         self._tensor = shard.tensor
@@ -259,6 +264,19 @@ def _kernels(config: Config) -> Kernels:
     from slime.layers.kernels.fused import FusedKernels  # Triton comes only with a CUDA build of torch
 
     return FusedKernels()
+
+
+def _fp8_kernels(config: Config) -> Fp8Kernels:
+    if not (config.precision.fp8_format and config.training.fused_kernels):
+        return Fp8Kernels()
+    if torch.cuda.get_device_capability()[0] != 9:
+        raise UsageError(
+            "--fp8-format needs a Hopper GPU, for cuBLAS's block-wise GEMM. "
+            f"This is an {torch.cuda.get_device_name()}, so leave the flag out."
+        )
+    from slime.layers.kernels.fp8_fused import FusedFp8Kernels
+
+    return FusedFp8Kernels()
 
 
 def _transformer_config(config: Config, spec: ModelSpec, placement: Placement) -> TransformerConfig:

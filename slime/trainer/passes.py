@@ -88,15 +88,16 @@ def _run(
     images = policy.module.image_features
     if images:
         images.begin(micro_batches)
-    get_forward_backward_func()(
-        forward_step_func=forward,
-        data_iterator=iter(micro_batches),
-        model=policy,
-        num_microbatches=len(micro_batches),
-        seq_length=1,  # unused: stages tell each other the length of each sequence
-        micro_batch_size=1,
-        forward_only=forward_only,
-    )
+    with policy.module.fp8.quantizing_once(trains=not forward_only):
+        get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=iter(micro_batches),
+            model=policy,
+            num_microbatches=len(micro_batches),
+            seq_length=1,  # unused: stages tell each other the length of each sequence
+            micro_batch_size=1,
+            forward_only=forward_only,
+        )
     if images:
         images.begin([])
     drop_gather_buffers()

@@ -92,7 +92,7 @@ class BroadcastGroup:
 class Broadcaster:
     """The trainers' side of the route. They are the first ranks of the group.
 
-    Nothing here uses the trainers' own groups, so a failed sync spares them.
+    The transfer does not use the trainers' own groups, so a failed sync spares them.
     """
 
     def __init__(self, source: WeightSource, may_exchange: bool = False) -> None:
@@ -130,6 +130,7 @@ class Broadcaster:
     def send(self, loader: Loader) -> Sent:
         """Send the weights as `loader` needs them, and return the sums of this rank's shards."""
         source = self._source
+        source.refresh()
         if self._group and loader in self._exchanges:
             for _ in self._exchanges[loader].run(self._group.all_to_all):
                 pass

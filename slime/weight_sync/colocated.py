@@ -39,6 +39,7 @@ class WeightSender:
         """
         leader = engine if rank == 0 else None
         exchanges, self.exchanges = self.exchanges, None  # after a failure, they are planned anew
+        self._source.refresh()
         with contextlib.ExitStack() as stack:
             listener: Listener | None = None
             session: Session | None = None

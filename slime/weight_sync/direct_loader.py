@@ -11,11 +11,15 @@ from typing import Any
 import torch
 
 from slime.core.errors import RunError
+from slime.layers.fp8 import BLOCK, is_scale, scale_name
 from slime.memory.fingerprint import word_sums
 from slime.models.eagle3 import draft_weight_name
 from slime.weight_sync.checksum import Arrived
+from slime.weight_sync.lazy_view import summable
 
 EMBEDDING, LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_OF_EXPERTS = ("w13_weight", "w2_weight")
+_KV_SCALES = (".k_scale", ".v_scale")  # an FP8 model's, which belong to its cache and which no sync brings
 
 
 class Unmappable(RunError):
@@ -76,6 +80,7 @@ class DirectLoader:
         self._addresses = {name: weight.data_ptr() for name, weight in model.named_parameters()}
         self._copies: list[list[tuple[torch.Tensor, torch.Tensor]]] = [[] for _ in buckets]
         self._labels: list[tuple[int, int]] = []
+        self._summed: list[torch.Tensor] = []
         for copies, shards in zip(self._copies, buckets, strict=True):
             for shard in shards:
                 for destination in destinations[shard.name]:
@@ -83,6 +88,7 @@ class DirectLoader:
                     if view.numel():
                         copies.append((view, data))
                         self._labels.append((shard.number, destination.start))
+                        self._summed.append(summable(shard.name, view))
 
     def load(self, arrivals: Iterable[int]) -> None:
         """Copy the buckets. `arrivals` yields the index of each while it is in the staging buffer."""
@@ -95,7 +101,7 @@ class DirectLoader:
         for name, weight in self._model.named_parameters():
             if weight.data_ptr() != self._addresses.get(name):
                 raise RunError(f"{name} has moved since the first sync, so this one did not reach it.")
-        sums = word_sums([view for copies in self._copies for view, _ in copies])
+        sums = word_sums(self._summed)
         return [(*label, total) for label, total in zip(self._labels, sums, strict=True)]
 
 
@@ -104,7 +110,7 @@ def find_destinations(
 ) -> dict[str, list[Destination]]:
     """Map each sent tensor to slices of parameters. Raise `Unmappable` unless `shapes` are exactly the model's."""
     found: dict[str, list[Destination]] = {}
-    for name, weight in model.named_parameters():
+    for name, weight in _synced_parameters(model):
         path, _, kind = name.rpartition(".")
         for each in _destinations_in(model.get_submodule(path), path, kind, weight.data, is_fused=name in shapes):
             found.setdefault(draft_weight_name(each.name) if is_draft else each.name, []).append(each)
@@ -137,22 +143,28 @@ def has_untied_copy(model: torch.nn.Module) -> bool:
 def unpadded_parameters(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     """Return the parameters without the rows that pad the vocabulary, which no sync writes."""
     weights = {}
-    for name, weight in model.named_parameters():
+    for name, weight in _synced_parameters(model):
         rows = getattr(model.get_submodule(name.rpartition(".")[0]), "num_org_embeddings_per_partition", None)
         if (view := weight.data if rows is None else weight.data[:rows]).numel():
             weights[name] = view
     return weights
 
 
+def _synced_parameters(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Parameter]]:
+    return ((name, weight) for name, weight in model.named_parameters() if not name.endswith(_KV_SCALES))
+
+
 def _destinations_in(layer: Any, path: str, kind: str, weight: torch.Tensor, is_fused: bool) -> Iterator[Destination]:
     """Yield the slices of one parameter. `is_fused` says that a tensor of the parameter's own name is sent."""
     name, (parent, _, role) = f"{path}.{kind}", path.rpartition(".")
-    if kind in ("w13_weight", "w2_weight"):
+    if kind.startswith(_OF_EXPERTS) and (kind in _OF_EXPERTS or is_scale(kind)):
         yield from _experts(layer, path, kind, weight)
-    elif kind not in ("weight", "bias"):
+    elif kind not in ("weight", "bias", scale_name("weight")):
         yield Destination(name, weight, len(weight) if weight.dim() else 1)
     elif role == "qkv_proj" and hasattr(layer, "q_proj_shard_size"):
         rows, copies = [layer.q_proj_shard_size, *[layer.kv_proj_shard_size] * 2], layer.num_kv_head_replicas
+        if is_scale(kind):
+            rows = [count // BLOCK for count in rows]
         if sum(rows) != len(weight):
             raise Unmappable(f"The rows of {name} are not those of its queries, keys and values.")
         rank, ranks = _tp_position(layer)
@@ -169,7 +181,7 @@ def _destinations_in(layer: Any, path: str, kind: str, weight: torch.Tensor, is_
     elif hasattr(layer, "shard_indices"):  # the embedding and the LM head, whose last rows are padding
         view = weight[: layer.num_org_embeddings_per_partition]
         yield Destination(name, view, layer.org_vocab_size, layer.shard_indices.org_vocab_start_index)
-    elif hasattr(layer, "input_size_per_partition") and kind == "weight":
+    elif hasattr(layer, "input_is_parallel") and kind != "bias":
         yield _slice(name, weight, *_tp_position(layer), axis=1)
     else:
         yield Destination(name, weight, len(weight))
@@ -179,11 +191,12 @@ def _experts(layer: Any, path: str, kind: str, weight: torch.Tensor) -> Iterator
     is_transposed = getattr(layer, "use_triton_kernels", False)  # a back end that SGLang 1.0.1 lacks
     if is_transposed or layer.use_flashinfer_trtllm_moe or layer.enable_flashinfer_cutlass_moe:
         raise RunError("This MoE back end rearranges the experts' weights. Leave out --sglang-moe-runner-backend.")
-    parts, axis = (("gate", "up"), 0) if kind == "w13_weight" else (("down",), 1)
+    parts, axis = (("gate", "up"), 0) if kind.startswith("w13") else (("down",), 1)
+    leaf = kind.partition("_")[2]  # the weights, or their scales
     for expert in range(layer.num_experts):
         owner, index = divmod(expert, len(weight))
         for part, view in zip(parts, weight[index].chunk(len(parts)), strict=True):
-            own = _slice(f"{path}.{expert}.{part}_proj.weight", view, layer.moe_tp_rank, layer.moe_tp_size, axis)
+            own = _slice(f"{path}.{expert}.{part}_proj.{leaf}", view, layer.moe_tp_rank, layer.moe_tp_size, axis)
             yield own if owner == layer.moe_ep_rank else replace(own, view=view.narrow(axis, 0, 0), start=0)
 
 

@@ -28,10 +28,12 @@ def unrestored(model: torch.nn.Module, expected: dict[str, int]) -> list[str]:
     weights = unpadded_parameters(model)
     found = _fingerprints(weights)
     return [
-        name
-        for name, weight in weights.items()
-        if weight.max().isnan() or expected.get(name) not in (None, found[name])
+        name for name, weight in weights.items() if _has_nan(weight) or expected.get(name) not in (None, found[name])
     ]
+
+
+def _has_nan(weight: torch.Tensor) -> bool:
+    return bool((weight.half() if weight.itemsize == 1 else weight).max().isnan())  # FP8 has no reductions
 
 
 def _fingerprints(weights: dict[str, torch.Tensor]) -> dict[str, int]:

@@ -79,6 +79,7 @@ class FileWriter:
                         describe(folder)
                 sync_folder(folder)
 
+        source.refresh()
         on_all_ranks(begin)
         on_all_ranks(allocate)
         for _, shards in zip(self._exchange.run(dist.all_to_all_single), self._arrivals, strict=True):

@@ -11,9 +11,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from slime.core.errors import RunError
+from slime.layers.fp8 import is_scale
 from slime.memory.fingerprint import ordered_fingerprints, word_sums
 from slime.weight_sync.checksum import Arrived
 from slime.weight_sync.direct_loader import EMBEDDING, LM_HEAD, StagedShard, has_untied_copy, unpadded_parameters
+from slime.weight_sync.lazy_view import summable
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 LoadWeights = Callable[[torch.nn.Module, NamedTensors], None]  # the engine's own loader, with its post-load step
@@ -80,6 +82,10 @@ class GeneralLoader:
         model: Any = self._model
         if (sent := next(iter(self._dtypes.values()))) != (own := next(model.parameters()).dtype):
             raise RunError(f"The weights are sent in {sent}, but the engine's are in {own}.")
+        is_sent = any(map(is_scale, self._shapes))
+        if is_sent != any(is_scale(name) for name, _ in model.named_parameters()):
+            whose = "The sent weights are" if is_sent else "The engine's weights are"
+            raise RunError(f"{whose} in block-wise FP8, but not those of the other side. See --rollout-fp8.")
         trace = self._trace()
         needed: Counter[int] = Counter()
         for name, weight in unpadded_parameters(model).items():
@@ -127,7 +133,8 @@ class GeneralLoader:
             if shard.name not in tensors:
                 tensors[shard.name] = shard.data.new_empty(self._shapes[shard.name], device=self._device)
             slices = (slice(start, start + size) for start, size in zip(shard.offset, shard.data.shape, strict=True))
-            views.append(tensors[shard.name][tuple(slices)].copy_(shard.data, non_blocking=True))
+            view = tensors[shard.name][tuple(slices)].copy_(shard.data, non_blocking=True)
+            views.append(summable(shard.name, view))
         return [(shard.number, 0, total) for shard, total in zip(shards, word_sums(views), strict=True)]
 
 

@@ -15,7 +15,7 @@ from slime.weight_sync.buckets import ALIGNMENT, Bucket, Shard
 Span = Sequence[int]  # an axis, and the start and stop along it
 Wants = Mapping[str, Sequence[Span]]  # by tensor; its spans all have the same axis
 Replicas = Sequence[Sequence[Sequence[int]]]  # by group of weights and replica: the rank of each owner
-ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int64": 8, "bool": 1}
+ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1, "int64": 8, "bool": 1}
 
 
 class Transfer(NamedTuple):

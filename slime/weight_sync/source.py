@@ -11,11 +11,13 @@ import torch.distributed as dist
 
 from slime.core.collectives import from_all_ranks
 from slime.core.units import round_up
+from slime.layers.fp8 import BLOCK, QUANTIZED_AT_ONCE, is_quantized
 from slime.layers.weights import HfSlice
 from slime.weight_sync.buckets import ALIGNMENT, Shard, plan_buckets
 from slime.weight_sync.checksum import Sent
 from slime.weight_sync.control import Loader
-from slime.weight_sync.lazy_view import View, copy_view, view_sums
+from slime.weight_sync.lazy_view import ComputedView, View, copy_view, summable, view_sums
+from slime.weight_sync.quantization import QuantizedWeights
 from slime.weight_sync.staging import Staging, create_staging
 
 
@@ -31,17 +33,22 @@ class ShardedWeights(Protocol):
 class WeightSource:
     """Plans the buckets of the whole model, and packs those of this rank. Creating one is a collective call.
 
-    The views are read only by `pack` and `sums`, and a transform of the weights is a `LazyView` among them.
+    The views are read only during a sync, and a transform of the weights is a `LazyView` among them. With `fp8`,
+    the projections are quantized after that.
     """
 
-    def __init__(self, weights: Sequence[ShardedWeights], buffer_bytes: int) -> None:
+    def __init__(self, weights: Sequence[ShardedWeights], buffer_bytes: int, fp8: bool = False) -> None:
         self.id, self.rank = uuid.uuid4().hex, dist.get_rank() if dist.is_initialized() else 0
         self.groups = [each.group for each in weights]
         self.members: list[list[int]] = []  # the global ranks of each group
         self.shards: list[Shard] = []
-        self._views: dict[int, View] = {}  # of this rank's shards
+        self._views: dict[int, torch.Tensor | ComputedView] = {}  # of this rank's shards
+        self._quantized: list[QuantizedWeights] = []
         for group, each in enumerate(weights):
-            own = dict(_split_by_rows(each.views, buffer_bytes))
+            pieces = dict(_split_by_rows(each.views, buffer_bytes, fp8))
+            if fp8:
+                self._quantized.append(QuantizedWeights(pieces, each.group))
+            own = self._quantized[-1].views if fp8 else pieces
             by_rank = from_all_ranks(
                 [(key, _dtype_name(view), round_up(view.nbytes, ALIGNMENT)) for key, view in own.items()]
             )
@@ -56,7 +63,7 @@ class WeightSource:
         self.buckets = plan_buckets(self.shards, buffer_bytes)
         self.staging_bytes = max(bucket.nbytes for bucket in self.buckets["direct"])
         self._on_gpu = any(from_all_ranks(any(view.is_cuda for view in self._views.values())))  # some may hold none
-        self._copies: dict[tuple[Loader, int], list[tuple[torch.Tensor, View]]] = {}
+        self._copies: dict[tuple[Loader, int], list[tuple[torch.Tensor, torch.Tensor | ComputedView]]] = {}
 
     @functools.cached_property
     def staging(self) -> Staging:
@@ -82,6 +89,11 @@ class WeightSource:
             },
         }
 
+    def refresh(self) -> None:
+        """Compute what all buckets depend on. All ranks call this before they pack the first."""
+        for weights in self._quantized:
+            weights.refresh()
+
     def pack(self, loader: Loader, index: int) -> None:
         """Start to copy a bucket into the staging buffer, if this rank owns it."""
         if (loader, index) not in self._copies:
@@ -93,19 +105,24 @@ class WeightSource:
 
     def sums(self) -> Sent:
         """Return the word sums of this rank's shards."""
-        sums = zip(self._views, view_sums(list(self._views.values())), strict=True)
-        return [(number, self.shards[number].hf_slice.name, total) for number, total in sums]
+        names = [self.shards[number].hf_slice.name for number in self._views]
+        named = zip(names, self._views.values(), strict=True)
+        sums = view_sums([summable(name, view) if isinstance(view, torch.Tensor) else view for name, view in named])
+        return list(zip(self._views, names, sums, strict=True))
 
 
-def _dtype_name(tensor: View) -> str:
+def _dtype_name(tensor: torch.Tensor | ComputedView) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
-def _split_by_rows(views: Mapping[HfSlice, View], limit: int) -> Iterator[tuple[HfSlice, View]]:
+def _split_by_rows(views: Mapping[HfSlice, View], limit: int, fp8: bool) -> Iterator[tuple[HfSlice, View]]:
     """Split the views that exceed `limit` along their first axis, whose entries may be groups of heads."""
     for whole, view in views.items():
         rows = whole.shape[0] // len(view)  # in each entry
         step = max(1, limit // ALIGNMENT * ALIGNMENT // view[:1].nbytes) if view.dim() > 1 else len(view)
+        if fp8 and is_quantized(whole.name):  # that takes memory, and is fastest in whole blocks
+            step = max(1, min(step, QUANTIZED_AT_ONCE // view.shape[1:].numel()))
+            step = step // BLOCK * BLOCK if BLOCK < step < len(view) else step
         for first in range(0, len(view), step):
             entries = view[first : first + step]
             offset, shape = (whole.offset[0] + first * rows, *whole.offset[1:]), (len(entries) * rows, *whole.shape[1:])

@@ -43,9 +43,9 @@ def test_a_line_passes_a_dry_run(name, shared, capsys):
     assert json.loads(capsys.readouterr().out)["hf_checkpoint"] in words
 
 
-def test_every_line_but_the_fp8_one_passes_a_dry_run(shared, capsys):
-    lines = [path for path in (shared / "launch-lines").glob("*.args") if not path.stem.endswith("fp8")]
-    assert len(lines) >= 16
+def test_every_line_passes_a_dry_run(shared, capsys):
+    lines = list((shared / "launch-lines").glob("*.args"))
+    assert len(lines) >= 17
     for path in lines:
         words, is_async = path.read_text().split(), path.stem.endswith(("async", "sft"))
         assert train_command.main([*words, "--dry-run"], is_async) == 0, path.name

@@ -15,6 +15,7 @@ from slime.config.sections.cluster import (
 )
 from slime.config.sections.draft import DraftConfig
 from slime.config.sections.model import CheckpointConfig, ModelConfig
+from slime.config.sections.precision import PrecisionConfig
 from slime.config.sections.rollout import (
     AgentConfig,
     DataConfig,
@@ -49,6 +50,7 @@ class Config(Section):
     optimizer: OptimizerConfig
     training: TrainingConfig
     tuning: TuningConfig
+    precision: PrecisionConfig
     engine: EngineConfig
     draft: DraftConfig
     router: RouterConfig

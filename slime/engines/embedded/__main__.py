@@ -22,6 +22,7 @@ def main() -> None:
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=positive, default=30000)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--quantization", choices=["fp8"], help="Hold block-wise FP8 weights, and emulate FP8 GEMMs.")
     parser.add_argument("--random-seed", type=int, default=0)
     parser.add_argument("--max-total-tokens", type=positive, default=8192)
     parser.add_argument("--max-running-requests", type=positive, default=64)

@@ -28,7 +28,12 @@ class Engine:
         self.tokenizer = Tokenizer(options.model_path)
         dtype = getattr(torch, options.dtype)
         self.policy = policy = Policy(
-            options.model_path, dtype, capacity, options.keep_head_tied, options.enable_multimodal
+            options.model_path,
+            dtype,
+            capacity,
+            options.keep_head_tied,
+            options.enable_multimodal,
+            fp8=options.quantization == "fp8",
         )
         self.draft: torch.nn.Module | None = None
         speculator = None
@@ -115,6 +120,7 @@ class Engine:
     def finish_sync(self, weight_version: str) -> None:
         """Take on the new weight version, which the sender sets once it has verified the checksums."""
         self._refuse_if_released()
+        self.policy.dequantize()
         self.weight_version, self._needs_sync = weight_version, False
 
     def checksums(self) -> dict[str, str]:

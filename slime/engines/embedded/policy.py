@@ -18,7 +18,9 @@ from slime.data.image_batches import Image, PackedImages
 from slime.engines.embedded.kv_cache import DecodePass, PromptPass
 from slime.engines.embedded.region import Region
 from slime.layers import GatedDeltaNet, VisionTower
-from slime.layers.inference import Advance, Linear, place
+from slime.layers.fp8 import is_quantized, is_scale, scale_name
+from slime.layers.inference import Advance, Fp8Linear, Linear, place
+from slime.layers.kernels.fp8 import E4M3, dequantize_blocks, quantize_weight
 from slime.layers.kernels.rope import Rotation, cos_sin_cache, inverse_frequencies, look_up
 from slime.layers.vision import in_passes
 from slime.layers.weights import hf_shapes, slice_of
@@ -37,7 +39,13 @@ class Policy(nn.Module):
     """The model, for positions below `length`. All its weights live in `region`."""
 
     def __init__(
-        self, folder: Path, dtype: torch.dtype, length: int, keeps_head_tied: bool = False, reads_images: bool = False
+        self,
+        folder: Path,
+        dtype: torch.dtype,
+        length: int,
+        keeps_head_tied: bool = False,
+        reads_images: bool = False,
+        fp8: bool = False,
     ) -> None:
         super().__init__()
         self.spec = spec = load_spec(folder) if keeps_head_tied else as_stored(load_spec(folder), folder)
@@ -52,10 +60,17 @@ class Policy(nn.Module):
                 place(self, name, nn.Parameter(torch.empty(shape), requires_grad=False))
         ropes = {layer.attention.rope for layer in spec.layers if layer.attention.rope}
         self._cos_sin_caches = {rope: cos_sin_cache(rope, length, dtype) for rope in ropes}
-        in_fp32 = hf_shapes(weight for weight in spec.weights() if weight.is_buffer)
-        dtypes = [torch.float32 if name in in_fp32 else dtype for name, _ in self.named_parameters()]
-        self.region = Region([weight.shape for weight in self.parameters()], dtypes)
-        for weight, view in zip(self.parameters(), self.region.tensors, strict=True):
+        own_dtypes = dict.fromkeys(hf_shapes(weight for weight in spec.weights() if weight.is_buffer), torch.float32)
+        self._quantized: dict[str, Fp8Linear] = {}
+        for name in filter(is_quantized, spec.hf_shapes() if fp8 else ()):
+            path = name.removesuffix(".weight")
+            self._quantized[name] = Fp8Linear(cast(Linear, self.get_submodule(path)))
+            place(self, path, self._quantized[name])
+            own_dtypes |= {name: E4M3, scale_name(name): torch.float32}
+        tensors = [*self.parameters(), *(linear.dequantized for linear in self._quantized.values())]
+        dtypes = [own_dtypes.get(name, dtype) for name, _ in self.named_parameters()] + [dtype] * len(self._quantized)
+        self.region = Region([weight.shape for weight in tensors], dtypes)
+        for weight, view in zip(tensors, self.region.tensors, strict=True):
             weight.data = view
         self.load(folder)
 
@@ -108,4 +123,15 @@ class Policy(nn.Module):
     def load(self, folder: Path) -> None:
         source = HuggingFaceWeights(folder, self.spec)
         for name, weight in self.named_parameters():
-            weight.copy_(source.read(slice_of(name, tuple(weight.shape), Shard(), 0)))
+            if linear := self._quantized.get(name):
+                values, scales = quantize_weight(source.read_whole(name).to(linear.dequantized.dtype))
+                weight.copy_(values)
+                linear.weight_scale_inv.copy_(scales)
+            elif not is_scale(name):
+                weight.copy_(source.read(slice_of(name, tuple(weight.shape), Shard(), 0)))
+        self.dequantize()
+
+    def dequantize(self) -> None:
+        """Compute, from new FP8 weights, the matrices that the GEMMs read."""
+        for linear in self._quantized.values():
+            linear.dequantized.copy_(dequantize_blocks(linear.weight, linear.weight_scale_inv))

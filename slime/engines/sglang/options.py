@@ -22,10 +22,12 @@ from slime.core.errors import UsageError
 from slime.core.installation import install_command
 from slime.engines.client import WEIGHT_LOADERS
 from slime.engines.spec import EngineSpec
+from slime.layers.fp8 import quantization_config
 from slime.memory.sizes import LARGEST_GRAPH_BATCH
 
 STOCK_ATTENTION_VARIABLE = "SLIME_STOCK_TRITON_ATTENTION"
 IMAGES_VARIABLE = "SLIME_ENGINE_READS_IMAGES"  # turns on the workarounds for images
+SYNCED_FP8_VARIABLE = "SLIME_SYNCED_FP8"
 
 
 def sglang_options(spec: EngineSpec) -> dict[str, list[str]]:
@@ -63,7 +65,7 @@ def sglang_options(spec: EngineSpec) -> dict[str, list[str]]:
         options["disable_fast_image_processor"] = ""
     if spec.returns_routed_experts:
         options["enable_return_routed_experts"] = ""
-    if spec.dequantizes:
+    if spec.dequantizes or spec.fp8:
         options["load_format"] = "dummy"
     if spec.is_frozen:
         options["load_format"] = "auto"
@@ -95,6 +97,8 @@ def _own_deadline(spec: EngineSpec) -> int:
 def _config_overrides(spec: EngineSpec) -> dict[str, object]:
     """Return the keys of config.json that the library replaces, with the user's, or nothing if it replaces none."""
     own: dict[str, object] = {"quantization_config": None} if spec.dequantizes else {}
+    if spec.fp8:
+        own["quantization_config"] = quantization_config()
     if spec.ties_head is not None:
         own["tie_word_embeddings"] = spec.ties_head
     return own and json.loads(spec.sglang_options.get("json_model_override_args", ["{}"])[0]) | own
@@ -113,6 +117,8 @@ def sglang_environment(spec: EngineSpec, host: str) -> dict[str, str]:
     environment = {"SGLANG_HOST_IP": host, "GLOO_SOCKET_IFNAME": "lo"}
     environment["SGLANG_HEALTH_CHECK_TIMEOUT"] = str(_own_deadline(spec))
     environment["SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION"] = "false"  # a token would kill a released engine
+    if spec.fp8:
+        environment[SYNCED_FP8_VARIABLE] = "1"
     if spec.draft_dir:  # SGLang reads any .bin in the draft's folder, and would run the code of one that is a tar
         environment["TORCH_FORCE_WEIGHTS_ONLY_LOAD"] = "1"
         # Published drafts declare 2,048 positions, and SGLang refuses one that has fewer than the policy.

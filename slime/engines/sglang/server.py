@@ -9,8 +9,8 @@ from starlette.responses import JSONResponse
 
 from slime.engines.access import rejection
 from slime.engines.lifeline import ADMIN_KEY_VARIABLE, exit_with_parent
-from slime.engines.sglang import compat
-from slime.engines.sglang.options import IMAGES_VARIABLE
+from slime.engines.sglang import compat, fp8_compat
+from slime.engines.sglang.options import IMAGES_VARIABLE, SYNCED_FP8_VARIABLE
 
 
 class AccessMiddleware:
@@ -34,10 +34,13 @@ def apply_workarounds() -> None:
         compat.allow_experts_on_cpu()
         compat.allow_expert_parallelism_on_cpu()
         compat.allow_mla_on_cpu()
+        fp8_compat.allow_fp8_on_cpu()
         if has_dp_attention:
             compat.allow_dp_attention_on_cpu()
     else:
         compat.split_triton_attention()
+    if os.environ.get(SYNCED_FP8_VARIABLE):
+        fp8_compat.quantize_only_what_is_synced()
     compat.synchronize_before_releases()
     compat.restore_graph_state_on_resume()
     compat.wait_for_all_ranks_at_a_switch()

@@ -83,7 +83,7 @@ class Adapters:
 
 
 def take_over_forward(module: Any) -> None:
-    """Give a linear module whose weight is frozen a forward that trains its adapter and its bias, if it has them.
+    """Give a linear module whose weight is frozen, or in FP8, a forward that also trains its adapter and its bias.
 
     Megatron's own would drop the gradient of that bias.
     """
@@ -96,6 +96,8 @@ def take_over_forward(module: Any) -> None:
 
 
 def _product(module: Any, inputs: Tensor, ends: Tensor | None = None) -> Tensor:
+    if hasattr(module, "fp8"):
+        return module.fp8.linear(inputs, ends)
     if hasattr(module, "lora"):
         return module.lora(inputs, module.weight, ends)
     return multiply(inputs, module.weight.mT, ends)
@@ -111,18 +113,25 @@ def _local(module: Any, inputs: Tensor, ends: Tensor | None = None) -> Tensor:
 
 
 def _column_parallel(module: Any, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
-    if module.sequence_parallel:
-        inputs = tensor_parallel.gather_from_sequence_parallel_region(inputs)
-    else:
-        inputs = tensor_parallel.copy_to_tensor_model_parallel_region(inputs)
-    return _with_bias(module, _product(module, inputs))
+    return _with_bias(module, _product(module, column_inputs(module, inputs)))
 
 
 def _row_parallel(module: Any, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
-    outputs = _product(module, inputs)
+    return _with_bias(module, row_outputs(module, _product(module, inputs)))
+
+
+def column_inputs(module: Any, inputs: Tensor) -> Tensor:
+    """Return what the GEMM of a column-parallel module reads."""
     if module.sequence_parallel:
-        return _with_bias(module, tensor_parallel.reduce_scatter_to_sequence_parallel_region(outputs))
-    return _with_bias(module, tensor_parallel.reduce_from_tensor_model_parallel_region(outputs))
+        return tensor_parallel.gather_from_sequence_parallel_region(inputs)
+    return tensor_parallel.copy_to_tensor_model_parallel_region(inputs)
+
+
+def row_outputs(module: Any, outputs: Tensor) -> Tensor:
+    """Add up the ranks' results of the GEMM of a row-parallel module."""
+    if module.sequence_parallel:
+        return tensor_parallel.reduce_scatter_to_sequence_parallel_region(outputs)
+    return tensor_parallel.reduce_from_tensor_model_parallel_region(outputs)
 
 
 def _like(base: nn.Parameter, factor: Weight) -> nn.Parameter:

@@ -1,7 +1,7 @@
 """The trainer's feed-forward modules: Megatron's MLP, and a mixture of experts with grouped GEMMs."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from slime.layers.kernels.routing import choose_experts, expert_weights
 from slime.layers.megatron.decoder import BuildContext, unallocated
+from slime.layers.megatron.lora import column_inputs, row_outputs
 from slime.layers.mlp import MLP, MoE, SharedExpert
 
 
@@ -24,7 +25,10 @@ class MLPModule(megatron_mlp.MLP):
         self._swiglu = context.kernels.swiglu
 
     def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
-        return self.linear_fc2(self._swiglu(self.linear_fc1(hidden)[0]))
+        first, second = self.linear_fc1, self.linear_fc2
+        if hasattr(first, "fp8") and hasattr(second, "fp8"):
+            return row_outputs(second, first.fp8.mlp(column_inputs(first, hidden), second.fp8)), None
+        return second(self._swiglu(first(hidden)[0]))
 
 
 class SharedExpertModule(MLPModule):
@@ -107,7 +111,10 @@ class MoEModule(nn.Module):
         if not len(rows):
             return rows
         ends = counts.cumsum(0, dtype=torch.int32)
-        return self.experts["linear_fc2"](self._swiglu(self.experts["linear_fc1"](rows, ends)), ends)
+        first, second = cast(list[Any], list(self.experts.values()))
+        if hasattr(first, "fp8"):
+            return first.fp8.mlp(rows, second.fp8, ends)
+        return second(self._swiglu(first(rows, ends)), ends)
 
 
 class WithLoss(torch.autograd.Function):
