@@ -18,7 +18,7 @@ Reducer = Callable[[Tensor], Tensor]
 
 GAP = "train_rollout_logprob_abs_diff"
 # These are zero for a sample whose advantage is. If such samples are skipped, the others are means over the rest.
-ZERO_WITHOUT_ADVANTAGE = ("loss", "pg_loss", "pg_clipfrac")
+ZERO_WITHOUT_ADVANTAGE = ("loss", "pg_loss", "pg_clipfrac", "opsm_clipfrac")
 
 
 def may_skip_zero_rewards(config: Config) -> bool:
@@ -55,12 +55,16 @@ class Objectives:
         ppo_kl = token_ppo_kl
         if algorithm.advantage_estimator == "gspo":
             ppo_kl = responses.detach_masked(responses.broadcast(responses.masked_means(token_ppo_kl)))
-        pg_loss, is_clipped = clipped_loss(algorithm, (-ppo_kl).exp(), torch.cat(batch["advantages"]), log_probs)
-        terms = {}
+        advantages, terms = torch.cat(batch["advantages"]), {}
+        pg_loss, is_clipped = clipped_loss(algorithm, (-ppo_kl).exp(), advantages, log_probs)
+        if algorithm.use_opsm:
+            drift = responses.broadcast(responses.masked_means(token_ppo_kl.detach()))
+            is_dropped = (advantages < 0) & (drift > algorithm.opsm_delta)
+            pg_loss, terms["opsm_clipfrac"] = pg_loss.masked_fill(is_dropped, 0), reduce(is_dropped)
         if batch.get("rollout_log_probs"):
             terms[GAP] = reduce((own_old - torch.cat(batch["rollout_log_probs"])).abs())
-        if algorithm.use_tis:
-            pg_loss, masks, logged = self._apply_tis(batch, pg_loss, responses.split(old))
+        if algorithm.use_tis or algorithm.get_mismatch_metrics:
+            pg_loss, masks, logged = self._apply_tis(batch, pg_loss, responses.split(own_old))
             terms |= {name: reduce(values) for name, values in (logged | {"ois": (-ppo_kl).exp()}).items()}
             reduce = self._reducer(batch, responses, torch.cat(list(masks)).to(responses.mask))
             batch = batch | {"loss_masks": masks}

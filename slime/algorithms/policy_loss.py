@@ -37,6 +37,23 @@ def clipped_loss(
     return loss, is_clipped.float()
 
 
+def compute_approx_kl(
+    log_probs: Tensor, log_probs_base: Tensor, kl_loss_type: str, importance_ratio: Tensor | None = None
+) -> Tensor:
+    """Return `kl_estimate`, by THUDM/slime's signature."""
+    AlgorithmConfig.model_validate({"kl_loss_type": kl_loss_type})  # a ValueError names the known types
+    ratio = 1.0 if importance_ratio is None else importance_ratio
+    return kl_estimate(log_probs.float(), log_probs_base.float(), kl_loss_type, ratio)
+
+
+def compute_policy_loss(
+    ppo_kl: Tensor, advantages: Tensor, eps_clip: float, eps_clip_high: float, eps_clip_c: float | None = None
+) -> tuple[Tensor, Tensor]:
+    """Return PPO's `clipped_loss`, by THUDM/slime's signature."""
+    config = AlgorithmConfig(eps_clip=eps_clip, eps_clip_high=eps_clip_high, eps_clip_c=eps_clip_c)
+    return clipped_loss(config, (-ppo_kl).exp(), advantages, -ppo_kl)
+
+
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> tuple[Tensor, Tensor]:
     """Return the clipped value loss per token, and a mask of the clipped tokens."""
     moved = values - old_values

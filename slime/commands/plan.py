@@ -5,6 +5,7 @@ import itertools
 import json
 import sys
 from dataclasses import replace
+from typing import Any
 
 from slime.checkpoint.draft_source import new_draft_spec
 from slime.checkpoint.hf_weights import as_stored
@@ -12,9 +13,11 @@ from slime.checkpoint.hub import model_folder
 from slime.checkpoint.lora_source import tuned_spec
 from slime.checkpoint.sources import frozen_served_models
 from slime.config import Config, parse_config
+from slime.config.config_file import expanded
 from slime.config.flags import parse_flags
 from slime.config.hardware import gpu_sizes
 from slime.config.help import help_text, wants_help
+from slime.config.mix import prompt_limit
 from slime.core.errors import UsageError
 from slime.data.prompt_size import prompt_set_bytes
 from slime.layers import MTP
@@ -38,13 +41,19 @@ def main(argv: list[str]) -> int:
     if wants_help(argv):
         print(help_text("slime plan FLAGS [--search] [--json] [--async]", __doc__, argv))
         return 0
-    flags = [word for word in argv if word not in ("--json", "--async")]
-    flags = ["--auto-layout" if word == "--search" else word for word in flags]
+    details, text = plan_report([word for word in argv if word not in ("--json", "--search")], "--search" in argv)
+    print(json.dumps(details, indent=2) if "--json" in argv else text)
+    return 0 if details["fits"] else 1
+
+
+def plan_report(argv: list[str], search: bool) -> tuple[dict[str, Any], str]:
+    """Return the plan of a command line, as data and as text."""
+    flags = expanded([*argv, "--auto-layout"] if search else argv)
     for_gpus = "max_gpu_memory_gib" in parse_flags(flags).values
-    config = parse_config(flags, gpu_count=len(gpu_sizes()) or int(for_gpus), is_async="--async" in argv)
+    config = parse_config(flags, gpu_count=len(gpu_sizes()) or int(for_gpus))
     print_notices(config)
     notes = []
-    if not (prompt_tokens := config.data.rollout_max_prompt_len):
+    if not (prompt_tokens := prompt_limit(config)):
         prompt_tokens = USUAL_PROMPT_TOKENS
         notes.append(f"Prompts are taken to have {prompt_tokens} tokens; --rollout-max-prompt-len sets that.")
     if config.device == "cpu":
@@ -59,18 +68,14 @@ def main(argv: list[str]) -> int:
         notes.append("A sample is taken to have one response. For several turns, set --rollout-max-context-len.")
     limits = find_limits(config, for_this_machine=False)
     if config.memory.auto_layout:
-        layouts = _searched(workload, limits, _SHOWN_LAYOUTS if "--search" in argv else 1, notes)
-        if "--search" in argv or not layouts[0].plan.fits:
-            return _print_search(layouts, notes, as_json="--json" in argv)
+        layouts = _searched(workload, limits, _SHOWN_LAYOUTS if search else 1, notes)
+        if search or not layouts[0].plan.fits:
+            return _search_report(layouts, notes)
         plan = layouts[0].plan
         notes.append(choice_text(layouts[0]))
     else:
         plan = make_plan(workload, limits)
-    if "--json" in argv:
-        print(json.dumps(plan_json(plan) | {"notes": notes}, indent=2))
-    else:
-        print(plan_table(plan), "", *notes, plan_summary(plan), sep="\n")
-    return 0 if plan.fits else 1
+    return plan_json(plan) | {"notes": notes}, "\n".join([plan_table(plan), "", *notes, plan_summary(plan)])
 
 
 def _searched(workload: Workload, limits: Limits, count: int, notes: list[str]) -> list[Layout]:
@@ -85,16 +90,12 @@ def _searched(workload: Workload, limits: Limits, count: int, notes: list[str]) 
     return list(map(with_host_limit, layouts)) if is_host_open else layouts
 
 
-def _print_search(layouts: list[Layout], notes: list[str], as_json: bool) -> int:
-    best = layouts[0]
-    if as_json:
-        ranking = [layout_json(layout) for layout in layouts if layout.plan.fits]
-        print(json.dumps(plan_json(best.plan) | {"flags": best.flags, "layouts": ranking, "notes": notes}, indent=2))
-    elif best.plan.fits:
-        print(ranking_text(layouts), "", *notes, plan_summary(best.plan), sep="\n")
-    else:
-        print(failure_text(best), *notes, sep="\n")
-    return 0 if best.plan.fits else 1
+def _search_report(layouts: list[Layout], notes: list[str]) -> tuple[dict[str, Any], str]:
+    best, ranking = layouts[0], [layout_json(layout) for layout in layouts if layout.plan.fits]
+    details = plan_json(best.plan) | {"flags": best.flags, "layouts": ranking, "notes": notes}
+    if best.plan.fits:
+        return details, "\n".join([ranking_text(layouts), "", *notes, plan_summary(best.plan)])
+    return details, "\n".join([failure_text(best), *notes])
 
 
 def print_notices(config: Config) -> None:
@@ -106,7 +107,7 @@ def print_notices(config: Config) -> None:
 def with_best_layout(config: Config, limits: Limits) -> Config:
     """Return the config of a run with --auto-layout, with the layout filled in and a notice that names it."""
     spec = tuned_spec(_spec(config), config.tuning)
-    prompt_tokens = config.data.rollout_max_prompt_len or USUAL_PROMPT_TOKENS
+    prompt_tokens = prompt_limit(config) or USUAL_PROMPT_TOKENS
     prompt_bytes = prompt_set_bytes(config) or 0
     workload = Workload(config, spec, _draft(config, spec), prompt_tokens, prompt_set_bytes=prompt_bytes)
     search = LayoutSearch(workload, limits)

@@ -5,8 +5,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from slime.config.flags import parse_flags
+from slime.config.config_file import expanded
+from slime.config.flags import ASYNC_FLAG, parse_flags
 from slime.config.hardware import gpu_sizes
+from slime.config.mix import source_values
 from slime.config.notices import notices_of
 from slime.config.overlays import CRITIC_OPTIONS, apply_overlays
 from slime.config.rules import check_rules
@@ -36,6 +38,7 @@ _NEEDS = {
     "opd_type": "use_opd",
     "opd_teacher_load": "use_opd",
     "custom_tis_function_path": "use_tis",
+    "get_mismatch_metrics": "custom_tis_function_path",
     "mask_offpolicy_in_partial_rollout": "partial_rollout",
     "group_rm": "custom_rm_path",
     "use_dynamic_batch_size": "max_tokens_per_gpu",
@@ -74,20 +77,21 @@ _EXCLUSIVE = [
 def parse_config(argv: Sequence[str], gpu_count: int | None = None, is_async: bool = False) -> Config:
     """Parse and check a command line, opening no model or data. `gpu_count` defaults to this machine's."""
     gpu_count = len(gpu_sizes()) if gpu_count is None else gpu_count
-    parsed = parse_flags(argv)
+    parsed = parse_flags(expanded(argv))
     critic = apply_overlays(parsed)
     config = Config(
         **validate_sections(parsed.values),
         device="cuda" if gpu_count else "cpu",
-        is_async=is_async,
+        is_async=is_async or parsed.is_async,
         sglang_options=parsed.sglang_options,
         router_options=parsed.router_options,
         inert=parsed.inert,
         critic_values=_critic_values(critic) if critic is not None else {},
         notices=(),
         given=frozenset(parsed.values),
+        command_line=parsed.uses | ({ASYNC_FLAG: []} if is_async else {}),
     )
-    config = _with_continuous_values(config)
+    config = _with_continuous_values(config.updated(**source_values(config)))
     if config.draft.train_draft and not config.engine.sglang_speculative_algorithm:
         config = config.updated(sglang_speculative_algorithm="EAGLE3")
     if config.cluster.sglang_config and not (config.rollout.debug_train_only or config.rollout.load_debug_rollout_data):
@@ -165,6 +169,8 @@ def _check_pairs(config: Config, given: set[str]) -> None:
         given = given - {"mask_offpolicy_in_partial_rollout"}
     if config.memory.auto_layout:  # which sizes the micro-batches
         given = given - {"use_dynamic_batch_size"}
+    if config.algorithm.get_mismatch_metrics:
+        given = given - {"custom_tis_function_path"}
     for name, needed in _NEEDS.items():
         if name in given and args[name] and not args[needed]:
             raise UsageError(f"{flag_name(name)} needs {flag_name(needed)}. Add that, or leave it out.")

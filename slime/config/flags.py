@@ -13,10 +13,13 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 from slime.config import support
+from slime.config.refusals import REFUSAL_OF
 from slime.config.section import flag_name
 from slime.config.sections import SECTIONS, parse_word
 from slime.core.errors import UsageError
 
+Uses = dict[str, list[str]]  # the words after each flag
+CONFIG_FLAG, ASYNC_FLAG = "--config", "--async"
 _SGLANG_PREFIX, _ROUTER_PREFIX = "--sglang-", "--router-"
 _MULTIPLIERS = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
 
@@ -38,6 +41,8 @@ class ParsedFlags:
     inert: dict[str, Any] = field(default_factory=dict)
     hints: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
+    uses: Uses = field(default_factory=dict)
+    is_async: bool = False
 
 
 def spellings(name: str, info: FieldInfo) -> dict[str, Flag]:
@@ -59,16 +64,14 @@ FLAGS: dict[str, Flag] = {
     for name, info in section.model_fields.items()
     for spelling, flag in spellings(name, info).items()
 }
-FEATURE_OF = {
-    flag: feature for feature, flags in (support.NOT_BUILT | support.LEFT_TO_PLUGINS).items() for flag in flags
-}
 
 
 def parse_flags(argv: Sequence[str]) -> ParsedFlags:
     """Parse a command line, and report all mistakes at once. A repeated flag keeps its last value."""
-    parsed = ParsedFlags(inert={_attribute(flag): value for flag, value in support.FIXED.items()} | support.ATTRIBUTES)
+    inert = {_attribute(flag): value for flag, value in support.FIXED.items()} | support.ATTRIBUTES
+    parsed = ParsedFlags(inert=inert, uses=last_uses(argv))
     problems = []
-    for flag, words in _last_uses(argv).items():
+    for flag, words in parsed.uses.items():
         try:
             claim(flag, words, parsed)
         except UsageError as error:
@@ -90,11 +93,15 @@ def canonical(flag: str) -> str:
     return support.SGLANG_ALIASES.get(flag, flag)
 
 
-def _last_uses(argv: Sequence[str]) -> dict[str, list[str]]:
-    uses: dict[str, list[str]] = {}
+def is_flag(word: str) -> bool:
+    return word.startswith("--") and word[2:3].isalpha()
+
+
+def last_uses(argv: Sequence[str]) -> Uses:
+    uses: Uses = {}
     words: list[str] | None = None
     for word in argv:
-        if word.startswith("--") and word[2:3].isalpha():
+        if is_flag(word):
             flag, has_value, value = word.partition("=")
             flag = canonical(flag)
             earlier = uses.pop(flag, [])  # so that the later of --x and --no-x wins
@@ -117,6 +124,8 @@ def claim(flag: str, words: list[str], parsed: ParsedFlags) -> None:
         words = [_token_count(flag, words)]
     if flag in FLAGS:
         parsed.values[FLAGS[flag].field_name] = _value(flag, FLAGS[flag], words)
+    elif flag == ASYNC_FLAG:
+        parsed.is_async = _value(flag, Flag(flag, bool), words)
     elif flag in support.FIXED:
         if [parse_word(word) for word in words] != [support.FIXED[flag]]:
             raise UsageError(f"{flag} {' '.join(words)} is not supported. Use {flag} {support.FIXED[flag]}.")
@@ -125,8 +134,8 @@ def claim(flag: str, words: list[str], parsed: ParsedFlags) -> None:
     elif flag in support.HINTS:
         parsed.inert[_attribute(flag)] = parse_word(words[-1]) if words else True
         parsed.hints.append(flag)
-    elif flag in FEATURE_OF:
-        raise UsageError(f"{flag} is refused: {FEATURE_OF[flag]} is not built. Leave the flag out.")
+    elif refusal := REFUSAL_OF.get(flag):
+        raise UsageError(f"{flag} is refused: {refusal.feature} is not built. {refusal.instead}")
     elif flag.startswith(_SGLANG_PREFIX):
         name = _attribute(flag).removeprefix("sglang_")
         if name in support.OWNED_SGLANG_OPTIONS:
@@ -135,7 +144,7 @@ def claim(flag: str, words: list[str], parsed: ParsedFlags) -> None:
     elif flag.startswith(_ROUTER_PREFIX):
         parsed.router_options[_attribute(flag).removeprefix("router_")] = words
     else:
-        known = [*FLAGS, *support.FIXED, *support.ALWAYS_ON, *support.HINTS, *FEATURE_OF]
+        known = [*FLAGS, CONFIG_FLAG, *support.FIXED, *support.ALWAYS_ON, *support.HINTS, *REFUSAL_OF]
         raise UsageError(f"Unknown flag {flag}.{suggestion(flag, known) or ' See --help.'}")
 
 
@@ -157,14 +166,14 @@ def _value(spelling: str, flag: Flag, words: list[str]) -> Any:
     if not words:
         raise UsageError(f"{spelling} needs a value.")
     if flag.kind is list:
-        return words
+        return [_json(spelling, word) for word in words] if flag.field_name == "prompt_options" else words
     if len(words) > 1:
         raise UsageError(f"{spelling} takes one value, but got {words}. Quote a value that has spaces.")
-    if flag.kind is not dict:
-        return words[0]
+    return _json(spelling, words[0]) if flag.kind is dict else words[0]
+
+
+def _json(spelling: str, word: str) -> Any:
     try:
-        return json.loads(words[0])
+        return json.loads(word)
     except json.JSONDecodeError as error:
-        raise UsageError(
-            f"""{spelling} takes JSON such as '{{"key": "value"}}', not '{words[0]}': {error}."""
-        ) from None
+        raise UsageError(f"""{spelling} takes JSON such as '{{"key": "value"}}', not '{word}': {error}.""") from None

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pydantic.fields import FieldInfo
 
 from slime.config.flags import spellings
-from slime.config.sections import SECTIONS
+from slime.config.sections import SECTIONS, RunConfig
 from slime.core.errors import UsageError
 
 _HELP_FLAGS = ("--help", "-h")
@@ -37,10 +37,17 @@ class FlagGroup:
     entries: list[FlagEntry]
 
 
+_OF_NO_SECTION = [
+    FlagEntry("--config FILE...", "Flags as YAML. A later file wins, and the command line wins over all."),
+    FlagEntry("--async", "Generate the next round while training, as train-async does."),
+]
+
+
 def flag_groups() -> Iterator[FlagGroup]:
     for section in SECTIONS.values():
         title, _, remark = str(section.__doc__).removesuffix(")").partition(" (")
-        yield FlagGroup(title, remark, [_entry(name, info) for name, info in section.model_fields.items()])
+        entries = [_entry(name, info) for name, info in section.model_fields.items()]
+        yield FlagGroup(title, remark, _OF_NO_SECTION + entries if section is RunConfig else entries)
 
 
 def wants_help(argv: Sequence[str]) -> bool:

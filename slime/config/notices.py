@@ -21,7 +21,7 @@ from slime.config.sections import (
 from slime.config.sections.rollout import SFT
 
 _OF_EVALUATION = (*EvalConfig.model_fields, "eval_function_path", "custom_eval_rollout_log_function_path")
-_OF_CLIPPING = ["eps_clip", "eps_clip_high", "eps_clip_c"]
+_OF_CLIPPING = ["eps_clip", "eps_clip_high", "eps_clip_c", "use_opsm"]
 _OF_POLICY_LOSS = [*_OF_CLIPPING, "entropy_coef", "kl_loss_coef", "use_unbiased_kl"]
 _OF_CORRECTIONS = ["use_tis", "custom_tis_function_path", "custom_pg_loss_reducer_function_path"]
 _OF_NORMALIZATION = ["rewards_normalization", "grpo_std_normalization"]
@@ -182,7 +182,8 @@ def _unread(config: Config) -> Iterator[str]:
         (not algorithm.has_critic, ["lambd", "value_clip", "num_critic_only_steps"]),
         (algorithm.advantage_estimator not in ("ppo", "reinforce_plus_plus"), ["gamma"]),
         (algorithm.advantage_estimator == "cispo", ["eps_clip_c"]),
-        (not algorithm.use_tis, ["tis_clip", "tis_clip_low"]),
+        (not (algorithm.use_tis or algorithm.get_mismatch_metrics), ["tis_clip", "tis_clip_low"]),
+        (not algorithm.use_opsm, ["opsm_delta"]),
         (not algorithm.use_opd, ["opd_kl_coef"]),
         (not algorithm.has_reference, ["ref_update_interval"]),
         (algorithm.loss_type == "sft_loss", [*_OF_POLICY_LOSS, "use_kl_loss", "reward_clip", *_OF_NORMALIZATION]),
@@ -202,6 +203,7 @@ def _unread(config: Config) -> Iterator[str]:
         (cluster.colocate, ["num_gpus_per_node"]),
         (not config.checkpoint.load, ["ckpt_step"]),
         (not config.data.rollout_shuffle, ["rollout_seed"]),
+        (not config.data.prompt_options, ["prompt_weights"]),
         (config.is_async and config.eval.eval_interval, ["skip_eval_before_train"]),
         (config.eval.eval_interval and config.eval.eval_temperature == 0, ["eval_top_p", "eval_top_k"]),
         (reward.rm_type and "remote_rm" not in reward.rm_type and not reward.custom_rm_path, ["rm_url"]),

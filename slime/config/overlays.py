@@ -7,6 +7,7 @@ import yaml
 
 from slime.config import support
 from slime.config.flags import FLAGS, ParsedFlags, canonical, claim, suggestion
+from slime.config.refusals import REFUSAL_OF
 from slime.config.section import flag_name
 from slime.config.sections import SECTION_OF, AlgorithmConfig, OptimizerConfig
 from slime.core.errors import UsageError
@@ -16,7 +17,7 @@ _SHARED_STATE = {"optimizer_cpu_offload", "use_precision_aware_optimizer", "exp_
 _OF_EACH_ROLE = {*OptimizerConfig.model_fields, "load", "save", "no_load_optim", "no_save_optim"} - _SHARED_STATE
 CRITIC_OPTIONS = {*_OF_EACH_ROLE, "value_clip"}
 _ROLES = {"actor": {*_OF_EACH_ROLE, *AlgorithmConfig.model_fields}, "critic": CRITIC_OPTIONS}
-_REFUSED = {flag for flags in support.NOT_BUILT.values() for flag in flags}
+_REFUSED = {flag for flag, refusal in REFUSAL_OF.items() if not refusal.is_left_to_plugins}
 _OWN_FLAGS = {*FLAGS, *map(flag_name, SECTION_OF), *support.FIXED, *support.ALWAYS_ON, *support.HINTS, *_REFUSED}
 
 

@@ -9,7 +9,7 @@ from slime.config.sections import Config
 from slime.core.errors import UsageError
 
 _OF_POLICY_GRADIENTS = """advantage_estimator kl_coef use_opd use_tis use_rollout_logprobs normalize_advantages
-    advantage_clip custom_advantage_function_path custom_pg_loss_reducer_function_path""".split()
+    advantage_clip custom_advantage_function_path custom_pg_loss_reducer_function_path get_mismatch_metrics""".split()
 
 
 def check_rules(config: Config) -> None:

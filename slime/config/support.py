@@ -1,4 +1,4 @@
-"""Flags of THUDM/slime and Megatron that no section declares, and what becomes of each."""
+"""Flags of THUDM/slime and Megatron that no section declares, and what becomes of each. See also refusals.py."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ FIXED: dict[str, Any] = {
 ATTRIBUTES: dict[str, Any] = {"rollout_global_dataset": True, "qkv_format": "thd"}
 
 # Each use adds to a list.
-REPEATABLE = ["--rollout-sample-hook-path"]
+REPEATABLE = ["--rollout-sample-hook-path", "--config"]
 
 # It takes a value, but a release accepted it without one, as a hint.
 VALUE_IS_OPTIONAL = ["--custom-update-weight-post-write-path"]
@@ -45,48 +45,8 @@ HINTS = """
     --moe-token-dispatcher-type --moe-token-drop-policy --moe-permute-fusion --moe-enable-deepep
     --model-name --balance-by-flops
     --use-gated-attention --qwen-gdn-backend --lora-sync-from-tensor --lora-base-cpu-backup
+    --allgather-cp --use-distributed-post --eval-max-context-len
 """.split()
-
-# Known, but not built. Running without them would give another result than the one asked for.
-NOT_BUILT: dict[str, list[str]] = {
-    feature: flags.split()
-    for feature, flags in {
-        "this option for experts": "--moe-expert-capacity-factor",
-        "an interleaved pipeline": "--num-layers-per-virtual-pipeline-stage --num-virtual-stages-per-pipeline-rank",
-        "float16 training": "--fp16",
-        "this evaluation option": "--eval-max-prompt-len --eval-min-new-tokens --eval-max-context-len",
-        "this model option": "--freeze-indexer --allgather-cp --release-train --lora-train-only",
-        "this algorithm option": """
-            --use-opsm --opsm-delta --keep-old-actor --get-mismatch-metrics --use-rollout-entropy --use-stateless-adam
-            --reset-optimizer-states --opd-teacher-ckpt-step""",
-        "this rollout option": """
-            --rollout-buffer-url --disable-rollout-global-dataset
-            --use-distributed-post --http-proxy --load-forge-rollout-data""",
-        "this logging option": """
-            --log-reward-category --log-correct-samples --wandb-always-use-train-step --wandb-run-id
-            --save-debug-train-data --load-debug-rollout-data-subsample --profile-target --record-memory-history""",
-        "prefill and decode disaggregation": "--prefill-num-servers --sglang-disaggregation-mode",
-    }.items()
-}
-
-# Not built either. As keys of --custom-config-path they reach plugins, with a notice: a plugin may own such a name.
-LEFT_TO_PLUGINS: dict[str, list[str]] = {
-    feature: flags.split()
-    for feature, flags in {
-        "the delta mode of the weight sync": """
-            --update-weight-delta-checksum --update-weight-delta-encoding --update-weight-local-checkpoint-dir""",
-        "this option of --ci-test": """
-            --ci-disable-kl-checker --ci-load-grad-norm --ci-save-grad-norm
-            --ci-train-rollout-logprob-abs-diff-threshold""",
-        "recording the allocator's history": "--memory-recorder --memory-snapshot-dir --memory-snapshot-num-steps",
-        "a rollout buffer server": "--fetch-trajectory-retry-times --min-batch-collection-ratio --rollout-task-type",
-        "training with DeepGEMM": """
-            --megatron-deepgemm-forward-layers --megatron-deepgemm-forward-modules
-            --megatron-deepgemm-moe-forward-layers --megatron-deepgemm-moe-forward-modules""",
-        "a mode that forces deterministic kernels": "--deterministic-mode",
-        "training on with a NaN gradient": "--no-check-for-nan-in-loss-and-grad",
-    }.items()
-}
 
 # SGLang's second names for options that have rules here.
 SGLANG_ALIASES = {

@@ -1,6 +1,7 @@
 """One response to one prompt, as plugins see it."""
 
 import base64
+import copy
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields
@@ -8,6 +9,8 @@ from enum import Enum
 from typing import Any, cast
 
 import numpy as np
+
+SOURCE_NAME = "source_name"  # in the metadata, if --prompt-data has several sources
 
 
 @dataclass
@@ -104,7 +107,16 @@ class Sample:
 
     def get_reward_value(self, args: Namespace) -> Any:
         reward: Any = self.reward
-        return reward[args.reward_key] if args.reward_key else reward
+        key = self.source_args(args).reward_key
+        return reward[key] if key else reward
+
+    def source_args(self, args: Namespace) -> Namespace:
+        """Return `args`, or a copy with the options that this sample's source has of its own."""
+        for options in getattr(args, "prompt_options", None) or ():
+            if len(options) > 1 and options["name"] == (self.metadata or {}).get(SOURCE_NAME):
+                args = copy.copy(args)
+                vars(args).update({key: options[key] for key in options if key != "name"}, prompt_options=None)
+        return args
 
     def append_response_tokens(
         self,

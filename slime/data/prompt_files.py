@@ -1,23 +1,38 @@
-"""Reads the rows of a prompt file, one at a time."""
+"""Reads the rows of a prompt file or a dataset, one at a time."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from slime.config.sections import DataConfig
 from slime.core.errors import UsageError
 from slime.data.prompt_csv import csv_rows
+from slime.data.prompt_datasets import dataset_name, open_dataset
 from slime.data.prompt_json import json_rows
-from slime.data.prompt_text import Rows
+from slime.data.prompt_text import Rows, selected
 
+_SUFFIXES = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet")
+_BATCH_ROWS = 1024
 _SELECTION = re.compile(r"\s*(-?\d+)?\s*:\s*(-?\d+)?\s*\]")
 
 
 def read_rows(data: DataConfig) -> Rows:
     path, selection = split_selection(str(data.prompt_data))
-    if not path.is_file():
-        problem = "is a folder" if path.is_dir() else "does not exist"
-        raise UsageError(f"The prompt file {path.absolute()} {problem}. Name a file of prompts.")
+    if path.is_file():
+        yield from _file_rows(path, selection, data)
+        return
+    name = dataset_name(path)
+    if not name or (path.suffix.lower() in _SUFFIXES and not path.is_dir()):
+        raise UsageError(f"The prompt file {path.absolute()} does not exist. Name a file, a folder or a dataset.")
+    found = open_dataset(name, _SUFFIXES)
+    if isinstance(found, list):
+        yield from selected(lambda: (row for file in found for row in _file_rows(file, slice(None), data)), selection)
+    else:
+        yield from _arrow_rows(str(path), found.to_batches(max_chunksize=_BATCH_ROWS), found.num_rows, selection)
+
+
+def _file_rows(path: Path, selection: slice, data: DataConfig) -> Rows:
     try:
         match path.suffix.lower():
             case ".jsonl" | ".json" | ".ndjson":
@@ -45,27 +60,37 @@ def split_selection(prompt_data: str) -> tuple[Path, slice]:
     return Path(name).expanduser(), slice(start, stop)
 
 
+def folder_of(prompt_data: str) -> Path:
+    """Return the folder from which a row's relative paths start: a dataset's own, or that of the file."""
+    path = split_selection(prompt_data)[0]
+    name = None if path.is_file() else dataset_name(path)
+    return (Path(name.location) if name else path.parent).absolute()
+
+
 def _parquet_rows(path: Path, selection: slice) -> Rows:
     import pyarrow
     import pyarrow.parquet
 
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            start, stop, _ = selection.indices(file.metadata.num_rows)
-            first = 0
-            for batch in file.iter_batches(batch_size=1024, use_threads=False):
-                skipped = max(start - first, 0)
-                rows = _with_short_floats(batch[skipped : max(stop - first, skipped)]).to_pylist(
-                    maps_as_pydicts="strict"
-                )
-                for number, row in enumerate(rows, first + skipped + 1):
-                    yield f"{path}, row {number}", {name: _without_null_fields(cell) for name, cell in row.items()}
-                first += len(batch)
-                if first >= stop:
-                    break
+            batches = file.iter_batches(batch_size=_BATCH_ROWS, use_threads=False)
+            yield from _arrow_rows(str(path), batches, file.metadata.num_rows, selection)
     except pyarrow.ArrowException as error:
         raise UsageError(f"Cannot read {path} as Parquet: {error} Write or download it again.") from None
     pyarrow.default_memory_pool().release_unused()
+
+
+def _arrow_rows(origin: str, batches: Iterable[Any], count: int, selection: slice) -> Rows:
+    start, stop, _ = selection.indices(count)
+    first = 0
+    for batch in batches:
+        skipped = max(start - first, 0)
+        rows = _with_short_floats(batch[skipped : max(stop - first, skipped)]).to_pylist(maps_as_pydicts="strict")
+        for number, row in enumerate(rows, first + skipped + 1):
+            yield f"{origin}, row {number}", {name: _without_null_fields(cell) for name, cell in row.items()}
+        first += len(batch)
+        if first >= stop:
+            break
 
 
 def _with_short_floats(batch: Any) -> Any:

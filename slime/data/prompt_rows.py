@@ -10,7 +10,7 @@ from slime.config.section import flag_name
 from slime.config.sections import DataConfig
 from slime.core.errors import UsageError
 from slime.core.sample import Sample
-from slime.data.prompt_files import read_rows, split_selection
+from slime.data.prompt_files import folder_of, read_rows
 from slime.data.prompt_images import RowImages, take_images
 from slime.data.prompt_text import MAX_ROW_CHARACTERS, MESSAGES, nested_value, too_large
 
@@ -43,7 +43,7 @@ def read_prompt_rows(data: DataConfig) -> Iterator[PromptRow]:
     # An optional column may be absent from any row, but one that the user named must be somewhere.
     optional = ("metadata_key", "tool_key")
     unseen = {name for name in optional if getattr(data, name) not in ("", getattr(DataConfig(), name))}
-    row, folder = None, split_selection(str(data.prompt_data))[0].absolute().parent
+    row, folder = None, folder_of(str(data.prompt_data))
     for place, row in read_rows(data):
         if unseen:
             unseen = {name for name in unseen if _cell(row, getattr(data, name)) is _ABSENT}

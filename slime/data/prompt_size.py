@@ -4,6 +4,9 @@ import sys
 from collections.abc import Iterable
 
 from slime.config import Config
+from slime.config.mix import source_args
+from slime.config.section import section_of
+from slime.config.sections import DataConfig
 from slime.core.errors import UsageError
 from slime.data.prompt_rows import PromptRow, read_prompt_rows
 
@@ -14,8 +17,9 @@ def prompt_set_bytes(config: Config) -> int | None:
     """Return the bytes of the rows of --prompt-data, or None if they cannot be read. A run then says why."""
     if not config.data.prompt_data or config.rollout.load_debug_rollout_data or config.rollout.num_rollout == 0:
         return 0
+    sources = [section_of(DataConfig, own) for own in source_args(config.flat()).values()]
     try:
-        return rows_bytes(read_prompt_rows(config.data))
+        return sum(rows_bytes(read_prompt_rows(data)) for data in sources)
     except UsageError:
         return None
 

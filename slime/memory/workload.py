@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from slime.config import Config
 from slime.config.layout import EngineLayout, engine_layout
+from slime.config.mix import is_set_for_any
 from slime.config.sections.rollout import SFT
 from slime.core.errors import UsageError
 from slime.core.units import round_up
@@ -90,16 +91,19 @@ class Workload:
         if self.is_supervised:
             return self.prompt_tokens
         context = sizes.context_length(self.config, self.spec)
-        if self.config.agent.agent_function_path or (self.may_take_turns and self.config.data.rollout_max_context_len):
+        if self.has_agent or (self.may_take_turns and self.config.data.rollout_max_context_len):
             return context
         return min(context, self.prompt_tokens + (self.config.rollout.rollout_max_response_len or context))
+
+    @property
+    def has_agent(self) -> bool:
+        return is_set_for_any(self.config, "agent_function_path")
 
     @property
     def may_take_turns(self) -> bool:
         """Whether a plugin generates, so that --rollout-max-response-len may limit only one of a sample's turns."""
         is_built_in = self.config.rollout_plugins.rollout_function_path.startswith("slime.")
-        path = self.config.rollout.custom_generate_function_path or self.config.agent.agent_function_path
-        return bool(path) or not is_built_in
+        return self.has_agent or is_set_for_any(self.config, "custom_generate_function_path") or not is_built_in
 
     @property
     def shortened_context(self) -> int | None:

@@ -10,6 +10,8 @@ from slime.core.errors import UsageError
 
 FORMAT_VERSION = 1
 CONFIG, PLAN, METRICS, MEMORY = "config.json", "plan.json", "metrics.jsonl", "memory.jsonl"
+FUNCTIONS = "functions"  # a folder, for those that `slime.train` was given
+RUN_FLAGS, SPARE_RUN_FLAGS = "run.yaml", "repeat.yaml"  # the second if the user has a file of the first name there
 
 
 def write_atomically(path: Path, text: str) -> None:

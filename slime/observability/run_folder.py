@@ -10,16 +10,29 @@ from pathlib import Path
 from typing import Any
 
 from slime.config import Config
+from slime.config.config_file import HEADER, config_text
 from slime.core.errors import UsageError
-from slime.observability.run_files import CONFIG, MEMORY, METRICS, read_json, write_json
+from slime.observability.run_files import (
+    CONFIG,
+    MEMORY,
+    METRICS,
+    RUN_FLAGS,
+    SPARE_RUN_FLAGS,
+    read_json,
+    write_atomically,
+    write_json,
+)
 from slime.observability.samples import SampleFile
 from slime.observability.sinks import MetricSinks
 
 
+def run_folder_path(run_dir: str | None) -> Path:
+    return Path(run_dir or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}").expanduser().absolute()
+
+
 class RunFolder(contextlib.AbstractContextManager["RunFolder"]):
     def __init__(self, config: Config) -> None:
-        name = config.run.run_dir
-        self.path = Path(name or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}").expanduser().absolute()
+        self.path = run_folder_path(config.run.run_dir)
         self.logs = self.path / "logs"
         if (self.path / CONFIG).is_file() and not self.logs.is_dir():
             raise UsageError(f"--run-dir {self.path} has a config.json that is not a run's. Name another folder.")
@@ -33,6 +46,7 @@ class RunFolder(contextlib.AbstractContextManager["RunFolder"]):
             raise UsageError(f"Cannot use {self.path} as --run-dir: {error.strerror}. Name another folder.") from None
         self.samples = SampleFile(self.path)
         self.write(CONFIG, config.shown())
+        self._write_flags(config)
         self._sinks = MetricSinks(config.logging, config.shown(), self.path)
 
     def __exit__(self, error_type: object, *_: object) -> None:
@@ -48,6 +62,11 @@ class RunFolder(contextlib.AbstractContextManager["RunFolder"]):
     def append(self, name: str, record: Mapping[str, Any]) -> None:
         with (self.path / name).open("a") as file:
             file.write(json.dumps(record) + "\n")
+
+    def _write_flags(self, config: Config) -> None:
+        for path in self.path / RUN_FLAGS, self.path / SPARE_RUN_FLAGS:
+            if not path.exists() or path.read_bytes().startswith(HEADER.encode()):
+                return write_atomically(path, config_text(config.command_line))
 
 
 def _end_torn_line(path: Path) -> None:

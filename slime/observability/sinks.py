@@ -128,6 +128,8 @@ class _Wandb:
                 project=logging.wandb_project,
                 group=name,
                 name=name,
+                id=logging.wandb_run_id,
+                resume="allow" if logging.wandb_run_id else None,
                 dir=folder,
                 config=dict(shown),
                 settings=settings,

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from slime.checkpoint.sources import first_round_of
 from slime.config import Config
-from slime.config.section import flag_name
+from slime.config.mix import about_source, source_args
+from slime.config.section import flag_name, section_of
 from slime.config.sections import DataConfig, RewardConfig, RolloutPluginConfig
 from slime.config.sections.rollout import FULLY_ASYNC, SFT
 from slime.core.durable_files import check_writable
 from slime.core.errors import UsageError
 from slime.data.prompt_rows import PromptRow, read_prompt_rows
-from slime.rollout.arguments import section_of
 from slime.rollout.eval_sets import TEACHER_REWARD, EvalSet, eval_sets
 from slime.rollout.hooks import (
     AGENT_FLAG,
@@ -56,7 +56,10 @@ def check_rollout(config: Config) -> None:
     _check_hooks(args, list(CALLS))
     _check_agents(config, args)
     if args.num_rollout != 0:
-        _check_training(args)
+        for name, own in (source_args(args) or {"": args}).items():
+            with about_source(name):
+                _check_hooks(own, [GENERATE_FLAG, AGENT_FLAG, REWARD_FLAG])
+                _check_training(own)
     if config.evaluates:
         _check_evaluation(args)
 
@@ -88,8 +91,9 @@ def _about(subject: str) -> Iterator[None]:
 
 
 def _first_rows(args: Namespace) -> Iterator[PromptRow]:
-    deadline = time.monotonic() + _READING_SECONDS
+    deadline = None
     for row in read_prompt_rows(section_of(DataConfig, args)):
+        deadline = deadline or time.monotonic() + _READING_SECONDS  # a download may have come first
         yield row
         if time.monotonic() > deadline:
             break
@@ -123,7 +127,8 @@ def _check_hooks(args: Namespace, flags: list[str]) -> None:
 def _check_agents(config: Config, args: Namespace) -> None:
     given = config.agent.model_dump(exclude_defaults=True)
     sets = eval_sets(args) if given and config.evaluates else []
-    if given and not any(own.agent_function_path for own in [args, *(chosen.args for chosen in sets)]):
+    users = [args, *source_args(args).values(), *(chosen.args for chosen in sets)]
+    if given and not any(own.agent_function_path for own in users):
         raise UsageError(f"{flag_name(min(given))} needs {AGENT_FLAG}. Add that, or leave it out.")
     if args.agent_endpoint_host in ("", "0.0.0.0", "::"):
         raise UsageError("--agent-endpoint-host goes into base_url. Name the address at which agents reach this node.")

@@ -9,7 +9,7 @@ from slime.core.errors import RunError
 from slime.core.sample import Sample
 from slime.rollout.base_types import RolloutFnTrainOutput
 from slime.rollout.event_loop import cancel_tasks
-from slime.rollout.filter_hub.base_types import DynamicFilterOutput
+from slime.rollout.filter_hub.base_types import call_dynamic_filter
 from slime.rollout.generation import generate_and_rm_group
 from slime.rollout.groups import Group, Round, first_aborted, flatten, independent_copy, snapshot
 from slime.rollout.hooks import GENERATE_FLAG, SOURCE_FLAG, Hook, describe
@@ -36,9 +36,8 @@ class GroupFilter:
         if aborted := first_aborted(group):
             raise untrainable(GENERATE_FLAG, "it was aborted, though the round is not full", aborted)
         first, scored = flatten(group)[0], survivors(group)
-        result = self._filter.call(self._args, scored, about=first) if self._filter and scored else True
-        if not isinstance(result, DynamicFilterOutput):
-            result = DynamicFilterOutput(bool(result))
+        call = self._filter.call if self._filter and scored else None
+        result = call_dynamic_filter(call, self._args, scored, about=first)
         if result.keep or (result.keep_when_insufficient and is_needed):
             self._drops_in_a_row = 0
             return True

@@ -7,12 +7,14 @@ from argparse import Namespace
 from dataclasses import dataclass
 from typing import Any
 
+from slime.config.mix import about_source, source_args
+from slime.config.section import section_of
 from slime.config.sections import DataConfig
 from slime.config.sections.rollout import SFT
 from slime.core.errors import RunError, UsageError
-from slime.data.cursor import Position, PromptCursor
+from slime.data.cursor import Cursor, Position, PromptCursor
+from slime.data.mixed_cursor import MixedCursor
 from slime.data.prompts import PromptSet
-from slime.rollout.arguments import section_of
 from slime.rollout.dumps import pack_groups, unpack_groups
 from slime.rollout.groups import Group, Round, flatten, independent_copy
 from slime.rollout.hooks import Hook
@@ -57,23 +59,20 @@ class RolloutDataSource(DataSource):
         self.args = args
         self.metadata: dict[str, Any] = {}
         self.buffer: list[Group] = []
-        data, state = section_of(DataConfig, args), GenerateState(args)
-        is_sft = getattr(args, "rollout_function_path", None) == SFT
-        self.prompts = (
-            PromptSet(data, state.tokenizer, state.context_length, is_sft=is_sft) if data.prompt_data else None
-        )
-        self.remarks = list(self.prompts.notices) if self.prompts else []  # for the user; the runner takes them
+        self.remarks: list[str] = []  # for the user; the runner takes them
+        self.prompt_sets: list[tuple[Namespace, PromptSet]] = []  # of each source, with its own options
         self.prefetches = False
         self.has_moved_on = False  # whether `load` has found a cursor that is not for these prompts, or none
-        self._cursor = PromptCursor(self.prompts.rows if self.prompts else [], data)
+        self._cursor = self._open_sources()
+        self.prompts = self.prompt_sets[0][1] if len(self.prompt_sets) == 1 else None
         self._starts: dict[int, _Start] = {}
         self._lock = threading.Lock()  # a save may come while a round is collected
 
     def __len__(self) -> int:
-        return len(self.prompts.rows) if self.prompts else 0
+        return len(self._cursor)
 
     def get_samples(self, num_samples: int) -> list[Group]:
-        if num_samples and not self.prompts:
+        if num_samples and not self.prompt_sets:
             raise UsageError("The data source has no prompts. Add --prompt-data.")
         return [self._cursor.take(self.args.n_samples_per_prompt) for _ in range(num_samples)]
 
@@ -126,6 +125,23 @@ class RolloutDataSource(DataSource):
         """Make the present state that of any round's start and of a save, as after groups were added from outside."""
         self._starts = {}
 
+    def _open_sources(self) -> Cursor:
+        state, is_sft = GenerateState(self.args), getattr(self.args, "rollout_function_path", None) == SFT
+        cursors = {}
+        for name, args in source_args(self.args).items():
+            data = section_of(DataConfig, args)
+            with about_source(name):
+                prompts = PromptSet(data, state.tokenizer, state.context_length, is_sft=is_sft)
+            self.prompt_sets.append((args, prompts))
+            self.remarks += [f"Source {name}: {notice}" if name else notice for notice in prompts.notices]
+            cursors[name] = PromptCursor(prompts.rows, data)
+        if not isinstance(self.args.prompt_data, list):
+            return cursors[""] if cursors else PromptCursor([], DataConfig())
+        mix = MixedCursor(cursors, getattr(self.args, "prompt_weights", None))
+        parts = (f"{share:.1%} {name} ({len(cursors[name]):,} prompts)" for name, share in mix.shares.items())
+        self.remarks.append(f"The prompts are a mix of {', '.join(parts)}.")
+        return mix
+
     def _has_buffer(self) -> bool:
         return type(self).add_samples is not RolloutDataSource.add_samples
 
@@ -147,11 +163,16 @@ class RolloutDataSourceWithBuffer(RolloutDataSource):
 
     def _from_buffer(self, count: int) -> list[Group]:
         if not (hook := Hook.of(self.args, "buffer_filter_path")):
-            groups, self.buffer[:count] = self.buffer[:count], []
-            return groups
+            return pop_first(self.args, None, self.buffer, count)
         groups = hook.call(self.args, None, self.buffer, count)
         if groups != []:
             check_groups(groups, hook.name)
         if len(groups) > count or {*map(id, groups)} & {*map(id, self.buffer)}:
             raise RunError(f"{hook.name} must return at most {count} groups, and remove them from the buffer.")
         return list(groups)
+
+
+def pop_first(args: Namespace, rollout_id: int | None, buffer: list[Group], num_samples: int) -> list[Group]:
+    """Remove the oldest groups from the buffer, and return them. This is the default of --buffer-filter-path."""
+    groups, buffer[:num_samples] = buffer[:num_samples], []
+    return groups

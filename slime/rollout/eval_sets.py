@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pydantic import Field, ValidationError
+from pydantic import ConfigDict, Field, ValidationError
 
 from slime.config.flags import suggestion
 from slime.config.overlays import read_yaml
@@ -22,6 +22,7 @@ _OPTION_OF = {name: f"rollout_{name}" for name in _SAMPLING} | {"path": "prompt_
 _OFF = {
     **dict.fromkeys(["partial_rollout", "mask_offpolicy_in_partial_rollout", "use_rollout_routing_replay"], False),
     **dict.fromkeys(["custom_reward_post_process_path", "rollout_max_prompt_len"], None),
+    **dict.fromkeys(["prompt_weights", "prompt_options"], None),
 }
 
 
@@ -49,6 +50,21 @@ class _Entry(Section):
     metadata_overrides: dict[str, Any] | None = None
 
 
+class EvalDatasetConfig(_Entry):
+    """An item of `args.eval_datasets`, for a plugin that evaluates: a set, with the values that apply to it."""
+
+    model_config = ConfigDict(frozen=False)
+
+    @property
+    def cache_key(self) -> tuple[Any, ...]:
+        return self.name, self.path, self.input_key, self.label_key, self.tool_key, self.metadata_key
+
+    def inject_metadata(self, sample_metadata: Any) -> dict[str, Any]:
+        """Return a row's metadata, with the set's `rm_type` and `metadata_overrides` over it."""
+        own = sample_metadata if isinstance(sample_metadata, dict) else {}
+        return own | ({"rm_type": self.rm_type} if self.rm_type else {}) | (self.metadata_overrides or {})
+
+
 @dataclass(frozen=True)
 class EvalSet:
     name: str
@@ -65,6 +81,16 @@ def eval_sets(args: Namespace) -> list[EvalSet]:
     if repeated := {name for name in names if names.count(name) > 1}:
         raise UsageError(f"Two evaluation sets are named {min(repeated)}. Rename one.")
     return [_resolved(args, entry.model_dump(exclude_unset=True)) for entry in entries]
+
+
+def eval_datasets(args: Namespace) -> list[EvalDatasetConfig]:
+    """Return the value of `args.eval_datasets`."""
+    found = []
+    for chosen in eval_sets(args) if args.eval_interval and not args.debug_train_only else []:
+        values = {key: getattr(chosen.args, _OPTION_OF.get(key, key), None) for key in _Entry.model_fields}
+        values |= {"name": chosen.name, "metadata_overrides": dict(chosen.metadata)}
+        found.append(EvalDatasetConfig.model_construct(**values | {"rm_type": chosen.metadata.get("rm_type")}))
+    return found
 
 
 def _resolved(args: Namespace, own: dict[str, Any]) -> EvalSet:

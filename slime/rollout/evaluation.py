@@ -4,10 +4,10 @@ import asyncio
 from argparse import Namespace
 from typing import Any
 
+from slime.config.section import section_of
 from slime.config.sections import DataConfig
 from slime.core.sample import Sample
 from slime.data.prompts import PromptSet
-from slime.rollout.arguments import section_of
 from slime.rollout.base_types import RolloutFnEvalOutput
 from slime.rollout.eval_sets import EvalSet, eval_sets
 from slime.rollout.event_loop import together
@@ -23,11 +23,14 @@ _LEAST_SAMPLES = 64  # with images that are in flight at once
 
 
 def eval_prompts(state: GenerateState, chosen: EvalSet) -> PromptSet:
-    """Return a set's prompts, read once. Dropping one changes a benchmark, so only the unanswerably long ones go."""
+    """Return a set's prompts, read once. Dropping one changes a benchmark, so training's limit does not apply."""
     if chosen.name not in state.eval_prompts:
         data = section_of(DataConfig, chosen.args)
-        data = data.model_copy(update={"rollout_max_prompt_len": state.context_length - 1})
-        state.eval_prompts[chosen.name] = PromptSet(data, state.tokenizer, state.context_length, "the context length")
+        limit, limit_name = state.context_length - 1, "the context length"
+        if (asked := chosen.args.eval_max_prompt_len) and asked < limit:
+            limit, limit_name = asked, "--eval-max-prompt-len"
+        data = data.model_copy(update={"rollout_max_prompt_len": limit})
+        state.eval_prompts[chosen.name] = PromptSet(data, state.tokenizer, state.context_length, limit_name)
     return state.eval_prompts[chosen.name]
 
 

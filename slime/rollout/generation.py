@@ -82,13 +82,15 @@ async def generate_and_rm(
     args: Namespace, sample: Member, sampling_params: dict[str, Any], evaluation: bool = False
 ) -> Member:
     """Run the generate function, the sample hooks and the reward, as far as the sample still needs them."""
-    return await on_shared_loop(_scored(GenerateState(args), args, sample, sampling_params, evaluation))
+    own = flatten(sample)[0].source_args(args)
+    return await on_shared_loop(_scored(GenerateState(args), own, sample, sampling_params, evaluation))
 
 
 async def generate_and_rm_group(
     args: Namespace, group: Group, sampling_params: dict[str, Any], evaluation: bool = False
 ) -> Group:
-    return await on_shared_loop(_scored_group(GenerateState(args), args, group, sampling_params, evaluation))
+    own = flatten(group)[0].source_args(args)
+    return await on_shared_loop(_scored_group(GenerateState(args), own, group, sampling_params, evaluation))
 
 
 async def _scored_group(

@@ -9,7 +9,7 @@ from statistics import fmean, median
 from typing import Any
 
 from slime.algorithms.rewards import trajectories_by_group, trajectory_scores
-from slime.core.sample import Sample
+from slime.core.sample import SOURCE_NAME, Sample
 from slime.rollout.groups import flatten, one_per_episode
 from slime.rollout.hooks import EVAL_FLAG, describe
 from slime.rollout.validation import finite, finite_list
@@ -33,12 +33,29 @@ def batch_metrics(samples: list[Sample], raw_rewards: list[float], rewards: list
     }
 
 
+def source_metrics(
+    names: list[str], samples: list[Sample], raw_rewards: list[float], rewards: list[float]
+) -> dict[str, float]:
+    """Return each source's share of the groups, and the means of `batch_metrics` for each that has samples."""
+    metrics, groups = {}, {sample.group_index for sample in samples}
+    for name in names:
+        is_own = [(sample.metadata or {}).get(SOURCE_NAME) == name for sample in samples]
+        own, prefix = list(compress(samples, is_own)), f"rollout/source/{name}/"
+        metrics[f"{prefix}share"] = len({sample.group_index for sample in own}) / len(groups)
+        if own:
+            means = batch_metrics(own, list(compress(raw_rewards, is_own)), list(compress(rewards, is_own)))
+            metrics |= {prefix + key.removeprefix("rollout/"): value for key, value in means.items()}
+    return metrics
+
+
 def round_metrics(
     args: Namespace, rollout_id: int, samples: list[Sample], raw_rewards: list[float], seconds: float
 ) -> dict[str, float]:
     metrics = _under("rollout/", sample_metrics(samples, raw_rewards)) | _staleness(samples, rollout_id + 1)
     if args.log_passrate:
         metrics |= _under("passrate/", pass_rates(group_scores(samples, raw_rewards)))
+    if key := args.log_reward_category:
+        metrics |= _under("rollout/error_cat/", _reward_categories(samples, key))
     if args.log_multi_turn:
         metrics |= _under("multi_turn/", _multi_turn(samples))
     if gpus := args.rollout_num_gpus:
@@ -160,6 +177,13 @@ def _agent_metrics(samples: list[Sample]) -> dict[str, float]:
     episodes = [sample.agent_episode for sample in one_per_episode(samples) if sample.agent_episode]
     names = ("turns", "forks", "tool_calls", "malformed_calls") if episodes else ()
     return {f"agent/{name}": fmean(episode[name] for episode in episodes) for name in names}
+
+
+def _reward_categories(samples: list[Sample], key: str) -> dict[str, float]:
+    """Return the share of each value. A reward without the entry, as another source's may be, counts as `missing`."""
+    rewards = (sample.reward if isinstance(sample.reward, dict) else {} for sample in one_per_episode(samples))
+    counts = Counter(str(reward.get(key, "missing")) for reward in rewards)
+    return {value: count / counts.total() for value, count in counts.items()}
 
 
 def _multi_turn(samples: list[Sample]) -> dict[str, float]:

@@ -18,7 +18,7 @@ from slime.engines.spec import EngineAddress
 from slime.rollout import metrics
 from slime.rollout.checks import dump_path
 from slime.rollout.dumps import save_dump
-from slime.rollout.eval_sets import TEACHER_REWARD
+from slime.rollout.eval_sets import TEACHER_REWARD, eval_datasets
 from slime.rollout.groups import flatten
 from slime.rollout.hooks import Hook, is_built_in
 from slime.rollout.rm_hub import flat_reward_hint, take_grader_failures
@@ -57,6 +57,7 @@ class RolloutRunner:
 
     def __init__(self, config: Config, model_dir: Path, context_length: int) -> None:
         self._config, self._args = config, config.flat()
+        vars(self._args).setdefault("eval_datasets", eval_datasets(self._args))
         self._state = state = GenerateState.fresh(self._args, model_dir, context_length)
         self._images = state.images  # now, so that a fault in the processor's files shows at once
         replay = config.rollout.load_debug_rollout_data
@@ -131,6 +132,8 @@ class RolloutRunner:
         raw, rewards = self._rewards(samples)
         warnings += self._watch.warnings(samples, raw) if self._watch else []
         logged = metrics.batch_metrics(samples, raw, rewards) | {"rollout/grader_errors": failures} | errors
+        if args.prompt_options:
+            logged |= metrics.source_metrics([source["name"] for source in args.prompt_options], samples, raw, rewards)
         hook = Hook.of(args, "custom_rollout_log_function_path")
         if not (hook and hook.call(rollout_id, args, samples, extra, seconds)):
             logged |= metrics.round_metrics(args, rollout_id, samples, raw, seconds) | _numbers(extra, warnings)
@@ -203,7 +206,7 @@ class RolloutRunner:
                 raise RunError(f"{hook.name} must return (raw_rewards, rewards), not {reprlib.repr(result)}.")
             raw, rewards = (finite_list(values, hook.name, len(samples)) for values in result)
             return raw, clip_rewards(rewards, algorithm)
-        raw = [reward_value(sample, self._args.reward_key, "The reward") for sample in samples]
+        raw = [reward_value(sample, sample.source_args(self._args).reward_key, "The reward") for sample in samples]
         groups, trajectories = [item.group_index for item in samples], [item.rollout_id for item in samples]
         return raw, normalize_rewards(raw, groups, algorithm, trajectories)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from slime.config import Config
 from slime.config.cadence import Cadence
+from slime.config.mix import source_args
 from slime.core.errors import RunError, UsageError
 from slime.core.sample import Sample
 from slime.data.prompt_size import prompt_set_bytes, rows_bytes
@@ -57,9 +58,11 @@ class LiveSource:
         self.notices = self._take_remarks()
         if self._ours:
             self._ours.prefetches = config.is_async
-        if prompts := self._ours and self._ours.prompts:
-            check_rows(prompts.raw_rows, self._args)
-            self.longest_prompt, self.prompt_bytes = prompts.longest, rows_bytes(prompts.raw_rows)
+        if sets := self._ours and self._ours.prompt_sets:
+            for args, prompts in sets:
+                check_rows(prompts.raw_rows, args)
+            self.longest_prompt = max(prompts.longest for _, prompts in sets)
+            self.prompt_bytes = sum(rows_bytes(prompts.raw_rows) for _, prompts in sets)
         else:  # a data source of the user's is taken to hold what --prompt-data names
             self.prompt_bytes = prompt_set_bytes(config) or 0
         self.notices += prompt_notices(config, self.prompt_count, self.longest_prompt, state.context_length)
@@ -68,10 +71,12 @@ class LiveSource:
             self._load_eval_sets()
         try:
             sets = eval_sets(self._args) if config.evaluates else []
-            for args in [self._args, *(chosen.args for chosen in sets)]:
+            sources = list(source_args(self._args).values()) or [self._args]
+            for args in [*sources, *(chosen.args for chosen in sets)]:
                 if args.agent_function_path:
                     state.agents.start(args)
-            run(warm_graders(self._args))  # which has a deadline
+            for args in sources:
+                run(warm_graders(args))  # which has a deadline
         except BaseException:
             state.agents.close()
             close_graders()

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from slime.config.section import section_of
 from slime.config.sections import DataConfig
 from slime.core.errors import RunError
 from slime.core.sample import Sample
@@ -17,7 +18,6 @@ from slime.data.prompts import PromptSet
 from slime.data.tokenizer import encode_prompts, end_token_ids, load_processor, load_tokenizer
 from slime.engines.spec import EngineAddress
 from slime.rollout.agents import Agents
-from slime.rollout.arguments import section_of
 from slime.rollout.engines import EnginePool, point_at
 from slime.rollout.event_loop import cancel_tasks
 from slime.rollout.groups import Round

@@ -6,7 +6,7 @@ from argparse import Namespace
 from typing import Any
 
 from slime.core.errors import RunError
-from slime.core.sample import Sample
+from slime.core.sample import SOURCE_NAME, Sample
 from slime.rollout.groups import flatten
 from slime.rollout.hooks import describe
 
@@ -48,6 +48,9 @@ def trajectory_of(
     for sample in samples:
         sample.index = source.index if sample.index is None else sample.index
         sample.group_index = source.group_index if sample.group_index is None else sample.group_index
+        if name := (source.metadata or {}).get(SOURCE_NAME):
+            sample.metadata = {} if sample.metadata is None else sample.metadata
+            sample.metadata.setdefault(SOURCE_NAME, name)
         is_excused = not is_trained or (may_be_aborted and sample.status is Sample.Status.ABORTED)
         if not is_excused and (flaw := flaw_of(sample)):
             raise untrainable(origin, flaw, sample)
@@ -57,7 +60,7 @@ def trajectory_of(
 def check_reward_of(sample: Sample, args: Namespace, origin: str) -> None:
     """Check that a sample's reward is usable. With a plugin that post-processes rewards, any value is."""
     if not getattr(args, "custom_reward_post_process_path", None):
-        reward_value(sample, args.reward_key, origin)
+        reward_value(sample, sample.source_args(args).reward_key, origin)
 
 
 def reward_value(sample: Sample, reward_key: str | None, origin: str) -> float:

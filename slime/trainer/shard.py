@@ -27,6 +27,7 @@ def open_shard(batch: Batch, config: Config, spec: ModelSpec) -> Batch:
     algorithm = config.algorithm
     for flag, is_given, column in [
         ("--use-tis", algorithm.use_tis, "rollout_log_probs"),
+        ("--get-mismatch-metrics", algorithm.get_mismatch_metrics, "rollout_log_probs"),
         ("--use-rollout-logprobs", algorithm.use_rollout_logprobs, "rollout_log_probs"),
         ("--opd-type sglang", algorithm.opd_type == "sglang", "teacher_log_probs"),
         ("--use-rollout-routing-replay", config.training.use_rollout_routing_replay, "rollout_routed_experts"),

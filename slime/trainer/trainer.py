@@ -230,7 +230,8 @@ class Trainer:
         algorithm, copies = self._config.algorithm, self._config.parallel.trainers_per_shard
         if self.critic:
             data["values"] = first_outputs(self.critic.policy, steps, data)
-        if (algorithm.kl_coef or algorithm.use_opd or self._plugins.read_tokens) and not algorithm.use_rollout_logprobs:
+        reads_old = algorithm.kl_coef or algorithm.use_opd or self._plugins.read_tokens
+        if algorithm.get_mismatch_metrics or (reads_old and not algorithm.use_rollout_logprobs):
             data["log_probs"] = self._log_probs("", steps, data, log)
         if self._config.has_untempered_teacher:
             with self.actor.model.untempered():

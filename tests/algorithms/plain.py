@@ -69,8 +69,10 @@ def token_losses(sample, args):
             loss = max(-rho * advantage, -bounded * advantage)
             if args.eps_clip_c and advantage < 0:
                 loss = min(loss, -args.eps_clip_c * advantage)
-        if args.use_tis:
-            weight = float(torch.exp(old[t] - sample["roll"][t]))
+        if args.use_opsm and advantage < 0 and mean_q > args.opsm_delta:
+            loss = loss * 0
+        if args.use_tis or args.get_mismatch_metrics:
+            weight = float(torch.exp(sample["old"][t] - sample["roll"][t]))
             inside = max(args.tis_clip_low, min(weight, args.tis_clip))
             loss = loss * (0 if "icepop" in str(args.custom_tis_function_path) and inside != weight else inside)
         loss = loss - args.entropy_coef * sample["entropy"][t]

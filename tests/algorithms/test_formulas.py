@@ -9,10 +9,12 @@ from slime.algorithms.advantages import add_advantages
 from slime.algorithms.objectives import Objectives
 from slime.algorithms.policy_loss import clipped_loss
 from slime.config import parse_config
+from slime.utils.ppo_utils import compute_approx_kl, compute_policy_loss
 from tests.algorithms import plain
 
 COLUMNS = {"old": "log_probs", "roll": "rollout_log_probs", "ref": "ref_log_probs", "teacher": "teacher_log_probs"}
 WHITEN = "--normalize-advantages"
+ICEPOP = "slime.algorithms.policy_loss.icepop_function"
 SETTINGS = [
     "",
     "--eps-clip-high 0.28 --eps-clip-c 1.5 --entropy-coef 0.1",
@@ -29,6 +31,9 @@ SETTINGS = [
     *(f"--use-kl-loss --kl-loss-coef 0.2 --kl-loss-type {kind}" for kind in ("k1", "k2", "k3", "low_var_kl")),
     "--use-kl-loss --kl-loss-coef 0.2 --kl-loss-type low_var_kl --use-unbiased-kl",
     "--loss-type sft_loss",
+    "--use-opsm",
+    "--use-opsm --opsm-delta 0.1 --advantage-estimator gspo --use-rollout-logprobs",
+    f"--get-mismatch-metrics --use-rollout-logprobs --custom-tis-function-path {ICEPOP}",
 ]
 
 
@@ -90,6 +95,28 @@ def test_advantages_and_loss(flags, seed, reduction):
     terms = (objectives.sft if args.loss_type == "sft_loss" else objectives.policy)(batch, *map(torch.cat, inputs))
     expected = plain.step_loss(samples, [plain.token_losses(sample, args) for sample in samples], args)
     assert_same(terms["loss"], expected, inputs, samples, args)
+
+
+def test_opsm_drops_only_a_drifted_sample_with_a_negative_advantage():
+    config, args = configured("--use-opsm --opsm-delta 0.1")
+    samples = [item | {"mask": [1] * len(item["mask"])} for item in random_samples(0)[4:]]
+    drifts, signs = (0.15, 0.05, 0.15, -0.15), (-1, -1, 1, -1)
+    log_probs = [(item["old"] - drift).requires_grad_() for item, drift in zip(samples, drifts, strict=True)]
+    advantages = [sign * torch.ones_like(item["old"]) for item, sign in zip(samples, signs, strict=True)]
+    flat = torch.cat(log_probs)
+    terms = Objectives(config, args).policy(batch_of(samples) | {"advantages": advantages}, flat, flat.detach())
+    assert [bool(grad.any()) for grad in torch.autograd.grad(terms["loss"], log_probs)] == [False, True, True, True]
+    assert float(terms["opsm_clipfrac"]) == pytest.approx(1)
+
+
+def test_the_functions_of_ppo_utils():
+    ratios, advantages = torch.tensor([1.5, 5.0]), torch.tensor([1.0, -1.0])
+    for bound, expected in (None, [-1.28, 5]), (3, [-1.28, 3]):
+        loss, is_clipped = compute_policy_loss(-ratios.log(), advantages, 0.2, 0.28, bound)
+        assert (loss.tolist(), is_clipped.tolist()) == (pytest.approx(expected), [1, 0])
+    assert compute_approx_kl(ratios, advantages, "k2", importance_ratio=ratios).tolist() == [0.1875, 90]
+    with pytest.raises(ValueError, match="low_var_kl"):
+        compute_approx_kl(ratios, advantages, "k4")
 
 
 def test_the_critics_loss():

@@ -42,7 +42,7 @@ def test_derived_values(flags, gpus, expected):
         ("--colocate true", "takes no value"),
         ("--colocate --lr fast", "--lr fast"),
         ("--colocate --rollout-temperature 0", "greater than 0"),
-        ("--colocate --use-opsm", "not built"),
+        ("--colocate --keep-old-actor", "not built"),
         ("--colocate --moe-layer-freq [1,0]", "not supported"),
         ("--colocate --tensor-model-parallel-size 3", "does not divide the 8 rank"),
         ("--colocate --expert-model-parallel-size 8 --tensor-model-parallel-size 2", "expert x pipeline make 16"),
@@ -140,11 +140,13 @@ def test_keys_are_not_shown():
 
 def test_a_yaml_file_is_held_to_the_rules_of_flags(tmp_path):
     path = tmp_path / "own.yaml"
-    path.write_text("sglang_attention_backend: triton\nuse_opsm: false\ncutoff: 2025-01-01\nh: {Authorization: x}")
+    path.write_text(
+        "sglang_attention_backend: triton\nkeep_old_actor: false\ncutoff: 2025-01-01\nh: {Authorization: x}"
+    )
     config = parse(f"--colocate --custom-config-path {path}")
     assert config.sglang_options == {"attention_backend": ["triton"]}
     assert (config.shown()["cutoff"], config.shown()["h"]) == ("2025-01-01", {"Authorization": "***"})
-    for line in "use_opsm: true", "attention_dropout: 0.1":
+    for line in "keep_old_actor: true", "attention_dropout: 0.1":
         path.write_text(line)
         with pytest.raises(UsageError, match=r"not built|not supported"):
             parse(f"--colocate --custom-config-path {path}")

@@ -7,7 +7,9 @@ import tracemalloc
 import pytest
 
 from slime.commands import plan, train
-from slime.config.flags import parse_flags
+from slime.config import support
+from slime.config.flags import FLAGS, parse_flags
+from slime.config.refusals import REFUSAL_OF
 from slime.core.errors import UsageError
 from slime.data.prompt_rows import read_prompt_rows
 from slime.data.prompt_size import prompt_set_bytes
@@ -112,6 +114,15 @@ def test_each_flag_of_thudm_slime_is_known(shared):
     with pytest.raises(UsageError) as refusals:
         parse_flags([*flags, "--pigeon"])
     assert re.findall(r"Unknown flag ([\w-]+)", str(refusals.value)) == ["--pigeon"]
+
+
+def test_a_refusal_names_an_alternative_that_exists():
+    assert not REFUSAL_OF.keys() & {*FLAGS, *support.HINTS, *support.FIXED}, "It is built. Take it out of refusals.py."
+    for flag, refusal in REFUSAL_OF.items():
+        with pytest.raises(UsageError, match=re.escape(f"{refusal.feature} is not built. {refusal.instead}")):
+            parse_flags([flag])
+        named = re.findall(r"--[\w-]+", refusal.instead)
+        assert {name for name in named if not name.startswith("--sglang-")} <= FLAGS.keys(), flag
 
 
 @pytest.fixture

@@ -5,12 +5,12 @@ import pytest
 from slime.config.flags import FLAGS
 from slime.config.help import help_text
 from slime.core.errors import UsageError
-from tools.write_flag_reference import PAGE, flag_reference
+from tools.write_flag_reference import OPTIONS, PAGE, flag_reference, typed_options
 
 
 def test_the_reference_is_current():
-    is_current = PAGE.read_text() == flag_reference()
-    assert is_current, "docs/flags.md is out of date. Run: python tools/write_flag_reference.py"
+    is_current = (PAGE.read_text(), OPTIONS.read_text()) == (flag_reference(), typed_options())
+    assert is_current, "docs/flags.md or config/options.py is out of date. Run: python tools/write_flag_reference.py"
 
 
 def test_help_has_every_flag_and_fits_the_terminal(monkeypatch):

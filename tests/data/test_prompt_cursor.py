@@ -75,7 +75,7 @@ def test_a_missing_cursor_or_other_prompts_are_noticed(tmp_path):
 @pytest.mark.parametrize(
     "content, cause",
     [
-        (SLIME_CURSOR | {"format_version": 2}, "has format 2"),
+        (SLIME_CURSOR | {"format_version": 3}, "has format 3"),
         (SLIME_CURSOR | {"metadata": random.Random()}, "would run code"),
         ({"samples": []}, "not a data cursor"),
     ],

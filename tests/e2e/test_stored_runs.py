@@ -25,8 +25,8 @@ def stored(request, tmp_path):
 
 
 def resuming(stored):
-    paths = f"--hf-checkpoint {stored}/model --prompt-data {stored}/prompts.jsonl --load {stored}/saved"
-    return f"{(stored / 'flags.txt').read_text()} {paths}"
+    flags = (stored / "flags.txt").read_text().replace("prompts.jsonl", f"{stored}/prompts.jsonl")
+    return f"{flags} --hf-checkpoint {stored}/model --load {stored}/saved"
 
 
 def tensors_in(folder):
@@ -64,7 +64,9 @@ def assert_the_optimizer_went_on(saved, beta2):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-def test_the_checkpoint_and_a_dump_give_the_same_next_weights(stored, train):
+def test_the_checkpoint_and_a_dump_give_the_same_next_weights(stored, train, request):
+    if "--prompt-weights" in resuming(stored) and not request.config.getoption("--slow"):
+        pytest.skip("needs --slow, since only its cursor and its run.yaml are of a new format")
     flags, original = resuming(stored), Run(stored / "run", 0, "")
     before = {
         ".": converted(stored / "saved", stored / "model", stored / "before"),
@@ -108,6 +110,15 @@ def test_the_cursor_gives_the_same_next_prompts(stored, monkeypatch):
     found = [(sample.index, sample.prompt) for group in source.get_samples(2) for sample in group]
     assert found == [(sample["index"], sample["prompt"]) for sample in Run(stored, 0, "").samples(2)]
     assert not source.remarks
+
+
+def test_the_run_folder_gives_its_flags(stored):
+    if not (stored / "run/run.yaml").exists():
+        pytest.skip("is older than run.yaml")
+    found = parse_config(["--config", f"{stored}/run/run.yaml", "--run-dir", "run"], gpu_count=0).shown()
+    then = json.loads((stored / "run/config.json").read_text())
+    names = then.keys() & found.keys()
+    assert "prompt_data" in names and not [name for name in names if found[name] != then[name]]
 
 
 def test_the_run_folder_gives_its_report(stored):

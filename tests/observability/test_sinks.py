@@ -143,3 +143,11 @@ def test_a_sink_that_fails_is_dropped_with_one_warning(tmp_path, monkeypatch, ca
     sinks.log({"train/loss": 1})
     sinks.close()
     assert caplog.text.count("TensorBoard failed") == 1
+
+
+def test_a_wandb_run_has_the_id_that_was_asked_for(tmp_path, monkeypatch):
+    started = {}
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setattr("wandb.init", lambda **options: started.update(options))
+    MetricSinks(LoggingConfig(use_wandb=True, wandb_mode="offline", wandb_run_id="a1"), {}, tmp_path)
+    assert (started["id"], started["resume"]) == ("a1", "allow")

@@ -6,6 +6,7 @@ import torch
 from slime.core.errors import RunError, UsageError
 from slime.rollout.checks import check_rollout
 from slime.rollout.eval_sets import eval_sets
+from slime.utils.eval_config import EvalDatasetConfig
 
 
 @pytest.fixture
@@ -102,3 +103,21 @@ def test_an_evaluation_function_and_its_log_hook(start, plugins, held_out):
     assert runner.evaluate(2) == ({}, [])
     with pytest.raises(RunError, match=r"plugins\.own must return"):
         runner.evaluate(0)
+
+
+def test_a_limit_of_its_own_leaves_out_long_prompts(start, serve, held_out):
+    runner = start([serve()], f"--eval-interval 1 --eval-prompt-data {held_out} --eval-max-prompt-len 8")
+    assert runner.longest_prompt == 8
+    assert any("1 of 2 prompts have more than 8 tokens (--eval-max-prompt-len)" in text for text in runner.notices)
+
+
+def test_a_plugin_finds_the_sets_in_its_args(start, serve, plugins, with_file, held_out):
+    seen = []
+    plugins.log = lambda rollout_id, args, data, extra: seen.extend([args.eval_max_context_len, *args.eval_datasets])
+    flags = with_file("eval: {datasets: [{name: a, path: FILE, rm_type: f1, top_k: 5, metadata_overrides: {b: 2}}]}")
+    flags += " --eval-temperature 0.5 --rollout-max-context-len 99 --custom-eval-rollout-log-function-path plugins.log"
+    start([serve()], flags).evaluate(0)
+    context, chosen = seen
+    assert isinstance(chosen, EvalDatasetConfig) and (context, chosen.temperature, chosen.top_k) == (99, 0.5, 5)
+    assert chosen.cache_key == ("a", str(held_out), "input", "label", "tools", "metadata")
+    assert chosen.inject_metadata({"b": 1, "c": 3}) == {"rm_type": "f1", "b": 2, "c": 3}

@@ -1,5 +1,6 @@
 """Against the embedded engine."""
 
+import contextlib
 import datetime
 import gc
 import sys
@@ -11,6 +12,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from slime.core.errors import RunError, UsageError
 from slime.core.sample import Sample
+from slime.observability.trace_utils import trace_event, trace_function, trace_span
+from slime.rollout.filter_hub.base_types import (
+    DynamicFilterOutput,
+    call_dynamic_filter,
+    should_drop_dynamic_filter_output,
+)
 
 
 def generate(runner, rollout_id=0):
@@ -116,3 +123,33 @@ def test_rounds_leave_nothing_behind(start, engine_url):
 
     warm = blocks_after(range(10))
     assert blocks_after(range(10, 50)) - warm < 40 * 24  # less than one object for each sample
+
+
+def test_the_categories_of_rewards_are_logged(start, serve, plugins):
+    plugins.reward = lambda args, sample: {"score": 1} | [{}, {"why": "slow"}, {"why": "slow"}][sample.index % 3]
+    result = start([serve()], "--reward-key score --log-reward-category why").generate(0, lambda sample: None)
+    shares = {key: value for key, value in result.metrics.items() if "error_cat" in key}
+    assert shares == pytest.approx({"rollout/error_cat/missing": 1 / 3, "rollout/error_cat/slow": 2 / 3})
+
+
+def test_the_spans_of_a_plugin_reach_the_dump(start, serve, plugins, tmp_path):
+    @trace_function("reward", attrs_getter=lambda args, sample: {"index": sample.index})
+    async def reward(args, sample):
+        with contextlib.suppress(KeyError), trace_span(sample, "tool", attrs={"a": 1}) as span:
+            span.update({"b": 2})
+            raise KeyError
+        trace_event([sample], "done")
+        return 1
+
+    plugins.reward = reward
+    start([serve()], f"--save-debug-rollout-data {tmp_path}/{{rollout_id}}.pt").generate(0, lambda sample: None)
+    outer, inner, event = torch.load(tmp_path / "0.pt", weights_only=True)["samples"][1]["trace"]
+    assert (outer["attrs"], inner["attrs"], inner["error"]) == ({"index": 1}, {"a": 1, "b": 2}, "KeyError")
+    assert outer["seconds"] > inner["seconds"] > 0 and event["name"] == "done"
+
+
+@pytest.mark.parametrize(("remaining", "is_dropped"), [(4, False), (5, True)])
+def test_a_rollout_function_can_apply_a_filter_itself(remaining, is_dropped):
+    outputs = [call_dynamic_filter(None), call_dynamic_filter(len, []), DynamicFilterOutput(False, "", True)]
+    sizes = {"remaining_batch_size": remaining, "target_data_size": 4}
+    assert [should_drop_dynamic_filter_output(output, **sizes) for output in outputs] == [False, True, is_dropped]

@@ -1,4 +1,4 @@
-"""Stores a short run, for later releases to open: python -m tests.stored.make NAME [dense|moe]
+"""Stores a short run, for later releases to open: python -m tests.stored.make NAME [dense|moe|mix]
 
 Run it when a format gets a new version. An archive that is committed never changes.
 """
@@ -21,12 +21,15 @@ FLAGS = """--hf-checkpoint model --prompt-data prompts.jsonl --input-key prompt 
     --train-draft --num-rollout 3"""
 MOE_FLAGS = """--bf16 --actor-num-gpus-per-node 2 --expert-model-parallel-size 2 --use-rollout-routing-replay
     --advantage-estimator ppo --use-tis --num-steps-per-rollout 2"""
+MIX_FLAGS = """--prompt-data prompts.jsonl@[:3] prompts.jsonl@[3:] --prompt-weights 0.7 0.3
+    --prompt-options {"name":"few"} {"name":"many","input_key":"label"}"""
 OUTPUTS = "--run-dir run --save saved --save-interval 2 --save-hf exported --save-debug-rollout-data {rollout_id}.pt"
 SMALL = {"hidden_size": 8, "intermediate_size": 8, "head_dim": 4, "num_attention_heads": 2, "num_key_value_heads": 1}
 # The preset, its changes, and the flags. Both experts of a layer get each token, so rounding cannot change a route.
 RECIPES = {
     "dense": ("tiny", SMALL, FLAGS),
     "moe": ("tiny-moe", SMALL | {"num_experts": 2, "moe_intermediate_size": 8}, f"{FLAGS}\n    {MOE_FLAGS}"),
+    "mix": ("tiny", SMALL, f"{FLAGS}\n    {MIX_FLAGS}"),
 }
 
 

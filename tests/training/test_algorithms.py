@@ -103,6 +103,8 @@ def assert_matches(model, flags, teacher=None, placement=None, **options):
     [
         GSPO,
         "--advantage-estimator cispo --use-rollout-logprobs",
+        "--use-opsm --use-rollout-logprobs --num-steps-per-rollout 2 --get-mismatch-metrics --tis-clip 1.1"
+        " --custom-tis-function-path slime.algorithms.policy_loss.icepop_function",
         "--advantage-estimator reinforce_plus_plus --normalize-advantages --kl-coef 0.3 --gamma 0.9",
         "--loss-type sft_loss --disable-compute-advantages-and-returns --calculate-per-token-loss",
     ],

@@ -4,6 +4,8 @@ import re
 from argparse import Namespace
 from typing import Any, Literal
 
+from pydantic import Field
+
 from slime.config.section import Section
 from slime.config.sections.cluster import (
     ClusterConfig,
@@ -71,6 +73,7 @@ class Config(Section):
     critic_values: dict[str, Any]  # where its options differ from the actor's
     notices: tuple[str, ...]
     given: frozenset[str] = frozenset()  # the options that the user has set, which a layout search leaves alone
+    command_line: dict[str, list[str]] = Field(default={}, repr=False)  # the words after each flag, with --config's
 
     @property
     def data_parallel_size(self) -> int:
@@ -146,6 +149,7 @@ class Config(Section):
                 parsed = [parse_word(word) for word in words] or [True]
                 values[f"{prefix}_{name}"] = parsed[0] if len(parsed) == 1 else parsed
         values |= {"rollout_external": self.cluster.is_external, "rollout_num_engines": self._engine_count}
+        values.setdefault("eval_max_context_len", self.data.rollout_max_context_len)  # only plugins read it
         return Namespace(**values, use_critic=self.algorithm.has_critic)
 
     def shown(self) -> dict[str, Any]:

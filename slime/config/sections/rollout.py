@@ -2,6 +2,8 @@
 
 from typing import Any, Literal
 
+from pydantic import PositiveFloat, field_validator
+
 from slime.config.section import DERIVED, Section, option
 
 FULLY_ASYNC = "slime.rollout.fully_async_rollout.generate_rollout_fully_async"
@@ -12,7 +14,13 @@ FULLY_ASYNC_STALENESS = 4  # the default of --max-staleness with that function
 class DataConfig(Section):
     """Prompts"""
 
-    prompt_data: str | None = option(None, "The prompt file. A suffix @[a:b] selects rows.")
+    prompt_data: list[str] | str | None = option(
+        None, "Files, folders or datasets (owner/name:SUBSET@SPLIT) of prompts. A suffix @[a:b] selects rows."
+    )
+    prompt_weights: list[PositiveFloat] | None = option(None, "Each source's share of the prompts. Default: its size.")
+    prompt_options: list[dict[str, Any]] | None = option(
+        None, "A JSON object for each source, with its name and its own columns, reward or generate function."
+    )
     input_key: str = option("input", "Column of the prompt: a string or a list of messages.")
     label_key: str | None = option(None, "Column of the label.")
     metadata_key: str = option("metadata", "Column of the metadata, if the file has it.")
@@ -31,6 +39,11 @@ class DataConfig(Section):
     rollout_seed: int = option(42, "Seed of the shuffle.")
     rollout_max_prompt_len: int | None = option(None, "Leave out prompts with more tokens.", ge=1)
     rollout_max_context_len: int | None = option(None, "Most tokens of prompt and response together.", ge=2)
+
+    @field_validator("prompt_data")
+    @classmethod
+    def _one_source_as_text(cls, sources: list[str] | str | None) -> list[str] | str | None:
+        return sources[0] if isinstance(sources, list) and len(sources) == 1 else sources or None
 
 
 class RolloutConfig(Section):
@@ -98,6 +111,7 @@ class EvalConfig(Section):
     skip_eval_before_train: bool = option(False, "Do not evaluate before the first round.")
     n_samples_per_eval_prompt: int = option(1, "Responses per prompt.", ge=1)
     eval_max_response_len: int | None = option(None, "Most tokens of a response.", ge=1)
+    eval_max_prompt_len: int | None = option(None, "Leave out prompts with more tokens. Default: no limit.", ge=1)
     eval_temperature: float | None = option(None, "Sampling temperature; 0 is greedy.", ge=0)
     eval_top_p: float | None = option(None, "Nucleus sampling.", gt=0, le=1)
     eval_top_k: int | None = option(None, "Top-k sampling; -1 is off.", ge=-1)

@@ -15,12 +15,14 @@ class LoggingConfig(Section):
     wandb_project: str | None = option(None, "The project.")
     wandb_group: str | None = option(None, "The group, which also names the run.")
     wandb_random_suffix: bool = option(True, "Add no suffix to the run's name.", flag="--disable-wandb-random-suffix")
+    wandb_run_id: str | None = option(None, "Log into the run of this id, which may exist. Default: a new run.")
     wandb_team: str | None = option(None, "The entity.")
     wandb_key: str | None = option(None, "The API key. It is never logged or stored.", repr=False)
     wandb_host: str | None = option(None, "The address of your own server.")
     wandb_mode: Literal["online", "offline", "disabled"] | None = option(None, "Default: $WANDB_MODE, or online.")
     wandb_dir: str | None = option(None, "For W&B's files. Default: the run's folder.")
     log_passrate: bool = option(False, "Log pass@k of the training groups.")
+    log_reward_category: str | None = option(None, "Log the share of each value of this entry of the reward dicts.")
     log_multi_turn: bool = option(False, "Log turns, and lengths with and without tool output.")
 
 

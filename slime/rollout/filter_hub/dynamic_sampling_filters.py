@@ -15,7 +15,7 @@ _LEAST_STD = 1e-6
 
 def check_reward_nonzero_std(args: Namespace, samples: Group, **kwargs: Any) -> DynamicFilterOutput:
     flat = flatten(samples)
-    rewards = [reward_value(sample, args.reward_key, "The reward") for sample in flat]
+    rewards = [reward_value(sample, sample.source_args(args).reward_key, "The reward") for sample in flat]
     scores = [score for group in group_scores(flat, rewards) for score in group]
     if len(scores) > 1 and stdev(scores) > _LEAST_STD:
         return DynamicFilterOutput(keep=True)

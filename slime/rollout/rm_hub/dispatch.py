@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from slime.core.errors import RunError
-from slime.core.sample import Sample
+from slime.core.sample import SOURCE_NAME, Sample
 from slime.rollout.hooks import GENERATE_FLAG, REWARD_FLAG, Hook, describe
 from slime.rollout.rm_hub.answers import extract_answer
 from slime.rollout.rm_hub.deepscaler import answer_after_reasoning
@@ -40,6 +40,7 @@ class _Plugin(Hook):
 
 async def async_rm(args: Namespace, sample: Sample, **kwargs: Any) -> Any:
     """Return a sample's reward, a number or a dict, without changing the sample."""
+    args = sample.source_args(args)
     if path := _plugin_path(args, sample.custom_rm_path):
         return await _Plugin(path, kwargs).score(args, sample)
     return await _built_in(args, sample)
@@ -47,6 +48,10 @@ async def async_rm(args: Namespace, sample: Sample, **kwargs: Any) -> Any:
 
 async def batched_async_rm(args: Namespace, samples: list[Sample], **kwargs: Any) -> list[Any]:
     """Return the samples' rewards. --custom-rm-path gets the whole list; without it, each is scored alone."""
+    is_mixed = len({(sample.metadata or {}).get(SOURCE_NAME) for sample in samples}) > 1
+    if is_mixed and getattr(args, "prompt_options", None):
+        raise RunError("batched_async_rm got samples of several sources, whose rewards may differ. Call it for each.")
+    args = samples[0].source_args(args) if samples else args
     path = _plugin_path(args)
     if path is None:
         return await asyncio.gather(*(async_rm(args, sample, **kwargs) for sample in samples))

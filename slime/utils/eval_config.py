@@ -1,0 +1,3 @@
+from slime.rollout.eval_sets import EvalDatasetConfig
+
+__all__ = ["EvalDatasetConfig"]
