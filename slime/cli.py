@@ -5,7 +5,7 @@ import importlib
 import os
 import signal
 import sys
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
 from slime import __version__
 from slime.core.errors import RunError, UsageError
@@ -41,9 +41,10 @@ def main() -> NoReturn:
     sys.exit(0 if asked else 2)
 
 
-def run_tool(name: str, argv: list[str] | None = None) -> NoReturn:
+def run_tool(name: str, argv: list[str] | None = None, errors: TextIO | None = None) -> NoReturn:
     """Run the command's `main`, print any error, and exit with the matching code."""
     interrupt_on_signals()
+    errors = errors or sys.stderr
     try:
         code = importlib.import_module(f"slime.commands.{name}").main(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()
@@ -54,12 +55,12 @@ def run_tool(name: str, argv: list[str] | None = None) -> NoReturn:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         lines = [f"error: {error}. Make room on that disk.", *getattr(error, "__notes__", [])]
-        print(printable("\n".join(lines)), file=sys.stderr)
+        print(printable("\n".join(lines)), file=errors)
         code = 1
     except (UsageError, RunError) as error:
-        print(printable(f"error: {error}"), file=sys.stderr)
+        print(printable(f"error: {error}"), file=errors)
         code = 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt as interruption:
-        print(printable(f"Interrupted. {interruption}".strip()), file=sys.stderr)
+        print(printable(f"Interrupted. {interruption}".strip()), file=errors)
         code = 130
     sys.exit(code)
