@@ -11,7 +11,7 @@ TOOLS = [{"type": "function", "function": {"name": "price", "parameters": PARAME
 CALL = {"id": "1", "type": "function", "function": {"name": "price", "arguments": '{"item": "tea"}'}}
 # A model of 135M parameters has to be shown once.
 EXAMPLE = [
-    {"role": "user", "content": "Price of tea?"},
+    {"role": "user", "content": "Look up the price of tea."},
     {"role": "assistant", "tool_calls": [CALL]},
     {"role": "tool", "tool_call_id": "1", "content": "31"},
     {"role": "assistant", "content": "It is 31."},
