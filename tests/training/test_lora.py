@@ -16,7 +16,7 @@ from slime.checkpoint.sources import find_sources
 from slime.checkpoint.torch_dist_index import TorchDistIndex
 from slime.config import parse_config
 from slime.core.errors import UsageError
-from slime.layers.kernels.lora import lora_linear
+from slime.layers.kernels.lora import lora_linear, merge_into
 from slime.memory.fingerprint import word_sums
 from slime.memory.sizes import Placement, trainer_size
 from slime.models import model_families
@@ -309,6 +309,16 @@ def test_the_trainer_computes_with_the_rounded_matrix_that_engines_get(size, mod
     ours, theirs = (train(each, config, 0)[0] for each in (trainer, merged))
     assert ours["train/kl_loss"] == theirs["train/kl_loss"] > 0
     assert ours["train/entropy_loss"] == theirs["train/entropy_loss"]
+
+
+@pytest.mark.parametrize("experts", [(), (3,)])
+def test_a_merge_in_bfloat16_rounds_once(experts, monkeypatch):
+    monkeypatch.setattr("slime.layers.kernels.lora._MERGED_AT_ONCE", 5000)
+    generator, sizes = torch.Generator().manual_seed(0), ((99, 256), (99, 32), (32, 256))
+    weight, b, a = (0.02 * torch.randn(*experts, *size, generator=generator).bfloat16() for size in sizes)
+    update = 0.5 * b.double() @ a.double()
+    once, twice = (weight + update).bfloat16(), weight + update.bfloat16()
+    assert (merge_into(weight, b, a, 0.5) != once).float().mean() < 1e-3 < 0.05 < (twice != once).float().mean()
 
 
 def test_no_merged_matrix_is_kept_for_the_backward_pass():
