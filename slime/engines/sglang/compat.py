@@ -250,6 +250,37 @@ def register_configs() -> None:
             AutoConfig.register(name, config)
 
 
+def read_rope_in_either_form() -> None:
+    """Let the configs of Qwen3-Next and Qwen3.5 take RoPE's keys from inside `rope_parameters` or from beside it.
+
+    Each reads only the form of its published files. For a Qwen3-Next that transformers 5 has saved, the base would
+    become 10,000.
+    """
+    from sglang.srt.configs.qwen3_next import Qwen3NextConfig
+
+    def initialized(config: Any, *arguments: Any, **values: Any) -> None:
+        rope = values.pop("rope_parameters", None) or values.get("rope_scaling") or {"rope_type": "default"}
+        rope.setdefault("rope_theta", values.get("rope_theta", 10000.0))
+        beside = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+        initialize(config, *arguments, **values | beside | {"rope_scaling": rope})
+
+    initialize, Qwen3NextConfig.__init__ = Qwen3NextConfig.__init__, initialized
+
+
+def number_routers() -> None:
+    """Tell MiniMax's routers their layer. Without it, each records its routed experts over those of all layers."""
+    from sglang.srt.model_loader import loader
+
+    def numbered(*arguments: Any, **options: Any) -> Any:
+        model = initialize(*arguments, **options)
+        for module in model.modules():
+            if type(module).__name__ == "MiniMaxM2MoE":
+                module.topk.layer_id = module.layer_id
+        return model
+
+    initialize, loader._initialize_model = loader._initialize_model, numbered
+
+
 def draft_token_maps(draft: Any) -> dict[str, torch.Tensor]:
     """Return the draft's token map and its worker's copy, which drafting reads. Neither is a buffer."""
     if not hasattr(draft, "hot_token_id"):  # an MTP layer has the whole vocabulary

@@ -47,6 +47,8 @@ def apply_workarounds() -> None:
     if has_dp_attention:
         compat.report_any_refused_flush()
     compat.register_configs()
+    compat.read_rope_in_either_form()
+    compat.number_routers()
     if os.environ.get(IMAGES_VARIABLE):
         compat.flush_image_embeddings()
         compat.rotate_qwen3_5_by_three_axes()
