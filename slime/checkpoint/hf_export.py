@@ -100,6 +100,11 @@ class HuggingFaceExport:
             for hf_slice in rows.slices[0].hf_slices:
                 if hf_slice.shape[0]:  # else it is all padding
                     slices[hf_slice.name].append((rows, hf_slice))
+        if spec.mtp and holds_mtp(index, spec):  # it has learnt with the policy's, not with the original's copies
+            embedding, layer = f"{spec.hf_prefix}.embed_tokens.weight", spec.mtp.hf_names.layer
+            head = embedding if spec.head.is_tied else "lm_head.weight"
+            copies = {f"{layer}.embed_tokens.weight": embedding, f"{layer}.shared_head.head.weight": head}
+            slices |= {name: slices[copies[name]] for name in self._untrained(()) if name in copies}
         tensors = {
             name: StreamedTensor(self._dtype_of(own[0][0]), own[0][1].whole_shape, functools.partial(self._chunks, own))
             for name, own in slices.items()

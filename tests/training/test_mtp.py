@@ -171,6 +171,23 @@ def test_the_export_is_whole_and_a_run_resumes_exactly(flags, models, tmp_path):
         make_trainer(model, f"--load {tmp_path}/saved")
 
 
+def test_a_trained_layer_is_exported_with_the_embedding_and_the_head_that_it_has_learnt_with(models, tmp_path):
+    model = shutil.copytree(models["deepseek_v3"], tmp_path / "model")
+    tensors, copies = (
+        tensors_in(model),
+        ["model.layers.2.embed_tokens.weight", "model.layers.2.shared_head.head.weight"],
+    )
+    save_file(
+        tensors | {name: tensors["model.embed_tokens.weight"].clone() for name in copies}, model / "model.safetensors"
+    )
+    trained(model, f"{TRAIN} --save {tmp_path}/saved --save-hf {tmp_path}/hf")[0].save(0)
+    exported = tensors_in(tmp_path / "hf")
+    embedding = exported["model.embed_tokens.weight"]
+    assert not torch.equal(embedding, tensors["model.embed_tokens.weight"].float())
+    expected = [embedding, exported.get("lm_head.weight", embedding)]
+    torch.testing.assert_close([exported[name] for name in copies], expected, atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("family", MODULES)
 def test_the_embedded_draft_computes_the_formula(family, models):
     policy, tokens = Policy(models[family], torch.float32, 20), torch.arange(5, 25)
