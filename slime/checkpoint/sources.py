@@ -133,6 +133,13 @@ def source_notices(config: Config, sources: ModelSources) -> Iterator[str]:
             yield f"{fact} {sources.policy} has no head, so this run stays tied. To use that head, start from {folder}."
         else:
             yield f"{fact} As in transformers, the head is untied."
+    words = config.sglang_options.get("context_length", [0])
+    positions, wanted = sources.spec.max_position_embeddings, config.data.rollout_max_context_len or 0
+    if (wanted := max(wanted, int(words[0]))) > positions:
+        yield (
+            f"Samples end at the {positions} max_position_embeddings of {folder / 'config.json'}, not at {wanted} "
+            "tokens. If the model has been extended, as by YaRN, raise that key too."
+        )
     if (folder / "adapter_config.json").is_file() and not config.tuning.lora_adapter_path:
         yield f"The adapter in {folder} is neither applied nor exported. To train on from it, add --lora-adapter-path."
     starts = sources.base.path if sources.base else sources.policy, sources.reference, sources.teacher

@@ -107,6 +107,19 @@ def check_layout(config: Config, spec: ModelSpec) -> None:
                     f"{flag_name(option)} {args[option]} does not divide the model's {what} evenly. "
                     f"Use a divisor of {size}."
                 )
+        if isinstance(layer.mlp, MoE):
+            _check_expert_width(config, layer.mlp)
+
+
+def _check_expert_width(config: Config, experts: MoE) -> None:
+    """Refuse experts whose rows are no multiple of the 16 bytes that a grouped GEMM needs."""
+    ranks, multiple = config.parallel.expert_tensor_parallel_size, 8 if config.training.bf16 else 4
+    if (width := experts.expert.ffn_size) % (ranks * multiple):
+        fix = "Lower --expert-tensor-parallel-size." if width % multiple == 0 else "Use a model with such experts."
+        raise UsageError(
+            f"An expert's width of {width} over {ranks} rank(s) is no multiple of {multiple} on each, as "
+            f"{config.training.dtype} needs. {fix}"
+        )
 
 
 def _check_trains(config: Config, spec: ModelSpec, layers: range) -> None:

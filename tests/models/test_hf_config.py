@@ -5,6 +5,7 @@ import json
 import pytest
 
 from slime.checkpoint.random_checkpoint import make_random_checkpoint
+from slime.checkpoint.sources import find_sources, source_notices
 from slime.core.errors import UsageError
 from slime.models.eagle3 import plain_draft_layer
 from slime.models.layout import check_layout
@@ -59,6 +60,21 @@ def test_sglang_may_not_generate_beyond_mistrals_window():
     check_layout(parse("--colocate --rollout-max-context-len 8", 1), tiny("mistral"))
     check_layout(parse("--colocate --rollout-engine embedded", 0), tiny("mistral"))
     check_layout(parse("--colocate", 1), tiny("mistral", sliding_window=None))
+
+
+def test_experts_that_are_too_narrow_for_a_grouped_gemm_are_refused():
+    flags, spec = "--colocate --actor-num-gpus-per-node 2 --bf16", tiny("qwen3_moe", moe_intermediate_size=8)
+    check_layout(parse(flags, 2), spec)
+    with pytest.raises(UsageError, match=r"width of 8 over 2 rank.*Lower --expert-tensor-parallel-size"):
+        check_layout(parse(f"{flags} --tensor-model-parallel-size 2", 2), spec)
+    with pytest.raises(UsageError, match="width of 4 over 1 rank"):
+        check_layout(parse(flags, 2), tiny("qwen3_moe", moe_intermediate_size=4))
+
+
+def test_a_context_beyond_the_models_positions_is_not_cut_in_silence(tiny_model):
+    for flags, count in ("--rollout-max-context-len 100", 0), ("--rollout-max-context-len 131072", 1):
+        config = parse(f"--colocate --hf-checkpoint {tiny_model} {flags}", 0)
+        assert " ".join(source_notices(config, find_sources(config))).count("raise that key too") == count
 
 
 def test_a_random_draft_follows_a_config_with_rope_parameters_and_no_dense_width(tmp_path):
