@@ -108,7 +108,8 @@ def _check_engines(config: Config) -> None:
             f"An engine cannot span nodes unless it takes them whole, and one of {width} GPUs on nodes of {room} "
             f"would. Make --rollout-num-gpus-per-engine a divisor or a multiple of {room}."
         )
-    _check_engine_parallelism(config)
+    if not config.memory.auto_layout or "rollout_num_gpus_per_engine" in config.given:  # else the search checks each
+        _check_engine_parallelism(config)
     _check_sync_through_files(config)
     bound = config.rollout.max_staleness or 0
     if config.generates_while_training and cluster.update_weights_interval > bound + 1:

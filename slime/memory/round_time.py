@@ -12,7 +12,7 @@ from slime.layers import DecoderLayer, MoE
 from slime.memory import sizes
 from slime.memory.sizes import ITEM_BYTES, Placement
 from slime.memory.workload import Workload
-from slime.models.layout import model_shard, stage_layers
+from slime.models.layout import engine_elements, model_shard, stage_layers
 
 _CUDNN_TOKENS = 4096  # shorter samples take the flash kernel
 _STEP_BYTES = 32  # what AdamW reads and writes for each element
@@ -109,19 +109,19 @@ def round_time(workload: Workload, placement: Placement, kv_tokens: int) -> Roun
 
 
 def generation_parts(workload: Workload, kv_tokens: int) -> Iterator[Part]:
-    """Yield the time of the busiest engine. It runs as many requests at once as its KV cache holds in full."""
+    """Yield the time of the busiest engine. It runs as many requests at once as its KV caches hold in full."""
     config, spec, rates = workload.config, workload.spec, _rates(workload)
     cluster, rollout = config.cluster, config.rollout
     response = workload.sample_tokens - workload.prompt_tokens
     if not cluster.rollout_num_gpus or response <= 0:
         return
-    width = cluster.rollout_num_gpus_per_engine
+    width, layout = cluster.rollout_num_gpus_per_engine, workload.engine_layout
     if config.is_continuous:  # the batch stays full from round to round
         groups = rollout.rollout_batch_size / cluster.engine_count
     else:
         groups = math.ceil(rollout.over_sampling_batch_size / cluster.engine_count)
     requests = groups * rollout.n_samples_per_prompt
-    batch = max(1, min(workload.running_requests, kv_tokens / workload.sample_tokens))
+    batch = max(1, min(workload.running_requests, layout.dp_size * kv_tokens / workload.sample_tokens))
     if not config.is_continuous:
         batch = min(batch, requests)
     steps = response * requests / batch
@@ -133,14 +133,16 @@ def generation_parts(workload: Workload, kv_tokens: int) -> Iterator[Part]:
         "generate", "prefill", prompt_tokens * (gemm_seconds + attention_flops / rates.flash_flops / width), True
     )
 
-    dense, experts = spec.count_elements(spec.unsharded)
-    if experts:  # a step reads only those that one of its tokens chose
-        experts = int(experts * (1 - (1 - spec.router_top_k / spec.num_experts) ** batch))
+    elements: float = engine_elements(spec, layout) - spec.frozen_count // layout.attention_size
+    if experts := spec.count_elements(spec.unsharded)[1]:  # a step reads only those that one of its tokens chose
+        elements -= experts / width * (1 - spec.router_top_k / spec.num_experts) ** batch
     weight_bytes = workload.synced_bytes / (spec.parameter_count + spec.frozen_count)  # less in FP8
-    weight_seconds = (dense + experts) * weight_bytes / width / rates.memory_bytes
+    weight_seconds = elements * weight_bytes / rates.memory_bytes
     step_seconds = spec.num_layers * rates.decode_layer_seconds + max(weight_seconds, batch * gemm_seconds)
-    context_bytes = (workload.prompt_tokens + response / 2) * workload.kv_token_bytes + 2 * 4 * spec.state_size(width)
-    cache_seconds = requests * response * context_bytes / rates.memory_bytes
+    context_bytes = (workload.prompt_tokens + response / 2) * workload.kv_token_bytes
+    context_bytes += 2 * 4 * spec.state_size(layout.attention_size)
+    readers = min(layout.dp_size, batch)  # each group of DP attention reads only its own requests' cache
+    cache_seconds = requests / readers * response * context_bytes / rates.memory_bytes
     yield Part("generate", "decoding", steps * step_seconds + cache_seconds, True)
 
     if width > 1:  # two all-reduces in each layer

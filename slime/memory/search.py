@@ -180,7 +180,7 @@ def with_host_limit(layout: Layout) -> Layout:
 
 
 def _without_engines(workload: Workload) -> Workload:
-    return replace(workload, config=workload.config.updated(rollout_num_gpus=0))
+    return replace(workload, config=workload.config.updated(rollout_num_gpus=0, sglang_dp_size=1, sglang_ep_size=1))
 
 
 def _parallel_sizes(workload: Workload) -> Iterator[Options]:

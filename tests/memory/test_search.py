@@ -9,7 +9,7 @@ from slime.config import parse_config
 from slime.core.errors import UsageError
 from slime.core.units import GIB
 from slime.memory.plan import Limits, least_shortfall, make_plan
-from slime.memory.round_time import round_time
+from slime.memory.round_time import H100, generation_parts, round_time
 from slime.memory.search import LayoutSearch
 from slime.memory.sizes import Placement
 from slime.memory.workload import Workload
@@ -69,7 +69,7 @@ def exhaustive(flags, limits):
 @pytest.mark.parametrize(
     ("flags", "gpu_gib", "host_gib"),
     [
-        (f"{DENSE} {FOUR} --colocate", 16, 200),
+        (f"{DENSE} {FOUR} --colocate", 18, 200),
         (f"{EXPERTS} {FOUR} --rollout-num-gpus 4", 24, 30),
         pytest.param(f"{DENSE} {FOUR} --colocate --use-kl-loss", 79, 200, marks=pytest.mark.slow),
         pytest.param(f"{DENSE} {FOUR} --rollout-num-gpus 4 --max-staleness 2", 20, 200, marks=pytest.mark.slow),
@@ -123,6 +123,28 @@ def test_given_flags_stay(given, command):
         assert not {word for word in given.split() if word.startswith("--")} & set(layout["flags"])
         assert command(f"{JOB} {given} {' '.join(layout['flags'])}")["phases"] == layout["phases"]
     assert given.split()[0] in result["notes"][0]
+
+
+def test_dp_attention_gets_an_engine_across_nodes_and_the_plan_agrees(command):
+    job = f"""{EXPERTS} {ROUND} --colocate --actor-num-nodes 2 --actor-num-gpus-per-node 2 --max-gpu-memory-gib 40
+        --max-host-memory-gib 200 --sglang-enable-dp-attention --sglang-dp-size 4 --sglang-ep-size 2"""
+    layout = command(f"{job} --search")["layouts"][0]
+    assert "--rollout-num-gpus-per-engine 4" in " ".join(layout["flags"])
+    assert command(f"{job} {' '.join(layout['flags'])}")["phases"] == layout["phases"]
+
+
+def test_the_groups_of_dp_attention_generate_as_engines_of_their_own_do():
+    """With dense layers, the only difference is that they share the MLPs' weights."""
+
+    def decoding(flags):
+        workload = workload_of(f"{DENSE} {FOUR} --colocate --n-samples-per-prompt 16 {flags}")
+        return next(part.seconds for part in generation_parts(workload, 4 * 8192) if part.name == "decoding")
+
+    wide = "--rollout-num-gpus-per-engine 4 --sglang-enable-dp-attention --sglang-dp-size 4 --sglang-enable-dp-lm-head"
+    apart, spec = decoding(""), workload_of(f"{DENSE} {FOUR} --colocate").spec
+    saved_bytes = 0.75 * 2 * spec.num_layers * 3 * spec.hidden_size * spec.layers[0].mlp.ffn_size
+    steps = 7680 * 16 / 4
+    assert decoding(wide) == pytest.approx(apart - steps * saved_bytes / H100.memory_bytes, rel=1e-3)
 
 
 def test_a_step_too_small_for_the_default_layout_gets_one_that_it_feeds(command):
