@@ -70,10 +70,10 @@ def exhaustive(flags, limits):
     ("flags", "gpu_gib", "host_gib"),
     [
         (f"{DENSE} {FOUR} --colocate", 18, 200),
-        (f"{EXPERTS} {FOUR} --rollout-num-gpus 4", 24, 30),
+        (f"{EXPERTS} {FOUR} --rollout-num-gpus 4", 30, 30),
         pytest.param(f"{DENSE} {FOUR} --colocate --use-kl-loss", 79, 200, marks=pytest.mark.slow),
-        pytest.param(f"{DENSE} {FOUR} --rollout-num-gpus 4 --max-staleness 2", 20, 200, marks=pytest.mark.slow),
-        pytest.param(f"{EXPERTS} {FOUR} --colocate --advantage-estimator ppo", 24, 200, marks=pytest.mark.slow),
+        pytest.param(f"{DENSE} {FOUR} --rollout-num-gpus 4 --max-staleness 2", 24, 200, marks=pytest.mark.slow),
+        pytest.param(f"{EXPERTS} {FOUR} --colocate --advantage-estimator ppo", 32, 200, marks=pytest.mark.slow),
     ],
 )
 def test_the_ranking_is_that_of_an_exhaustive_search(flags, gpu_gib, host_gib):
