@@ -102,7 +102,7 @@ def test_a_broken_row_is_named_by_its_line(line, cause, tmp_path):
     "name, cause",
     [
         ("absent.jsonl", "does not exist"),
-        ("", "is a folder"),
+        ("", "in no split of its folder"),
         ("text.txt", "unknown kind.*jsonl or .parquet"),
         ("text.parquet", "as Parquet"),
         ("text.jsonl@[9:]", "has no rows"),

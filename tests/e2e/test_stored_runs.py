@@ -106,6 +106,7 @@ def test_the_export_is_a_model_that_converts_there_and_back(stored):
 def test_the_cursor_gives_the_same_next_prompts(stored, monkeypatch):
     monkeypatch.setattr(type(GenerateState), "_instances", {})
     source = RolloutDataSourceWithBuffer(parse_config(resuming(stored).split(), gpu_count=0).flat())
+    source.remarks.clear()  # such as the shares of a mix
     source.load(1)
     found = [(sample.index, sample.prompt) for group in source.get_samples(2) for sample in group]
     assert found == [(sample["index"], sample["prompt"]) for sample in Run(stored, 0, "").samples(2)]
