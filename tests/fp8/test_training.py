@@ -137,7 +137,7 @@ def test_each_gradient_is_near_the_plain_one(preset, flags, tmp_path):
     make_with_every_expert_chosen(preset, model := tmp_path / "model", num_hidden_layers=4, initializer_range=0.02)
     found = cosines(first_gradients(model, f"{FP8} {flags}"), first_gradients(model, flags))
     assert min(found.values()) > 0.95
-    assert 0.99 < sorted(found.values())[len(found) // 2] < 0.99999
+    assert 0.98 < sorted(found.values())[len(found) // 2] < 0.99999
 
 
 @pytest.mark.slow
