@@ -21,7 +21,7 @@ from slime.core.sample import Sample
 from slime.engines.server_process import allow_open_files
 from slime.rollout.engines import Engine
 from slime.rollout.event_loop import EventLoopThread, cancel_tasks
-from slime.rollout.groups import Member, snapshot
+from slime.rollout.groups import Member, independent_copy
 from slime.rollout.hooks import AGENT_FLAG, Hook, describe
 from slime.rollout.http import routing_key
 from slime.rollout.validation import check_reward_of
@@ -82,7 +82,7 @@ class Agents:
     async def _episode(
         self, args: Namespace, sample: Sample, params: dict[str, Any], evaluation: bool, engine: Engine
     ) -> list[Sample]:
-        hook, own = Hook(AGENT_FLAG, args.agent_function_path), snapshot(sample)
+        hook, own = Hook(AGENT_FLAG, args.agent_function_path), independent_copy(sample)
         link = _EngineLink(self._state, engine, args.use_rollout_routing_replay)
         episode = Episode(self.start(args), link.generate, params, self._state.context_length, not evaluation)
         base_url, reward, failure = self._endpoint.open(episode), None, None

@@ -416,14 +416,15 @@ def test_failed_episodes_are_retried_from_the_start_or_dropped(play, monkeypatch
 
     async def agent(args, sample, base_url):
         tries.append(sample.index)
-        assert not sample.metadata
+        assert (sample.metadata, sample.prompt) == ({}, [user("a")])
+        sample.prompt[0]["content"] += " edited"
         sample.metadata["try"] = tries.count(sample.index)
         await asyncio.to_thread(ask, base_url, [user(f"try {sample.metadata['try']}")])
         if sample.index == 0 or (sample.index == 1 and sample.metadata["try"] == 1):
             raise ValueError("the tool broke")
 
     flags = "--n-samples-per-prompt 3 --on-sample-error drop --max-sample-retries 1 --max-dropped-ratio 0.5"
-    _, result = play(agent, flags=flags)
+    _, result = play(agent, flags=flags, rows=[{"input": [user("a")], "label": 0}])
     assert [sample.remove_sample for sample in result.samples] == [True, False, False]
     assert [sample.agent_messages[0]["content"] for sample in result.samples[1:]] == ["try 2", "try 1"]
     assert (result.metrics["rollout/dropped_samples"], result.metrics["rollout/sample_errors"]) == (1, 3)
