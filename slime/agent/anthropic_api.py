@@ -17,11 +17,12 @@ from slime.agent.chat import (
     Tool,
     call_of,
     converted,
+    message_of,
     text_of,
     tool_of,
     unsupported,
 )
-from slime.data.messages import Message, Messages
+from slime.data.messages import Messages
 
 _IGNORED = ("metadata", "service_tier", "cache_control", "inference_geo")
 _STOP_REASONS = {"end": "end_turn", "stop_string": "stop_sequence", "length": "max_tokens"}
@@ -141,16 +142,16 @@ def _messages(given: dict[str, Any]) -> Messages:
     thoughts, calls, others = [], [], []
     for block in content:
         if block["type"] == "tool_result":
-            text = text_of(block.get("content"))
-            text = f"Error: {text}" if block.get("is_error") else text  # chat templates have no such field
-            results.append({"role": "tool", "content": text, "tool_call_id": block["tool_use_id"]})
+            results.append(result := message_of("tool", block.get("content")) | {"tool_call_id": block["tool_use_id"]})
+            if block.get("is_error"):  # chat templates have no such field
+                result["content"] = f"Error: {result['content']}"
         elif block["type"] == "tool_use":
             calls.append(call_of(block["id"], block["name"], block["input"]))
         elif block["type"] == "thinking":
             thoughts.append(block["thinking"])
         else:
             others.append(block)
-    message: Message = {"role": role, "content": text_of(others)}
+    message = message_of(role, others)
     if thoughts:
         message["reasoning_content"] = "\n".join(thoughts)
     if calls:

@@ -1,5 +1,6 @@
 """A chat request and its reply, in the form that both protocols are converted to and from."""
 
+import itertools
 import reprlib
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
@@ -7,12 +8,14 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from slime.core.image_tokens import PLACEHOLDER
 from slime.data.messages import Message, Messages
 
 Body = TypeVar("Body", bound="Parameters")
 Tool = dict[str, Any]  # as in OpenAI's protocol, which is what chat templates expect
 Event = tuple[str | None, Any]  # of a stream: its name, if the protocol has names, and its data
 
+IMAGES = "images"  # the key of a message's images, for each of which its text has a placeholder
 NEEDS_A_GRAMMAR = "it needs constrained sampling, whose tokens do not come from the policy that is trained"
 
 
@@ -128,8 +131,34 @@ def text_of(content: Any) -> str:
         return content or ""
     for part in content:
         if part["type"] != "text":
-            raise ValueError(f"has a part of type {part['type']!r}, and the endpoint takes only text. Leave it out.")
+            raise ValueError(f"has a part of type {part['type']!r}, which the endpoint does not take there. Remove it.")
     return "\n".join(part["text"] for part in content)
+
+
+def message_of(role: str, content: Any) -> Message:
+    """Return a message with its text. A user's or a tool's may also have images, in either protocol's form."""
+    if role not in ("user", "tool") or not isinstance(content, list):
+        return {"role": role, "content": text_of(content)}
+    pieces, sources = [], []
+    for are_images, parts in itertools.groupby(content, lambda part: part["type"] in ("image_url", "image")):
+        run = list(parts)
+        pieces.append(PLACEHOLDER * len(run) if are_images else text_of(run))
+        sources += map(_source_of, run) if are_images else ()
+    return {"role": role, "content": "".join(pieces)} | ({IMAGES: sources} if sources else {})
+
+
+def _source_of(part: dict[str, Any]) -> str:
+    """Return an image's URL or data URI."""
+    given = part["image_url" if part["type"] == "image_url" else "source"]
+    given = {"url": given} if isinstance(given, str) else given
+    if given.get("detail") == "low":
+        raise ValueError("asks for an image in low detail. Scale it down, or set --image-max-pixels.")
+    if given.get("type") == "file":
+        raise ValueError("names an image by its file_id, and the endpoint keeps no files. Send it as base64.")
+    source = f"data:{given['media_type']};base64,{given['data']}" if given.get("type") == "base64" else given["url"]
+    if not isinstance(source, str):
+        raise TypeError
+    return source
 
 
 def call_of(call_id: Any, name: Any, arguments: Any) -> dict[str, Any]:

@@ -86,7 +86,7 @@ async def answer(
         body = await _body(request)
         episode, chat = episode_of(body), api.read_request(body)
         if route == COUNT_TOKENS:
-            return json_response({"input_tokens": episode.count_tokens(chat)})
+            return json_response({"input_tokens": await episode.count_tokens(chat)})
         completion = await complete(episode, chat)
     except ApiError as error:
         return refusal(api, error)

@@ -10,20 +10,30 @@ import random
 import secrets
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from slime.agent.chat import ApiError, ChatRequest, Completion, ContextFull, Reply, unsupported
-from slime.agent.renderer import Prompt, Renderer, Sampled
+from slime.agent.chat import IMAGES, ApiError, ChatRequest, Completion, ContextFull, Reply, unsupported
+from slime.agent.renderer import Prompt, Renderer, Sampled, without_images
 from slime.core.sample import Sample
-from slime.data.messages import Messages, normalize_messages
+from slime.data.messages import Messages
 
 # Appends an engine's reply to a sample, given SGLang's sampling parameters.
 Generate = Callable[[Sample, dict[str, Any]], Awaitable[None]]
 
 _OF_THE_RESPONSE = """tokens response response_length loss_mask rollout_log_probs rollout_routed_experts weight_versions
     spec_info prefix_cache_info""".split()
+
+
+class Images(Protocol):
+    """Reads the images of an episode's requests. Its methods raise ApiError."""
+
+    async def decoded(self, messages: Messages) -> Messages:
+        """Return the messages with an image in place of each URL. The same URL gives the same object."""
+
+    def expanded(self, ids: list[int], images: list[Any]) -> list[int]:
+        """Return the ids with each image's placeholder at its full length."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +48,7 @@ class _Branch:
     trained: tuple[int, ...]  # the positions of its replies among the messages
 
     def conversation(self) -> Messages:
-        messages = normalize_messages([*self.prompt.messages, self.reply.message()])
+        messages = without_images([*self.prompt.messages, self.reply.message()])
         for position, message in enumerate(messages):
             if message["role"] == "assistant":
                 message["step_loss_mask"] = int(position in self.trained)
@@ -52,9 +62,15 @@ class Episode:
     """
 
     def __init__(
-        self, renderer: Renderer, generate: Generate, params: dict[str, Any], context_length: int, fixed_sampling: bool
+        self,
+        renderer: Renderer,
+        generate: Generate,
+        params: dict[str, Any],
+        context_length: int,
+        fixed_sampling: bool,
+        images: Images | None = None,
     ) -> None:
-        self._renderer, self._generate, self._params = renderer, generate, params
+        self._renderer, self._generate, self._params, self._images = renderer, generate, params, images
         self._context_length, self._fixed_sampling = context_length, fixed_sampling
         self._branches: list[_Branch] = []  # the one with the latest reply comes last
         self._continued: set[_Branch] = set()  # by a request in flight
@@ -68,15 +84,15 @@ class Episode:
     def is_busy(self) -> bool:
         return bool(self._tasks)
 
-    def count_tokens(self, request: ChatRequest) -> int:
-        earlier, prompt = self._prompt(self._renderer.with_options(request.template_options), request)
-        return len(prompt.new_ids) + (len(earlier.sample.tokens) if earlier else 0)
+    async def count_tokens(self, request: ChatRequest) -> int:
+        renderer = self._renderer.with_options(request.template_options)
+        return len(self._sample(*self._prompt(renderer, await self._decoded(request))).tokens)
 
     async def complete(self, request: ChatRequest) -> Completion:
         """Generate a reply. A request that fails or is cancelled leaves no trace in the samples."""
-        renderer = self._renderer.with_options(request.template_options)
+        renderer, request = self._renderer.with_options(request.template_options), await self._decoded(request)
         earlier, prompt = self._prompt(renderer, request)
-        sample = _extended(earlier.sample, prompt.new_ids) if earlier else Sample(tokens=prompt.new_ids)
+        sample = self._sample(earlier, prompt)
         length, text_so_far = len(sample.tokens), sample.response
         params = self._sampling_params(request, length)
         task = asyncio.current_task()
@@ -122,6 +138,8 @@ class Episode:
         for number, branch in enumerate(branches):
             sample = copy.copy(base)
             vars(sample).update({name: getattr(branch.sample, name) for name in _OF_THE_RESPONSE})
+            if self._images:  # what the agent has sent, which need not be the row's
+                sample.multimodal_inputs = branch.sample.multimodal_inputs
             if spans := branch.sample.weight_version_spans:
                 sample.weight_version_spans = spans
             sample.rollout_id = base.index if base.rollout_id is None else base.rollout_id
@@ -130,6 +148,30 @@ class Episode:
             sample.agent_messages, sample.agent_episode = branch.conversation(), counts | {"sample": number}
             samples.append(sample)
         return samples
+
+    async def _decoded(self, request: ChatRequest) -> ChatRequest:
+        if not any(IMAGES in message for message in request.messages):
+            return request
+        if not self._images:
+            raise ApiError(
+                "The request has an image, and this endpoint reads only text. Images need a vision-language model, "
+                "--agent-function-path and --multimodal-keys '{}'.",
+                param="messages",
+            )
+        try:
+            return replace(request, messages=await self._images.decoded(request.messages))
+        except ContextFull:
+            self.has_overflowed = True
+            raise
+
+    def _sample(self, earlier: _Branch | None, prompt: Prompt) -> Sample:
+        """Return a new sample that ends with the prompt."""
+        ids = self._images.expanded(prompt.new_ids, prompt.new_images) if self._images else prompt.new_ids
+        sample = _extended(earlier.sample, ids) if earlier else Sample(tokens=ids)
+        if self._images:
+            so_far = (sample.multimodal_inputs or {}).get("images", [])
+            sample.multimodal_inputs = {"images": so_far + prompt.new_images}
+        return sample
 
     def _prompt(self, renderer: Renderer, request: ChatRequest) -> tuple[_Branch | None, Prompt]:
         """Return the branch that a request continues, if any, and the request's tokens."""

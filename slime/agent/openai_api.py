@@ -18,6 +18,7 @@ from slime.agent.chat import (
     Tool,
     call_of,
     converted,
+    message_of,
     text_of,
     tool_of,
     unsupported,
@@ -129,7 +130,7 @@ def write_error(error: ApiError) -> dict[str, Any]:
 def _message(given: dict[str, Any]) -> Message:
     if (role := _ROLES.get(given["role"])) is None:
         raise ValueError(f"has the role {given['role']!r}. Use one of {', '.join(_ROLES)}.")
-    message: Message = {"role": role, "content": text_of(given.get("content"))}
+    message = message_of(role, given.get("content"))
     if reasoning := given.get("reasoning_content") or given.get("reasoning"):
         message["reasoning_content"] = text_of(reasoning)
     if calls := given.get("tool_calls"):

@@ -15,7 +15,7 @@ from typing import Any
 import jsonschema
 import referencing
 
-from slime.agent.chat import ApiError, Reply, Tool, ToolCall, call_of, unsupported
+from slime.agent.chat import IMAGES, ApiError, Reply, Tool, ToolCall, call_of, unsupported
 from slime.agent.tool_formats import DEFAULT_FORMAT, FORMATS, ToolFormat, sglang_format
 from slime.core.errors import UsageError
 from slime.data.chat_template import MARK, QUESTION, ChatTemplate
@@ -37,6 +37,7 @@ class Prompt:
     messages: Messages
     tools: list[Tool]
     new_ids: list[int]  # all of its ids, or those after the reply that it continues
+    new_images: list[Any]  # one for each placeholder among those
     opening: str  # the text of the conversation's first request, against which later turns are rendered
     is_thinking: bool  # whether the template has opened the reply's reasoning
 
@@ -83,7 +84,7 @@ class Renderer:
         """Encode a whole conversation."""
         text, first = self._render(messages, tools), _first_request(messages)
         opening = text if len(first) == len(messages) else self._render(first, tools)
-        return Prompt(messages, tools, self._encode(text), opening, _is_thinking(text))
+        return Prompt(messages, tools, self._encode(text), _images_of(messages), opening, _is_thinking(text))
 
     def continuation(self, earlier: Prompt, sampled: Sampled, messages: Messages, tools: list[Tool]) -> Prompt | None:
         """Encode what follows the reply to an earlier prompt. Return None if the history has been rewritten."""
@@ -101,7 +102,7 @@ class Renderer:
             return None
         # The end token comes along, or a SentencePiece tokenizer would begin the rest with a space.
         ids = self._encode(sampled.end + rest)[1:] if sampled.end else self._encode(rest)
-        return Prompt(messages, tools, ids, earlier.opening, _is_thinking(added))
+        return Prompt(messages, tools, ids, _images_of(messages[count:]), earlier.opening, _is_thinking(added))
 
     def decode(self, ids: list[int], has_stopped: bool) -> Sampled:
         has_end = bool(ids) and (ids[-1] in self._end_ids or (has_stopped and ids[-1] in self._special_ids))
@@ -153,7 +154,7 @@ class Renderer:
                 "tools", "the model writes calls in an unknown format", "Name its parser with --agent-tool-call-parser."
             )
         try:
-            messages = self._writable(normalize_messages(messages))
+            messages = self._writable(without_images(messages))
             if tools and not self._template.writes_tools:
                 messages, tools = self._with_tools(messages, tools), []
             return self._template.render(self._template.adapt(messages, tools or None), tools or None, True)
@@ -251,6 +252,16 @@ class Renderer:
         if self._options | options == self._options:
             return self
         return Renderer(self._tokenizer, self._options | options, *self._parsers)
+
+
+def without_images(messages: Messages) -> Messages:
+    """Return normalized copies of the messages, with only a placeholder for each image."""
+    return normalize_messages([message | {IMAGES: None} for message in messages])
+
+
+def _images_of(messages: Messages) -> list[Any]:
+    """Return the images in the order of their placeholders, which for results is that of their calls."""
+    return [image for message in normalize_messages(messages) for image in message.get(IMAGES, ())]
 
 
 def _first_request(messages: Messages) -> Messages:

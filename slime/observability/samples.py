@@ -137,7 +137,7 @@ def _turn(message: dict[str, Any]) -> Turn:
     calls[_MOST_CALLS:] = ["\n".join(calls[_MOST_CALLS:])] if len(calls) > _MOST_CALLS else []
     return Turn(
         role=message["role"],
-        text=without_middle(str(message["content"]), _TURN_CHARACTERS),
+        text=without_middle(str(message["content"]).replace(PLACEHOLDER, "[image]"), _TURN_CHARACTERS),
         is_trained=bool(message.get("step_loss_mask")),
         reasoning=without_middle(message.get("reasoning_content", ""), _TURN_CHARACTERS),
         calls=[without_middle(call, _TURN_CHARACTERS) for call in calls],

@@ -19,6 +19,7 @@ from slime.agent.renderer import Renderer
 from slime.core.errors import RunError
 from slime.core.sample import Sample
 from slime.engines.server_process import allow_open_files
+from slime.rollout.agent_images import EpisodeImages, KnownImages
 from slime.rollout.engines import Engine
 from slime.rollout.event_loop import EventLoopThread, cancel_tasks
 from slime.rollout.groups import Member, independent_copy
@@ -40,6 +41,7 @@ class Agents:
         self._state, self._endpoint = state, Endpoint()
         self._thread: EventLoopThread | None = None
         self._renderers: dict[str, Renderer] = {}  # by the template's options
+        self._known_images = KnownImages()
 
     def start(self, args: Namespace) -> Renderer:
         """Open the endpoint unless it is open, and return the renderer for these flags."""
@@ -83,8 +85,11 @@ class Agents:
         self, args: Namespace, sample: Sample, params: dict[str, Any], evaluation: bool, engine: Engine
     ) -> list[Sample]:
         hook, own = Hook(AGENT_FLAG, args.agent_function_path), independent_copy(sample)
-        link = _EngineLink(self._state, engine, args.use_rollout_routing_replay)
-        episode = Episode(self.start(args), link.generate, params, self._state.context_length, not evaluation)
+        link, context, images = _EngineLink(self._state, engine, args, sample.index), self._state.context_length, None
+        if self._state.images:
+            images = EpisodeImages(self._state.images, self._known_images, args, context)
+            own.prompt = await images.prompt_of(own)
+        episode = Episode(self.start(args), link.generate, params, context, not evaluation, images)
         base_url, reward, failure = self._endpoint.open(episode), None, None
         try:
             async with link.interruption:
@@ -122,8 +127,8 @@ class Agents:
 class _EngineLink:
     """Sends an episode's requests to its engine. An abort or an engine's failure interrupts the agent."""
 
-    def __init__(self, state: "GenerateState", engine: Engine, wants_routing: bool) -> None:
-        self._state, self._engine, self._wants_routing = state, engine, wants_routing
+    def __init__(self, state: "GenerateState", engine: Engine, args: Namespace, index: int | None) -> None:
+        self._state, self._engine, self._args, self._index = state, engine, args, index
         self._loop, self._routing_key = asyncio.get_running_loop(), routing_key.get()
         self.interruption = asyncio.timeout(None)
         self.failure: RunError | None = None
@@ -134,7 +139,8 @@ class _EngineLink:
         routing_key.set(self._routing_key)
         try:
             if not self._state.aborted:
-                if (cause := await self._engine.generate(sample, params, self._wants_routing)) is None:
+                sample.index = self._index  # for messages
+                if (cause := await self._state.send(self._args, self._engine, sample, params)) is None:
                     return
                 if not self._state.aborted:
                     raise RunError(f"{self._engine.name} aborted an agent's request: {cause}. See its log.")

@@ -36,16 +36,7 @@ async def generate(args: Namespace, sample: Sample, sampling_params: dict[str, A
 
 async def engine_inputs(args: Namespace, sample: Sample) -> dict[str, Any]:
     """Return what a request to /generate needs to continue `sample.tokens`: `input_ids`, and any `image_data`."""
-    if not (images := GenerateState(args).images):
-        return {"input_ids": sample.tokens}
-    inputs = await images.request_inputs(sample)
-    count = len(inputs.get("image_data", ()))
-    if count and args.rollout_engine == "sglang" and sum(map(inputs["input_ids"].count, images.reserved_ids)) > count:
-        raise RunError(
-            f"Sample {sample.index} has <|image_pad|> or <|video_pad|> among its text, which SGLang would take for an "
-            "image. End the episode when the model samples one."
-        )
-    return inputs
+    return await GenerateState(args).engine_inputs(sample)
 
 
 def add_image(args: Namespace, sample: Sample, image: Any) -> list[int]:
@@ -65,11 +56,7 @@ async def send_request(args: Namespace, sample: Sample, sampling_params: dict[st
         sample.status = Sample.Status.ABORTED if state.aborted else Sample.Status.TRUNCATED
         return sample
     engine = state.pool.engine_for(sample)
-    params = sampling_params | {"max_new_tokens": room}
-    inputs = await engine_inputs(args, sample)
-    if state.images and "image_data" in inputs:
-        params["stop_token_ids"] = sorted(state.images.reserved_ids.union(sampling_params.get("stop_token_ids") or ()))
-    cause = await engine.generate(sample, params, args.use_rollout_routing_replay, streams, inputs)
+    cause = await state.send(args, engine, sample, sampling_params | {"max_new_tokens": room}, streams)
     if cause is not None:
         if not state.aborted:
             raise RunError(f"{engine.name} aborted sample {sample.index}: {cause}. See its log.")

@@ -91,9 +91,12 @@ class RolloutImages:
         Each image has one placeholder token. Given more, SGLang would decode the ids and tokenize the text anew.
         """
         ids = self._resized(self.tokens.collapsed, sample, sample.tokens)
-        futures = [asyncio.wrap_future(_png(image)) for image in self.of(sample)]
-        image_data = [await asyncio.shield(future) for future in futures]  # the others of the group wait for it too
+        image_data = await self.data_uris(sample)
         return {"input_ids": ids, "image_data": image_data} if image_data else {"input_ids": ids}
+
+    async def data_uris(self, sample: Sample) -> list[str]:
+        futures = [asyncio.wrap_future(_png(image)) for image in self.of(sample)]
+        return [await asyncio.shield(future) for future in futures]  # the others of the group wait for it too
 
     def prefetch(self, samples: Iterable[Sample]) -> None:
         """Start to compute the pixels that the trainer will need of these samples."""

@@ -118,7 +118,9 @@ def is_dropped(sample: Sample) -> bool:
 def revive(group: Group) -> None:
     """Have a group's dropped samples start anew. A trajectory of several stays dropped, since its start is gone."""
     for sample in group:
-        if isinstance(sample, Sample) and vars(sample).pop("drop_reason", None) is not None:
+        # An agent's sample has the images of its episode in place of the row's.
+        has_start = isinstance(sample, Sample) and not (sample.agent_episode and sample.multimodal_inputs)
+        if has_start and vars(sample).pop("drop_reason", None) is not None:
             if sample.response_length:
                 clear_response(sample)
             sample.status, sample.remove_sample = Sample.Status.PENDING, False

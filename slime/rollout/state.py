@@ -18,7 +18,7 @@ from slime.data.prompts import PromptSet
 from slime.data.tokenizer import encode_prompts, end_token_ids, load_processor, load_tokenizer
 from slime.engines.spec import EngineAddress
 from slime.rollout.agents import Agents
-from slime.rollout.engines import EnginePool, point_at
+from slime.rollout.engines import Engine, EnginePool, point_at
 from slime.rollout.event_loop import cancel_tasks
 from slime.rollout.groups import Round
 from slime.rollout.sample_errors import SampleErrors, in_background
@@ -114,6 +114,29 @@ class GenerateState(metaclass=SingletonMeta):
         template = ChatTemplate(self.tokenizer, sample.apply_chat_template_kwargs)
         render = template.rough_prompt if only_to_measure else template.prompt
         return list(self._encode(render(sample.prompt, sample.metadata.get("tools"))))
+
+    async def engine_inputs(self, sample: Sample) -> dict[str, Any]:
+        """Return `input_ids` and any `image_data` for a request that continues `sample.tokens`."""
+        if not self.images:
+            return {"input_ids": sample.tokens}
+        inputs = await self.images.request_inputs(sample)
+        count, ids = len(inputs.get("image_data", ())), inputs["input_ids"]
+        if count and self.args.rollout_engine == "sglang" and sum(map(ids.count, self.images.reserved_ids)) > count:
+            raise RunError(
+                f"Sample {sample.index} has <|image_pad|> or <|video_pad|> among its text, which SGLang would take for "
+                "an image. End the episode when the model samples one."
+            )
+        return inputs
+
+    async def send(
+        self, args: Namespace, engine: Engine, sample: Sample, params: dict[str, Any], streams: bool = False
+    ) -> str | None:
+        """Have an engine continue a sample, with its images. Return the engine's message if it aborted."""
+        inputs = await self.engine_inputs(sample)
+        if self.images and "image_data" in inputs:
+            stops = self.images.reserved_ids.union(params.get("stop_token_ids") or ())
+            params = params | {"stop_token_ids": sorted(stops)}
+        return await engine.generate(sample, params, args.use_rollout_routing_replay, streams, inputs)
 
     def complete_if_stopped(self, sample: Sample, sampling_params: dict[str, Any]) -> None:
         """Mark a response as complete if its last allowed token stops it. Engines test the length first."""
