@@ -187,7 +187,8 @@ def _check_pairs(config: Config, given: set[str]) -> None:
             f"--multimodal-keys names {others[0]}, and slime trains only on text and images. "
             """Give it as '{"image": "COLUMN"}'."""
         )
-    if args["apply_chat_template_kwargs"] and not args["apply_chat_template"] and args["rollout_function_path"] != SFT:
+    uses_template = args["apply_chat_template"] or args["agent_function_path"] or args["rollout_function_path"] == SFT
+    if args["apply_chat_template_kwargs"] and not uses_template:
         raise UsageError("--apply-chat-template-kwargs needs --apply-chat-template. Add that, or leave it out.")
     for first, second in _EXCLUSIVE:
         if args[first] and args[second]:

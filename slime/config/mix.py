@@ -125,8 +125,10 @@ def _with_one_generator(own: dict[str, Any], config: Config, place: str) -> dict
         raise UsageError(f"{place} has an agent_function_path and a custom_generate_function_path. Keep one.")
     if own.get("custom_generate_function_path") and config.agent.agent_function_path:
         own = own | {"agent_function_path": None}
+    if own.get("agent_function_path"):
+        own = own | {"custom_generate_function_path": None}
     if own.get("agent_function_path", config.agent.agent_function_path):
-        return own | {"custom_generate_function_path": None, "apply_chat_template": False}
+        return own | {"apply_chat_template": False}
     if config.agent.agent_function_path:  # for which the run turns its template off
         return {"apply_chat_template": config.data.apply_chat_template} | own
     return own

@@ -243,6 +243,11 @@ def test_limits_stops_and_tool_choices_are_honoured(play):
     assert engine.prompts[-1].endswith("<think>\n\n</think>\n\n")
 
 
+def test_the_runs_template_options_reach_the_endpoint(play):
+    engine, _ = play(say_once, flags='--apply-chat-template-kwargs {"enable_thinking":false}')
+    assert engine.prompts[0].endswith("<think>\n\n</think>\n\n")
+
+
 def test_a_call_that_cannot_be_made_stays_text(play):
     strict = {"type": "function", "function": WEATHER["function"] | {"strict": True}}
     broken = [
