@@ -51,7 +51,8 @@ def plan_exchange(
 ) -> Rounds:
     """Return the transfers of each round, for the `wants` of each receiving rank and buffers of `limit` bytes.
 
-    A receiver that is itself a trainer is served by its own replica. The others are divided evenly among the replicas.
+    Each replica serves an equal run of consecutive receivers. Receivers that are trainers are served by their own
+    replica instead, unless that loads the busiest sender more, as when its pipeline stages all want the same experts.
     """
     by_name = defaultdict(list)
     for index, bucket in enumerate(buckets):
@@ -60,17 +61,19 @@ def plan_exchange(
     replica_of = [{rank: ranks for ranks in own for rank in ranks} for own in replicas]
     distinct: list[Wants] = []  # the same rank of each engine wants the same
     sizes: list[Counter[int]] = []
-    transfers = []
+    near: list[Transfer] = []
+    even: list[Transfer] = []
     for position, (receiver, wanted) in enumerate(wants.items()):
         if wanted not in distinct:
             distinct.append(wanted)
             sizes.append(_bytes_by_bucket(by_name, wanted))
-        senders = [
-            own.get(receiver) or others[position * len(others) // len(wants)]
-            for own, others in zip(replica_of, replicas, strict=True)
-        ]
+        in_turn = [own[position * len(own) // len(wants)] for own in replicas]
+        nearest = [own.get(receiver, other) for own, other in zip(replica_of, in_turn, strict=True)]
         for index, nbytes in sizes[distinct.index(wanted)].items():
-            transfers.append(Transfer(senders[buckets[index].group][buckets[index].owner], receiver, index, nbytes))
+            group, owner = buckets[index].group, buckets[index].owner
+            near.append(Transfer(nearest[group][owner], receiver, index, nbytes))
+            even.append(Transfer(in_turn[group][owner], receiver, index, nbytes))
+    transfers = min(near, even, key=lambda each: max(bytes_by_rank([each])[0].values(), default=0))
     return _in_rounds(transfers, buckets, limit)
 
 

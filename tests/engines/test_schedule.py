@@ -51,7 +51,6 @@ def test_each_rank_gets_what_it_wants_once_and_within_its_buffer(seed):
         assert max(Counter(sender for sender, _ in {(each.sender, each.bucket) for each in transfers}).values()) == 1
         for sender, receiver, index, nbytes in transfers:
             assert sender % owners == buckets[index].owner
-            assert first or sender // owners == receiver // owners  # a trainer is served by its own replica
             for shard in (shards[number].hf_slice for number in buckets[index].shards):
                 if found := wanted_slice(shard.offset, shard.shape, wants[receiver].get(shard.name, ())):
                     arrived[receiver, shard.name][HfSlice("", (), *found).slices] += 1
@@ -76,3 +75,17 @@ def test_all_stages_send_at_once_and_no_rank_gets_more_than_its_share():
     rounds = plan_exchange(shards, buckets, 4096, [[range(8)]], wants)
     assert all({transfer.sender for transfer in transfers} == set(range(8)) for transfers in rounds)
     assert critical_bytes(rounds) == total // 8
+
+
+def test_a_trainer_is_served_by_its_own_replica_unless_that_leaves_senders_idle():
+    shards, replicas = model_shards(stages=2, splits=1, layers=1), [[(0, 2), (1, 3)]]
+    buckets, whole = plan_buckets(shards, 4096)["direct"], [(0, 0, SIZE)]
+
+    def senders(names):
+        rounds = plan_exchange(
+            shards, buckets, 4096, replicas, {rank: {name: whole} for rank, name in enumerate(names)}
+        )
+        return {transfer.receiver: transfer.sender for transfers in rounds for transfer in transfers}
+
+    assert senders(["0.0", "0.0", "1.0", "1.0"]) == {0: 0, 1: 1, 2: 2, 3: 3}
+    assert senders(["0.0", "1.0", "0.0", "1.0"]) == {0: 0, 1: 2, 2: 1, 3: 3}
