@@ -64,6 +64,8 @@ def engine_layout(config: Config) -> EngineLayout:
     """Return the layout that SGLang makes of the flags. The embedded engine has the whole model on each node."""
     cluster, engine = config.cluster, config.engine
     size = cluster.rollout_num_gpus_per_engine
+    if not cluster.rollout_num_gpus or cluster.is_external:  # the flags then describe no engine
+        return EngineLayout()
     if engine.rollout_engine == "embedded":
         return EngineLayout(size=cluster.nodes_per_engine)
     dp_size = engine.sglang_dp_size if engine.sglang_enable_dp_attention else 1

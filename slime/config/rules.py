@@ -108,7 +108,8 @@ def _check_engines(config: Config) -> None:
             f"An engine cannot span nodes unless it takes them whole, and one of {width} GPUs on nodes of {room} "
             f"would. Make --rollout-num-gpus-per-engine a divisor or a multiple of {room}."
         )
-    if not config.memory.auto_layout or "rollout_num_gpus_per_engine" in config.given:  # else the search checks each
+    is_searched = config.memory.auto_layout and "rollout_num_gpus_per_engine" not in config.given
+    if not (is_searched or cluster.is_external):  # the search checks each size that it tries
         _check_engine_parallelism(config)
     _check_sync_through_files(config)
     bound = config.rollout.max_staleness or 0

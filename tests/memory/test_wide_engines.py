@@ -9,6 +9,8 @@ from slime.core.units import GIB
 from slime.engines.sglang.options import sglang_options
 from slime.engines.spec import EngineSpec
 from slime.memory.plan import Limits, make_plan
+from slime.memory.round_time import generation_parts
+from slime.memory.search import LayoutSearch
 from slime.memory.workload import Workload
 from slime.models.flags import spec_from_flags
 from slime.ray.placement_group import slots_by_node
@@ -75,6 +77,24 @@ def test_the_plan_counts_what_dp_attention_copies(flags, head_ranks):
     assert plan.kv_tokens == 128 // 4 * 1108  # each group has a quarter of the requests
     processes = {item.owner: item.nbytes for item in plan.allocations if item.name == "process"}
     assert processes["engine"] == 8 * 3.5 * GIB  # only the ranks of one node
+
+
+def test_the_search_sizes_engines_for_the_given_groups_and_counts_each_groups_cache():
+    config = parse(f"{MOE} --colocate --auto-layout {DP4} --sglang-ep-size 2")
+    workload = Workload(config, spec_from_flags(config.model), None, 100)
+    best = next(LayoutSearch(workload, Limits(80 * GIB, 1000 * GIB)).ranked())
+    assert best.options["rollout_num_gpus_per_engine"] in (4, 8)
+
+    def decoding(flags):  # with room for one request in each cache
+        workload = plan_of(f"{MOE} {WIDE} --sglang-ep-size 32 {flags}").workload
+        return next(part.seconds for part in generation_parts(workload, 1100) if part.name == "decoding")
+
+    assert decoding("") / decoding(DP4) == pytest.approx(4, rel=0.1)
+
+
+@pytest.mark.parametrize("flags", ["--debug-train-only", "--rollout-external-engine-addrs 127.0.0.1:1"])
+def test_the_flags_of_engines_cost_nothing_where_a_run_starts_none(flags):
+    assert plan_of(f"{MOE} {flags} {DP4}").allocations == plan_of(f"{MOE} {flags}").allocations
 
 
 def test_deepep_gets_the_runner_that_it_needs(tmp_path):
