@@ -94,7 +94,7 @@ def allow_mla_on_cpu() -> None:
 
 
 def allow_dp_attention_on_cpu() -> None:
-    """Replace the Triton kernel and the pinned memory with which groups share tokens, and shorten an idle sleep."""
+    """Replace the Triton, NCCL and pinned memory with which groups share tokens, and shorten an idle sleep."""
     from sglang.srt.distributed.parallel_state import GroupCoordinator
     from sglang.srt.layers import dp_attention
     from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
@@ -108,11 +108,16 @@ def allow_dp_attention_on_cpu() -> None:
     def unpinned(values: Any, pin_memory: bool = False, **options: Any) -> torch.Tensor:
         return tensor(values, **options)
 
+    def reduce_scatterv(group: Any, rows: torch.Tensor, output: torch.Tensor, sizes: list[int]) -> torch.Tensor:
+        torch.distributed.all_reduce(total := rows.clone(), group=group.device_group)
+        return output.copy_(total.split(sizes)[group.rank_in_group])
+
     tensor, dp_attention.memcpy_triton = torch.tensor, copy_rows
     ForwardBatch.prepare_mlp_sync_batch = mock.patch("torch.tensor", unpinned)(ForwardBatch.prepare_mlp_sync_batch)
     TorchNativeAttnBackend.get_cuda_graph_seq_len_fill_value = lambda _: 1
     GroupCoordinator.all_gather_into_tensor = GroupCoordinator._all_gather_into_tensor
     GroupCoordinator.reduce_scatter_tensor = GroupCoordinator._reduce_scatter_tensor
+    GroupCoordinator.reduce_scatterv = reduce_scatterv
     IdleSleeper.maybe_sleep = lambda sleeper: sleeper.poller.poll(20)  # the groups step together
 
 

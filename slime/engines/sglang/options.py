@@ -130,6 +130,8 @@ def sglang_environment(spec: EngineSpec, host: str) -> dict[str, str]:
     if spec.device == "cpu":
         # Without a list of cores, SGLang wants a NUMA node for each rank. It binds threads only with its own kernels.
         cores = {"SGLANG_CPU_OMP_THREADS_BIND": "|".join(map(str, range(spec.tp_size)))} if spec.tp_size > 1 else {}
+        if "enable_torch_compile" not in spec.sglang_options:  # or the first request would wait for a C++ compiler
+            environment["TORCHDYNAMO_DISABLE"] = "1"
         # Its ranks would use NCCL if they could load it, and a CUDA build of torch brings one.
         return environment | cores | {"SGLANG_USE_CPU_ENGINE": "1", "SGLANG_NCCL_SO_PATH": os.devnull}
     environment["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] = "false"  # trainers take their share at their own pace
