@@ -139,7 +139,8 @@ def message_of(role: str, content: Any) -> Message:
     """Return a message with its text. A user's or a tool's may also have images, in either protocol's form."""
     if role not in ("user", "tool") or not isinstance(content, list):
         return {"role": role, "content": text_of(content)}
-    pieces, sources = [], []
+    pieces: list[str] = []
+    sources: list[Any] = []
     for are_images, parts in itertools.groupby(content, lambda part: part["type"] in ("image_url", "image")):
         run = list(parts)
         pieces.append(PLACEHOLDER * len(run) if are_images else text_of(run))

@@ -148,8 +148,8 @@ def source_notices(config: Config, sources: ModelSources) -> Iterator[str]:
             yield f"{path} holds no vision tower, so it gets that of {folder}."
     taught = read_stop_ids(sources.policy) if config.cluster.rollout_num_gpus else set()
     if taught and (ids := unlisted(taught - engine_stop_ids(config, folder, special_tokens(folder)), folder)):
-        words = " ".join(map(str, ids))
-        yield f"{sources.policy} ends its turns where the engines do not stop. Add --rollout-stop-token-ids {words}."
+        stops = " ".join(map(str, ids))
+        yield f"{sources.policy} ends its turns where the engines do not stop. Add --rollout-stop-token-ids {stops}."
 
 
 def _starts_without_head(config: Config) -> bool:

@@ -121,8 +121,8 @@ def _with_sources_split(options: Mapping[str, Any]) -> dict[str, Any]:
     if options.get("prompt_options") or (weights and options.get("prompt_weights")):
         raise UsageError("The sources of prompt_data have their own settings. Take prompt_options or _weights out.")
     paths = [source.pop("path") for source in sources]
-    weights = weights or options.get("prompt_weights")
-    return options | {"prompt_data": paths, "prompt_weights": weights, "prompt_options": sources}
+    given = weights or options.get("prompt_weights")
+    return options | {"prompt_data": paths, "prompt_weights": given, "prompt_options": sources}
 
 
 def _word(key: str, value: Any) -> str:

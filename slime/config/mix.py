@@ -53,7 +53,7 @@ def source_args(args: Namespace) -> dict[str, Namespace]:
 def prompt_limit(config: Config) -> int | None:
     """Return the most tokens that a prompt of any source may have, or None if one has no limit."""
     name, data = "rollout_max_prompt_len", config.data
-    limits = [own.get(name, data.rollout_max_prompt_len) for own in data.prompt_options or [{}]]
+    limits: list[Any] = [own.get(name, data.rollout_max_prompt_len) for own in data.prompt_options or [{}]]
     return None if None in limits else max(limits)
 
 

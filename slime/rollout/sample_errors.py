@@ -119,8 +119,9 @@ def revive(group: Group) -> None:
     """Have a group's dropped samples start anew. A trajectory of several stays dropped, since its start is gone."""
     for sample in group:
         # An agent's sample has the images of its episode in place of the row's.
-        has_start = isinstance(sample, Sample) and not (sample.agent_episode and sample.multimodal_inputs)
-        if has_start and vars(sample).pop("drop_reason", None) is not None:
+        if not isinstance(sample, Sample) or (sample.agent_episode and sample.multimodal_inputs):
+            continue
+        if vars(sample).pop("drop_reason", None) is not None:
             if sample.response_length:
                 clear_response(sample)
             sample.status, sample.remove_sample = Sample.Status.PENDING, False

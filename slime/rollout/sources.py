@@ -70,9 +70,9 @@ class LiveSource:
         if config.evaluates:
             self._load_eval_sets()
         try:
-            sets = eval_sets(self._args) if config.evaluates else []
+            evaluated = eval_sets(self._args) if config.evaluates else []
             sources = list(source_args(self._args).values()) or [self._args]
-            for args in [*sources, *(chosen.args for chosen in sets)]:
+            for args in [*sources, *(chosen.args for chosen in evaluated)]:
                 if args.agent_function_path:
                     state.agents.start(args)
             for args in sources:
