@@ -22,6 +22,8 @@ COMPUTED = {
 }
 # It only permits --exp-avg-dtype and --exp-avg-sq-dtype, as in Megatron. Without them it gets a notice.
 PERMISSIONS = {"use_precision_aware_optimizer"}
+# There is one recipe, and a notice says that each other value selects it.
+SINGLE_CHOICES = {"fp8_recipe"}
 
 
 def last_name(node):
@@ -78,7 +80,7 @@ def unread(options, sources):
     reads = {read for name, text in sources.items() if not ONLY_JUDGING.match(name) for read in reads_in(text)}
     computed = {option for (name, text), own in COMPUTED.items() if text in sources[name] for option in own}
     found = {name for name, section in options.items() if not {(section, name), ("args", name)} & reads}
-    return found - computed - PERMISSIONS
+    return found - computed - PERMISSIONS - SINGLE_CHOICES
 
 
 @pytest.fixture(scope="module")
