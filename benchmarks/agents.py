@@ -14,6 +14,7 @@ import json
 import multiprocessing
 import os
 import socket
+import ssl
 import time
 from argparse import Namespace
 from pathlib import Path
@@ -40,6 +41,7 @@ CALL = '\n<tool_call>\n{"name": "search", "arguments": {"query": "the answer"}}\
 RESULT = "A line that the tool has found. " * 12
 PARAMETERS = {"type": "object", "properties": {"query": {"type": "string"}}}
 TOOLS = [{"type": "function", "function": {"name": "search", "description": "Search.", "parameters": PARAMETERS}}]
+TLS = ssl.create_default_context()  # or each episode's client would load the certificates again
 
 
 def serve(listener: socket.socket, turn: list[int]) -> None:
@@ -89,7 +91,8 @@ async def plain_agent(args: Namespace, sample: Sample, base_url: str) -> float:
 
 async def openai_agent(args: Namespace, sample: Sample, base_url: str) -> float:
     messages: list[Any] = [{"role": "user", "content": sample.prompt}]
-    async with openai.AsyncOpenAI(base_url=base_url, api_key="unused", timeout=None) as client:
+    http = openai.DefaultAsyncHttpxClient(verify=TLS)
+    async with openai.AsyncOpenAI(base_url=base_url, api_key="unused", timeout=None, http_client=http) as client:
         for _ in range(args.turns):
             reply = await client.chat.completions.create(model="policy", messages=messages, tools=TOOLS)
             message = reply.choices[0].message

@@ -1,5 +1,6 @@
 """The HTTP server behind an agent's `base_url`. Each episode has a secret path, under which both protocols answer."""
 
+import asyncio
 import logging
 import secrets
 from collections.abc import Awaitable, Callable
@@ -23,6 +24,7 @@ _MODEL = {
 }
 MODEL_LIST = {"object": "list", "data": [_MODEL], "has_more": False, "first_id": "policy", "last_id": "policy"}
 _BACKLOG = 4096
+_STARTED_AT_ONCE = 8  # requests, in one pass of the event loop
 
 Complete = Callable[[Episode, ChatRequest], Awaitable[Completion]]
 
@@ -35,6 +37,7 @@ class Endpoint:
         self.url = ""
 
     async def start(self, host: str) -> None:
+        self._starting = asyncio.Semaphore(_STARTED_AT_ONCE)
         server = web.Server(self._serve, handler_cancellation=True, access_log=None)
         self._runner = web.ServerRunner(server, shutdown_timeout=0.1)
         await self._runner.setup()
@@ -71,6 +74,9 @@ class Endpoint:
         if request.method != "POST" or route not in (CHAT, MESSAGES, COUNT_TOKENS):
             served = f"Use POST /v1/{CHAT} or /v1/{MESSAGES}."
             return refusal(api, ApiError(f"{request.method} /{route} is not supported. {served}", 404))
+        # Else a burst would be tokenized whole, while the engine waits for the first of its requests.
+        async with self._starting:
+            await asyncio.sleep(0)
         return await answer(request, route, lambda body: episode)
 
 

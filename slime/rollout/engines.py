@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from slime.core.errors import RunError
 from slime.core.network import url_host
@@ -100,7 +100,9 @@ class Engine:
         """Send a request without a deadline, since it may queue for long. The round has a deadline."""
         headers = routing_headers(f"{self.url}/generate")
         url = lossless_url(f"{self.url}/generate", body, headers.get(ROUTING_HEADER))
-        async with new_session(None) as session, session.post(url, json=body, headers=headers) as got:
+        # Each turn of an agent sends all of its ids, which json is slow to write.
+        data = aiohttp.BytesPayload(to_json(body), content_type="application/json")
+        async with new_session(None) as session, session.post(url, data=data, headers=headers) as got:
             if not got.ok:
                 text = (await got.text(errors="replace"))[:500]
                 if got.status in _BROKEN_UPSTREAM:
