@@ -12,7 +12,7 @@ import pytest
 from slime.engines.client import CACHES, WEIGHT_LOADERS, WEIGHTS
 from slime.engines.spec import EngineSpec, Speculation
 from slime.weight_sync import control
-from slime.weight_sync.rpc import Connection, Listener, NoSession
+from slime.weight_sync.rpc import Connection, LocalListener, NoSession
 from tests.engines.drafts import sglang_without_kernels
 from tests.engines.harness import needs_sglang, perturbed, started, weights_of
 
@@ -105,10 +105,10 @@ def test_an_update_session_that_was_left_open_does_not_block_the_next_call(engin
 @pytest.mark.parametrize(("role", "other"), [("target", "draft"), ("draft", "target")])
 def test_a_session_of_the_other_role_is_closed_without_a_command(role, other, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # a socket's path has to be short
-    with Listener("rpc", "engine-0", timeout=5) as listener:
+    with LocalListener("rpc", 0, "engine-0", timeout=5) as listener:
         connections = {}
         for name in other, role:
-            (client := socket.socket(socket.AF_UNIX)).connect("rpc")
+            (client := socket.socket(socket.AF_UNIX)).connect("rpc0")
             client.settimeout(5)
             connections[name] = Connection(client)
             connections[name].send({"result": name})
