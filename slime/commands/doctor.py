@@ -50,7 +50,7 @@ _STORE_BYTES = 512 * MIB
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="slime doctor", description=__doc__, allow_abbrev=False)
-    known = f"{', '.join(_PROBES)} and, with --cluster, {_ALL_REDUCE}"
+    known = f"{', '.join(_PROBES)}. With --cluster, also {_ALL_REDUCE}"
     parser.add_argument("probes", nargs="*", metavar="PROBE", help=f"Some of {known}. Default: all.")
     parser.add_argument("--deadline", type=float, default=120, metavar="SECONDS", help="For each probe. Default: 120.")
     parser.add_argument("--cluster", action="store_true", help="Try each node of the Ray cluster, and its network.")
@@ -59,7 +59,7 @@ def main(argv: list[str]) -> int:
     args = parser.parse_args(argv)
     names = [*_PROBES, _ALL_REDUCE] if args.cluster else [*_PROBES]
     if unknown := [name for name in args.probes if name not in names]:
-        raise UsageError(f"There is no probe '{unknown[0]}'. Name some of {known}, or none for all.")
+        raise UsageError(f"There is no probe '{unknown[0]}'. Name none for all, or some of {known}.")
     if not 0 < args.deadline < math.inf:
         raise UsageError(f"--deadline {args.deadline:g} is no time to wait. Give a number of seconds above 0.")
     if args.shared and not args.cluster:
