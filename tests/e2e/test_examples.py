@@ -48,6 +48,7 @@ def gsm8k(example, tmp_path):
     return lambda more="": example("gsm8k", f"{flags} {more}", DATA=str(tmp_path))
 
 
+@pytest.mark.slow
 def test_gsm8k_is_prepared_and_evaluated(gsm8k, tmp_path):
     run = gsm8k("--use-tensorboard --wandb-key hunter2")
     assert {sample["label"] for sample in run.samples("eval_1")} == {"999", "1000", "1001"}
@@ -87,6 +88,7 @@ def test_the_openai_agent_runs(example):
     assert max(run.series(GAP)) < 1e-3
 
 
+@pytest.mark.slow
 def test_gspo_learns_through_the_filter(example):
     reward = "--custom-rm-path tests.e2e.plugins.the_examples_reward_and_even_tokens"
     run = example("custom_reward", f"{LEARNS} {reward} --over-sampling-batch-size 3")
@@ -95,6 +97,7 @@ def test_gspo_learns_through_the_filter(example):
     assert change(run.series("rollout/raw_reward")) > 0.05
 
 
+@pytest.mark.slow
 def test_sft_lowers_its_loss(example):
     losses = example("sft", "--lr 1e-2").series("train/loss")
     assert len(losses) == 3 * 4
@@ -108,6 +111,7 @@ def test_ppo_learns(example):
     assert change(run.series("rollout/raw_reward")) > 0.1
 
 
+@pytest.mark.slow
 def test_distillation_lowers_the_kl_to_the_teacher(example):
     run = example("distillation", "--lr 3e-3 --num-rollout 14 --rollout-batch-size 32 --rollout-max-response-len 6")
     divergences = run.series("rollout/opd_reverse_kl")
