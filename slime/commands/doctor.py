@@ -60,8 +60,7 @@ def main(argv: list[str]) -> int:
     names = [*_PROBES, _ALL_REDUCE] if args.cluster else [*_PROBES]
     if unknown := [name for name in args.probes if name not in names]:
         raise UsageError(f"There is no probe '{unknown[0]}'. Name none for all, or some of {known}.")
-    if not 0 < args.deadline < math.inf:
-        raise UsageError(f"--deadline {args.deadline:g} is no time to wait. Give a number of seconds above 0.")
+    check_deadline(args.deadline)
     if args.shared and not args.cluster:
         raise UsageError("--shared needs --cluster. Add that, or leave it out.")
     folders = [Path(name).expanduser().absolute() for name in args.shared]
@@ -81,6 +80,11 @@ def main(argv: list[str]) -> int:
             failed.append(name)
     print(f"\nA run would stop at: {', '.join(failed)}." if failed else "\nNothing that was tried would stop a run.")
     return 1 if failed else 0
+
+
+def check_deadline(seconds: float) -> None:
+    if not 0 < seconds < math.inf:
+        raise UsageError(f"--deadline {seconds:g} is no time to wait. Give a number of seconds above 0.")
 
 
 def cluster_findings(

@@ -5,7 +5,6 @@ Other flags are added to every run, such as --sglang-attention-backend triton. E
 
 import argparse
 import itertools
-import math
 import os
 import platform
 import shlex
@@ -15,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from slime.commands.doctor import cluster_findings
+from slime.commands.doctor import check_deadline, cluster_findings
 from slime.config.flags import parse_flags
 from slime.config.hardware import gpu_sizes
 from slime.config.sections import without_secrets
@@ -43,8 +42,7 @@ def main(argv: list[str]) -> int:
     parsed = parse_flags(flags)
     shown_flags = without_secrets(parsed.values | parsed.sglang_options)
     ranks = _ranks(args.ranks, len(gpu_sizes()))
-    if not 0 < args.deadline < math.inf:
-        raise UsageError(f"--deadline {args.deadline:g} is no time to wait. Give a number of seconds above 0.")
+    check_deadline(args.deadline)
     try:
         report = args.report.open("w", buffering=1)  # line by line, so that an interrupted test leaves what it found
     except OSError as error:
