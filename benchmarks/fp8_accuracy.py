@@ -2,13 +2,12 @@
 
 usage: python -m benchmarks.fp8_accuracy --hf-checkpoint MODEL [--response N]
 
-Each engine answers 8 of the quickstart's prompts, and each trainer scores both sets. The gradient is the policy
+Each engine answers 8 open questions, and each trainer scores both sets. The gradient is the policy
 gradient on the bfloat16 engine's samples, with advantages of 1 and -1 in turn.
 """
 
 import argparse
 import gc
-import json
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -17,7 +16,6 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer
 
-from benchmarks.runs import ROOT
 from benchmarks.shards import DEVICE, shard_of
 from benchmarks.training import SAMPLES, UNUSED_OPTIMIZER, Rig
 from slime.algorithms.objectives import Objectives
@@ -31,16 +29,25 @@ from slime.trainer.process_group import join
 from slime.trainer.shard import open_shard
 from slime.trainer.steps import plan_steps
 
+_QUESTIONS = (
+    "Why is the sky blue?",
+    "Write a Python function that tells whether a number is prime, and explain it.",
+    "A train covers 180 km in 2 hours. How far does it get in 5 hours? Reason step by step.",
+    "Tell a story about a lighthouse keeper.",
+    "How do vaccines work?",
+    "What led to the fall of the Roman Empire?",
+    "Give a recipe for vegetable soup.",
+    "Write a letter that asks a landlord to repair the heating.",
+)
 _LONGEST_PROMPT = 128
 _ADVANTAGES = [(-1.0) ** index for index in range(SAMPLES)]
 
 
 def sampled(folder: Path, fp8: bool, length: int) -> list[Sample]:
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    rows = (ROOT / "examples/quickstart/prompts.jsonl").read_text().splitlines()[:SAMPLES]
 
     def answer(index: int) -> Sample:
-        chat = [{"role": "user", "content": json.loads(rows[index])["prompt"]}]
+        chat = [{"role": "user", "content": _QUESTIONS[index]}]
         prompt = tokenizer.encode(tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False))
         options = {"temperature": 1.0, "max_new_tokens": length}
         reply = engine.post("generate", input_ids=prompt, sampling_params=options, return_logprob=True)
@@ -79,7 +86,7 @@ def measure(name: str, flags: list[str], by_engine: dict[str, list[Sample]], len
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__, allow_abbrev=False)
     parser.add_argument("--hf-checkpoint", required=True)
-    parser.add_argument("--response", type=int, default=128)
+    parser.add_argument("--response", type=int, default=64)
     options = parser.parse_args()
     folder = model_folder(options.hf_checkpoint, "--hf-checkpoint")
     by_engine = {name: sampled(folder, name == "FP8", options.response) for name in ("FP8", "bfloat16")}

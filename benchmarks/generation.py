@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from statistics import median
 
-from benchmarks.runs import seconds, series
+from benchmarks.runs import report, seconds, series
 from slime.commands.train import started
 from slime.config import Config, parse_config
 from slime.engines.client import EngineClient
@@ -46,11 +46,8 @@ def main() -> None:
         for name in ("rollout/response_len/mean", "perf/rollout_time", "perf/train_time", "perf/step_time")
     )
     ours = len(prompts) * sum(lengths) / sum(generating)
-    print(f"| through the library, with rewards | {ours:.0f} tokens/s | {ours / direct:.1%} |")
-    print(f"| one batched request | {direct:.0f} tokens/s | |")
-    print(
-        f"| neither generation nor training | | {1 - (sum(generating) + sum(training)) / sum(rounds):.1%} of a round |"
-    )
+    report("Generation, with rewards and packing", ours, direct, "tokens/s", "one batched request")
+    print(f"Neither generation nor training: {1 - (sum(generating) + sum(training)) / sum(rounds):.1%} of a round.")
 
 
 if __name__ == "__main__":

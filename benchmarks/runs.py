@@ -1,4 +1,4 @@
-"""What several benchmarks need: a clock, and the metrics of a run."""
+"""What several benchmarks need: a clock, the metrics of a run, and a way to report a result."""
 
 import json
 import time
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+ROW = "ROW "  # begins the lines that `python -m benchmarks` collects
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -22,3 +23,10 @@ def seconds(work: Callable[[], object]) -> float:
 def series(folder: Path, name: str) -> list[float]:
     records = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     return [record[name] for record in records if name in record]
+
+
+def report(what: str, ours: float, baseline: float, unit: str, against: str) -> None:
+    """Print a row of the table of results. The unit is "s" or a rate, and a ratio above 1 means that ours is faster."""
+    ratio = baseline / ours if unit == "s" else ours / baseline
+    first, second = (f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}" for value in (ours, baseline))
+    print(f"{ROW}| {what} | {first} | {second}, {against} | {ratio:.2f} |", flush=True)

@@ -10,18 +10,17 @@ usage: python -m benchmarks.training KIND --hf-checkpoint MODEL [--prompt N] [--
 """
 
 import argparse
-import functools
 import gc
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
 from statistics import median
 
 import torch
 
-from benchmarks.runs import seconds
+from benchmarks.runs import report, seconds
 from benchmarks.shards import DEVICE, random_shard
 from slime.algorithms.objectives import Objectives
 from slime.checkpoint.sources import find_sources, with_draft_folder
@@ -99,15 +98,16 @@ def flops(flags: list[str], prompt: int = 1, response: int = 4095) -> None:
     rig = Rig([*flags, *UNUSED_OPTIMIZER.split()], prompt, response, max(SAMPLES_IN_A_PASS) * length)
     model, spec = (rig.sources.hf_folder, rig.config.training.dtype), rig.sources.spec
 
-    def show(name: str, times: Iterable[float], tokens: int) -> None:
-        for together, taken in zip(SAMPLES_IN_A_PASS, times, strict=True):
-            rate = 3 * SAMPLES * spec.forward_flops(tokens) / taken / 1e12
-            print(f"| {name} | {together} in a pass | {taken:.3f} s | {rate:.4g} TFLOP/s |", flush=True)
+    def rate(taken: float, tokens: int) -> float:
+        return 3 * SAMPLES * spec.forward_flops(tokens) / taken / 1e12
 
-    show("ours", map(functools.partial(our_passes, rig), SAMPLES_IN_A_PASS), length - 1)
+    ours = [rate(our_passes(rig, together), length - 1) for together in SAMPLES_IN_A_PASS]
+    print(f"Ours, in TFLOP/s: {ours}", flush=True)  # the baseline compiles for long, and may fail
     del rig
     gc.collect()
-    show("transformers, compiled", passes_of_transformers(*model, length), length)
+    for together, own, taken in zip(SAMPLES_IN_A_PASS, ours, passes_of_transformers(*model, length), strict=True):
+        what = f"Forward and backward, micro-batches of {together}"
+        report(what, own, rate(taken, length), "TFLOP/s", "compiled transformers")
 
 
 def fp8(flags: list[str], prompt: int = 1, response: int = 4095) -> None:
@@ -120,15 +120,14 @@ def fp8(flags: list[str], prompt: int = 1, response: int = 4095) -> None:
         del rig
         gc.collect()
     for together, plain, narrow in zip(SAMPLES_IN_A_PASS, *times, strict=True):
-        rates = f"bfloat16 {work / plain:.4g} TFLOP/s | FP8 {work / narrow:.4g} TFLOP/s"
-        print(f"| {together} in a pass | {rates} | {plain / narrow:.3f} times |", flush=True)
+        report(f"FP8 training, micro-batches of {together}", work / narrow, work / plain, "TFLOP/s", "our bfloat16")
 
 
 def sharing(flags: list[str], prompt: int = 5500, response: int = 4096) -> None:
     rig = Rig(flags, prompt, response, 2 * prompt + SAMPLES * response)
     batches = rig.batch(shares_prompt=True), rig.batch(shares_prompt=False)
     shared, plain = (typical(lambda batch=batch: rig.trainer.train(0, batch)) for batch in batches)
-    print(f"| shared | {shared:.3f} s | not shared | {plain:.3f} s | {plain / shared:.2f} times |")
+    report("A step on samples that share their prompt", shared, plain, "s", "nothing shared")
 
 
 def draft(flags: list[str], prompt: int = 512, response: int = 4096) -> None:
