@@ -14,6 +14,7 @@ from statistics import NormalDist
 
 import numpy as np
 
+from slime.rollout.engines import room_for_a_group
 from slime.rollout.staleness import StalenessLedger
 
 
@@ -63,8 +64,13 @@ class Costs:
     def round(self, work: Work) -> float:
         return self.generation(work) + self.trained * work.trained + self.switch
 
+    def scaled(self, works: Sequence[Work], generation_seconds: Sequence[float]) -> "Costs":
+        """Return these costs with those of generation scaled alike, so that they add up to the measured rounds."""
+        ratio = sum(generation_seconds) / sum(map(self.generation, works))
+        return replace(self, **{name: getattr(self, name) * ratio for name in ("step", "cache_read", "prefilled")})
+
     def fitted(self, works: Sequence[Work], generation_seconds: Sequence[float]) -> "Costs":
-        """Return these costs with the two of decoding fitted to measured rounds, by least squares."""
+        """Return these costs with the two of decoding fitted to measured rounds, of which one must be synchronous."""
         counts = np.array([[work.steps * self.step, work.cache_reads * self.cache_read] for work in works])
         decoding = np.array(generation_seconds) - [self.prefilled * work.prefilled for work in works]
         steps, reads = np.linalg.lstsq(counts, decoding, rcond=None)[0].tolist()
@@ -100,8 +106,9 @@ class Simulation:
         running: list[tuple[int, int, int]] = []  # a heap of each request's last step, group and place in the group
         for key in self.admitted:  # the switch has emptied the cache
             self._start(key, running, work)
+        places = shape.groups * shape.group_size
         while True:
-            while len(running) < shape.groups * shape.group_size and ledger.can_admit(version):
+            while len(running) + room_for_a_group(places, shape.group_size) <= places and ledger.can_admit(version):
                 ledger.admit(key := next(self._keys), version)
                 self.admitted[key], self._versions[key] = next(self._groups), version
                 self._start(key, running, work)

@@ -25,6 +25,7 @@ from slime.rollout.groups import snapshot
 from slime.rollout.http import ROUTING_HEADER, new_session, resending, routing_headers, routing_key, server_events
 
 _CONTROL_SECONDS = 120
+_GROUPS_OF_A_LARGE_BATCH = 8
 _BROKEN_UPSTREAM = (502, 503)  # how the router and the gateway report their own broken connection
 
 
@@ -126,6 +127,15 @@ class _Booking:
 _booking: ContextVar[_Booking | None] = ContextVar("booking", default=None)
 
 
+def room_for_a_group(batch_size: int, group_size: int) -> int:
+    """Return how many places of an engine's batch must be free for a group to start.
+
+    Samples that wait in the engine are prefilled one by one as places free up, and each such pass holds up the batch
+    for longer than a decode step. A batch of few groups would lose more by leaving places empty.
+    """
+    return group_size if batch_size >= _GROUPS_OF_A_LARGE_BATCH * group_size else 1
+
+
 class EnginePool:
     """Spreads groups over the engines, or sends all to their router. `proxies` stand in front of those, one each."""
 
@@ -179,9 +189,14 @@ class EnginePool:
             finally:
                 self._use(booking, min(booking.unused, 1))
 
-    async def wait_for_room(self, most_samples: int) -> None:
-        """Wait until fewer samples than that, and than the engines may have in flight, are still to be generated."""
-        while sum(engine.load for engine in self.engines) >= min(most_samples, self._concurrency * len(self.engines)):
+    async def wait_for_room(self, most_samples: int, group_size: int) -> None:
+        """Wait until fewer samples than that, and than the engines may have in flight, are still to be generated.
+
+        An engine with a large batch must also have room for a whole group.
+        """
+        limit = min(most_samples, self._concurrency * len(self.engines))
+        share, needed = -(-limit // len(self.engines)), room_for_a_group(limit // len(self.addresses), group_size)
+        while sum(loads := [engine.load for engine in self.engines]) >= limit or min(loads) + needed > share:
             self._room.clear()
             await self._room.wait()
 

@@ -120,7 +120,7 @@ class Producer:
         in_background.set(True)
         most_samples = self._args.over_sampling_batch_size * self._args.n_samples_per_prompt
         while True:
-            await self._state.pool.wait_for_room(most_samples)
+            await self._state.pool.wait_for_room(most_samples, self._args.n_samples_per_prompt)
             try:
                 key = self._next_key()
             except Exception as error:

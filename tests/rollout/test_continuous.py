@@ -4,6 +4,7 @@ import asyncio
 import base64
 import threading
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from slime.core.sample import Sample
 from slime.data.tokenizer import load_tokenizer
 from slime.engines.client import EngineClient
 from slime.rollout.continuation import Continuation, can_continue
+from slime.rollout.engines import EnginePool
 from slime.rollout.gateway import Gateway
 from slime.rollout.http import post
 from slime.rollout.sglang_rollout import generate as default_generate
@@ -395,3 +397,27 @@ def test_an_evaluation_does_not_count_the_failures_of_training_beside_it(start, 
     metrics, warnings = runner.evaluate(0)
     assert ("eval/dropped_samples" in metrics, warnings) == (False, [])
     assert sum(result.metrics["rollout/dropped_samples"] for result in rounds(runner, 5, 1, slow)) == 1
+
+
+@pytest.mark.parametrize(
+    ("loads", "most", "has_room"),
+    [
+        ([248], 256, True),
+        ([249], 256, False),
+        ([124, 124], 256, False),  # the eight free places are in two engines
+        ([120, 128], 256, True),
+        ([15], 16, True),  # a small batch is kept full
+        ([16], 16, False),
+    ],
+)
+def test_a_group_starts_in_a_large_batch_only_if_it_fits_whole(loads, most, has_room):
+    async def finds_room():
+        addresses = [SimpleNamespace(name=str(index), url="") for index in range(len(loads))]
+        pool = EnginePool(addresses, None, 512)
+        for engine, load in zip(pool.engines, loads, strict=True):
+            engine.load = load
+        waiting = asyncio.create_task(pool.wait_for_room(most, 8))
+        await asyncio.sleep(0)
+        return waiting.done()
+
+    assert asyncio.run(finds_room()) == has_room
