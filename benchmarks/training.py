@@ -4,7 +4,7 @@ usage: python -m benchmarks.training KIND --hf-checkpoint MODEL [--prompt N] [--
 
   flops     forward and backward with the loss, beside transformers with each layer compiled, and with fla
             for a hybrid model
-  fp8       the same passes with --fp8-format e4m3, beside those in bfloat16
+  fp8       the same passes with --fp8-format e4m3, and also --no-fp8-forward, beside those in bfloat16
   sharing   a step on a group of 8 that share their prompt, beside one on 8 samples that do not
   draft     a round with --train-draft, and the share of it that the draft takes
 """
@@ -39,6 +39,11 @@ from slime.trainer.trainer import Trainer
 
 SAMPLES, REPEATS = 8, 3
 SAMPLES_IN_A_PASS = (1, 2)
+PRECISIONS = {
+    "bfloat16": "",
+    "FP8 training": "--fp8-format e4m3",
+    "FP8 in the backward pass": "--fp8-format e4m3 --no-fp8-forward",
+}
 UNUSED_OPTIMIZER = (
     "--optimizer-cpu-offload --use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16"
 )
@@ -112,15 +117,17 @@ def flops(flags: list[str], prompt: int = 1, response: int = 4095) -> None:
 
 def fp8(flags: list[str], prompt: int = 1, response: int = 4095) -> None:
     """Compare FP8 with bfloat16. Each step of 8 samples quantizes the weights anew."""
-    length, times = prompt + response, []
-    for own in [], ["--fp8-format", "e4m3"]:
-        rig = Rig([*flags, *own, *UNUSED_OPTIMIZER.split()], prompt, response, max(SAMPLES_IN_A_PASS) * length)
+    length, plain = prompt + response, list[float]()
+    for name, own in PRECISIONS.items():
+        own_flags = [*flags, *own.split(), *UNUSED_OPTIMIZER.split()]
+        rig = Rig(own_flags, prompt, response, max(SAMPLES_IN_A_PASS) * length)
         work = 3 * SAMPLES * rig.sources.spec.forward_flops(length - 1) / 1e12
-        times.append([our_passes(rig, together) for together in SAMPLES_IN_A_PASS])
+        rates = [work / our_passes(rig, together) for together in SAMPLES_IN_A_PASS]
+        for together, rate, baseline in zip(SAMPLES_IN_A_PASS, rates, plain, strict=False):
+            report(f"{name}, micro-batches of {together}", rate, baseline, "TFLOP/s", "our bfloat16")
+        plain = plain or rates
         del rig
         gc.collect()
-    for together, plain, narrow in zip(SAMPLES_IN_A_PASS, *times, strict=True):
-        report(f"FP8 training, micro-batches of {together}", work / narrow, work / plain, "TFLOP/s", "our bfloat16")
 
 
 def sharing(flags: list[str], prompt: int = 5500, response: int = 4096) -> None:

@@ -215,8 +215,8 @@ def _unread(config: Config) -> Iterator[str]:
         (rollout.debug_rollout_only, [*ParallelConfig.model_fields, *TrainerPluginConfig.model_fields]),
         (rollout.debug_rollout_only, TuningConfig.model_fields),
         (rollout.debug_train_only and not config.checkpoint.save_hf, ["rollout_fp8"]),
-        (trains_nothing, ["fp8_format", "fp8_recipe"]),
-        (not config.precision.fp8_format, ["fp8_recipe"]),
+        (trains_nothing, ["fp8_format", "fp8_forward", "fp8_recipe"]),
+        (not config.precision.fp8_format, ["fp8_forward", "fp8_recipe"]),
         (rollout.debug_rollout_only, ["train_env_vars", "offload_train", "check_weight_update_equal"]),
     ]:
         if is_idle:

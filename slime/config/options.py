@@ -121,6 +121,7 @@ class Options(TypedDict, total=False):
     flags: str | Sequence[str] | None
     fp32: bool
     fp8_format: Literal["e4m3", "hybrid"] | None
+    fp8_forward: bool
     fp8_recipe: Literal["blockwise", "delayed", "tensorwise", "mxfp8"]
     freeze_params_name_list: Sequence[Text] | None
     fused_kernels: bool
@@ -198,6 +199,7 @@ class Options(TypedDict, total=False):
     multimodal_keys: Mapping[str, Any] | None
     n_samples_per_eval_prompt: int
     n_samples_per_prompt: int
+    no_fp8_forward: bool
     no_fused_kernels: bool
     no_load_optim: bool
     no_offload_rollout: bool

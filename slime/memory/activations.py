@@ -65,6 +65,8 @@ def _decoder_bytes(workload: Workload, placement: Placement, model_shard: ModelS
         return _FRAGMENTATION * (max(layers) + merged * workload.item_bytes + logits)
     if workload.config.algorithm.loss_type == "custom_loss" and model_shard.layers.stop == spec.num_layers:
         logits = _CUSTOM_LOGIT_COPIES * 4 * tokens * context * spec.vocab_size / tensors
+    if spec.mtp and training.enable_mtp_training:  # its last chunk of logits stays too
+        logits += logit_bytes * min(training.logit_chunk_tokens, responses) * spec.vocab_size / tensors
     method, count = recomputation(workload.config, placement) or ("block", 0)
     if method == "uniform":
         kept, inputs, again = 0.0, len(layers) // count, count

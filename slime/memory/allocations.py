@@ -164,6 +164,7 @@ def _stage(workload: Workload, placement: Placement, stage: int, shared_referenc
         passing = max(passing, draft_step_bytes(workload, draft) + onloaded - released_gradients)
     if config.precision.fp8_format:  # a critic has its own at other times
         plain, transposed = quantized_copy_bytes(workload.spec, shard, config.training.fused_kernels)
+        plain *= config.precision.fp8_forward
         yield on_device("FP8 weights", plain + transposed, ("train",))
         yield on_device("FP8 weights", plain, ("reference",))
     yield on_device("activations", passing + step_bytes, ("train",))

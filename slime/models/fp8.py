@@ -88,7 +88,7 @@ def _first_split(config: Config, spec: ModelSpec) -> str | None:
 def fp8_notices(config: Config, spec: ModelSpec, folder: Path) -> Iterator[str]:
     if not serves_fp8(config, spec):
         return
-    if config.precision.fp8_format and (name := _first_split(config, spec)):
+    if config.precision.fp8_format and config.precision.fp8_forward and (name := _first_split(config, spec)):
         yield f"A trainer's slice of {name} ends within a block of {BLOCK}, so the engines round it differently."
     algorithm = config.algorithm
     is_corrected = algorithm.use_tis or algorithm.use_rollout_logprobs or algorithm.loss_type != "policy_loss"

@@ -93,7 +93,7 @@ class PolicyModel(GPTModel):
             if weight.is_frozen and weight.is_linear:
                 take_over_forward(self.get_submodule(weight.name.removesuffix(".weight")))
         in_fp8 = [own for own in spec.weights(shard) if config.precision.fp8_format and quantized_slices([own])]
-        self.fp8 = Fp8Layers(self, in_fp8, _fp8_kernels(config), device)
+        self.fp8 = Fp8Layers(self, in_fp8, _fp8_kernels(config), device, config.precision.fp8_forward)
         self.fp32_buffers = {weight: self.get_buffer(weight.name) for weight in weights if weight.is_buffer}
         self.tensors = self.weights | self.fp32_buffers
         self._tensor = shard.tensor

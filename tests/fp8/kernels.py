@@ -2,9 +2,14 @@
 
 import torch
 
+from slime.layers.kernels import cublas
 from slime.layers.kernels.fp8 import dequantize_blocks, dequantize_rows
 from slime.layers.kernels.fp8_fused import FusedFp8Kernels
 from slime.layers.kernels.fp8_gemms import Fp8Kernels
+
+
+def by_blocks(operand):
+    return dequantize_blocks(operand.values, operand.scales[:, : operand.values.shape[1] // 128])
 
 
 def results_of(kernels, tokens, rows, columns, ends, device):
@@ -17,17 +22,27 @@ def results_of(kernels, tokens, rows, columns, ends, device):
         return (torch.randn(size, generator=generator) * sizes[0] * sizes[1]).to(device, torch.bfloat16)
 
     def numbers(name, operand, size, error):
-        for own, (height, width) in zip(operand, (size, size[::-1]), strict=True):
-            yield name, dequantize_rows(own.values, own.scales.T)[:height, :width], error
+        own, transposed = operand
+        yield name, dequantize_rows(own.values, own.scales.T)[: size[0], : size[1]], error
+        plain = dequantize_rows(transposed.values, transposed.scales.T) if "gradient" in name else by_blocks(transposed)
+        yield name, plain[: size[1], : size[0]], error
 
-    inputs, gradient = kernels.quantize(random(tokens, columns), True), kernels.quantize(random(tokens, rows), True)
+    inputs, gradient = (
+        kernels.quantize(random(tokens, columns), True),
+        kernels.quantize(random(tokens, rows), True, True),
+    )
     yield from numbers("inputs", inputs, (tokens, columns), 0)
+    yield from numbers("gradient", gradient, (tokens, rows), 0)
     weight = kernels.quantize_weight(random(*experts, rows, columns), True)
     for own, width in zip(weight, (columns, rows), strict=True):
         yield "weight", dequantize_blocks(own.values.flatten(0, -2), own.scales.flatten(0, -2))[:, :width], 0
     both, by_product = random(tokens, 512), random(tokens, 256)
     yield from numbers("swiglu", kernels.quantize_swiglu(both, True), (tokens, 256), 0.01)
     yield from numbers("its gradient", kernels.quantize_swiglu_gradient(both, by_product, True), (tokens, 512), 0.01)
+    product, transposed = kernels.swiglu(both, True)
+    yield "plain swiglu", product.float(), 0.01
+    yield "its transpose", by_blocks(transposed), 0.01
+    yield "transpose alone", by_blocks(kernels.quantize_transpose(random(tokens, columns))), 0
     yield "forward", kernels.multiply(inputs[0], weight[0], ends, torch.bfloat16)[:tokens].float(), 0.01
     yield "backward", kernels.multiply(gradient[0], weight[1], ends, torch.bfloat16)[:tokens].float(), 0.01
     total = random(*experts, rows, columns).float()
@@ -49,13 +64,13 @@ def scaled_mm_as_on_a_gpu(left, right, left_scales, right_scales, out_dtype):
     """Torch has no block-wise GEMM for a CPU. This one takes only the layouts that cuBLAS does."""
     assert left.is_contiguous() and right.T.is_contiguous() and left_scales.T.is_contiguous()
     assert left_scales.shape == (len(left), left.shape[1] // 128) and len(right_scales) == len(right) // 128
-    if right_scales.shape[1] == right.shape[1]:
-        assert right_scales.is_contiguous()
-        plain = dequantize_rows(right.T, right_scales.T)
-    else:
-        assert right_scales.T.is_contiguous() and len(right_scales) % 4 == 0
-        plain = dequantize_blocks(right.T, right_scales.T)
-    return (dequantize_rows(left, left_scales) @ plain.T).to(out_dtype)
+    assert right_scales.T.is_contiguous() and len(right_scales) % 4 == 0
+    return (dequantize_rows(left, left_scales) @ dequantize_blocks(right.T, right_scales.T).T).to(out_dtype)
+
+
+def add_product_as_on_a_gpu(total, left, right):
+    assert all(tensor.is_contiguous() for tensor in (total, *left, *right)) and right.scales.shape[1] % 4 == 0
+    total.addmm_(dequantize_rows(left.values, left.scales.T), by_blocks(right).T)
 
 
 def round_as_a_gpu():
@@ -74,7 +89,7 @@ def round_as_a_gpu():
 
 
 if __name__ == "__main__":
-    torch._scaled_mm = scaled_mm_as_on_a_gpu
+    torch._scaled_mm, cublas.add_product = scaled_mm_as_on_a_gpu, add_product_as_on_a_gpu
     round_as_a_gpu()
     compare(130, 200, 144, None, "cpu")
     compare(300, 200, 144, [0, 140, 140, 150, 300], "cpu")

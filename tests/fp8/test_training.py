@@ -73,10 +73,9 @@ def test_a_layers_three_gemms_are_those_of_rounded_operands(ragged):
         rows, own = rows[..., 0].flatten().long(), rounded(tensors_in(ragged)[hf.name])
         torch.testing.assert_close(outputs[:, rows], rounded_rows(inputs) @ own.T)
         by_inputs += rounded_rows(gradient[:, rows]) @ own
+        expected = 1 + rounded(gradient[:, rows].T) @ rounded(inputs.detach().T).T
+        torch.testing.assert_close(parameter.main_grad[rows], expected, atol=1e-4, rtol=0)
     torch.testing.assert_close(inputs.grad, by_inputs)
-    torch.testing.assert_close(
-        parameter.main_grad, 1 + rounded_rows(gradient.T) @ rounded_rows(inputs.T).T, atol=1e-4, rtol=0
-    )
 
 
 def test_a_step_rounds_as_an_engine_and_each_weight_once(ragged):
@@ -104,6 +103,17 @@ def test_a_step_rounds_as_an_engine_and_each_weight_once(ragged):
     assert quantized_copy_bytes(find_sources(config).spec, trainer.actor.shard, False) == nbytes
 
 
+def test_without_fp8_in_the_forward_pass_only_the_gradient_is_rounded(ragged):
+    gradients, log_probs = [], []
+    for flags in "", f"{FP8} --no-fp8-forward", FP8:
+        trainer, config = make_trainer(ragged, f"{flags} --no-offload-train --clip-grad 0 --use-kl-loss")
+        log_probs.append(trainer.train(0, shard_of(make_samples(0), config))[-1]["rollout/ref_log_probs"])
+        gradients.append(gradients_of(trainer))
+    assert log_probs[1] == pytest.approx(log_probs[0], abs=1e-6) != log_probs[2]
+    backward, both = (min(cosines(own, gradients[0]).values()) for own in gradients[1:])
+    assert max(both, 0.98) < backward < 0.9999
+
+
 def test_the_next_step_has_the_new_weights(ragged):
     trainer, config = make_trainer(ragged, FP8)
     module = trainer.actor.model.get_submodule("decoder.layers.0.self_attention.linear_proj")
@@ -125,6 +135,7 @@ def test_the_next_step_has_the_new_weights(ragged):
     ("preset", "flags"),
     [
         pytest.param("tiny-qwen2", "", marks=pytest.mark.slow),
+        pytest.param("tiny-qwen3_5_moe", "--no-fp8-forward", marks=pytest.mark.slow),
         ("tiny-deepseek_v3", "--freeze-params-name-list linear_fc2"),
         *(
             pytest.param(f"tiny-{name}", "", marks=pytest.mark.slow)

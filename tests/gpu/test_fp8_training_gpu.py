@@ -18,11 +18,12 @@ def test_fused_kernels_give_the_emulations_result(rows, columns, ends):
     compare(7, rows, columns, ends and [0, 1, 1, 7, 7], DEVICE)
 
 
+@pytest.mark.parametrize("flags", [FP8, f"{FP8} --no-fp8-forward"])
 @pytest.mark.parametrize("preset", GPU_SIZED)
-def test_the_gradient_is_near_that_in_bfloat16(preset, tmp_path):
+def test_the_gradient_is_near_that_in_bfloat16(preset, flags, tmp_path):
     join_alone(DEVICE)
     make_with_every_expert_chosen(preset, model := tmp_path / "model", **GPU_SIZED[preset])
-    found = cosines(first_gradients(model, FP8, DEVICE), first_gradients(model, "", DEVICE))
+    found = cosines(first_gradients(model, flags, DEVICE), first_gradients(model, "", DEVICE))
     print(preset, "least cosine", min(found.values()), "median", median := sorted(found.values())[len(found) // 2])
     assert min(found.values()) > 0.95
     assert 0.98 < median < 0.99999

@@ -1,7 +1,8 @@
 """The steps of an FP8 GEMM in training, emulated in plain torch. `fp8_fused` has them for a GPU.
 
 Each operand is padded to whole blocks, and is quantized along the axis that its GEMM sums over. So the backward pass
-needs a transposed copy of it.
+needs a transposed copy of it. That has one scale for each block: with one for each run in both factors, the GEMM of a
+weight's gradient would take a third longer.
 """
 
 import itertools
@@ -24,22 +25,36 @@ Operand = tuple[Quantized, Quantized | None]  # a matrix, and its transpose if t
 
 
 class Fp8Kernels:
-    def quantize(self, inputs: Tensor, transpose: bool) -> Operand:
-        """Quantize activations or their gradient, which are [tokens, width]."""
+    def quantize(self, inputs: Tensor, transpose: bool, is_gradient: bool = False) -> Operand:
+        """Quantize activations or their gradient, which are [tokens, width].
+
+        In the GEMM of a weight's gradient, the transposed inputs stand where a weight would, and have its layout.
+        """
         padded = _padded(inputs)
-        return _by_rows(padded), _by_rows(padded.T) if transpose else None
+        values, scales = fp8.quantize_rows(padded)
+        return Quantized(values, scales.T), _by_blocks(padded.T, is_gradient) if transpose else None
+
+    def quantize_transpose(self, inputs: Tensor) -> Quantized:
+        """Quantize activations only for the weight's gradient."""
+        return _by_blocks(_padded(inputs).T, is_left=False)
 
     def quantize_swiglu(self, both: Tensor, transpose: bool) -> Operand:
         """Quantize the SwiGLU of `both`, whose halves are whole blocks."""
+        return self.quantize(self.swiglu(both, transpose=False)[0], transpose)
+
+    def swiglu(self, both: Tensor, transpose: bool) -> tuple[Tensor, Quantized | None]:
+        """Return the SwiGLU of `both` unquantized, and its transpose in FP8."""
         gate, up = both.float().chunk(2, 1)
-        return self.quantize((silu(gate) * up).to(both.dtype), transpose)
+        product = (silu(gate) * up).to(both.dtype)
+        return product, self.quantize_transpose(product) if transpose else None
 
     def quantize_swiglu_gradient(self, both: Tensor, gradient: Tensor, transpose: bool) -> Operand:
         """Quantize the gradient of `both`, given that of its SwiGLU."""
         gate, up = both.float().chunk(2, 1)
         opening = gate.sigmoid()
         by_product = gradient * opening
-        return self.quantize(torch.cat([by_product * up * (1 + gate * (1 - opening)), by_product * gate], 1), transpose)
+        by_both = torch.cat([by_product * up * (1 + gate * (1 - opening)), by_product * gate], 1)
+        return self.quantize(by_both, transpose, is_gradient=True)
 
     def quantize_weight(self, weight: Tensor, transpose: bool) -> Operand:
         padded = _padded(weight)
@@ -59,7 +74,7 @@ class Fp8Kernels:
 
     def accumulate(self, total: Tensor, gradient: Quantized, inputs: Quantized, ends: Tensor | None) -> None:
         """Add a weight's gradient to `total`, which is float32 and not padded. Both factors are the transposed ones."""
-        left, right = _dequantized(gradient)[: total.shape[-2]], _dequantized(inputs)[: total.shape[-1]]
+        left, right = _dequantized(gradient)[: total.shape[-2]], fp8.dequantize_blocks(*inputs)[: total.shape[-1]]
         if ends is None:
             total.addmm_(left, right.T)
             return
@@ -71,9 +86,11 @@ def _padded(matrix: Tensor) -> Tensor:
     return pad(matrix, (0, -matrix.shape[-1] % BLOCK, 0, -matrix.shape[-2] % BLOCK))
 
 
-def _by_rows(matrix: Tensor) -> Quantized:
-    values, scales = fp8.quantize_rows(matrix.contiguous())
-    return Quantized(values, scales.T)
+def _by_blocks(matrix: Tensor, is_left: bool) -> Quantized:
+    scales = fp8.scales_of(fp8.block_absmax(matrix))
+    by_run = scales.repeat_interleave(BLOCK, 0)
+    runs = matrix.float().unflatten(1, (-1, BLOCK)) * by_run.reciprocal()[:, :, None]
+    return Quantized(runs.to(fp8.E4M3).flatten(1), by_run.T if is_left else scales)
 
 
 def _dequantized(activations: Quantized) -> Tensor:

@@ -8,16 +8,21 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from slime.layers.gated_delta_net import GatedDeltaNet
+from slime.layers.kernels import experts
 from slime.layers.kernels import triton_programs as programs
 from slime.layers.kernels.convolved_heads import ConvolvedHeads
 from slime.layers.kernels.plain import Kernels, Lengths, SoftmaxRows
 from slime.layers.kernels.rope import Rotation
 
 _SWIGLU_BLOCK, _SOFTMAX_BLOCK, _HEADS_AT_ONCE = 1024, 4096, 32
+_NORM_ROWS = 8  # of a program of the backward pass, which writes one row of the weight's gradient
 _MERGE_BLOCK = 64, 128, 32  # rows, columns and rank
 
 
 class FusedKernels(Kernels):
+    def add_norm(self, hidden: Tensor, branch: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        return _AddNorm.apply(hidden.contiguous(), None if branch is None else branch.contiguous(), weight, eps)
+
     def swiglu(self, both: Tensor) -> Tensor:
         return _Swiglu.apply(both.contiguous())
 
@@ -61,10 +66,13 @@ class FusedKernels(Kernels):
         return rms_norm_gated(inputs, gate, weight, None, eps=eps)
 
     def softmax(self, hidden: Tensor, columns: Tensor, weight: Tensor, temperature: float) -> tuple[Tensor, ...]:
-        return _softmax(hidden @ weight.T, columns, temperature)
+        logits = hidden @ weight.T
+        return *_softmax(logits, columns, temperature), logits
 
-    def softmax_gradient(self, hidden: Tensor, rows: SoftmaxRows, weight: Tensor, temperature: float) -> Tensor:
-        return _into_gradient(hidden @ weight.T, rows, temperature)
+    def softmax_gradient(
+        self, hidden: Tensor, rows: SoftmaxRows, weight: Tensor, temperature: float, logits: Tensor | None = None
+    ) -> Tensor:
+        return _into_gradient(hidden @ weight.T if logits is None else logits, rows, temperature)
 
     def softmax_with_gradient(
         self, hidden: Tensor, columns: Tensor, weight: Tensor, temperature: float
@@ -74,6 +82,23 @@ class FusedKernels(Kernels):
         ones = torch.ones_like(entropy)
         rows = SoftmaxRows(columns, logsumexp, entropy, ones, ones, None)
         return log_probs, entropy, _into_gradient(logits, rows, temperature)
+
+    def router_logits(self, tokens: Tensor, weight: Tensor) -> Tensor:
+        if tokens.dtype == torch.float32:
+            return super().router_logits(tokens, weight)
+        return experts.RouterLogits.apply(tokens, weight)
+
+    def top_k(self, scores: Tensor, count: int) -> Tensor:
+        return experts.top_k(scores, count)
+
+    def dispatch(self, tokens: Tensor, places: Tensor) -> Tensor:
+        return experts.Dispatch.apply(tokens, places)
+
+    def combine(self, rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
+        return experts.Combine.apply(rows.contiguous(), places, weights.contiguous())
+
+    def accumulate_experts(self, totals: Tensor, gradient: Tensor, inputs: Tensor, ends: Tensor) -> None:
+        experts.accumulate(totals, gradient, inputs, ends)
 
     def merged(self, weight: Tensor, b: Tensor, a: Tensor, scale: float) -> Tensor:
         (rows, columns), result = weight.shape[-2:], torch.empty_like(weight)
@@ -100,6 +125,33 @@ def _into_gradient(logits: Tensor, rows: SoftmaxRows, temperature: float) -> Ten
     launch = programs.softmax_gradient[tokens, cdiv(width, _SOFTMAX_BLOCK)]
     launch(logits, *by_token, 1 / temperature, width, _SOFTMAX_BLOCK)
     return logits
+
+
+class _AddNorm(torch.autograd.Function):
+    """Also without a branch it returns the stream, so that one kernel adds the two gradients of that."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, branch: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        total, normed = hidden if branch is None else torch.empty_like(hidden), torch.empty_like(hidden)
+        launch = programs.add_norm[(hidden.numel() // len(weight),)]
+        launch(hidden, branch, weight, total, normed, eps, **_norm_sizes(weight))
+        ctx.save_for_backward(total, weight)
+        ctx.eps, ctx.has_branch = eps, branch is not None
+        return total, normed
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (total, weight), (by_total, by_normed) = ctx.saved_tensors, (grad.contiguous() for grad in grads)
+        rows, result = total.numel() // len(weight), torch.empty_like(total)
+        by_weight = total.new_empty(cdiv(rows, _NORM_ROWS), len(weight), dtype=torch.float32)
+        launch = programs.norm_gradient[(len(by_weight),)]
+        launch(total, weight, by_total, by_normed, result, by_weight, rows, ctx.eps, _NORM_ROWS, **_norm_sizes(weight))
+        return result, result if ctx.has_branch else None, by_weight.sum(0), None
+
+
+def _norm_sizes(weight: Tensor) -> dict[str, int]:
+    block = next_power_of_2(len(weight))
+    return {"WIDTH": len(weight), "BLOCK": block, "num_warps": min(16, max(1, block // 1024))}
 
 
 class _Swiglu(torch.autograd.Function):

@@ -55,9 +55,11 @@ class _ChunkedLogProbs(torch.autograd.Function):
         chunks, hidden = [slice(start, start + softmax.chunk_tokens) for start in starts], hidden.detach()
         columns = (targets - softmax.ids.start).clamp(0, len(weight) - 1)[:, None]
         is_own = (targets >= softmax.ids.start) & (targets < softmax.ids.stop)
-        for rows in chunks:
-            found = softmax.kernels.softmax(hidden[rows], columns[rows], weight, softmax.temperature)
-            log_probs[rows], entropy[rows], logsumexp[rows] = found
+        for rows in chunks:  # the last one's logits stay, since the backward pass comes next and needs that room anyway
+            ctx.logits = None
+            log_probs[rows], entropy[rows], logsumexp[rows], ctx.logits = softmax.kernels.softmax(
+                hidden[rows], columns[rows], weight, softmax.temperature
+            )
         if softmax.group.size() > 1 and len(hidden):
             own = torch.stack([log_probs, entropy, logsumexp if len(weight) else logsumexp + _LOG_OF_NOTHING, is_own])
             log_probs, entropy, logsumexp = _over_all_rows(own, softmax.group)
@@ -75,10 +77,13 @@ class _ChunkedLogProbs(torch.autograd.Function):
             by_log_prob = torch.zeros_like(entropy)[:, None]
         hidden_grad, by_target = torch.zeros_like(hidden), by_log_prob * is_own[:, None]
         by_token = columns, logsumexp[:, None], entropy.detach()[:, None], by_log_prob, by_target, by_entropy
-        for rows in ctx.chunks:
+        for rows in reversed(ctx.chunks):
             chunk = SoftmaxRows._make(None if tensor is None else tensor[rows] for tensor in by_token)
-            logits_grad = kernels.softmax_gradient(hidden[rows], chunk, weight, temperature)
-            hidden_grad[rows] = logits_grad @ weight
+            logits_grad, ctx.logits = (
+                kernels.softmax_gradient(hidden[rows], chunk, weight, temperature, ctx.logits),
+                None,
+            )
+            torch.mm(logits_grad, weight, out=hidden_grad[rows])
             if ctx.weight_grad is not None:
                 kernels.accumulate_gemm(ctx.weight_grad, logits_grad.T, hidden[rows])
             del logits_grad

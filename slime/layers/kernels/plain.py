@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, rms_norm, silu
+from torch.nn.functional import linear, pad, rms_norm, silu
 
 from slime.layers.gated_delta_net import CHUNK_SIZE, GatedDeltaNet
 from slime.layers.kernels import delta_rule
-from slime.layers.kernels.lora import merge_into
+from slime.layers.kernels.lora import merge_into, multiply
 from slime.layers.kernels.rope import Rotation
+from slime.layers.kernels.routing import Permute, inverse, top_k
 
 _WEIGHT_ROWS_AT_ONCE = 16384
 
@@ -52,6 +53,11 @@ def zero_centered_norm(inputs: Tensor, weight: Tensor, eps: float | None) -> Ten
 
 
 class Kernels:
+    def add_norm(self, hidden: Tensor, branch: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        """Return the residual stream with a `branch` added, and its RMS norm."""
+        hidden = hidden if branch is None else hidden + branch
+        return hidden, rms_norm(hidden, weight.shape, weight, eps)
+
     def swiglu(self, both: Tensor) -> Tensor:
         gate, up = both.chunk(2, -1)
         return silu(gate) * up
@@ -93,16 +99,19 @@ class Kernels:
         return delta_rule.gated_norm(inputs, gate, weight, eps)
 
     def softmax(self, hidden: Tensor, columns: Tensor, weight: Tensor, temperature: float) -> tuple[Tensor, ...]:
-        """Return for each token the log-prob in its column, the entropy, and the logsumexp of its logits."""
+        """Return for each token the log-prob in its column, the entropy, the logsumexp, and the logits."""
         logits = _logits(hidden, weight, temperature)
         log_probs = logits.log_softmax(1)
         logsumexp = logits[:, 0] - log_probs[:, 0]
         del logits
-        return log_probs.gather(1, columns).squeeze(1), -log_probs.exp().mul_(log_probs).sum(1), logsumexp
+        own, entropy = log_probs.gather(1, columns).squeeze(1), -log_probs.exp().mul_(log_probs).sum(1)
+        return own, entropy, logsumexp, log_probs.add_(logsumexp[:, None])
 
-    def softmax_gradient(self, hidden: Tensor, rows: SoftmaxRows, weight: Tensor, temperature: float) -> Tensor:
-        """Return the gradient of the logits, in the weight's dtype."""
-        grad = _logits(hidden, weight, temperature).sub_(rows.logsumexp)
+    def softmax_gradient(
+        self, hidden: Tensor, rows: SoftmaxRows, weight: Tensor, temperature: float, logits: Tensor | None = None
+    ) -> Tensor:
+        """Return the gradient of the logits, in the weight's dtype. It overwrites any `logits` kept from `softmax`."""
+        grad = (_logits(hidden, weight, temperature) if logits is None else logits).sub_(rows.logsumexp)
         if rows.by_entropy is None:
             grad.exp_().mul_(-rows.by_log_prob)
         else:  # the entropy changes with a logit by -p (log p + H)
@@ -120,6 +129,26 @@ class Kernels:
         entropy = log_probs.mul_(grad).sum(1)
         del log_probs
         return own.squeeze(1), entropy, grad.scatter_(1, columns, -own.expm1()).to(weight.dtype)
+
+    def router_logits(self, tokens: Tensor, weight: Tensor) -> Tensor:
+        return linear(tokens.float(), weight.float())
+
+    def top_k(self, scores: Tensor, count: int) -> Tensor:
+        """Return the columns of each row's best scores, the best first."""
+        return top_k(scores, count)
+
+    def dispatch(self, tokens: Tensor, places: Tensor) -> Tensor:
+        """Return the rows for the experts. `places` is [tokens, copies], and has the row of each copy of a token."""
+        return Permute.apply(tokens.repeat_interleave(places.shape[1], 0), inverse(places.flatten()))
+
+    def combine(self, rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
+        """Return for each token the weighted sum of its rows."""
+        copies = Permute.apply(rows, places.flatten()).unflatten(0, places.shape)
+        return (weights[:, None].to(rows.dtype) @ copies).squeeze(1)
+
+    def accumulate_experts(self, totals: Tensor, gradient: Tensor, inputs: Tensor, ends: Tensor) -> None:
+        """Add `gradient.T @ inputs` over each expert's run of tokens to its matrix in `totals`, which is float32."""
+        totals.add_(multiply(gradient.T, inputs, ends))
 
     def merged(self, weight: Tensor, b: Tensor, a: Tensor, scale: float) -> Tensor:
         """Return `weight + scale * b @ a`, rounded once."""

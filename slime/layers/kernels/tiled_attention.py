@@ -103,8 +103,8 @@ class TiledAttention(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, result, logsumexp = ctx.saved_tensors
         gradient, by_query = grads[0].contiguous(), torch.empty_like(query)
-        dtype = torch.float32 if any(tile.shared for tile in ctx.tiles) else key.dtype  # for sums of many parts
-        by_keys = key.new_zeros(2, *key.shape, dtype=dtype)
+        is_shared = any(tile.shared for tile in ctx.tiles)  # a key's gradient is then a sum of many parts
+        by_keys = key.new_zeros(2, *key.shape, dtype=torch.float32) if is_shared else key.new_empty(2, *key.shape)
         for tile in ctx.tiles:
             margins = 0, 0, tile.kept.start, tile.length - tile.kept.stop
             part, *key_parts = attention_kernels.dense_attention_gradients(
@@ -119,9 +119,11 @@ class TiledAttention(torch.autograd.Function):
             own = _rows(by_query, tile.queries)
             (own.copy_ if tile.is_causal else own.add_)(part[tile.kept])
             for total, key_part in zip(by_keys, key_parts, strict=True):
-                _rows(total, tile.shared).add_(key_part[: len(tile.shared)])
+                if tile.shared:
+                    _rows(total, tile.shared).add_(key_part[: len(tile.shared)])
                 if tile.is_causal:
-                    _rows(total, tile.queries).add_(key_part[tile.kept])
+                    own = _rows(total, tile.queries)
+                    (own.add_ if is_shared else own.copy_)(key_part[tile.kept])
         return by_query, *by_keys.to(key.dtype), None
 
 

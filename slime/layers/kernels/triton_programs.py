@@ -16,6 +16,46 @@ def _load(pointers, inside):
 
 
 @triton.jit
+def add_norm(hidden, branch, weight, total, normed, epsilon, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    column = tl.arange(0, BLOCK)
+    place, inside = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
+    row = _load(hidden + place, inside)
+    if branch is not None:
+        row = (row + _load(branch + place, inside)).to(total.dtype.element_ty).to(tl.float32)
+        tl.store(total + place, row, inside)
+    scale = tl.rsqrt(tl.sum(row * row) / WIDTH + epsilon)
+    tl.store(normed + place, row * scale * _load(weight + column, inside), inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def norm_gradient(
+    total,
+    weight,
+    by_total,
+    by_normed,
+    result,
+    by_weight,
+    rows,
+    epsilon,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Add the norm's gradient to that of the residual stream. Each program writes a row of `by_weight`."""
+    program, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    factors, sums = _load(weight + column, column < WIDTH), tl.zeros([BLOCK], tl.float32)
+    for number in tl.range(tl.minimum(ROWS, rows - tl.program_id(0) * ROWS), num_stages=2):
+        place, inside = (program * ROWS + number) * WIDTH + column, column < WIDTH
+        own, gradient = _load(total + place, inside), _load(by_normed + place, inside)
+        passed = _load(by_total + place, inside)
+        scale = tl.rsqrt(tl.sum(own * own) / WIDTH + epsilon)
+        unit, by_unit = own * scale, gradient * factors
+        sums += gradient * unit
+        tl.store(result + place, passed + (by_unit - unit * (tl.sum(by_unit * unit) / WIDTH)) * scale, inside)
+    tl.store(by_weight + program * WIDTH + column, sums, column < WIDTH)
+
+
+@triton.jit
 def swiglu(both, gradient, result, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     """Compute SwiGLU or, given the `gradient` of its output, the gradient of `both`."""
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)

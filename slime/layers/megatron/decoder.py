@@ -1,12 +1,10 @@
 """Megatron's TransformerLayer, filled with the modules that a layer's blocks build."""
 
 import copy
-import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
@@ -70,9 +68,9 @@ class LocalLinear(torch.nn.Module):
         return multiply(inputs, self.weight.mT, ends)
 
 
-def unallocated(*size: int, **attributes: bool) -> Any:
+def unallocated(*size: int, module: LocalLinear | None = None, **attributes: bool) -> Any:
     """Return a module with one weight, which takes no memory yet."""
-    module = LocalLinear()
+    module = module or LocalLinear()
     module.weight = torch.nn.Parameter(torch.empty(()).expand(size))
     vars(module.weight).update(attributes)
     return module
@@ -112,23 +110,31 @@ def norm_module(zero_centered: bool) -> type[RMSNormModule]:
 
 
 class DecoderLayerModule(TransformerLayer):
+    """Megatron's layer, with a forward that has sandwich norms, and adds to the residual stream within a norm."""
+
     def __init__(self, block: DecoderLayer, context: BuildContext) -> None:
         children = list(block.children())
         keys = {f"{child.name}.": f"{child.fused_into}.layer_norm_" for child in children if child.fused_into}
-        submodules = TransformerLayerSubmodules(
-            self_attn_bda=get_bias_dropout_add, mlp_bda=get_bias_dropout_add, sharded_state_dict_keys_map=keys
+        super().__init__(
+            context.config, TransformerLayerSubmodules(sharded_state_dict_keys_map=keys), context.layer_number
         )
-        super().__init__(context.config, submodules, context.layer_number)
         for child in children:  # in place of Megatron's identities
             setattr(self, child.name, child.block.build(context))
-        # Megatron's forward has no step for sandwich norms.
-        if block.has_post_attention_norm:
-            self.self_attention.register_forward_hook(functools.partial(_normalized, self.post_self_attn_layernorm))
-        if block.has_post_mlp_norm:
-            self.mlp.register_forward_hook(functools.partial(_normalized, self.post_mlp_layernorm))
+        self._block, self._kernels = block, context.kernels
 
+    def forward(self, hidden_states: torch.Tensor, *, packed_seq_params: Any, **_: Any) -> tuple[torch.Tensor, None]:
+        hidden, normed = self._add_norm(hidden_states, None, self.input_layernorm)
+        branch = self.self_attention(normed, packed_seq_params=packed_seq_params)[0]
+        if self._block.has_post_attention_norm:
+            branch = self.post_self_attn_layernorm(branch)
+        hidden, normed = self._add_norm(hidden, branch, self.pre_mlp_layernorm)
+        branch = self.mlp(normed)[0]
+        if self._block.has_post_mlp_norm:
+            branch = self.post_mlp_layernorm(branch)
+        return hidden + branch, None
 
-def _normalized(
-    norm: torch.nn.Module, _module: Any, _inputs: Any, output: tuple[torch.Tensor, None]
-) -> tuple[Any, None]:
-    return norm(output[0]), None
+    def _add_norm(self, hidden: torch.Tensor, branch: torch.Tensor | None, norm: Any) -> tuple[torch.Tensor, ...]:
+        if type(norm) is RMSNormModule and not (norm._forward_hooks or norm._forward_pre_hooks):  # a plugin's
+            return self._kernels.add_norm(hidden, branch, norm.weight, self._block.norm.eps)
+        hidden = hidden if branch is None else hidden + branch
+        return hidden, norm(hidden)

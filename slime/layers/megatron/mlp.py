@@ -11,8 +11,10 @@ from megatron.core.transformer import mlp as megatron_mlp
 from torch import Tensor, nn
 from torch.nn import functional
 
-from slime.layers.kernels.routing import choose_experts, expert_weights
-from slime.layers.megatron.decoder import BuildContext, unallocated
+from slime.layers.kernels.lora import multiply
+from slime.layers.kernels.plain import Kernels
+from slime.layers.kernels.routing import Permute, choose_experts, expert_weights, inverse, sort_by_expert
+from slime.layers.megatron.decoder import BuildContext, LocalLinear, unallocated
 from slime.layers.megatron.lora import column_inputs, row_outputs
 from slime.layers.mlp import MLP, MoE, SharedExpert
 
@@ -47,6 +49,17 @@ class SharedExpertModule(MLPModule):
         return outputs, None
 
 
+class ExpertLinear(LocalLinear):
+    """A matrix for each expert. The backward pass adds their gradient into `main_grad`, and keeps no copy of it."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        super().__init__()
+        self._kernels = kernels
+
+    def forward(self, inputs: Tensor, ends: Tensor | None = None) -> Tensor:
+        return _GroupedGemm.apply(inputs, self.weight, ends, self._kernels)
+
+
 class MoEModule(nn.Module):
     """Routes tokens, exchanges them between ranks, and runs the local experts.
 
@@ -55,7 +68,7 @@ class MoEModule(nn.Module):
 
     def __init__(self, block: MoE, context: BuildContext) -> None:
         super().__init__()
-        self._block, self._etp_size, self._swiglu = block, context.shard.expert_tensor.count, context.kernels.swiglu
+        self._block, self._etp_size, self._kernels = block, context.shard.expert_tensor.count, context.kernels
         self._count = len(context.shard.experts.of(block.num_experts))
         self._group = parallel_state.get_expert_tensor_and_model_parallel_group()
         hidden, inner = block.expert.hidden_size, block.expert.ffn_size // self._etp_size
@@ -64,8 +77,8 @@ class MoEModule(nn.Module):
         self.router.register_buffer("expert_bias", bias)
         self.experts = nn.ModuleDict(
             {  # `allreduce=False` is Megatron's mark for a weight that only the holders of these experts have
-                "linear_fc1": unallocated(self._count, 2 * inner, hidden, allreduce=False),
-                "linear_fc2": unallocated(self._count, hidden, inner, allreduce=False),
+                name: unallocated(self._count, *size, module=ExpertLinear(context.kernels), allreduce=False)
+                for name, size in (("linear_fc1", (2 * inner, hidden)), ("linear_fc2", (hidden, inner)))
             }
         )
         self.shared_experts = SharedExpertModule(block.shared, context) if block.shared else None
@@ -76,45 +89,47 @@ class MoEModule(nn.Module):
     def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
         tokens = hidden.squeeze(1)
         chosen, weights = self._route(tokens)
-        holders = (chosen // self._count * self._etp_size)[:, :, None] + torch.arange(
-            self._etp_size, device=chosen.device
-        )
-        destinations = (holders * self._count + chosen[:, :, None] % self._count).flatten()
-        counts = destinations.new_zeros(self._group.size() * self._count)
-        counts.index_add_(0, destinations, torch.ones_like(destinations))
-        order = destinations.argsort(stable=True)
-        rows = _Permute.apply(tokens.repeat_interleave(len(order) // len(tokens), 0), order)
-        rows = self._run_across_ranks(rows, counts) if self._group.size() > 1 else self._run_experts(rows, counts)
-        outputs = _Permute.apply(rows, order.argsort()).view(len(tokens), -1, tokens.shape[1])
-        outputs = weights.repeat_interleave(self._etp_size, 1)[:, None].to(outputs.dtype) @ outputs
+        if self._etp_size > 1:
+            holders = (chosen // self._count * self._etp_size)[:, :, None]
+            holders = holders + torch.arange(self._etp_size, device=chosen.device)
+            chosen = (holders * self._count + chosen[:, :, None] % self._count).flatten(1)
+            weights = weights.repeat_interleave(self._etp_size, 1)
+        places, ends = sort_by_expert(chosen, self._group.size() * self._count)
+        rows = self._kernels.dispatch(tokens, places)
+        rows = self._run_across_ranks(rows, ends) if self._group.size() > 1 else self._run_experts(rows, ends)
+        outputs = self._kernels.combine(rows, places, weights)[:, None]
         return outputs if self.shared_experts is None else outputs + self.shared_experts(hidden)[0], None
 
     def _route(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        logits = functional.linear(tokens.float(), self.router.weight.float())
+        logits = self._kernels.router_logits(tokens, self.router.weight)
         replayed, observer, self.replayed, self.observer = self.replayed, self.observer, None, None
-        chosen = choose_experts(self._block, logits, self.router.expert_bias) if replayed is None else replayed.long()
+        if replayed is None:
+            chosen = choose_experts(self._block, logits, self.router.expert_bias, self._kernels.top_k)
+        else:
+            chosen = replayed.long()
         weights, loss = expert_weights(self._block, logits, chosen), observer(logits, chosen) if observer else None
         return chosen, weights if loss is None else WithLoss.apply(weights, loss)
 
-    def _run_across_ranks(self, rows: Tensor, counts: Tensor) -> Tensor:
+    def _run_across_ranks(self, rows: Tensor, ends: Tensor) -> Tensor:
+        """Exchange the rows with the experts' holders. NCCL takes the sizes from the host, which therefore waits."""
+        counts = ends.diff(prepend=ends.new_zeros(1))
         arriving = torch.empty_like(counts)
         dist.all_to_all_single(arriving, counts, group=self._group)
         sent, received = torch.stack([counts, arriving]).view(2, -1, self._count).sum(2).tolist()
         rows = all_to_all(self._group, rows, received, sent)
         experts = torch.arange(len(arriving), device=rows.device) % self._count
-        order = experts.repeat_interleave(arriving, output_size=len(rows)).argsort(stable=True)
-        rows = self._run_experts(_Permute.apply(rows, order), arriving.view(-1, self._count).sum(0))
-        return all_to_all(self._group, _Permute.apply(rows, order.argsort()), sent, received)
+        places, ends = sort_by_expert(experts.repeat_interleave(arriving, output_size=len(rows)), self._count)
+        rows = self._run_experts(Permute.apply(rows, inverse(places)), ends)
+        return all_to_all(self._group, Permute.apply(rows, places), sent, received)
 
-    def _run_experts(self, rows: Tensor, counts: Tensor) -> Tensor:
+    def _run_experts(self, rows: Tensor, ends: Tensor) -> Tensor:
         """Run the local experts on `rows`, which are sorted by expert."""
         if not len(rows):
             return rows
-        ends = counts.cumsum(0, dtype=torch.int32)
         first, second = cast(list[Any], list(self.experts.values()))
         if hasattr(first, "fp8"):
             return first.fp8.mlp(rows, second.fp8, ends)
-        return second(self._swiglu(first(rows, ends)), ends)
+        return second(self._kernels.swiglu(first(rows, ends)), ends)
 
 
 class WithLoss(torch.autograd.Function):
@@ -129,15 +144,16 @@ class WithLoss(torch.autograd.Function):
         return grads[0], grads[0].new_ones(())
 
 
-class _Permute(torch.autograd.Function):
-    """Permutes rows. Unlike that of indexing, its backward pass need not accumulate."""
+class _GroupedGemm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, ends: Tensor, kernels: Kernels) -> Tensor:
+        ctx.save_for_backward(inputs, ends)
+        ctx.weight, ctx.kernels = weight, kernels
+        return multiply(inputs, weight.mT, ends)
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, order: Tensor) -> Tensor:
-        ctx.save_for_backward(order)
-        return rows.index_select(0, order)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        [grad], [order] = grads, ctx.saved_tensors
-        return grad.new_empty(grad.shape).index_copy_(0, order, grad), None
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, ends), gradient = ctx.saved_tensors, grads[0].contiguous()
+        if ctx.needs_input_grad[1]:
+            ctx.kernels.accumulate_experts(ctx.weight.main_grad, gradient, inputs, ends)
+        return multiply(gradient, ctx.weight, ends), None, None, None
