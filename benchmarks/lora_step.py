@@ -9,7 +9,7 @@ line from its input once it has compiled PEFT's layer, so that other jobs can le
 import argparse
 import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -20,10 +20,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.runs import seconds
-from benchmarks.shards import DEVICE, random_shard
+from benchmarks.shards import DEVICE, draw_weights, random_shard
 from benchmarks.training import Rig
 from slime.config import Config, parse_config
-from slime.layers.weights import Weight
 from slime.memory.limits import find_limits
 from slime.memory.process import clear_memory
 from slime.memory.sizes import OPTIMIZER_PIECE
@@ -50,12 +49,6 @@ class ReusedAdamState(AdamState):
         return super().of(slice(start, start + span.stop - span.start))
 
 
-def draw_weights(_source: object, _spec: object, tensors: Mapping[Weight, torch.Tensor]) -> None:
-    """Fill weights as transformers does for PEFT's side, which is quicker than reading them."""
-    for tensor in tensors.values():
-        tensor.normal_(float(tensor.dim() == 1), 0.02)
-
-
 def our_steps(flags: list[str], shapes: Sequence[Shape]) -> Iterator[str]:
     length, micro_batch = max(shape.length for shape in shapes), max(shape.length * shape.together for shape in shapes)
     with (
@@ -63,7 +56,8 @@ def our_steps(flags: list[str], shapes: Sequence[Shape]) -> Iterator[str]:
         mock.patch("slime.trainer.reference.load_weights", draw_weights),
         mock.patch("benchmarks.training.find_limits", lambda *given: replace(find_limits(*given), host=sys.maxsize)),
     ):
-        rig = Rig([*flags, "--n-samples-per-prompt", str(shapes[0].samples)], 1, length - 1, micro_batch)
+        own = f"--n-samples-per-prompt {shapes[0].samples} --defer-optimizer-step off"
+        rig = Rig([*flags, *own.split()], 1, length - 1, micro_batch)
     actor, optimizing = rig.trainer.actor, []
     step = actor.optimizer.step
 

@@ -1,4 +1,6 @@
-"""A rank's shard of made-up samples."""
+"""A rank's shard of made-up samples, and made-up weights."""
+
+from collections.abc import Mapping
 
 import torch
 
@@ -7,9 +9,16 @@ from slime.core.batch import Batch
 from slime.core.sample import Sample
 from slime.data.schedule import split_round
 from slime.data.train_data import build_train_data, tensorize
+from slime.layers.weights import Weight
 from slime.models import ModelSpec
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+
+
+def draw_weights(_source: object, _spec: object, tensors: Mapping[Weight, torch.Tensor]) -> None:
+    """Fill weights as transformers does, which is quicker than reading them."""
+    for tensor in tensors.values():
+        tensor.normal_(float(tensor.dim() == 1), 0.02)
 
 
 def random_shard(config: Config, spec: ModelSpec, prompt: int, response: int, shares_prompt: bool = False) -> Batch:

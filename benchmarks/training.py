@@ -44,9 +44,8 @@ PRECISIONS = {
     "FP8 training": "--fp8-format e4m3",
     "FP8 in the backward pass": "--fp8-format e4m3 --no-fp8-forward",
 }
-UNUSED_OPTIMIZER = (
-    "--optimizer-cpu-offload --use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16"
-)
+UNUSED_OPTIMIZER = """--optimizer-cpu-offload --defer-optimizer-step off --use-precision-aware-optimizer
+    --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16"""
 
 
 class Rig:

@@ -80,6 +80,7 @@ class Options(TypedDict, total=False):
     debug_train_only: bool
     decoder_first_pipeline_num_layers: int | None
     decoder_last_pipeline_num_layers: int | None
+    defer_optimizer_step: Literal["auto", "on", "off"]
     disable_compute_advantages_and_returns: bool
     disable_grpo_std_normalization: bool
     disable_rewards_normalization: bool

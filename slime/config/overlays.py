@@ -13,7 +13,13 @@ from slime.config.sections import SECTION_OF, AlgorithmConfig, OptimizerConfig
 from slime.core.errors import UsageError
 
 # Actor and critic share their ranks, and so their layout, their batches and the form of their state.
-_SHARED_STATE = {"optimizer_cpu_offload", "use_precision_aware_optimizer", "exp_avg_dtype", "exp_avg_sq_dtype"}
+_SHARED_STATE = {
+    "optimizer_cpu_offload",
+    "defer_optimizer_step",
+    "use_precision_aware_optimizer",
+    "exp_avg_dtype",
+    "exp_avg_sq_dtype",
+}
 _OF_EACH_ROLE = {*OptimizerConfig.model_fields, "load", "save", "no_load_optim", "no_save_optim"} - _SHARED_STATE
 CRITIC_OPTIONS = {*_OF_EACH_ROLE, "value_clip"}
 _ROLES = {"actor": {*_OF_EACH_ROLE, *AlgorithmConfig.model_fields}, "critic": CRITIC_OPTIONS}

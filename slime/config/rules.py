@@ -22,6 +22,8 @@ def check_rules(config: Config) -> None:
     _check_algorithm(config)
     _check_tuning(config)
     _check_fp8(config)
+    if config.optimizer.defer_optimizer_step == "on" and (obstacle := deferral_obstacle(config)):
+        raise UsageError(f"--defer-optimizer-step on does not go with {obstacle}. Leave one out.")
     engine, rollout = config.engine, config.rollout
     if 0 in (rollout.rollout_top_k, config.eval.eval_top_k):
         raise UsageError("A top-k of 0 would leave no token. Use -1 to keep all.")
@@ -44,6 +46,18 @@ def check_rules(config: Config) -> None:
         _check_draft_training(config)
     if engine.rollout_engine == "embedded" and config.device == "cuda":
         raise UsageError("The embedded engine runs on the CPU only. Hide the GPUs with CUDA_VISIBLE_DEVICES=''.")
+
+
+def deferral_obstacle(config: Config) -> str | None:
+    """Name what keeps a deferred optimizer step from being exact, if anything does."""
+    if not config.training.bf16:
+        return "float32 training, in which every step changes every weight"
+    if min(config.optimizer.adam_eps, config.for_critic().optimizer.adam_eps) < 1e-15:
+        return "an --adam-eps below 1e-15, whose square underflows"
+    for name in "custom_megatron_before_train_step_hook_path", "custom_megatron_before_log_prob_hook_path":
+        if getattr(config.trainer_plugins, name):
+            return f"{flag_name(name)}, which may change weights or read the optimizer's state between steps"
+    return None
 
 
 def check_trainable(config: Config) -> None:

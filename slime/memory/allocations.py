@@ -17,7 +17,7 @@ from slime.memory.activations import (
     graph_pool_bytes,
     trainer_activation_bytes,
 )
-from slime.memory.sizes import ITEM_BYTES, Placement
+from slime.memory.sizes import Placement
 from slime.memory.workload import Workload
 from slime.models.fp8 import quantized_copy_bytes
 from slime.models.layout import model_shard, stage_layers
@@ -108,7 +108,7 @@ def _stage(workload: Workload, placement: Placement, stage: int, shared_referenc
     size = sizes.trainer_size(config, workload.spec, shard)
     weight_bytes, shard_size = size.length * workload.item_bytes, size.shard_size
     model_bytes = sum(workload.spec.count_elements(shard, WEIGHT_ALIGNMENT)) * workload.item_bytes
-    state_item_bytes = sum(ITEM_BYTES[dtype] for dtype in sizes.optimizer_dtypes(config).values())
+    state_item_bytes = sizes.state_item_bytes(config)
 
     def on_host(name: str, nbytes: float, phases: tuple[str, ...] = PHASES) -> Allocation:
         return Allocation("trainer", name, HOST, int(nbytes) * cluster.actor_num_gpus_per_node, phases)
@@ -129,6 +129,18 @@ def _stage(workload: Workload, placement: Placement, stage: int, shared_referenc
         yield (on_host if placement.optimizer_on_host else on_device)(
             f"{whose}optimizer", own.shard_size * state_item_bytes
         )
+        if placement.deferred_share:
+            length, capacity = sizes.deferred_lengths(
+                config.for_critic() if whose else config, placement, own.shard_size
+            )
+            yield on_host(f"{whose}deferred step", 4 * length + 6 * capacity)
+    if placement.deferred_share:
+        # A piece's state, gradient, masters, values and selection; float32 moments; what plain torch adds.
+        item_bytes = 32 + 8 * (state_item_bytes < 10) + 24 * (not (workload.on_gpu and config.training.fused_kernels))
+        piece_bytes = min(shard_size, sizes.OPTIMIZER_PIECE) * item_bytes
+        yield on_device("selection", placement.selection_gpu_bytes + sizes.OPTIMIZER_SLOTS * piece_bytes, ("train",))
+        if config.checkpoint.save:  # a save completes the step
+            yield on_device("selection", piece_bytes, ("generate", "sync"))
     frozen = {"": workload.spec}
     if config.algorithm.has_critic and not workload.spec.lora:  # else both have one base
         frozen["critic's "] = workload.spec.as_critic()

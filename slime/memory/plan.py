@@ -3,20 +3,33 @@
 import bisect
 import functools
 import itertools
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
+from typing import Any
 
+from slime.config.rules import deferral_obstacle
 from slime.core.errors import UsageError
 from slime.core.units import GIB
 from slime.memory.allocations import ENGINE_GPU, GPU, HOST, PHASES, Allocation, allocations
-from slime.memory.sizes import OPTIMIZER_PIECE, OPTIMIZER_SLOTS, Placement, spare_tokens
+from slime.memory.round_time import training_parts
+from slime.memory.sizes import (
+    OPTIMIZER_PIECE,
+    OPTIMIZER_SLOTS,
+    Placement,
+    selection_bytes,
+    selections_fit,
+    spare_tokens,
+    trainer_size,
+)
 from slime.memory.workload import Workload
-from slime.models.layout import check_engine_layout, check_layout, stage_layers
+from slime.models.layout import check_engine_layout, check_layout, model_shard, stage_layers
 
 # The KV cache and stored activations take what is left, less this share of the limit, which absorbs errors.
 _HEADROOM = 0.04
 _STATE_SHARE = 0.3  # of a GPU, the most that recurrent states take unless a flag asks for more
 _CPU_KV_BYTES = 2 * GIB  # a CPU gains little from a larger batch
 _FLOPS_PER_LINK_BYTE = 10_000  # what a GPU computes while one byte crosses to the host
+_SELECTION_SLACK = 1.1  # over the estimate of a deferred step's selection
 _SLOT_BYTES = OPTIMIZER_SLOTS * OPTIMIZER_PIECE * 10
 
 
@@ -99,13 +112,13 @@ def make_plan(workload: Workload, limits: Limits) -> Plan:
     """Choose, of the placements that fit, the one with the largest useful KV cache, and then the fastest."""
     check_layout(workload.config, workload.spec)
     if not workload.config.cluster.has_groups or workload.config.cluster.is_external:
-        return _best_plan(workload, limits)
+        return _with_deferred_step([_best_plan(workload, limits)])[0]
     groups = workload.for_groups()
     for group in groups:
         check_engine_layout(group.config, group.spec)
     alone = [_best_plan(group, limits) for group in groups]
     placement = Placement(*map(max, zip(*(astuple(plan.placement) for plan in alone), strict=True)))  # all have one
-    plans = tuple(_with_kv_cache(plan.workload, limits, placement) for plan in alone)
+    plans = tuple(_with_deferred_step([_with_kv_cache(plan.workload, limits, placement) for plan in alone]))
     tightest = max(plans, key=lambda plan: max(plan.peak(place) / limits.of(place) for place in plan.places))
     return replace(tightest, workload=workload, kv_tokens=plans[0].kv_tokens, groups=plans)
 
@@ -150,15 +163,16 @@ def _with_request_limit(workload: Workload, limits: Limits) -> Workload:
 def _placements(workload: Workload) -> list[Placement]:
     """List the candidate placements. Each recomputes all layers, unless the flags decide that."""
     config = workload.config
-    forced, has_reference = config.optimizer.optimizer_cpu_offload, bool(config.copied_models)
+    defers = config.optimizer.defer_optimizer_step == "on"
+    forced, has_reference = config.optimizer.optimizer_cpu_offload or defers, bool(config.copied_models)
     longest_stage = max(map(len, stage_layers(config.parallel, workload.job.spec)))
     is_named = config.training.recompute_granularity or config.trainer_plugins.custom_model_provider_path
     layers = 0 if is_named or config.rollout.debug_rollout_only else longest_stage
     if not workload.on_gpu:
-        return [Placement(optimizer_on_host=forced, reference_on_host=has_reference, recomputed_layers=layers)]
+        return [Placement(forced, has_reference, recomputed_layers=layers, deferred_share=float(defers))]
     may_sleep = config.cluster.offload_train and config.cluster.colocate
     choices = itertools.product(sorted({forced, True}), sorted({False, has_reference}), sorted({False, may_sleep}))
-    return [Placement(*choice, recomputed_layers=layers) for choice in choices]
+    return [Placement(*choice, recomputed_layers=layers, deferred_share=float(defers)) for choice in choices]
 
 
 def _recomputing_least(plan: Plan) -> Plan:
@@ -170,6 +184,40 @@ def _recomputing_least(plan: Plan) -> Plan:
         return recomputing(layers).total(place, "train") <= plan.limits.of(place) * (1 - _HEADROOM)
 
     return recomputing(bisect.bisect_left(range(plan.placement.recomputed_layers), True, key=has_room))
+
+
+def _with_deferred_step(plans: Sequence[Plan]) -> Sequence[Plan]:
+    """Give a deferred optimizer step the memory that is left, if the step then pays. The plans share a placement."""
+    workload, placement = plans[0].workload.job, plans[0].placement
+    config, mode = workload.config, workload.config.optimizer.defer_optimizer_step
+    may_defer = workload.on_gpu and placement.optimizer_on_host and not config.rollout.debug_rollout_only
+    if mode == "off" or not may_defer or deferral_obstacle(config) or not all(plan.fits for plan in plans):
+        return plans
+
+    def changed(plans: Sequence[Plan], **changes: Any) -> list[Plan]:
+        return [_plan(own.workload, own.limits, replace(own.placement, **changes), own.kv_tokens) for own in plans]
+
+    def left(plans: Sequence[Plan], place: str, phases: Sequence[str]) -> float:
+        limit = plans[0].limits.of(place) * (1 - _HEADROOM)
+        return max(0, limit - max(plan.total(place, phase) for plan in plans for phase in phases))
+
+    def seconds(plans: Sequence[Plan]) -> float:
+        return sum(part.seconds for part in training_parts(workload, plans[0].placement))
+
+    deferring = plans
+    if mode == "auto":
+        needed = changed(plans, deferred_share=1.0)[0].peak(HOST) - plans[0].peak(HOST)
+        share = min(100, int(100 * left(plans, HOST, plans[0].phases) / needed)) / 100
+        if not (share and selections_fit(config) and selections_fit(config.for_critic())):
+            return plans
+        most = changed(plans, deferred_share=share, recomputed_layers=_placements(workload)[0].recomputed_layers)
+        layers = max(_recomputing_least(own).placement.recomputed_layers for own in most)
+        deferring = changed(most, recomputed_layers=layers)
+    shard_size = trainer_size(config, workload.spec, model_shard(config, workload.spec, 0)).shard_size
+    wanted = _SELECTION_SLACK * selection_bytes(config, deferring[0].placement.deferred_share * shard_size)
+    deferring = changed(deferring, selection_gpu_bytes=int(min(wanted, left(deferring, GPU, ["train"]))))
+    pays = all(plan.fits for plan in deferring) and seconds(deferring) < seconds(plans)
+    return deferring if pays or mode == "on" else plans
 
 
 def _lost_time(plan: Plan) -> float:

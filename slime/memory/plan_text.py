@@ -58,6 +58,8 @@ def plan_summary(plan: Plan, mentions_search: bool = True) -> str:
         if placement.weights_sleep_on_host:
             moved.append("the weights of an idle trainer")
         sentences.append(f"On the host: {', '.join(moved) or 'nothing'}.")
+    if share := plan.placement.deferred_share:
+        sentences.append(f"Deferred: {share:.0%} of the optimizer's step.")
     if layers := plan.placement.recomputed_layers:
         sentences.append(f"Recomputed layers: {layers}.")
     if plan.groups:

@@ -10,12 +10,13 @@ from slime.config.layout import ModelShard
 from slime.core.units import GIB
 from slime.layers import DecoderLayer, MoE
 from slime.memory import sizes
-from slime.memory.sizes import ITEM_BYTES, Placement
+from slime.memory.sizes import Placement
 from slime.memory.workload import Workload
 from slime.models.layout import engine_elements, model_shard, stage_layers
 
 _CUDNN_TOKENS = 4096  # shorter samples take the flash kernel
 _STEP_BYTES = 32  # what AdamW reads and writes for each element
+_DEFERRED_BYTES = 56  # the same for a deferred step and the next selection
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,8 @@ class Rates:
     expert_pass_seconds: float
     memory_bytes: float
     decode_layer_seconds: float  # of a decode step, beside its reads and FLOPs
-    host_link_bytes: float
+    host_link_bytes: float  # each way at once
+    one_way_link_bytes: float
     sync_bytes: float
     switch_seconds: float  # the engines' release and resume, and the guard
     node_link_bytes: float
@@ -50,6 +52,7 @@ H100 = Rates(
     memory_bytes=2.5e12,
     decode_layer_seconds=50e-6,
     host_link_bytes=27 * GIB,
+    one_way_link_bytes=44 * GIB,
     sync_bytes=173 * GIB,
     switch_seconds=0.44,
     node_link_bytes=300e9,
@@ -68,6 +71,7 @@ CPU = Rates(
     memory_bytes=1e10,
     decode_layer_seconds=500e-6,
     host_link_bytes=1e10,
+    one_way_link_bytes=1e10,
     sync_bytes=2e9,
     switch_seconds=0.1,
     node_link_bytes=1e9,
@@ -186,14 +190,31 @@ def training_parts(workload: Workload, placement: Placement) -> Iterator[Part]:
 
     step_seconds = size.shard_size * _STEP_BYTES / rates.memory_bytes
     if placement.optimizer_on_host:
-        state_bytes = size.shard_size * sum(ITEM_BYTES[dtype] for dtype in sizes.optimizer_dtypes(config).values())
-        step_seconds = max(step_seconds, state_bytes / rates.host_link_bytes)
+        streamed = (1 - placement.deferred_share) * size.shard_size * sizes.state_item_bytes(config)
+        gemm_flops = max(_token_flops(workload, shard, 0)[0] for shard in shards) / parallel.tensor_model_parallel_size
+        pass_seconds = 3 * micro_batches * tokens * gemm_flops / _gemm_rate(workload)
+        deferred = _deferred_seconds(workload, placement, size.shard_size, pass_seconds)
+        step_seconds = max(step_seconds, streamed / rates.host_link_bytes + deferred)
     yield Part("train", "optimizer steps", steps * learners * step_seconds, placement.optimizer_on_host)
     whole, frozen = (max(sum(count(shard)) for shard in shards) for count in (spec.count_elements, spec.count_frozen))
     moved = whole * len(config.copied_models) * placement.reference_on_host
     # Frozen weights come from the host once for training, and once for the sync.
     moved += (size.shard_size * learners + 2 * frozen) * placement.weights_sleep_on_host
     yield Part("train", "offloading", moved * workload.item_bytes / rates.host_link_bytes, True)
+
+
+def _deferred_seconds(workload: Workload, placement: Placement, shard_size: int, pass_seconds: float) -> float:
+    """Return what the deferred part of a step adds to passes of that length, with its share of the saves."""
+    config, rates, length = workload.config, _rates(workload), placement.deferred_share * shard_size
+    gradient, state_bytes = 4 * length / rates.one_way_link_bytes, length * sizes.state_item_bytes(config)
+    uploaded = max(0, sizes.selection_bytes(config, length) - placement.selection_gpu_bytes)
+    seconds = gradient + uploaded * (1 / rates.host_link_bytes - 1 / rates.one_way_link_bytes)
+    seconds += length * _DEFERRED_BYTES / rates.memory_bytes
+    seconds += max(0, gradient + state_bytes / rates.host_link_bytes - pass_seconds)
+    if (saves := config.checkpoint).save and saves.save_interval and not saves.no_save_optim:
+        steps = saves.save_interval * config.training.num_steps_per_rollout
+        seconds += (gradient + 2 * state_bytes / rates.one_way_link_bytes) / steps
+    return seconds
 
 
 def _sync_parts(workload: Workload, placement: Placement) -> Iterator[Part]:

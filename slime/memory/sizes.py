@@ -1,5 +1,6 @@
 """The size of each large allocation. The code that allocates and the plan that predicts both read it here."""
 
+import math
 from dataclasses import dataclass
 
 from slime.config import Config
@@ -11,6 +12,9 @@ from slime.models import ModelSpec
 _BUCKET_ALIGNMENT = 128  # elements; Megatron pads so each shard of the dense weights, a tied embedding, the experts
 OPTIMIZER_PIECE = 1 << 24  # elements that are stepped at once
 OPTIMIZER_SLOTS = 3
+_WEIGHT_STD = 0.02  # of a usual checkpoint
+_SELECTION_ROOM = 1.6  # times the expected selection, for tensors with smaller weights
+_LARGEST_SELECTION = 0.375  # of a piece: its state, of 10 bytes an element, must fit in place of the gradient
 DRAFT_BATCHES = 4  # the batches of a round that a draft's steps take in turn
 DRAFT_STAGING_BYTES = 64 * MIB
 LARGEST_GRAPH_BATCH = 256  # of an engine's CUDA graphs
@@ -30,6 +34,8 @@ class Placement:
     reference_on_host: bool = False
     weights_sleep_on_host: bool = False  # frozen ones are then on the GPU only for training, and not for a sync
     recomputed_layers: int = 0  # of each stage, unless the flags say how to recompute
+    deferred_share: float = 0.0  # of an offloaded optimizer's elements, those that have host memory for a deferred step
+    selection_gpu_bytes: int = 0  # for the elements that such a step takes at once. The others wait on the host.
 
 
 @dataclass(frozen=True)
@@ -84,6 +90,34 @@ def optimizer_dtypes(config: Config) -> dict[str, str]:
     names = {"fp32": "float32", "bf16": "bfloat16"}
     moments = {"exp_avg": names[config.optimizer.exp_avg_dtype], "exp_avg_sq": names[config.optimizer.exp_avg_sq_dtype]}
     return moments | ({"remainder": "int16"} if config.training.bf16 else {})
+
+
+def state_item_bytes(config: Config) -> int:
+    return sum(ITEM_BYTES[dtype] for dtype in optimizer_dtypes(config).values())
+
+
+def selected_share(config: Config) -> float:
+    """Estimate the share of the bfloat16 weights that a step can change, for normally distributed weights."""
+    beta1, beta2 = config.optimizer.adam_beta1, config.optimizer.adam_beta2
+    distance = config.optimizer.lr * math.sqrt((1 - beta1) ** 2 / (1 - beta2) + (1 - beta1) / (1 + beta1))
+    # Values near w are about w / 184 apart. So all below `small` can change, and of the others `small / w`.
+    small = min(1, max(1e-4, 2 * 184 * distance / _WEIGHT_STD))
+    return 0.8 * small * (1 + math.log(1 / small))
+
+
+def selections_fit(config: Config) -> bool:
+    return _SELECTION_ROOM * selected_share(config) <= _LARGEST_SELECTION
+
+
+def selection_bytes(config: Config, length: float) -> int:
+    """Estimate the bytes of index and state that are selected of `length` elements."""
+    return int(length * selected_share(config) * (4 + state_item_bytes(config)))
+
+
+def deferred_lengths(config: Config, placement: Placement, shard_size: int) -> tuple[int, int]:
+    """Return how many gradient elements a rank keeps on the host, and how many selected elements it has room for."""
+    length = math.ceil(placement.deferred_share * shard_size)
+    return length, math.ceil(length * min(_LARGEST_SELECTION, _SELECTION_ROOM * selected_share(config)))
 
 
 def context_length(config: Config, spec: ModelSpec) -> int:

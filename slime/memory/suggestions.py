@@ -83,6 +83,8 @@ def _changes(workload: Workload) -> Iterator[_Change]:
         yield "no --sglang-mem-fraction-static", {"sglang_mem_fraction_static": None}
     if config.optimizer.optimizer_cpu_offload:
         yield "no --optimizer-cpu-offload", {"optimizer_cpu_offload": False}
+    if config.optimizer.defer_optimizer_step == "on":
+        yield "--defer-optimizer-step auto", {"defer_optimizer_step": "auto"}
     if not (cluster.offload_train and cluster.offload_rollout):
         yield "--offload-train --offload-rollout", {"offload_train": True, "offload_rollout": True}
     full = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}

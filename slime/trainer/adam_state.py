@@ -51,7 +51,7 @@ class AdamState:
         try:
             yield
         finally:
-            _copy(host_state, self.flat)
+            copy_state(host_state, self.flat)
             self._accelerator.synchronize()
             self.flat, self.on_host = host_state, True
 
@@ -61,7 +61,7 @@ class AdamState:
         While one slot is stepped, the next is uploaded and the last downloaded, so the link is busy both ways.
         """
         accelerator, compute = self._accelerator, self._accelerator.current_stream()
-        length = min(OPTIMIZER_PIECE, max(span.stop - span.start for span in spans))
+        length = min(OPTIMIZER_PIECE, max((span.stop - span.start for span in spans), default=0))
         slots = [
             (
                 {kind: tensor.new_empty(length, device=self._device) for kind, tensor in self.flat.items()},
@@ -76,17 +76,17 @@ class AdamState:
                 staged = {kind: tensor[: span.stop - span.start] for kind, tensor in slot.items()}
                 with accelerator.stream(self._upload):
                     emptied.wait()
-                    _copy(staged, host_state)
+                    copy_state(staged, host_state)
                 compute.wait_stream(self._upload)
                 yield staged
                 self._download.wait_stream(compute)
                 with accelerator.stream(self._download):
-                    _copy(host_state, staged)
+                    copy_state(host_state, staged)
                     emptied.record()
         finally:
-            accelerator.synchronize()
+            accelerator.synchronize()  # of all streams: a deferred step's gradient is then on the host too
 
 
-def _copy(destination: State, source: State) -> None:
+def copy_state(destination: State, source: State) -> None:
     for kind, tensor in destination.items():
         tensor.copy_(source[kind], non_blocking=True)

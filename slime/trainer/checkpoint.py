@@ -120,6 +120,8 @@ class Checkpoints:
                 slices += slices_of(weight, own.view(-1))
         draft_steps = None
         if steps is not None:
+            if self._adam.deferred:
+                self._adam.deferred.complete(steady)
             slices += _state_slices(self._adam, to_write=True)
             if self._draft:
                 slices += _state_slices(self._draft.optimizer.adam, to_write=True)

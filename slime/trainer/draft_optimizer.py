@@ -12,8 +12,9 @@ from slime.memory.sizes import draft_shard_size
 from slime.speculative.eagle3 import Eagle3Draft
 from slime.speculative.training import ADAM_BETAS, LARGEST_GRADIENT_NORM, parameter_groups
 from slime.trainer.adam_state import AdamState
+from slime.trainer.adamw import Piece
 from slime.trainer.offload import ReleasableBuffers
-from slime.trainer.optimizer import Piece, PiecewiseAdamW, piece_ranges
+from slime.trainer.optimizer import PiecewiseAdamW, piece_ranges
 
 
 class DraftOptimizer:

@@ -22,6 +22,7 @@ from slime.models.layout import model_shard
 from slime.trainer.adam_state import AdamState
 from slime.trainer.checkpoint import Checkpoints
 from slime.trainer.data_parallel import DataParallelPolicy
+from slime.trainer.deferred_step import DeferredSteps
 from slime.trainer.draft_learner import DraftLearner
 from slime.trainer.frozen import FrozenWeights
 from slime.trainer.model import PolicyModel
@@ -48,6 +49,9 @@ class Learner:
         self.shard = model_shard(config, sources.spec, dist.get_rank())
         self._shard_size = trainer_size(config, sources.spec, self.shard).shard_size
         self._host_state = self._adam_state() if placement.optimizer_on_host else None
+        self._deferred = None
+        if self._host_state and placement.deferred_share:
+            self._deferred = DeferredSteps(config, placement, self._host_state, device)
         if placement.weights_sleep_on_host:
             nbytes = self._shard_size * getattr(torch, config.training.dtype).itemsize
             self._pinned_buffer = private_buffer(nbytes, pin=device.type == "cuda")
@@ -62,7 +66,8 @@ class Learner:
             if weight.is_frozen:
                 parameter.data = frozen[weight]
         self.policy = DataParallelPolicy(self.model)
-        self.optimizer = PolicyOptimizer(self.policy, config.optimizer, self._host_state or self._adam_state())
+        state = self._host_state or self._adam_state()
+        self.optimizer = PolicyOptimizer(self.policy, config.optimizer, state, self._deferred)
         self.gradients = ReleasableBuffers([flat.grad_data for flat in self.policy.flats])
         self._release_gradients()
         sleeps = self._placement.weights_sleep_on_host
@@ -127,12 +132,15 @@ class Learner:
                 load_function(path)(args, rollout_id, step_id, [self.policy], self.optimizer, self.schedule)
             self.model.routing.begin_step(step)
             mtp = MTPLoss(self._config, step, data) if self._sources.mtp else None
-            with self.model.adding_mtp_loss(mtp) if mtp else contextlib.nullcontext():
-                metrics = accumulate_gradients(self.policy, step, data, objective, as_logits)
-            metrics |= mtp.metrics() if mtp else {}
-            metrics |= {f"lr-pg_{index}": group["lr"] for index, group in enumerate(self.optimizer.param_groups)}
-            self.checkpoints.finish()
-            _, metrics["grad_norm"], _ = self.optimizer.step()
+            with self.optimizer.adam.preparing():
+                with self.model.adding_mtp_loss(mtp) if mtp else contextlib.nullcontext():
+                    metrics = accumulate_gradients(self.policy, step, data, objective, as_logits)
+                metrics |= mtp.metrics() if mtp else {}
+                metrics |= {f"lr-pg_{index}": group["lr"] for index, group in enumerate(self.optimizer.param_groups)}
+                self.checkpoints.finish()
+                _, metrics["grad_norm"], _ = self.optimizer.step()
+            if self._deferred:
+                metrics["deferred_share"] = self._deferred.share
             self.schedule.step(1)
             results.append(metrics | self.model.routing.finish_step())
         self.model.routing.finish_round()

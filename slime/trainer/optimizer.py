@@ -1,8 +1,8 @@
 """Megatron's distributed optimizer, around an AdamW that keeps no second copy of the weights."""
 
+import contextlib
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,26 +12,15 @@ from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from slime.config import sections
 from slime.core import heartbeat
 from slime.core.errors import RunError
-from slime.layers.weights import Weight
 from slime.memory.sizes import OPTIMIZER_PIECE
-from slime.trainer.adam_state import AdamState, State
+from slime.trainer.adam_state import AdamState
+from slime.trainer.adamw import AdamWStep, Piece, UpdateBound
 from slime.trainer.compat import make_no_masters, typed_as_cuda
 from slime.trainer.data_parallel import DataParallelPolicy
+from slime.trainer.deferred_step import DeferredSteps
 from slime.trainer.process_group import sum_over_ranks
 
 _CPU_PIECE = 1 << 20  # stays in the cache, and keeps float32 sums exact enough
-
-
-@dataclass(frozen=True)
-class Piece:
-    """A slice of one parameter that this rank steps at once."""
-
-    weight: Weight
-    start: int
-    values: torch.Tensor
-    grad: torch.Tensor
-    group: int
-    span: slice  # in the flat state
 
 
 def piece_ranges(elements: range, on_gpu: bool) -> Iterator[tuple[int, int]]:
@@ -47,55 +36,44 @@ class PiecewiseAdamW(torch.optim.AdamW):
 
     pieces: list[Piece]
     adam_state: AdamState
+    deferred: DeferredSteps | None = None
     steps = 0
     grad_divisor = 1.0
 
+    def preparing(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context for the next step and its passes. Only a step within it can be deferred."""
+        return self.deferred.selecting(self._bounds(self.steps + 1)) if self.deferred else contextlib.nullcontext()
+
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
+        if self.deferred:
+            self.deferred.complete()
         self.steps += 1
-        if not self.pieces:  # so little is trained that this rank's shard is all padding
+        if not (pieces := self.pieces):  # so little is trained that this rank's shard is all padding
             return
-        device = self.pieces[0].values.device
-        step = torch.tensor(float(self.steps), device=device)
-        divisor = torch.tensor(self.grad_divisor, device=device) if self.grad_divisor > 1 else None
-        states = self.adam_state.on_device([piece.span for piece in self.pieces])
-        for state, piece in zip(states, self.pieces, strict=True):
+        device = pieces[0].values.device
+        steps = [AdamWStep(group, self.steps, self.grad_divisor, device) for group in self.param_groups]
+        if self.deferred:
+            pieces = self.deferred.step(pieces, steps, self._bounds(self.steps))
+        states = self.adam_state.on_device([piece.span for piece in pieces])
+        for state, piece in zip(states, pieces, strict=True):
             heartbeat.beat()
-            self._step_piece(piece, state, step, divisor)
+            steps[piece.group].apply(piece.values, piece.grad, state)
 
-    def _step_piece(self, piece: Piece, state: State, step: torch.Tensor, divisor: torch.Tensor | None) -> None:
-        group, remainder = self.param_groups[piece.group], state.get("remainder")
-        master, mean, square = piece.values.float(), state["exp_avg"].float(), state["exp_avg_sq"].float()
-        if remainder is not None:
-            master.view(torch.int32).add_(remainder)
-        torch._fused_adamw_(
-            [master],
-            [piece.grad],
-            [mean],
-            [square],
-            [],
-            [step],
-            lr=group["lr"],
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
-            amsgrad=False,
-            maximize=False,
-            grad_scale=divisor,
-        )
-        if remainder is not None:
-            remainder.copy_(master.view(torch.int32))  # the low half, with a sign: the high half is then the nearest
-            master.view(torch.int32).sub_(remainder)
-        for stored, stepped in (piece.values, master), (state["exp_avg"], mean), (state["exp_avg_sq"], square):
-            if stored is not stepped:
-                stored.copy_(stepped)
+    def _bounds(self, count: int) -> list[UpdateBound]:
+        return [UpdateBound.of(group, count) for group in self.param_groups]
 
 
 class PolicyOptimizer(DistributedOptimizer):
     """Megatron's distributed optimizer, which shards the elements over the ranks and gathers the new weights."""
 
-    def __init__(self, policy: DataParallelPolicy, options: sections.OptimizerConfig, state: AdamState) -> None:
+    def __init__(
+        self,
+        policy: DataParallelPolicy,
+        options: sections.OptimizerConfig,
+        state: AdamState,
+        deferred: DeferredSteps | None = None,
+    ) -> None:
         parameters = [parameter for parameter in policy.parameters() if parameter.requires_grad]
         groups = [
             {"params": [parameter for parameter in parameters if parameter.dim() > 1], "wd_mult": 1.0},
@@ -124,7 +102,9 @@ class PolicyOptimizer(DistributedOptimizer):
                 distributed_optimizer_instance_id=0,
             )
         self.adam = adam
-        adam.pieces, adam.adam_state = list(self._pieces(policy)), state
+        adam.pieces, adam.adam_state, adam.deferred = list(self._pieces(policy)), state, deferred
+        if deferred:
+            deferred.adopt(adam.pieces)
 
     def clip_grad_norm(self, clip_grad: float) -> float:
         """Return the gradient's norm, and set the divisor that clips it. The step applies that, saving a pass."""

@@ -59,6 +59,18 @@ def test_a_background_save_that_ends_on_the_way_out_replaces_the_one_before(trai
 
 
 @pytest.mark.slow
+def test_a_deferred_step_is_in_the_save_on_the_way_out(train, job, tmp_path):
+    plain = f"{job} --bf16 --lr 1e-5 --adam-beta2 0.98 --num-rollout 5"
+    deferring = f"{plain} --defer-optimizer-step on {SAVES}"
+    expected = train(tmp_path / "plain", plain).series("sync/checksum")
+    train(tmp_path, f"{deferring} {REWARD}.judge_is_away_in_round_3", expect=1)
+    run = train(tmp_path, deferring)
+    assert run.series("sync/checksum") == expected
+    assert len(set(expected)) == 5
+    assert min(run.series("train/deferred_share")) > 0.9
+
+
+@pytest.mark.slow
 def test_with_drop_the_same_error_costs_one_sample(train, job, tmp_path):
     run = train(tmp_path, f"{job} {SAVES} {REWARD}.judge_is_away_in_round_3 --on-sample-error drop")
     assert run.series("rollout/dropped_samples") == [0, 0, 0, 1, 0]

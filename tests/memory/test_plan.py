@@ -127,6 +127,40 @@ def test_only_as_many_layers_are_recomputed_as_memory_requires(plan):
     assert plan(f"{named} {counts[1] - 1}")["gpu_peak_gib"] > 0.96 * 76
 
 
+ROOMY = f"{LONG} --recompute-granularity full --adam-beta2 0.98 --max-host-memory-gib 160"
+
+
+def test_a_deferred_step_takes_the_memory_that_is_left(plan):
+    whole, half, off = (
+        plan(f"{ROOMY} {own}") for own in ("", "--max-host-memory-gib 104", "--defer-optimizer-step off")
+    )
+    assert [own["placement"]["deferred_share"] for own in (whole, half, off)] == pytest.approx([1, 0.5, 0], abs=0.1)
+    assert 0.95 * 104 < half["host_peak_gib"] <= 0.96 * 104
+    gradient = 4 * 8_190_735_360 / GIB
+    assert gradient < whole["host_peak_gib"] - off["host_peak_gib"] < 1.2 * gradient
+    trained, plain = (next(phase for phase in own["phases"] if phase["name"] == "train") for own in (whole, off))
+    assert 0 < whole["placement"]["selection_gpu_bytes"] / GIB < trained["gpu_gib"] - plain["gpu_gib"]
+    assert trained["gpu_gib"] <= 0.96 * 76
+    assert whole["kv_cache_tokens"] == off["kv_cache_tokens"]
+    forced = plan(f"{ROOMY} --max-host-memory-gib 104 --defer-optimizer-step on")
+    assert forced["remedies"][0] == "--defer-optimizer-step auto"
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--lr 1e-5",
+        "--rollout-max-prompt-len 64 --rollout-max-response-len 64",
+        "--save saved --save-interval 1",
+        "--custom-megatron-before-log-prob-hook-path own.hook",
+    ],
+)
+def test_a_step_is_not_deferred_where_that_does_not_pay_or_is_not_exact(flags, plan):
+    placement = plan(f"{ROOMY} {flags}")["placement"]
+    assert placement["optimizer_on_host"]
+    assert not placement["deferred_share"]
+
+
 def test_the_host_has_a_budget_too(plan):
     result = plan(f"{SHORT} --max-gpu-memory-gib 79 --max-host-memory-gib 70")
     assert [item["place"] for item in result["shortfalls"]] == ["host"]

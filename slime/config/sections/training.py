@@ -87,6 +87,9 @@ class OptimizerConfig(Section):
     adam_beta2: float = option(0.999, "Decay of the second moment.", ge=0, lt=1)
     adam_eps: float = option(1e-8, "Added to the denominator.", gt=0)
     optimizer_cpu_offload: bool = option(False, "Offload the optimizer's state to CPU memory, and stream it.")
+    defer_optimizer_step: Literal["auto", "on", "off"] = option(
+        "auto", "Hide most of an offloaded optimizer's step behind the next passes. auto: where it pays and fits."
+    )
     use_precision_aware_optimizer: bool = option(False, "Allow --exp-avg-dtype and --exp-avg-sq-dtype.")
     exp_avg_dtype: Literal["fp32", "bf16"] = option("fp32", "How the first moment is stored.")
     exp_avg_sq_dtype: Literal["fp32", "bf16"] = option("fp32", "How the second moment is stored.")

@@ -1,0 +1,55 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from slime.trainer import deferred_step
+from tests.training.deferred import (
+    DEFERRED,
+    FLAGS,
+    STREAMED,
+    assert_same_training,
+    state_of,
+    train,
+)
+from tests.training.harness import join_alone, make_trainer
+from tests.training.selection import assert_bound_holds, assert_kernels_agree
+
+DEVICE = "cuda:0"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def process_group():
+    join_alone(DEVICE)
+
+
+def test_the_fused_kernels_select_all_that_can_change():
+    from slime.trainer.adamw_fused import FusedSelectionKernels
+
+    assert_kernels_agree(FusedSelectionKernels(), DEVICE, 3008)
+    assert_bound_holds(FusedSelectionKernels(), DEVICE, 1 << 20)
+
+
+@pytest.mark.parametrize("kernels", ["", "--no-fused-kernels"])
+def test_a_deferred_step_equals_a_streamed_one(kernels, tiny_model, monkeypatch):
+    copy_state = deferred_step.copy_state
+
+    def copy_slowly(destination, source):
+        torch.cuda._sleep(1_000_000)  # a step that did not wait would overtake it
+        copy_state(destination, source)
+
+    monkeypatch.setattr(deferred_step, "copy_state", copy_slowly)
+    assert min(assert_same_training(tiny_model, kernels, replace(DEFERRED, selection_gpu_bytes=50_000), DEVICE)) > 0.99
+
+
+def test_a_sleeping_trainer_saves_the_whole_state_and_keeps_no_gpu_memory(tiny_model, tmp_path):
+    plain, config = make_trainer(tiny_model, FLAGS, STREAMED, DEVICE)
+    placement = replace(DEFERRED, selection_gpu_bytes=1 << 26)
+    trainer, _ = make_trainer(tiny_model, f"{FLAGS} --save {tmp_path}", placement, DEVICE)
+    train(plain, config, 0, DEVICE)
+    before = torch.cuda.memory_reserved()
+    train(trainer, config, 0, DEVICE)
+    trainer.save(0)
+    assert torch.cuda.memory_reserved() - before < placement.selection_gpu_bytes / 2
+    resumed, _ = make_trainer(tiny_model, f"{FLAGS} --load {tmp_path}", STREAMED, DEVICE)
+    torch.testing.assert_close(state_of(resumed), state_of(plain), atol=0, rtol=0)
