@@ -9,16 +9,19 @@ import argparse
 import json
 import math
 import tempfile
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from statistics import median
 from unittest import mock
 
+import psutil
 import torch
 
 from benchmarks.runs import report, seconds
 from benchmarks.shards import DEVICE, draw_weights, random_shard
 from benchmarks.training import Rig
+from slime.memory.limits import find_limits
 from slime.models.presets import presets
 from slime.trainer.optimizer import PiecewiseAdamW
 from slime.trainer.process_group import join
@@ -68,7 +71,9 @@ def compare(rig: Rig, repeats: int) -> None:
 
 
 def make_rig(preset: str, samples: int, length: int, flags: list[str]) -> Rig:
+    host = psutil.virtual_memory().available  # without Ray, which would kill before all of it is taken
     with (
+        mock.patch("benchmarks.training.find_limits", lambda *given: replace(find_limits(*given), host=host)),
         tempfile.TemporaryDirectory() as folder,
         mock.patch("slime.checkpoint.sources.HuggingFaceWeights"),
         mock.patch("slime.trainer.learner.load_weights", draw_weights),

@@ -6,7 +6,7 @@ stepped at once. The gradient goes to the host, and the whole state gets the ste
 
 import contextlib
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ from slime.config import Config
 from slime.core import heartbeat
 from slime.core.errors import RunError
 from slime.core.units import round_up
+from slime.layers.weights import Weight
 from slime.memory import sizes
 from slime.memory.host import private_buffer
 from slime.memory.process import settled_allocator_bytes
@@ -36,6 +37,8 @@ class _Record:
     old: State  # on the host: the index of each selected element, and its value before the step
     count: int = 0  # of those elements
     selection: State | None = None  # their index and state, for the coming step
+    is_on_gpu: bool = False  # whether that selection is
+    is_sent: bool = False  # whether the coming step's gradient is already on its way
     pending: AdamWStep | None = None  # a step that the weights have had, and the state has not
 
 
@@ -59,10 +62,12 @@ class DeferredSteps:
         self._accelerator = torch.get_device_module(device)
         # Each worker takes a piece at a time through its own stream, so uploads and downloads overlap.
         self._streams = [self._accelerator.Stream(priority=-1) for _ in range(sizes.OPTIMIZER_SLOTS)]
+        self._download = self._accelerator.Stream()
         self._threads = ThreadPoolExecutor(len(self._streams), thread_name_prefix="optimizer")
         self._workers: list[Future[None]] = []
         self._records: dict[Piece, _Record] = {}
         self._bounds: list[UpdateBound] = []
+        self._passes_left: defaultdict[Weight, int] = defaultdict(int)
         self._gpu_room, self._room_lock = torch.empty(0), threading.Lock()
         self.share = 0.0  # of the elements, those whose last step was deferred
 
@@ -78,9 +83,10 @@ class DeferredSteps:
                 used, selected = used + length, selected + capacity
 
     @contextlib.contextmanager
-    def selecting(self, bounds: list[UpdateBound]) -> Iterator[None]:
+    def selecting(self, bounds: list[UpdateBound], backward_passes: int) -> Iterator[None]:
         """Complete the last step and select for the next, in the background. The context holds passes and step."""
         self._bounds, waiting = bounds, deque(self._records)
+        self._passes_left = defaultdict(lambda: backward_passes)
         with self._accelerator.stream(self._streams[0]):  # so that no tensor of the passes later pins this block
             self._gpu_room = torch.empty(self._gpu_bytes, dtype=torch.uint8, device=self._device)
         for stream in self._streams:
@@ -91,13 +97,24 @@ class DeferredSteps:
         finally:
             waiting.clear()
             wait(self._workers)
+            self._accelerator.current_stream().wait_stream(self._download)
             self._workers, self._bounds, self._gpu_room = [], [], torch.empty(0)
             for record in self._records.values():
-                record.selection = None
+                record.selection, record.is_sent = None, False
+
+    def count_backward_pass(self, pieces: Sequence[Piece]) -> None:
+        """Note that a pass has added to one weight's gradient. After the last, start that on its way to the host."""
+        self._passes_left[pieces[0].weight] -= 1
+        is_last = self._passes_left[pieces[0].weight] == 0
+        for piece in pieces:
+            if record := self._records.get(piece):
+                record.is_sent = False
+                if is_last and record.selection and record.is_on_gpu:
+                    self._send(piece)
 
     def step(self, pieces: Sequence[Piece], steps: list[AdamWStep], bounds: list[UpdateBound]) -> list[Piece]:
         """Step the selections, and start their pieces' gradients to the host. Return the pieces that are left."""
-        left, compute, download = [], self._accelerator.current_stream(), self._streams[0]
+        left = []
         for piece in pieces:
             record = self._records.get(piece)
             if not (record and record.selection) or bounds != self._bounds:
@@ -109,9 +126,8 @@ class DeferredSteps:
                 values = piece.values.index_select(0, index)
                 steps[piece.group].apply(values, piece.grad.index_select(0, index), state)
                 piece.values.scatter_(0, index.long(), values)
-            download.wait_stream(compute)
-            with self._accelerator.stream(download):
-                record.grad.copy_(piece.grad, non_blocking=True)
+            if not record.is_sent:
+                self._send(piece)
             record.pending = steps[piece.group]
         self.share = 1 - sum(len(piece.values) for piece in left) / sum(len(piece.values) for piece in pieces)
         return left
@@ -125,6 +141,13 @@ class DeferredSteps:
             self._visit(piece, steady(piece.values), None)
         if pending:
             settled_allocator_bytes()
+
+    def _send(self, piece: Piece) -> None:
+        record = self._records[piece]
+        self._download.wait_stream(self._accelerator.current_stream())
+        with self._accelerator.stream(self._download):
+            record.grad.copy_(piece.grad, non_blocking=True)
+        record.is_sent = True
 
     def _work(self, stream: Any, waiting: deque[Piece]) -> None:
         with self._accelerator.stream(stream):
@@ -169,7 +192,8 @@ class DeferredSteps:
         del selection["values"]
         nbytes = sum(round_up(tensor.nbytes, _ALIGNMENT) for tensor in selection.values())
         with self._room_lock:
-            if 0 < nbytes <= len(self._gpu_room):
+            record.is_on_gpu = 0 < nbytes <= len(self._gpu_room)
+            if record.is_on_gpu:
                 room, self._gpu_room = self._gpu_room[:nbytes], self._gpu_room[nbytes:]
             else:
                 room = record.grad.view(torch.uint8)

@@ -132,7 +132,7 @@ class Learner:
                 load_function(path)(args, rollout_id, step_id, [self.policy], self.optimizer, self.schedule)
             self.model.routing.begin_step(step)
             mtp = MTPLoss(self._config, step, data) if self._sources.mtp else None
-            with self.optimizer.adam.preparing():
+            with self.optimizer.adam.preparing(len(step.micro_batches)):
                 with self.model.adding_mtp_loss(mtp) if mtp else contextlib.nullcontext():
                     metrics = accumulate_gradients(self.policy, step, data, objective, as_logits)
                 metrics |= mtp.metrics() if mtp else {}

@@ -1,13 +1,16 @@
 """Megatron's distributed optimizer, around an AdamW that keeps no second copy of the weights."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+from torch.autograd.graph import get_gradient_edge
 
 from slime.config import sections
 from slime.core import heartbeat
@@ -40,9 +43,11 @@ class PiecewiseAdamW(torch.optim.AdamW):
     steps = 0
     grad_divisor = 1.0
 
-    def preparing(self) -> contextlib.AbstractContextManager[None]:
+    def preparing(self, backward_passes: int) -> contextlib.AbstractContextManager[None]:
         """Return a context for the next step and its passes. Only a step within it can be deferred."""
-        return self.deferred.selecting(self._bounds(self.steps + 1)) if self.deferred else contextlib.nullcontext()
+        if not self.deferred:
+            return contextlib.nullcontext()
+        return self.deferred.selecting(self._bounds(self.steps + 1), backward_passes)
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -105,6 +110,8 @@ class PolicyOptimizer(DistributedOptimizer):
         adam.pieces, adam.adam_state, adam.deferred = list(self._pieces(policy)), state, deferred
         if deferred:
             deferred.adopt(adam.pieces)
+            if dist.get_world_size() == 1:  # else a gradient is final only after the ranks have summed it
+                self._watch_gradients(policy, deferred)
 
     def clip_grad_norm(self, clip_grad: float) -> float:
         """Return the gradient's norm, and set the divisor that clips it. The step applies that, saving a pass."""
@@ -115,6 +122,14 @@ class PolicyOptimizer(DistributedOptimizer):
             raise RunError(f"The gradient's norm is {norm}, so no step was taken. Lower --lr, or check the rewards.")
         self.adam.grad_divisor = (norm + 1e-6) / clip_grad
         return norm
+
+    def _watch_gradients(self, policy: DataParallelPolicy, deferred: DeferredSteps) -> None:
+        """Tell `deferred` of each backward pass through a layer's weight. Others get gradients outside autograd too."""
+        for weight, group in itertools.groupby(self.adam.pieces, key=lambda piece: piece.weight):
+            if weight.name.startswith("decoder.layers."):
+                node, pieces = get_gradient_edge(policy.module.weights[weight]).node, list(group)
+                # This runs after Megatron's hook on the same node, which adds into `main_grad`.
+                node.register_hook(lambda *_, pieces=pieces: deferred.count_backward_pass(pieces))
 
     def _pieces(self, policy: DataParallelPolicy) -> Iterator[Piece]:
         used = 0

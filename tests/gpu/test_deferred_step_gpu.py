@@ -3,11 +3,14 @@ from dataclasses import replace
 import pytest
 import torch
 
+from slime.checkpoint.random_checkpoint import make_random_checkpoint
 from slime.trainer import deferred_step
+from tests.fp8.reference import GPU_SIZED
 from tests.training.deferred import (
     DEFERRED,
     FLAGS,
     STREAMED,
+    assert_early_sending,
     assert_same_training,
     state_of,
     train,
@@ -40,6 +43,12 @@ def test_a_deferred_step_equals_a_streamed_one(kernels, tiny_model, monkeypatch)
 
     monkeypatch.setattr(deferred_step, "copy_state", copy_slowly)
     assert min(assert_same_training(tiny_model, kernels, replace(DEFERRED, selection_gpu_bytes=50_000), DEVICE)) > 0.99
+
+
+@pytest.mark.parametrize(("preset", "flags"), [("tiny", ""), ("tiny", "--fp8-format e4m3"), ("tiny-moe", "")])
+def test_gradients_that_leave_during_the_backward_pass_are_final(preset, flags, tmp_path):
+    make_random_checkpoint(preset, tmp_path, **GPU_SIZED[preset])
+    assert assert_early_sending(tmp_path, flags, device=DEVICE) > 0.25
 
 
 def test_a_sleeping_trainer_saves_the_whole_state_and_keeps_no_gpu_memory(tiny_model, tmp_path):

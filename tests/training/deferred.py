@@ -1,8 +1,13 @@
 """Trains with a deferred optimizer step beside a streamed one, on any device."""
 
+import contextlib
+from dataclasses import replace
+from unittest import mock
+
 import torch
 
 from slime.memory.sizes import Placement
+from slime.trainer.deferred_step import DeferredSteps
 from tests.training.harness import make_samples, make_trainer, shard_of, untimed, weights_of
 
 FLAGS = "--bf16 --lr 1e-5 --adam-beta2 0.98 --lr-decay-style cosine --clip-grad 0.5 --num-steps-per-rollout 2"
@@ -42,3 +47,22 @@ def assert_same_training(model, flags, placement, device="cpu", rounds=3):
     torch.testing.assert_close(state_of(trainer), state_of(plain), atol=0, rtol=0)
     assert any(not torch.equal(first[name], tensor) for name, tensor in weights_of(plain).items())
     return shares
+
+
+def assert_early_sending(model, flags, miscount=0, device="cpu"):
+    """Compare with each selection ready before its passes. Return the share of pieces sent before the last step."""
+    selecting, step, shares = DeferredSteps.selecting, DeferredSteps.step, []
+
+    @contextlib.contextmanager
+    def selecting_at_once(deferred, bounds, passes):
+        with selecting(deferred, bounds, passes + miscount):
+            deferred.complete()
+            yield
+
+    def counting_step(deferred, *given):
+        shares.append(sum(record.is_sent for record in deferred._records.values()) / len(deferred._records))
+        return step(deferred, *given)
+
+    with mock.patch.multiple(DeferredSteps, selecting=selecting_at_once, step=counting_step):
+        assert_same_training(model, flags, replace(DEFERRED, selection_gpu_bytes=1 << 26), device, rounds=2)
+    return shares[-1]

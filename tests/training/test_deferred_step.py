@@ -11,7 +11,15 @@ from slime.core.errors import RunError, UsageError
 from slime.trainer import checkpoint, optimizer
 from slime.trainer.adamw import SelectionKernels, UpdateBound
 from tests.runs import run_script
-from tests.training.deferred import DEFERRED, FLAGS, STREAMED, assert_same_training, state_of, train
+from tests.training.deferred import (
+    DEFERRED,
+    FLAGS,
+    STREAMED,
+    assert_early_sending,
+    assert_same_training,
+    state_of,
+    train,
+)
 from tests.training.harness import make_samples, make_trainer, shard_of
 from tests.training.ranks import TP2, on_trainers
 from tests.training.selection import assert_bound_holds
@@ -49,6 +57,22 @@ def test_weights_and_state_equal_a_streamed_step_s(flags, changes, shares, tiny_
     found = assert_same_training(tiny_model, flags, replace(DEFERRED, **changes))
     assert found[0] > 0.45
     assert shares[0] <= found[-1] <= shares[1]
+
+
+@pytest.mark.parametrize(
+    ("preset", "flags", "miscount"),
+    [
+        ("tiny", "--recompute-granularity full", 0),
+        pytest.param("tiny", "", -1, marks=pytest.mark.slow),
+        pytest.param("tiny", "--fp8-format e4m3", 0, marks=pytest.mark.slow),
+        pytest.param("tiny", "--lora-rank 16", 0, marks=pytest.mark.slow),
+        pytest.param("tiny-moe", "--moe-aux-loss-coeff 0.1", 0, marks=pytest.mark.slow),
+    ],
+)
+def test_gradients_leave_during_the_last_backward_pass(preset, flags, miscount, presets):
+    """If more passes come than were announced, the gradients are sent again."""
+    share = assert_early_sending(presets[preset], flags, miscount)
+    assert share == 0 if miscount else share > 0.25
 
 
 @pytest.mark.slow
@@ -123,7 +147,7 @@ def test_a_step_that_was_not_selected_for_is_streamed(pair):
         trainer.actor.policy.flats[0].grad_data.fill_(1e-3)
         own = trainer.actor.optimizer
         own.step()
-        with own.adam.preparing():
+        with own.adam.preparing(1):
             own.param_groups[0]["lr"] *= 100
             own.step()
     torch.testing.assert_close(*map(state_of, pair[:2]), **EXACT)
