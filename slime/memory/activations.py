@@ -57,16 +57,17 @@ def _decoder_bytes(workload: Workload, placement: Placement, model_shard: ModelS
     for layer, count in runs:
         layers += [tokens * workload.item_bytes * (layer.saved_activations(layout) + gathered)] * count
     responses = tokens * workload.trained_share * (model_shard.layers.stop == spec.num_layers)
-    logit_bytes = workload.item_bytes if training.fused_kernels else 8
-    logits = logit_bytes * min(training.logit_chunk_tokens, responses) * spec.vocab_size / tensors
+    token_logits = (workload.item_bytes if training.fused_kernels else 8) * spec.vocab_size / tensors
+    logits = token_logits * min(training.logit_chunk_tokens, responses)
     if not in_flight:
         # LoRA merges one weight at a time. In training, that takes the place of the weight's gradient.
         merged = max(layer.mlp.backward_buffers(0, layout) for layer, _ in runs) if spec.lora else 0
         return _FRAGMENTATION * (max(layers) + merged * workload.item_bytes + logits)
+    if placement.keeps_logits:
+        logits = token_logits * responses
+    mtp_logits = logits if spec.mtp and training.enable_mtp_training else 0  # which are kept as the policy's are
     if workload.config.algorithm.loss_type == "custom_loss" and model_shard.layers.stop == spec.num_layers:
         logits = _CUSTOM_LOGIT_COPIES * 4 * tokens * context * spec.vocab_size / tensors
-    if spec.mtp and training.enable_mtp_training:  # its last chunk of logits stays too
-        logits += logit_bytes * min(training.logit_chunk_tokens, responses) * spec.vocab_size / tensors
     method, count = recomputation(workload.config, placement) or ("block", 0)
     if method == "uniform":
         kept, inputs, again = 0.0, len(layers) // count, count
@@ -78,7 +79,7 @@ def _decoder_bytes(workload: Workload, placement: Placement, model_shard: ModelS
         stored += tokens * workload.item_bytes * spec.mtp.saved_activations(layout)  # it is never recomputed
         if model_shard.layers.start > 0 and not spec.head.is_tied:  # the first stage's embedding, for each step
             stored += spec.embedding.weight(model_shard.tensor).numel * workload.item_bytes
-    return in_flight * stored + _FRAGMENTATION * (again * max(layers) + flowing + logits)
+    return in_flight * stored + _FRAGMENTATION * (again * max(layers) + flowing + logits + mtp_logits)
 
 
 def draft_batch_bytes(workload: Workload) -> int:

@@ -112,13 +112,14 @@ def make_plan(workload: Workload, limits: Limits) -> Plan:
     """Choose, of the placements that fit, the one with the largest useful KV cache, and then the fastest."""
     check_layout(workload.config, workload.spec)
     if not workload.config.cluster.has_groups or workload.config.cluster.is_external:
-        return _with_deferred_step([_best_plan(workload, limits)])[0]
+        return _keeping_logits(_with_deferred_step([_best_plan(workload, limits)]))[0]
     groups = workload.for_groups()
     for group in groups:
         check_engine_layout(group.config, group.spec)
     alone = [_best_plan(group, limits) for group in groups]
     placement = Placement(*map(max, zip(*(astuple(plan.placement) for plan in alone), strict=True)))  # all have one
-    plans = tuple(_with_deferred_step([_with_kv_cache(plan.workload, limits, placement) for plan in alone]))
+    placed = [_with_kv_cache(plan.workload, limits, placement) for plan in alone]
+    plans = tuple(_keeping_logits(_with_deferred_step(placed)))
     tightest = max(plans, key=lambda plan: max(plan.peak(place) / limits.of(place) for place in plan.places))
     return replace(tightest, workload=workload, kv_tokens=plans[0].kv_tokens, groups=plans)
 
@@ -218,6 +219,14 @@ def _with_deferred_step(plans: Sequence[Plan]) -> Sequence[Plan]:
     deferring = changed(deferring, selection_gpu_bytes=int(min(wanted, left(deferring, GPU, ["train"]))))
     pays = all(plan.fits for plan in deferring) and seconds(deferring) < seconds(plans)
     return deferring if pays or mode == "on" else plans
+
+
+def _keeping_logits(plans: Sequence[Plan]) -> Sequence[Plan]:
+    """Spare the backward pass a GEMM of the head if there is still room. That gains the least, so it comes last."""
+    placement = replace(plans[0].placement, keeps_logits=True)
+    keeping = [_plan(own.workload, own.limits, placement, own.kv_tokens) for own in plans]
+    has_room = all(own.total(GPU, "train") <= own.limits.gpu * (1 - _HEADROOM) for own in keeping)
+    return keeping if plans[0].workload.on_gpu and has_room else plans
 
 
 def _lost_time(plan: Plan) -> float:

@@ -36,6 +36,7 @@ class Placement:
     recomputed_layers: int = 0  # of each stage, unless the flags say how to recompute
     deferred_share: float = 0.0  # of an offloaded optimizer's elements, those that have host memory for a deferred step
     selection_gpu_bytes: int = 0  # for the elements that such a step takes at once. The others wait on the host.
+    keeps_logits: bool = False  # of a whole micro-batch for its backward pass, and not only those of the last chunk
 
 
 @dataclass(frozen=True)

@@ -105,6 +105,7 @@ class PolicyModel(GPTModel):
             config.training.logit_chunk_tokens,
             kernels,
             trains_entropy=bool(config.algorithm.entropy_coef),
+            keeps_logits=placement.keeps_logits,
         )
         self.routing = Routing(config, spec, shard, self.decoder.layers)
 

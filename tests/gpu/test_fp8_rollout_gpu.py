@@ -25,14 +25,18 @@ def test_a_sync_quantizes_on_a_gpu_as_a_plain_quantization_does():
         assert torch.equal(staged.view(torch.uint8).cpu(), own.view(torch.uint8))
 
 
-@pytest.mark.parametrize("preset", GPU_SIZED)
-def test_ten_colocated_rounds_keep_the_log_prob_gap_and_their_memory(preset, tmp_path):
+@pytest.mark.parametrize(
+    ("preset", "flags"),
+    [*((preset, "") for preset in GPU_SIZED), ("tiny", "--fp8-format e4m3 --defer-optimizer-step on")],
+    ids=[*GPU_SIZED, "both"],
+)
+def test_ten_colocated_rounds_keep_the_log_prob_gap_and_their_memory(preset, flags, tmp_path):
     make_random_checkpoint(preset, tmp_path / "model", **GPU_SIZED[preset])
     run = train(
         tmp_path / "run",
         f"""{FLAGS} --hf-checkpoint {tmp_path}/model --rollout-fp8 --use-tis --num-rollout 10 --rollout-batch-size 2
         --lr 1e-3 --rollout-max-response-len 32 --max-tokens-per-gpu 2048 --sglang-max-total-tokens 4096
-        --check-weight-update-equal {os.environ.get("SLIME_TEST_FLAGS", "")}""",
+        --check-weight-update-equal {flags} {os.environ.get("SLIME_TEST_FLAGS", "")}""",
     )
     print("GPU peaks in GiB", [round(largest(own, "GPU", "peak") / GIB, 2) for own in snapshots(run.folder)])
     gaps, drift = run.series("train/train_rollout_logprob_abs_diff"), (2 * run.series("train/kl_loss")[-1]) ** 0.5

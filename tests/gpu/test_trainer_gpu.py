@@ -7,6 +7,7 @@ from slime.checkpoint.random_checkpoint import make_random_checkpoint
 from slime.core.units import MIB
 from slime.layers.kernels import attention as attention_kernels
 from slime.layers.megatron import attention
+from slime.layers.megatron.mlp import MoEModule
 from slime.memory.sizes import Placement
 from slime.models import model_families
 from slime.models.presets import presets
@@ -100,6 +101,20 @@ def test_a_small_tensor_does_not_keep_a_dropped_buffer_on_the_gpu():
     lodgers = [torch.empty(MIB + 512, dtype=torch.uint8, device=DEVICE) for _ in range(100)]  # more than any gap holds
     buffer.release()
     assert torch.cuda.memory_reserved() - before < 2 * MIB * len(lodgers)
+
+
+def test_a_layer_with_experts_never_waits_for_the_gpu(presets):
+    trainer, _ = make_trainer(presets["tiny-moe"], "--no-offload-train", device=DEVICE)
+    experts = next(module for module in trainer.actor.model.modules() if isinstance(module, MoEModule))
+    hidden = torch.randn(50, 1, experts.router.weight.shape[1], dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        experts(hidden)[0].sum().backward()
+        with pytest.raises(RuntimeError, match="synchronizing"):
+            hidden.sum().item()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert experts.experts["linear_fc1"].weight.main_grad.any()
 
 
 def test_grouped_gemms_give_the_gradient_with_idle_experts_too(presets):

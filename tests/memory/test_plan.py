@@ -53,6 +53,17 @@ def test_the_cache_holds_what_the_rollout_function_asks_for(plan):
     assert cache("--rollout-function-path post_sft_rollout.generate_rollout") == cache("")
 
 
+def test_logits_are_kept_and_counted_only_where_there_is_room(plan):
+    def placed(gib):
+        result = plan(f"{LONG} --max-gpu-memory-gib {gib} --recompute-granularity full --defer-optimizer-step off")
+        [train] = [phase["owners"]["card"] for phase in result["phases"] if phase["name"] == "train"]
+        return result["placement"]["keeps_logits"], train["trainer: activations"]
+
+    (tight, less), (roomy, more) = placed(57), placed(76)
+    assert (tight, roomy) == (False, True)
+    assert 1 < (more - less) * GIB / ((9596 * 0.75 - 4096) * 151936 * 2) < 1.2
+
+
 def test_an_fp8_cache_holds_twice_the_tokens_in_the_same_room(plan):
     flags = f"{LONG} --rollout-batch-size 64"
     plain, narrow = (plan(f"{flags} {own}")["kv_cache_tokens"] for own in ("", "--sglang-kv-cache-dtype fp8_e4m3"))
@@ -89,7 +100,7 @@ def test_state_has_the_size_that_arithmetic_gives(plan):
 def test_what_may_stay_on_the_gpu_is_not_offloaded(flags, moved, plan):
     result = plan(f"{SHORT} {flags}")
     assert result["fits"]
-    assert [name for name, on_host in result["placement"].items() if on_host is True] == moved
+    assert [name for name, on_host in result["placement"].items() if on_host and "on_host" in name] == moved
 
 
 def test_the_kv_cache_takes_what_a_round_can_use_and_no_more_than_is_left(plan):

@@ -10,6 +10,7 @@ from slime.data.packing import Sequences, pack
 from slime.engines.embedded.kv_cache import KvCache, PromptPass
 from slime.engines.embedded.policy import Policy
 from slime.layers.kernels import attention as attention_kernels
+from slime.layers.kernels.plain import Kernels
 from slime.layers.kernels.tiled_attention import cut_into_tiles
 from slime.layers.megatron.attention import CoreAttention
 from slime.memory.sizes import Placement
@@ -101,3 +102,23 @@ def test_state_on_the_host_gives_the_plain_result(tiny_model):
     assert trainer.actor.model.config.recompute_num_layers == 3
     trainer.sleep()
     assert trainer.movable_bytes == 0
+
+
+def test_a_plugins_hook_on_a_layers_norm_is_called(tiny_model):
+    trainer, config = make_trainer(tiny_model)
+    norm, calls = trainer.actor.model.decoder.layers[0].pre_mlp_layernorm, []
+    norm.register_forward_hook(lambda *_: calls.append(1))
+    train_both(trainer, PlainTrainer(tiny_model, config), range(1))
+    assert calls
+
+
+def test_kept_logits_are_not_computed_again(tiny_model):
+    again = {}
+    for keeps in False, True:
+        trainer, config = make_trainer(tiny_model, "--log-probs-chunk-size 5", Placement(keeps_logits=keeps))
+        with mock.patch.object(
+            Kernels, "softmax_gradient", autospec=True, side_effect=Kernels.softmax_gradient
+        ) as calls:
+            train_both(trainer, PlainTrainer(tiny_model, config), range(1))
+        again[keeps] = {call.args[-1] is None for call in calls.call_args_list}
+    assert again == {False: {False, True}, True: {False}}

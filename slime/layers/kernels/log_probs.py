@@ -1,4 +1,4 @@
-"""The output layer and the softmax in one step, a chunk of tokens at a time, so that full logits never exist."""
+"""The output layer and the softmax in one step, a chunk of tokens at a time, so that full logits need not exist."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +19,7 @@ class Softmax:
     chunk_tokens: int
     kernels: Kernels
     trains_entropy: bool = True
+    keeps_logits: bool = False  # of all chunks, so that the backward pass need not compute them again
 
 
 def token_log_probs(
@@ -36,7 +37,8 @@ def token_log_probs(
     is_frozen = weight_grad is None and hidden.requires_grad and torch.is_grad_enabled()
     if is_frozen and not softmax.trains_entropy and softmax.group.size() == 1:
         return _FrozenHeadLogProbs.apply(hidden, targets, weight.detach(), softmax)
-    return _ChunkedLogProbs.apply(hidden, targets, weight.detach(), weight_grad, softmax)
+    keeps_all = softmax.keeps_logits and torch.is_grad_enabled()
+    return _ChunkedLogProbs.apply(hidden, targets, weight.detach(), weight_grad, softmax, keeps_all)
 
 
 class _ChunkedLogProbs(torch.autograd.Function):
@@ -48,6 +50,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
         weight: torch.Tensor,
         weight_grad: torch.Tensor | None,
         softmax: Softmax,
+        keeps_all: bool,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         # All three are those of a softmax over the own rows alone. A process that has only padding has none.
         log_probs, entropy, logsumexp = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(3))
@@ -55,11 +58,13 @@ class _ChunkedLogProbs(torch.autograd.Function):
         chunks, hidden = [slice(start, start + softmax.chunk_tokens) for start in starts], hidden.detach()
         columns = (targets - softmax.ids.start).clamp(0, len(weight) - 1)[:, None]
         is_own = (targets >= softmax.ids.start) & (targets < softmax.ids.stop)
-        for rows in chunks:  # the last one's logits stay, since the backward pass comes next and needs that room anyway
-            ctx.logits = None
-            log_probs[rows], entropy[rows], logsumexp[rows], ctx.logits = softmax.kernels.softmax(
-                hidden[rows], columns[rows], weight, softmax.temperature
-            )
+        ctx.logits = {}
+        for rows in chunks:
+            if not keeps_all:  # the last chunk's stay in any case: the backward pass comes next, and needs that room
+                ctx.logits.clear()
+            found = softmax.kernels.softmax(hidden[rows], columns[rows], weight, softmax.temperature)
+            log_probs[rows], entropy[rows], logsumexp[rows], ctx.logits[rows.start] = found
+            del found
         if softmax.group.size() > 1 and len(hidden):
             own = torch.stack([log_probs, entropy, logsumexp if len(weight) else logsumexp + _LOG_OF_NOTHING, is_own])
             log_probs, entropy, logsumexp = _over_all_rows(own, softmax.group)
@@ -79,15 +84,14 @@ class _ChunkedLogProbs(torch.autograd.Function):
         by_token = columns, logsumexp[:, None], entropy.detach()[:, None], by_log_prob, by_target, by_entropy
         for rows in reversed(ctx.chunks):
             chunk = SoftmaxRows._make(None if tensor is None else tensor[rows] for tensor in by_token)
-            logits_grad, ctx.logits = (
-                kernels.softmax_gradient(hidden[rows], chunk, weight, temperature, ctx.logits),
-                None,
-            )
+            kept = ctx.logits.pop(rows.start, None)
+            logits_grad = kernels.softmax_gradient(hidden[rows], chunk, weight, temperature, kept)
+            del kept
             torch.mm(logits_grad, weight, out=hidden_grad[rows])
             if ctx.weight_grad is not None:
                 kernels.accumulate_gemm(ctx.weight_grad, logits_grad.T, hidden[rows])
             del logits_grad
-        return hidden_grad, *[None] * 4
+        return hidden_grad, *[None] * 5
 
 
 class _FrozenHeadLogProbs(torch.autograd.Function):
