@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
 from statistics import median
+from unittest import mock
 
 import torch
 
@@ -67,6 +68,14 @@ class Rig:
         return random_shard(self.config, self.sources.spec, self.prompt, self.response, shares_prompt)
 
 
+def rig_for_passes(flags: list[str], prompt: int, response: int) -> Rig:
+    """Return a rig that never steps. Its optimizer's state is on the host, in pages that are never touched."""
+    gc.collect()  # an earlier rig
+    untouched = lambda nbytes, pin: torch.empty(nbytes, dtype=torch.uint8)  # noqa: E731
+    with mock.patch("slime.trainer.adam_state.private_buffer", untouched):
+        return Rig([*flags, *UNUSED_OPTIMIZER.split()], prompt, response, max(SAMPLES_IN_A_PASS) * (prompt + response))
+
+
 def typical(work: Callable[[], object]) -> float:
     work()
     return median(seconds(work) for _ in range(REPEATS))
@@ -99,7 +108,7 @@ def passes_of_transformers(folder: Path, dtype: str, length: int) -> Iterator[fl
 def flops(flags: list[str], prompt: int = 1, response: int = 4095) -> None:
     """Compare throughput. Each side is credited with its own work: ours skips the last token, which is only a label."""
     length = prompt + response
-    rig = Rig([*flags, *UNUSED_OPTIMIZER.split()], prompt, response, max(SAMPLES_IN_A_PASS) * length)
+    rig = rig_for_passes(flags, prompt, response)
     model, spec = (rig.sources.hf_folder, rig.config.training.dtype), rig.sources.spec
 
     def rate(taken: float, tokens: int) -> float:
@@ -118,15 +127,13 @@ def fp8(flags: list[str], prompt: int = 1, response: int = 4095) -> None:
     """Compare FP8 with bfloat16. Each step of 8 samples quantizes the weights anew."""
     length, plain = prompt + response, list[float]()
     for name, own in PRECISIONS.items():
-        own_flags = [*flags, *own.split(), *UNUSED_OPTIMIZER.split()]
-        rig = Rig(own_flags, prompt, response, max(SAMPLES_IN_A_PASS) * length)
+        rig = rig_for_passes([*flags, *own.split()], prompt, response)
         work = 3 * SAMPLES * rig.sources.spec.forward_flops(length - 1) / 1e12
         rates = [work / our_passes(rig, together) for together in SAMPLES_IN_A_PASS]
         for together, rate, baseline in zip(SAMPLES_IN_A_PASS, rates, plain, strict=False):
             report(f"{name}, micro-batches of {together}", rate, baseline, "TFLOP/s", "our bfloat16")
         plain = plain or rates
         del rig
-        gc.collect()
 
 
 def sharing(flags: list[str], prompt: int = 5500, response: int = 4096) -> None:
