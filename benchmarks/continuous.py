@@ -38,6 +38,7 @@ from benchmarks.runs import ROOT, report, series
 from slime.checkpoint.random_checkpoint import make_random_checkpoint
 from slime.commands.train import started
 from slime.config import parse_config
+from slime.engines.client import EngineClient
 
 BOUNDS = (1, 2, 4, 8)
 MOST_ROUNDS, SEED = 100, 0
@@ -78,6 +79,12 @@ def scenario(shape: Shape, bound: int) -> tuple[list[Group], list[Group], list[G
         simulation.run_round()
     later = itertools.islice(groups, MOST_ROUNDS * shape.groups)
     return warm_up, synchronous, [*simulation.admitted.values(), *later]
+
+
+def warm_up_short_prefills(engine: EngineClient) -> None:
+    """Compile the kernels for a few new tokens, which a timed round needs when most of a prompt is cached."""
+    for length in 3, 8, 16:
+        engine.post("generate", input_ids=[length] * length, sampling_params={"max_new_tokens": 1})
 
 
 def write_prompts(path: Path, shape: Shape, groups: list[Group]) -> None:
@@ -163,6 +170,7 @@ def measure(options: Namespace, shape: Shape, flags: list[str]) -> None:
     with started(parse_config([*job_flags(run, shape, groups), *own.split(), *flags])) as loop:
         assert loop is not None
         loop.start()
+        warm_up_short_prefills(EngineClient(loop.job.engines.addresses()[0]))
         for rollout_id in range(MOST_ROUNDS - bound - 1):  # the last ones would drain the queue
             loop.run_round(rollout_id)
             elapsed = time.monotonic() - began

@@ -1,9 +1,10 @@
-"""Split-KV attention beside the formula. Run as a script, it does so on the CPU, under Triton's interpreter."""
+"""Split-KV and prefill attention beside the formula. Run as a script, it does so under Triton's interpreter."""
 
 import itertools
 
 import torch
 
+from slime.engines.sglang.prefill_attention import prefill
 from slime.engines.sglang.split_attention import Cache, NewTokens, attend
 
 
@@ -22,7 +23,7 @@ def plain(query, keys, values, is_visible, scale):
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(~is_visible, -torch.inf).softmax(-1), values)
 
 
-def largest_error(lengths, counts, dtype, cache_dtype, device, is_tree=False, group=3, width=32):
+def largest_error(lengths, counts, dtype, cache_dtype, device, is_tree=False, group=3, width=32, kernel=attend):
     """`counts` are the new tokens of each request, or None to decode."""
     torch.manual_seed(0)
     cache, sizes = random_cache(lengths, 2, width, cache_dtype, device, (0.5, 2.0)), counts or [1] * len(lengths)
@@ -42,18 +43,21 @@ def largest_error(lengths, counts, dtype, cache_dtype, device, is_tree=False, gr
         tree = torch.cat([mask.flatten() for mask in masks]), starts_of([mask.numel() for mask in masks], device)
         own = keys.contiguous(), values.contiguous(), starts_of(counts, device), max(counts)
         new = NewTokens(*own, *(tree if is_tree else ()))
-    attend(query, result := torch.empty_like(query), 0.3, cache, new)
+    kernel(query, result := torch.empty_like(query), 0.3, cache, new)
     return ((result - torch.cat(expected)).norm(dim=-1) / torch.cat(expected).norm(dim=-1)).max().item()
 
 
 def compare(longest, dtype, cache_dtype, device, **shape):
     for lengths, counts, is_tree in (
-        ([1, longest], None, False),
+        ([1, longest, 127, 1], None, False),
         ([0, longest, 64], [3, 4, 1], False),
         ([5, 130], [4, 4], True),
     ):
         error = largest_error(lengths, counts, dtype, cache_dtype, device, is_tree, **shape)
         assert error < 8 * torch.finfo(dtype).eps, (lengths, counts, error)
+    if shape.get("width", 0) <= 128:
+        error = largest_error([0, longest // 3], [150, 40], dtype, cache_dtype, device, kernel=prefill, **shape)
+        assert error < 8 * torch.finfo(dtype).eps, error
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 
+from benchmarks.continuous import FP8
 from benchmarks.memory import largest, snapshots
 from slime.checkpoint.random_checkpoint import make_random_checkpoint
 from slime.core.units import GIB
@@ -27,8 +28,8 @@ def test_a_sync_quantizes_on_a_gpu_as_a_plain_quantization_does():
 
 @pytest.mark.parametrize(
     ("preset", "flags"),
-    [*((preset, "") for preset in GPU_SIZED), ("tiny", "--fp8-format e4m3 --defer-optimizer-step on")],
-    ids=[*GPU_SIZED, "both"],
+    [*((preset, "") for preset in GPU_SIZED), ("tiny", f"{FP8} --defer-optimizer-step on")],
+    ids=[*GPU_SIZED, "everywhere"],
 )
 def test_ten_colocated_rounds_keep_the_log_prob_gap_and_their_memory(preset, flags, tmp_path):
     make_random_checkpoint(preset, tmp_path / "model", **GPU_SIZED[preset])

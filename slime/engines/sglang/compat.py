@@ -14,7 +14,6 @@ from unittest import mock
 
 import torch
 
-from slime.engines.sglang.options import STOCK_ATTENTION_VARIABLE
 from slime.models import model_families
 
 # SGLang imports these GPU packages at start-up, and calls nothing of theirs for a text model on a CPU.
@@ -146,25 +145,6 @@ def synchronize_before_releases() -> None:
         pause(adapter, tag)
 
     pause, Adapter.pause = Adapter.pause, synchronized
-
-
-def split_triton_attention() -> None:
-    """Give the triton back end of 0.5.17 the kernels of `split_attention`, without which a draft slows it down."""
-    import sglang
-
-    if sglang.__version__ != "0.5.17" or os.environ.get(STOCK_ATTENTION_VARIABLE) == "1":
-        return
-    from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
-
-    from slime.engines.sglang.split_attention import with_split_decoding, with_split_verification
-
-    def initialized(backend: Any, *arguments: Any, **options: Any) -> None:
-        initialize(backend, *arguments, **options)
-        if not backend.enable_deterministic:  # their splits depend on the batch size
-            backend.extend_attention_fwd = torch.compiler.disable(with_split_verification(backend.extend_attention_fwd))
-            backend.decode_attention_fwd = torch.compiler.disable(with_split_decoding(backend.decode_attention_fwd))
-
-    initialize, TritonAttnBackend.__init__ = TritonAttnBackend.__init__, initialized
 
 
 def restore_graph_state_on_resume() -> None:

@@ -11,6 +11,7 @@ from slime.engines.access import rejection
 from slime.engines.lifeline import ADMIN_KEY_VARIABLE, exit_with_parent
 from slime.engines.sglang import compat, fp8_compat
 from slime.engines.sglang.options import IMAGES_VARIABLE, SYNCED_FP8_VARIABLE
+from slime.engines.sglang.speedups import apply_speedups
 
 
 class AccessMiddleware:
@@ -38,7 +39,7 @@ def apply_workarounds() -> None:
         if has_dp_attention:
             compat.allow_dp_attention_on_cpu()
     else:
-        compat.split_triton_attention()
+        apply_speedups()
     if os.environ.get(SYNCED_FP8_VARIABLE):
         fp8_compat.quantize_only_what_is_synced()
     compat.synchronize_before_releases()

@@ -3,11 +3,16 @@
 
 That back end verifies a draft's guesses with its prefill kernel, which pads 4 queries to 128 rows for each query head
 and walks a request's whole KV cache in one program. Here the query heads of a KV head share one tile, and several
-programs share a request's cache. Triton reads an annotation as a type of its own, so only constants have one.
+programs share a request's cache.
+
+The batch's cached tokens, laid end to end, are cut at equal distances. A request gets one part more than it has cuts,
+so programs have similar work whatever the lengths, and a CUDA graph's fixed grid has few idle ones. Each part's place
+follows from the request's start alone. Triton reads an annotation as a type of its own, so only constants have one.
 """
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,9 +22,10 @@ import triton.language as tl
 from torch import Tensor
 
 _TILE = 64 * 128  # the most elements of a tile of queries, so that it fits the shared memory of a small GPU
-_SPLITS = 15
-_BLOCK, _STAGES = 32, 5  # the best of 27 settings on an H100. The stages also hide the look-up of slots
-_MASKED = tl.constexpr(-1e30)  # finite, so that a padded request gives no NaN
+_BLOCK, _STAGES = 32, 5  # the best in a sweep on an H100. The stages also hide the look-up of slots
+_PROGRAMS, _PARTS_OF_A_REQUEST, _SHORTEST_PART = 512, 2, tl.constexpr(128)
+LOG2_E = math.log2(math.e)  # scores and logsumexps are in base 2, which saves a product
+MASKED = tl.constexpr(-1e30)  # finite, so that a padded request gives no NaN
 # SGLang's arguments that these kernels take or that change no result. Any other must have its default.
 _KNOWN = set(
     """q k_buffer v_buffer o kv_indptr kv_indices sm_scale k_scale v_scale page_size q_extend k_extend v_extend o_extend
@@ -53,19 +59,22 @@ def attend(query: Tensor, result: Tensor, scale: float, cache: Cache, new: NewTo
     (tokens, heads, width), kv_heads = query.shape, cache.keys.shape[1]
     requests, group = tokens if new is None else len(new.starts) - 1, heads // kv_heads
     rows = max(16, triton.next_power_of_2(group * (new.most if new else 1)))
-    parts = _SPLITS + (new is not None)
-    partials = query.new_empty(tokens, heads, parts, width, dtype=torch.float32)
-    logsumexps = query.new_empty(tokens, heads, parts, dtype=torch.float32)
-    shortest = min(128 * triton.cdiv(requests, 16), 512)  # a large batch fills the GPU with fewer splits
+    used, cuts = rows if new else group, -(-_PROGRAMS // kv_heads) + _PARTS_OF_A_REQUEST * requests
+    parts = cuts + requests * (2 if new else 1)
+    partials = query.new_empty(parts, kv_heads, used, width, dtype=torch.float32)
+    logsumexps = query.new_empty(parts, kv_heads, used, dtype=torch.float32)
     own = (new.keys, new.values, new.starts, new.mask, new.mask_starts) if new else (None,) * 5
-    strides = *query.stride()[:2], *cache.keys.stride()[:2], *cache.values.stride()[:2]
-    sizes = kv_heads, group, width, rows, _SPLITS, parts, _BLOCK
-    launch = {"num_warps": 2 if rows * width <= 2048 else 4, "num_stages": _STAGES}
-    _partial[kv_heads, parts, requests](
-        query, *cache, *own, partials, logsumexps, scale, shortest, *strides, *sizes, **launch
+    if cache.values.dtype == torch.float8_e4m3fn:  # a GPU transposes tiles of 16-bit elements, but not of bytes
+        cache = cache._replace(values=cache.values.view(torch.int16))
+    scalars = scale * LOG2_E, requests, cuts, *query.stride()[:2], *cache.keys.stride()[:2], *cache.values.stride()[:2]
+    sizes = kv_heads, group, width, used
+    tiles = rows, _BLOCK, max(512, triton.next_power_of_2(requests))
+    launch = {"num_warps": 1 if rows * width <= 2048 else 4, "num_stages": _STAGES}
+    _partial[kv_heads, parts](query, *cache, *own, partials, logsumexps, *scalars, *sizes, *tiles, **launch)
+    combine, at_once = _combine[requests, kv_heads * used], 4 if requests > 32 else 32
+    combine(
+        partials, logsumexps, cache.starts, own[2], result, cuts, *result.stride()[:2], *sizes, at_once, num_warps=1
     )
-    block = triton.next_power_of_2(parts)
-    _combine[tokens, heads](partials, logsumexps, result, *result.stride()[:2], heads, width, parts, block, num_warps=1)
 
 
 def with_split_verification(stock: Callable[..., None]) -> Callable[..., None]:
@@ -73,29 +82,30 @@ def with_split_verification(stock: Callable[..., None]) -> Callable[..., None]:
 
     def run(given: dict[str, Any]) -> bool:
         query, most = given["q_extend"], given["max_len_extend"]
-        if not (given["is_causal"] and _fits(query, given, most)):
+        if not (given["is_causal"] and fits(query, given, most)):
             return False
         keys, values = given["k_extend"].contiguous(), given["v_extend"].contiguous()
         new = NewTokens(keys, values, given["qo_indptr"], most, given["custom_mask"], given["mask_indptr"])
-        attend(query, given["o_extend"], given["sm_scale"], _cache(given), new)
+        attend(query, given["o_extend"], given["sm_scale"], cache_of(given), new)
         return True
 
-    return _trying(run, stock)
+    return trying(run, stock)
 
 
 def with_split_decoding(stock: Callable[..., None]) -> Callable[..., None]:
     """Wrap SGLang's `decode_attention_fwd`."""
 
     def run(given: dict[str, Any]) -> bool:
-        if not _fits(given["q"], given, 1):
+        if not fits(given["q"], given, 1):
             return False
-        attend(given["q"], given["o"], given["sm_scale"], _cache(given))
+        attend(given["q"], given["o"], given["sm_scale"], cache_of(given))
         return True
 
-    return _trying(run, stock)
+    return trying(run, stock)
 
 
-def _trying(run: Callable[[dict[str, Any]], bool], stock: Callable[..., None]) -> Callable[..., None]:
+def trying(run: Callable[[dict[str, Any]], bool], stock: Callable[..., None]) -> Callable[..., None]:
+    """Return a function that gives `run` its arguments by name, and calls `stock` if that returns False."""
     signature = inspect.signature(stock)
 
     @functools.wraps(stock)
@@ -109,26 +119,38 @@ def _trying(run: Callable[[dict[str, Any]], bool], stock: Callable[..., None]) -
     return either
 
 
-def _cache(given: dict[str, Any]) -> Cache:
+def cache_of(given: dict[str, Any]) -> Cache:
     return Cache(*(given[name] for name in "k_buffer v_buffer kv_indptr kv_indices k_scale v_scale".split()))
 
 
-def _fits(query: Tensor, given: dict[str, Any], most_queries: int) -> bool:
+def fits(query: Tensor, given: dict[str, Any], most_queries: int) -> bool:
     keys, values, (_, heads, width) = given["k_buffer"], given["v_buffer"], query.shape
     is_flat = keys.ndim == 3 and keys.shape == values.shape and width in (32, 64, 128, 256)
     return is_flat and query.element_size() == 2 and heads // keys.shape[1] * most_queries * max(width, 128) <= _TILE
 
 
 @triton.jit
-def _step(query, keys, values, is_visible, scale, peak, total, sums):
-    scores = tl.where(is_visible, tl.dot(query, tl.trans(keys.to(query.dtype))) * scale, _MASKED)
+def _softmax_step(query, keys, is_visible, scale, peak, total):
+    scores = tl.where(is_visible, tl.dot(query, tl.trans(keys.to(query.dtype))) * scale, MASKED)
     new_peak = tl.maximum(peak, tl.max(scores, 1))
-    weights, drop = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
-    sums = tl.dot(weights.to(query.dtype), values.to(query.dtype), sums * drop[:, None])
-    return new_peak, total * drop + tl.sum(weights, 1), sums
+    weights, drop = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+    return weights.to(query.dtype), drop[:, None], new_peak, total * drop + tl.sum(weights, 1)
 
 
-@triton.jit(do_not_specialize=["shortest"])
+@triton.jit
+def _unpack(pairs, HALF: tl.constexpr):
+    """Return the "low" or "high" E4M3 number of each pair, in float16. This converts two at once."""
+    gather: tl.constexpr = "{.reg .b32 t; .reg .b16 low, high; prmt.b32 t, $1, 0, 0x3120; mov.b32 {low, high}, t;"
+    code: tl.constexpr = gather + "cvt.rn.f16x2.e4m3x2 $0, " + HALF + ";}"
+    return tl.inline_asm_elementwise(code, "=r,r", [pairs], tl.float16, True, 2)
+
+
+@triton.jit
+def _part_length(starts, requests, cuts):
+    return tl.maximum(tl.cdiv(tl.load(starts + requests).to(tl.int32), cuts), _SHORTEST_PART)
+
+
+@triton.jit(do_not_specialize=["requests", "cuts"])
 def _partial(
     queries,
     keys,
@@ -145,52 +167,66 @@ def _partial(
     partials,
     logsumexps,
     scale,
-    shortest,
+    requests,
+    cuts,
     query_stride,
     query_head_stride,
-    key_stride,
-    key_head_stride,
-    value_stride,
-    value_head_stride,
+    key_stride: tl.constexpr,
+    key_head_stride: tl.constexpr,
+    value_stride: tl.constexpr,
+    value_head_stride: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     WIDTH: tl.constexpr,
+    USED: tl.constexpr,
     ROWS: tl.constexpr,
-    SPLITS: tl.constexpr,
-    PARTS: tl.constexpr,
     BLOCK: tl.constexpr,
+    REQUESTS: tl.constexpr,
 ):
-    """Attend to one of SPLITS runs of a request's cached tokens or, as the part after those, to its new tokens."""
-    kv_head, part, request = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
+    """Attend to one run of a request's cached tokens or, as the part after those, to its new tokens."""
+    kv_head, part = tl.program_id(0), tl.program_id(1)
+    UNCUT: tl.constexpr = 1 if new_starts is None else 2  # the parts of a request without a cut
+    each, unit = tl.arange(0, REQUESTS), _part_length(starts, requests, cuts)
+    is_before = tl.load(starts + 1 + each, each < requests, 0).to(tl.int32) < (part + 1 - UNCUT * (each + 1)) * unit
+    request = tl.sum((is_before & (each < requests)).to(tl.int32))
+    if request == requests:
+        return
+    start, stop = tl.load(starts + request).to(tl.int32), tl.load(starts + request + 1).to(tl.int32)
+    length, splits, own_part = stop - start, stop // unit - start // unit + 1, part - start // unit - UNCUT * request
+    split = tl.cdiv(tl.cdiv(length, splits), BLOCK) * BLOCK
+    begin, end = own_part * split, tl.minimum(own_part * split + split, length)
     first, count = request.to(tl.int64), 1
     if new_starts is not None:
         first = tl.load(new_starts + request).to(tl.int64)
         count = tl.load(new_starts + request + 1) - first
-    row, column = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
+    row, column, half = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :], tl.arange(0, WIDTH // 2)[None, :]
     token, head = row // GROUP, kv_head * GROUP + row % GROUP
-    is_row, place = token < count, ((first + token) * KV_HEADS * GROUP + head) * PARTS + part
-    start = tl.load(starts + request)
-    length = (tl.load(starts + request + 1) - start).to(tl.int32)
-    split = tl.cdiv(tl.maximum(tl.cdiv(length, SPLITS), shortest), BLOCK) * BLOCK
-    begin, end = part * split, tl.minimum(part * split + split, length)
-    if (begin >= end) & (part < SPLITS):
-        tl.store(logsumexps + place, -float("inf"), is_row)
-        return
+    is_row, place = token < count, (part * KV_HEADS + kv_head).to(tl.int64) * USED + row
     rows = queries + ((first + token) * query_stride + head * query_head_stride)[:, None] + column
     query = tl.load(rows, is_row[:, None], 0)
-    peak, total = tl.full([ROWS], _MASKED, tl.float32), tl.zeros([ROWS], tl.float32)
+    peak, total = tl.full([ROWS], MASKED, tl.float32), tl.zeros([ROWS], tl.float32)
     sums = tl.zeros([ROWS, WIDTH], tl.float32)
+    even, odd = tl.zeros([ROWS, WIDTH // 2], tl.float32), tl.zeros([ROWS, WIDTH // 2], tl.float32)
     # A GPU converts FP8 to float16 in one instruction, and to bfloat16 in several.
     narrow = query.to(tl.float16) if keys.dtype.element_ty.is_fp8() else query
+    keys += kv_head.to(tl.int64) * key_head_stride
+    values += kv_head.to(tl.int64) * value_head_stride
     for offset in range(begin, end, BLOCK):
         index = offset + tl.arange(0, BLOCK)
-        slot = tl.load(slots + start + index, index < end, 0).to(tl.int64)[:, None]
-        key = tl.load(keys + slot * key_stride + kv_head * key_head_stride + column, index[:, None] < end, 0.0)
-        value = tl.load(values + slot * value_stride + kv_head * value_head_stride + column, index[:, None] < end, 0.0)
-        peak, total, sums = _step(narrow, key, value, index[None, :] < end, scale * key_scale, peak, total, sums)
+        slot = tl.load(slots + start + tl.minimum(index, end - 1)).to(tl.int32).to(tl.int64)[:, None]
+        key = tl.load(keys + slot * key_stride + column)
+        weights, drop, peak, total = _softmax_step(narrow, key, index[None, :] < end, scale * key_scale, peak, total)
+        if values.dtype.element_ty == tl.int16:
+            pairs = tl.load(values + slot * value_stride + half)
+            even = tl.dot(weights, _unpack(pairs, "low"), even * drop)
+            odd = tl.dot(weights, _unpack(pairs, "high"), odd * drop)
+        else:
+            sums = tl.dot(weights, tl.load(values + slot * value_stride + column).to(narrow.dtype), sums * drop)
+    if values.dtype.element_ty == tl.int16:
+        sums = tl.interleave(even, odd)
     sums *= value_scale
     if new_starts is not None:  # noqa: SIM102, as only this condition is known when Triton compiles
-        if part == SPLITS:
+        if own_part == splits:
             other = tl.arange(0, ROWS)
             own, is_own = ((first + other)[:, None] * KV_HEADS + kv_head) * WIDTH + column, other[:, None] < count
             is_pair = is_row[:, None] & (other[None, :] < count)
@@ -200,28 +236,46 @@ def _partial(
                 flags = mask + tl.load(mask_starts + request) + token[:, None] * (length + count) + length
                 is_visible = tl.load(flags + other[None, :], is_pair, 0) != 0
             own_keys, own_values = tl.load(new_keys + own, is_own, 0), tl.load(new_values + own, is_own, 0)
-            peak, total, sums = _step(query, own_keys, own_values, is_visible, scale, peak, total, sums)
+            own_weights, _, peak, total = _softmax_step(query, own_keys, is_visible, scale, peak, total)
+            sums = tl.dot(own_weights, own_values)
+    total = tl.maximum(total, 1.0)  # 0 in an empty part
     tl.store(partials + place[:, None] * WIDTH + column, sums / total[:, None], is_row[:, None])
-    tl.store(logsumexps + place, peak + tl.log(total), is_row)
+    tl.store(logsumexps + place, peak + tl.log2(total), is_row)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["cuts"])
 def _combine(
     partials,
     logsumexps,
+    starts,
+    new_starts,
     result,
+    cuts,
     stride,
     head_stride,
-    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
     WIDTH: tl.constexpr,
-    PARTS: tl.constexpr,
+    USED: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    part, column = tl.arange(0, BLOCK), tl.arange(0, WIDTH)
-    place = (token * HEADS + head) * PARTS + part
-    logs = tl.load(logsumexps + place, part < PARTS, -float("inf"))
-    weights = tl.exp(logs - tl.maximum(tl.max(logs), _MASKED))
-    sums = tl.load(partials + place[:, None] * WIDTH + column[None, :], weights[:, None] > 0, 0)
-    mean = tl.sum(sums * weights[:, None], 0) / tl.maximum(tl.sum(weights), 1.0)
-    tl.store(result + token * stride + head * head_stride + column, mean)
+    request, kv_head, row = tl.program_id(0), tl.program_id(1) // USED, tl.program_id(1) % USED
+    UNCUT: tl.constexpr = 1 if new_starts is None else 2
+    token, head, column = request.to(tl.int64), kv_head * GROUP + row % GROUP, tl.arange(0, WIDTH)
+    if new_starts is not None:
+        token = tl.load(new_starts + request).to(tl.int64) + row // GROUP
+        if token >= tl.load(new_starts + request + 1):
+            return
+    unit = _part_length(starts, tl.num_programs(0), cuts)
+    begin = tl.load(starts + request).to(tl.int32) // unit + UNCUT * request
+    end = tl.load(starts + request + 1).to(tl.int32) // unit + UNCUT * (request + 1)
+    peak, total, sums = tl.full([], MASKED, tl.float32), 0.0, tl.zeros([WIDTH], tl.float32)
+    for offset in range(begin, end, BLOCK):
+        part = offset + tl.arange(0, BLOCK)
+        place = (part * KV_HEADS + kv_head).to(tl.int64) * USED + row
+        logs = tl.load(logsumexps + place, part < end, -float("inf"))
+        means = tl.load(partials + place[:, None] * WIDTH + column, part[:, None] < end, 0)
+        new_peak = tl.maximum(peak, tl.max(logs))
+        weights, drop = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
+        peak, total, sums = new_peak, total * drop + tl.sum(weights), sums * drop + tl.sum(means * weights[:, None], 0)
+    tl.store(result + token * stride + head * head_stride + column, sums / total)
