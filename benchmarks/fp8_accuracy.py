@@ -39,6 +39,12 @@ _QUESTIONS = (
     "Give a recipe for vegetable soup.",
     "Write a letter that asks a landlord to repair the heating.",
 )
+_TRAINERS = {
+    "bfloat16": "--bf16",
+    "FP8": "--bf16 --fp8-format e4m3",
+    "FP8 backward only": "--bf16 --fp8-format e4m3 --no-fp8-forward",
+    "float32": "--fp32",
+}
 _LONGEST_PROMPT = 128
 _ADVANTAGES = [(-1.0) ** index for index in range(SAMPLES)]
 
@@ -49,7 +55,7 @@ def sampled(folder: Path, fp8: bool, length: int) -> list[Sample]:
     def answer(index: int) -> Sample:
         chat = [{"role": "user", "content": _QUESTIONS[index]}]
         prompt = tokenizer.encode(tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False))
-        options = {"temperature": 1.0, "max_new_tokens": length}
+        options = {"temperature": 1.0, "max_new_tokens": length, "sampling_seed": index}
         reply = engine.post("generate", input_ids=prompt, sampling_params=options, return_logprob=True)
         log_probs = [entry[0] for entry in reply["meta_info"]["output_token_logprobs"]]
         tokens = prompt + reply["output_ids"]
@@ -92,7 +98,7 @@ def main() -> None:
     by_engine = {name: sampled(folder, name == "FP8", options.response) for name in ("FP8", "bfloat16")}
     join(torch.distributed.HashStore(), 0, 1, DEVICE, timedelta(minutes=10))
     gradients = {}
-    for name, flags in {"bfloat16": "--bf16", "FP8": "--bf16 --fp8-format e4m3", "float32": "--fp32"}.items():
+    for name, flags in _TRAINERS.items():
         gradients[name] = measure(name, ["--hf-checkpoint", str(folder), *flags.split()], by_engine, options.response)
         gc.collect()
     plain = gradients.pop("bfloat16").double()
