@@ -39,7 +39,15 @@ assert [item.cache_key for module in modules for item in vars(module).values() i
 
 
 @pytest.mark.parametrize(
-    "change", [{}, {"logit_cap": 30.0}, {"sinks": torch.zeros(4)}, {"has_mla": True}, {"q": torch.zeros(1, 4, 64)}]
+    "change",
+    [
+        {},
+        {"logit_cap": 30.0},
+        {"sinks": torch.zeros(4)},
+        {"has_mla": True},
+        {"q": torch.zeros(1, 4, 64)},
+        {"q": torch.zeros(2, 4, 64, dtype=torch.bfloat16)},
+    ],
 )
 def test_sglang_keeps_the_calls_that_the_kernels_do_not_know(change, monkeypatch):
     from slime.engines.sglang import split_attention
@@ -51,5 +59,7 @@ def test_sglang_keeps_the_calls_that_the_kernels_do_not_know(change, monkeypatch
     ran, heads = [], torch.zeros(1, 4, 64, dtype=torch.bfloat16)
     monkeypatch.setattr(split_attention, "attend", lambda *_: ran.append("split"))
     given = dict.fromkeys("q k_buffer v_buffer o kv_indptr kv_indices sm_scale k_scale v_scale".split(), heads)
-    split_attention.with_split_decoding(stock)(**given | {"logit_cap": 0.0, "sinks": None} | change)
+    split_attention.with_split_decoding(stock)(
+        **given | {"kv_indptr": [0, 1], "logit_cap": 0.0, "sinks": None} | change
+    )
     assert ran == ["stock" if change else "split"]

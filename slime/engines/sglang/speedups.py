@@ -1,5 +1,6 @@
 """Workarounds for what is slow in SGLang 0.5.17. Each leaves the cases that it does not know to SGLang's own code."""
 
+import functools
 import os
 from typing import Any
 
@@ -149,7 +150,8 @@ def fuse_fp8_cache_writes() -> None:
         others = k_scale, v_scale, layer_id_override, dcp_kv_mask
         is_plain = type(pool) is MHATokenToKVPool and pool.kv_cache_layout == "nhd" and not pool.is_quantized_kv_cache
         is_plain = is_plain and pool.dtype == torch.float8_e4m3fn != cache_k.dtype and cache_k.shape == cache_v.shape
-        if torch.compiler.is_compiling() or not is_plain or any(other is not None for other in others):
+        is_plain = is_plain and all(other is None for other in others)
+        if torch.compiler.is_compiling() or not (is_plain and _triton_has_e4m3()):
             stock(pool, layer, loc_info, cache_k, cache_v, *others)
             return
         index, (slots, *_) = layer.layer_id - pool.start_layer, unwrap_write_loc(loc_info)
@@ -180,6 +182,11 @@ def prefill_arrivals_together() -> None:
         return batches
 
     stock, Scheduler._get_new_batch_prefill_raw = Scheduler._get_new_batch_prefill_raw, next_prefill
+
+
+@functools.cache
+def _triton_has_e4m3() -> bool:
+    return torch.cuda.get_device_capability() >= (8, 9)
 
 
 def _is_deterministic() -> bool:

@@ -96,7 +96,8 @@ def with_split_decoding(stock: Callable[..., None]) -> Callable[..., None]:
     """Wrap SGLang's `decode_attention_fwd`."""
 
     def run(given: dict[str, Any]) -> bool:
-        if not fits(given["q"], given, 1):
+        is_listed = len(given["q"]) < len(given["kv_indptr"])  # DP attention pads a draft's batch after listing it
+        if not (is_listed and fits(given["q"], given, 1)):
             return False
         attend(given["q"], given["o"], given["sm_scale"], cache_of(given))
         return True
