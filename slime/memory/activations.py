@@ -63,8 +63,8 @@ def _decoder_bytes(workload: Workload, placement: Placement, model_shard: ModelS
         # LoRA merges one weight at a time. In training, that takes the place of the weight's gradient.
         merged = max(layer.mlp.backward_buffers(0, layout) for layer, _ in runs) if spec.lora else 0
         return _FRAGMENTATION * (max(layers) + merged * workload.item_bytes + logits)
-    if placement.keeps_logits:
-        logits = token_logits * responses
+    if placement.keeps_logits and responses:  # a micro-batch of short prompts is nearly all responses
+        logits = token_logits * tokens
     mtp_logits = logits if spec.mtp and training.enable_mtp_training else 0  # which are kept as the policy's are
     if workload.config.algorithm.loss_type == "custom_loss" and model_shard.layers.stop == spec.num_layers:
         logits = _CUSTOM_LOGIT_COPIES * 4 * tokens * context * spec.vocab_size / tensors

@@ -61,7 +61,7 @@ def test_logits_are_kept_and_counted_only_where_there_is_room(plan):
 
     (tight, less), (roomy, more) = placed(57), placed(76)
     assert (tight, roomy) == (False, True)
-    assert 1 < (more - less) * GIB / ((9596 * 0.75 - 4096) * 151936 * 2) < 1.2
+    assert 1 < (more - less) * GIB / ((9596 - 4096) * 151936 * 2) < 1.2
 
 
 def test_an_fp8_cache_holds_twice_the_tokens_in_the_same_room(plan):
@@ -149,8 +149,8 @@ def test_a_deferred_step_takes_the_memory_that_is_left(plan):
     assert 0.95 * 104 < half["host_peak_gib"] <= 0.96 * 104
     gradient = 4 * 8_190_735_360 / GIB
     assert gradient < whole["host_peak_gib"] - off["host_peak_gib"] < 1.2 * gradient
-    trained, plain = (next(phase for phase in own["phases"] if phase["name"] == "train") for own in (whole, off))
-    assert 0 < whole["placement"]["selection_gpu_bytes"] / GIB < trained["gpu_gib"] - plain["gpu_gib"]
+    [trained] = [phase for phase in whole["phases"] if phase["name"] == "train"]
+    assert 0 < whole["placement"]["selection_gpu_bytes"] / GIB < trained["owners"]["card"]["trainer: selection"]
     assert trained["gpu_gib"] <= 0.96 * 76
     assert whole["kv_cache_tokens"] == off["kv_cache_tokens"]
     forced = plan(f"{ROOMY} --max-host-memory-gib 104 --defer-optimizer-step on")
