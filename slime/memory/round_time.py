@@ -44,11 +44,11 @@ class Rates:
 # docs/layout-search.md says where each comes from. The last four are assumed.
 H100 = Rates(
     dense_flops=548e12,
-    moe_flops=390e12,
+    moe_flops=498e12,
     cudnn_flops=451e12,
     flash_flops=272e12,
     dense_pass_seconds=3.0e-12,
-    expert_pass_seconds=5.9e-12,
+    expert_pass_seconds=1.0e-12,
     memory_bytes=2.5e12,
     decode_layer_seconds=50e-6,
     host_link_bytes=27 * GIB,
