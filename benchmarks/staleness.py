@@ -16,7 +16,7 @@ def train(flags: str, rounds: int, seed: int) -> tuple[float, float, float]:
     """Return the mean reward of the last 5 rounds and of all, and the mean staleness."""
     with tempfile.TemporaryDirectory() as name:
         run = Path(name, "run")
-        flags += f" --num-rollout {rounds} --seed {seed} --rollout-seed {seed} --run-dir {run}"
+        flags += f" --fp32 --num-rollout {rounds} --seed {seed} --rollout-seed {seed} --run-dir {run}"
         subprocess.run(["bash", ROOT / "scripts/quickstart.sh", *flags.split()], check=True, stdout=subprocess.DEVNULL)
         rewards = series(run, "rollout/raw_reward")
         return fmean(rewards[-5:]), fmean(rewards), fmean(series(run, "rollout/staleness/mean"))

@@ -197,6 +197,7 @@ def _unread(config: Config) -> Iterator[str]:
         (is_constant, ["min_lr"]),
         (is_constant and not optimizer.lr_warmup_fraction, ["lr_decay_iters"]),
         (optimizer.exp_avg_dtype == optimizer.exp_avg_sq_dtype == "fp32", ["use_precision_aware_optimizer"]),
+        (config.training.fp32, ["dither_master_weights"]),
         (has_layout and config.parallel.tensor_model_parallel_size == 1, ["sequence_parallel"]),
         (has_layout and config.data_parallel_size == 1, ["balance_data"]),
         (config.device == "cpu", ["fused_kernels"]),

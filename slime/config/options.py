@@ -86,6 +86,7 @@ class Options(TypedDict, total=False):
     disable_rewards_normalization: bool
     disable_wandb_random_suffix: bool
     distributed_timeout_minutes: float
+    dither_master_weights: bool
     draft_batch_tokens: int
     draft_lr: float | None
     draft_steps: int

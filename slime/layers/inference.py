@@ -25,7 +25,8 @@ Advance = Callable[[Tensor, list[Tensor]], tuple[Tensor, list[Tensor]]]
 # (a layer's step, packed inputs) -> the packed outputs. The caller keeps the states.
 Recur = Callable[[Advance, Tensor], Tensor]
 
-# For so few tokens, MKL gains nothing from a second thread unless the weight is the left factor.
+# For so few tokens, MKL gains nothing from a second thread unless the weight is the left factor. In
+# bfloat16 the GEMM is oneDNN's, which that would slow.
 _FEW_ROWS = range(8, 64)
 
 
@@ -44,7 +45,7 @@ class Linear(nn.Module):
         return self.weight
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if len(inputs) not in _FEW_ROWS:
+        if len(inputs) not in _FEW_ROWS or inputs.dtype != torch.float32:
             return functional.linear(inputs, self.matrix, self.bias)
         outputs = (self.matrix @ inputs.T).T.contiguous()
         return outputs if self.bias is None else outputs.add_(self.bias)

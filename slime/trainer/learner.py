@@ -99,6 +99,9 @@ class Learner:
             load_weights(self._sources.policy, policy_spec, body)
         else:
             load_weights(self._sources.policy, self._sources.spec, tensors)
+        is_fresh = self._sources.optimizer_steps is None
+        if self._config.optimizer.dither_master_weights and self._config.training.bf16 and is_fresh:
+            self.optimizer.dither_masters()
         self.checkpoints.restore()
 
     @property

@@ -23,7 +23,8 @@ from slime.trainer.data_parallel import DataParallelPolicy
 from slime.trainer.deferred_step import DeferredSteps
 from slime.trainer.process_group import sum_over_ranks
 
-_CPU_PIECE = 1 << 20  # stays in the cache, and keeps float32 sums exact enough
+_CPU_PIECE = 1 << 18  # stays in the cache, and keeps float32 sums exact enough
+_GOLDEN_STRIDE = 40503  # 2^16 over the golden ratio, whose multiples fill 16 bits evenly
 
 
 def piece_ranges(elements: range, on_gpu: bool) -> Iterator[tuple[int, int]]:
@@ -130,6 +131,20 @@ class PolicyOptimizer(DistributedOptimizer):
                 node, pieces = get_gradient_edge(policy.module.weights[weight]).node, list(group)
                 # This runs after Megatron's hook on the same node, which adds into `main_grad`.
                 node.register_hook(lambda *_, pieces=pieces: deferred.count_backward_pass(pieces))
+
+    def dither_masters(self) -> None:
+        """Spread the masters evenly over the values that round to their weights, which stay as they are.
+
+        A master that starts on its weight must move half a bfloat16 step before the weight follows, so a run's first
+        updates are mostly invisible. With offsets, each weight follows its master on average, from the first step.
+        """
+        for piece in self.adam.pieces:
+            heartbeat.beat()
+            # Only the place and the value count, so that all copies of a weight agree without a message.
+            places = torch.arange(piece.start, piece.start + len(piece.values), device=piece.values.device)
+            offsets = places.add_(piece.values.view(torch.int16)).mul_(_GOLDEN_STRIDE).short()
+            offsets.masked_fill_(piece.values == 0, 0)  # the bits below those of zero are NaN
+            self.adam.adam_state.of(piece.span)["remainder"].copy_(offsets)
 
     def _pieces(self, policy: DataParallelPolicy) -> Iterator[Piece]:
         used = 0

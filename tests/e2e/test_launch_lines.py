@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -13,7 +14,7 @@ from slime.commands import train as train_command
 from slime.config import parse_config
 from slime.models.flags import checked_spec, spec_from_flags
 from slime.models.layout import check_layout
-from tests.runs import ROOT
+from tests.runs import ROOT, environment
 
 PROMPTS = ROOT / "examples/quickstart/prompts.jsonl"
 TWO = "--actor-num-gpus-per-node 2"
@@ -88,6 +89,22 @@ def test_a_line_runs_at_a_tiny_size(name, shared, presets, train, tmp_path):
     assert run.series("train/step") == list(range(4 if is_sft else 2))
     assert len(run.series("eval/step")) == (0 if is_sft else 2)  # before the first round and after the last
     assert (tmp_path / "saved/latest_checkpointed_iteration.txt").is_file()
+
+
+@pytest.mark.parametrize(
+    ("flags", "isa", "may_round"), [("", "", True), ("", "AVX2", False), ("--fp32", "", False), ("--save=a", "", False)]
+)
+def test_the_quickstart_takes_bfloat16_only_where_it_is_fast(flags, isa, may_round, tmp_path):
+    """A copy of the script runs in this environment, and installs nothing."""
+    (tmp_path / "scripts").mkdir()
+    shutil.copy(ROOT / "scripts/quickstart.sh", tmp_path / "scripts")
+    (tmp_path / "scripts/python-env.sh").write_text("ensure_environment() { :; }")
+    (tmp_path / ".venv").symlink_to(sys.prefix)
+    (tmp_path / "train.py").symlink_to(ROOT / "train.py")
+    command = ["bash", tmp_path / "scripts/quickstart.sh", *flags.split(), "--dry-run"]
+    options = json.loads(subprocess.check_output(command, env=environment(ONEDNN_MAX_CPU_ISA=isa)))
+    has_bf16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+    assert options["bf16"] == options["dither_master_weights"] == (may_round and has_bf16)
 
 
 @pytest.mark.parametrize(

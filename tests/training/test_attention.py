@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from slime.layers.kernels import tiled_attention
+from slime.layers.kernels.padded_attention import Padding
 from slime.layers.kernels.tiled_attention import TiledAttention, are_faster, cut_into_tiles
 from slime.layers.megatron.attention import gathered
 from tests.training.attending import ROWS, errors_of
@@ -41,6 +42,24 @@ def test_any_lengths_need_few_shapes():
 )
 def test_only_long_segments_are_cut_into_tiles(lengths, expected):
     assert are_faster(cut_into_tiles(*lengths), *lengths, heads=32) == expected
+
+
+def test_short_segments_in_one_batch_give_the_plain_result():
+    lengths = group(9, [7, 1, 9])
+    key_rows = torch.tensor([*range(9), *range(16), *range(9), 16, *range(9), *range(17, 26)])
+    padding = Padding.of(*lengths, window=None)
+    assert errors_of(lambda *inputs: padding.attend(*inputs, key_rows), lengths).max() < 1e-5
+
+
+def test_a_padded_query_sees_only_its_window():
+    mask = Padding.of([3, 2], [3, 5], window=2).mask
+    seen = [[row.nonzero()[:, 0].tolist() for row in segment] for segment in mask]
+    assert seen == [[[0], [0, 1], [1, 2]], [[2, 3], [3, 4], [3, 4]]]
+
+
+@pytest.mark.parametrize("lengths", [group(100, [50, 60]), group(60, [2] * 8)], ids=["long", "uneven"])
+def test_padding_is_left_out_where_it_would_cost_memory(lengths):
+    assert Padding.of(*lengths, window=None) is None
 
 
 def test_gathered_keys_are_not_kept_for_the_backward_pass():

@@ -200,6 +200,14 @@ def test_the_moments_may_change_their_dtype(tiny_model, tmp_path):
         torch.testing.assert_close(found, {kind: flat.to(found[kind].dtype) for kind, flat in saved.items()}, **EXACT)
 
 
+def test_a_resume_keeps_its_masters_under_dither(tiny_model, tmp_path):
+    flags = "--bf16 --dither-master-weights"
+    trainer, _ = trained(tiny_model, f"{flags} --save {tmp_path}")
+    trainer.save(0)
+    resumed, _ = make_trainer(tiny_model, f"{flags} --load {tmp_path}")
+    torch.testing.assert_close(state_of(resumed), state_of(trainer), **EXACT)
+
+
 def draws():
     return random.gauss(0, 1), np.random.normal(), torch.rand(()).item()
 

@@ -40,6 +40,38 @@ def test_bfloat16_weights_and_their_remainders_are_float32_masters(on_host, tiny
         assert ((piece.values.float() - master).abs() <= (master.bfloat16().float() - master).abs()).all()
 
 
+def weights(trainer):
+    return torch.cat([piece.values.float() for piece in trainer.actor.optimizer.adam.pieces])
+
+
+def test_dithered_weights_follow_steps_that_plain_ones_round_away(tiny_model):
+    """Adam's first step moves each master by the rate, which is far less than most weights' rounding interval."""
+    followed = []
+    for flags in "", "--dither-master-weights":
+        trainer, _ = make_trainer(tiny_model, f"--no-offload-train --bf16 --lr 2e-6 --weight-decay 0 {flags}")
+        before, old = weights(trainer), torch.cat(masters(trainer))
+        assert torch.equal(old, before) != bool(flags)
+        assert ((old - before).abs() <= (old.bfloat16().float() - old).abs()).all()
+        step_with(trainer, 0)
+        step = torch.cat(masters(trainer)) - old
+        followed.append(float((weights(trainer) - before) @ step / step.square().sum()))
+    assert followed[0] < 0.2
+    assert followed[1] == pytest.approx(1, abs=0.15)
+
+
+def test_dither_leaves_zeros_alone(tiny_model):
+    trainer, _ = make_trainer(tiny_model, "--no-offload-train --bf16 --lora-rank 4 --dither-master-weights")
+    is_zero = weights(trainer) == 0
+    assert is_zero.any() and not torch.cat(masters(trainer))[is_zero].any()
+
+
+def test_dither_is_the_same_however_a_weight_is_cut(tiny_model, monkeypatch):
+    flags = "--no-offload-train --bf16 --dither-master-weights"
+    whole = torch.cat(masters(make_trainer(tiny_model, flags)[0]))
+    monkeypatch.setattr(optimizer, "_CPU_PIECE", 1000)
+    assert torch.equal(torch.cat(masters(make_trainer(tiny_model, flags)[0])), whole)
+
+
 def test_bfloat16_moments_take_less_and_step_nearly_the_same(tiny_model):
     small = "--use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16"
     trainers = [make_trainer(tiny_model, f"--no-offload-train --bf16 {flags}")[0] for flags in ("", small)]

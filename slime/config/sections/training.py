@@ -93,6 +93,9 @@ class OptimizerConfig(Section):
     use_precision_aware_optimizer: bool = option(False, "Allow --exp-avg-dtype and --exp-avg-sq-dtype.")
     exp_avg_dtype: Literal["fp32", "bf16"] = option("fp32", "How the first moment is stored.")
     exp_avg_sq_dtype: Literal["fp32", "bf16"] = option("fp32", "How the second moment is stored.")
+    dither_master_weights: bool = option(
+        False, "Start each master weight anywhere in its bfloat16 rounding interval, so that small steps show at once."
+    )
 
 
 class TrainingConfig(Section):

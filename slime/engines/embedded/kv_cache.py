@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from slime.engines.embedded.region import Region
 from slime.layers import DecoderLayer, GatedDeltaNet
 from slime.layers.kernels.attention import causal_mask
+from slime.layers.kernels.padded_attention import batch_attention
 
 
 class KvCache:
@@ -65,7 +66,7 @@ class DecodePass:
         context = torch.arange(max(starts) + width)
         # A short row is padded with its own last slot: masking another's NaN would still give NaN.
         self._context = pad_sequence(used, batch_first=True).gather(1, context.minimum(positions[:, -1:]))
-        distances = (positions[:, :, None] - context)[:, None]
+        distances = positions[:, :, None] - context
         self._masks = {
             window: (distances >= 0) & (distances < (window or math.inf)) for window in set(cache.windows.values())
         }
@@ -75,12 +76,10 @@ class DecodePass:
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         entries, rows = self._cache.entries[layer], (len(self._context), -1)
         _store(entries, self.slots, keys, values)
-        both = entries.index_select(0, self._context.flatten()).float().unflatten(0, rows).permute(2, 0, 3, 1, 4)
-        keys, values = both[0], both[-1]
-        queries = queries.float().unflatten(0, rows).transpose(1, 2)
+        both = entries.index_select(0, self._context.flatten()).float().unflatten(0, rows)
         mask = self._masks[self._cache.windows[layer]]
-        read = scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True)
-        return read.transpose(1, 2).flatten(0, 1).to(entries.dtype)
+        read = batch_attention(queries.float().unflatten(0, rows), both[:, :, 0], both[:, :, -1], mask)
+        return read.flatten(0, 1).to(entries.dtype)
 
 
 def _store(entries: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> None:

@@ -14,7 +14,8 @@ from slime.layers.kernels.lora import merge_into, multiply
 from slime.layers.kernels.rope import Rotation
 from slime.layers.kernels.routing import Permute, inverse, top_k
 
-_WEIGHT_ROWS_AT_ONCE = 16384
+# Elements of a large temporary that exist at once. A CPU's stay in its cache, and need no fresh pages.
+_CPU_BLOCK, _GPU_BLOCK = 1 << 20, 1 << 25
 
 
 class SoftmaxRows(NamedTuple):
@@ -101,11 +102,9 @@ class Kernels:
     def softmax(self, hidden: Tensor, columns: Tensor, weight: Tensor, temperature: float) -> tuple[Tensor, ...]:
         """Return for each token the log-prob in its column, the entropy, the logsumexp, and the logits."""
         logits = _logits(hidden, weight, temperature)
-        log_probs = logits.log_softmax(1)
-        logsumexp = logits[:, 0] - log_probs[:, 0]
-        del logits
-        own, entropy = log_probs.gather(1, columns).squeeze(1), -log_probs.exp().mul_(log_probs).sum(1)
-        return own, entropy, logsumexp, log_probs.add_(logsumexp[:, None])
+        count = _block_rows(logits)
+        blocks = map(_softmax, logits.split(count), columns.split(count))
+        return *map(torch.cat, zip(*blocks, strict=True)), logits
 
     def softmax_gradient(
         self, hidden: Tensor, rows: SoftmaxRows, weight: Tensor, temperature: float, logits: Tensor | None = None
@@ -159,8 +158,19 @@ class Kernels:
         if left.dtype == total.dtype:
             total.addmm_(left, right)
             return
-        for rows, own in zip(total.split(_WEIGHT_ROWS_AT_ONCE), left.split(_WEIGHT_ROWS_AT_ONCE), strict=True):
+        count = _block_rows(total)
+        for rows, own in zip(total.split(count), left.split(count), strict=True):
             rows.add_(own @ right)
+
+
+def _block_rows(matrix: Tensor) -> int:
+    return max(1, (_CPU_BLOCK if matrix.is_cpu else _GPU_BLOCK) // matrix.shape[1])
+
+
+def _softmax(logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    log_probs = logits.log_softmax(1)
+    entropy = -log_probs.exp().mul_(log_probs).sum(1)
+    return log_probs.gather(1, columns).squeeze(1), entropy, logits[:, 0] - log_probs[:, 0]
 
 
 def _logits(hidden: Tensor, weight: Tensor, temperature: float) -> Tensor:

@@ -26,6 +26,7 @@ from slime.data.packing import PackedSequence
 from slime.layers.attention import Attention, WideNormAttention
 from slime.layers.block import Block
 from slime.layers.kernels.attention import causal_mask, flash_attention, has_fast_dense_attention
+from slime.layers.kernels.padded_attention import Padding
 from slime.layers.kernels.rope import Rotation, inverse_frequencies
 from slime.layers.kernels.tiled_attention import Tile, TiledAttention, are_faster, cut_into_tiles
 from slime.layers.megatron.decoder import BuildContext, norm_module, unallocated
@@ -47,6 +48,7 @@ class AttentionMetadata(PackedSeqParams):
         # The first layer that needs an entry computes it for all that are like it.
         self.rotations: dict[RoPE, Rotation] = {}
         self.tiles: dict[Attention, list[Tile]] = {}
+        self.paddings: dict[Attention, Padding | None] = {}
         self.recurrent_orders: dict[Block, Any] = {}
 
 
@@ -95,6 +97,10 @@ class CoreAttention(torch.nn.Module):
             sizes = metadata.cu_seqlens_q, metadata.cu_seqlens_kv, metadata.max_seqlen_q, metadata.max_seqlen_kv
             with gathered(packed.key_rows, key, value.contiguous()) as (key, value):
                 return flash_attention(query, key, value, *sizes, self._block.window)
+        if query.is_cpu and self._block not in metadata.paddings:
+            metadata.paddings[self._block] = Padding.of(packed.query_lengths, packed.key_lengths, self._block.window)
+        if padding := metadata.paddings.get(self._block):
+            return padding.attend(query, key, value, packed.key_rows)
         if packed.key_rows is not None:
             key, value = key[packed.key_rows], value[packed.key_rows]
         # On a CPU too, float32 is the quicker.
