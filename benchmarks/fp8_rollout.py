@@ -129,7 +129,7 @@ def speed(folder: Path, preset: str, options: dict[str, list[str]]) -> None:
         print(f"Log-prob gap between the engines: {log_prob_gap(*engines):.3f}")
         for name, (prompt_tokens, lengths) in workloads.items():
             before, after = (sum(lengths) / generate(engine, prompt_tokens, lengths) for engine in engines)
-            report(f"FP8 generation, {preset}, {name}", after, before, "tokens/s", "bfloat16")
+            report(f"FP8 generation, {name}", after, before, "tokens/s", "bfloat16")
 
 
 def write_plain_checksum(args: argparse.Namespace, rollout_id: int, _: int, model: Any, *__: Any) -> None:
