@@ -33,8 +33,9 @@ class FusedSelectionKernels(SelectionKernels):
         tensors = masters, *(whole[kind] for kind in _KINDS), *selection.values(), counts
         with _launching:
             _split[triton.cdiv(len(values), _BLOCK),](*tensors, len(values), capacity, *bound, _BLOCK)
-        counts = counts.to("cpu", non_blocking=True)  # a copy to pageable memory would hold up other threads' launches
-        torch.cuda.current_stream().synchronize()
+        if counts.is_cuda:  # a copy to pageable memory would hold up the launches of other threads
+            counts = counts.to("cpu", non_blocking=True)
+            torch.cuda.current_stream().synchronize()
         count, wrong = counts.tolist()
         return {kind: tensor[:count] for kind, tensor in selection.items()} if count <= capacity else None, wrong
 

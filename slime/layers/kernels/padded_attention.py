@@ -42,7 +42,7 @@ class Padding(NamedTuple):
             (queries.cumsum(0) - queries + query_places.minimum(queries - 1)).flatten(),
             (keys.cumsum(0) - keys + key_places.minimum(keys - 1)).flatten(),
             (distances >= 0) & (distances < (window or _LONGEST)),
-            (query_places < queries).flatten().nonzero()[:, 0],
+            torch.cat([row * len(query_places) + query_places[:length] for row, length in enumerate(query_lengths)]),
         )
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, key_rows: Tensor | None) -> Tensor:
