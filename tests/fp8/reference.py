@@ -1,5 +1,6 @@
 """Block-wise FP8 written plainly, one block at a time, and models whose sizes SGLang takes in FP8."""
 
+import functools
 import hashlib
 import re
 from types import SimpleNamespace
@@ -58,12 +59,23 @@ def quantized(tensors):
 
 
 def emulate_in(model):
-    """Round the weights and inputs of a dense model of transformers."""
+    """Round the weights and inputs of a model of transformers."""
     for name, module in model.named_modules():
         if isinstance(module, torch.nn.Linear) and is_projection(f"{name}.weight", module.weight):
             module.weight.data = rounded(module.weight.data)
             module.register_forward_pre_hook(lambda _, inputs: rounded_rows(inputs[0]))
+        elif name.endswith(".experts"):
+            module.forward = functools.partial(rounded_experts, module)
     return model
+
+
+def rounded_experts(module, hidden, chosen, weights):
+    def expert(number, row):
+        gate, up = (rounded_rows(row) @ rounded(half).T for half in module.gate_up_proj[number].chunk(2))
+        return rounded_rows(torch.nn.functional.silu(gate) * up) @ rounded(module.down_proj[number]).T
+
+    tokens = zip(hidden, chosen, weights, strict=True)
+    return torch.stack([shares @ torch.stack([expert(each, row) for each in own]) for row, own, shares in tokens])
 
 
 def fp8_source(weights, buffer_bytes=1 << 20):

@@ -26,6 +26,7 @@ from slime.weight_sync import control
 from slime.weight_sync.colocated import WeightSender
 from slime.weight_sync.quantization import QuantizedView
 from slime.weight_sync.source import WeightSource
+from tests.engines.drafts import sglang_without_kernels
 from tests.engines.harness import PROMPT, expected_log_probs, load_model, needs_sglang, perturbed, started
 from tests.fp8.reference import (
     RAGGED,
@@ -116,7 +117,10 @@ def test_other_families_arrive_and_generate(family, tmp_path):
     model = model_in(tmp_path, f"tiny-{family}")
     flags = f"{TP2} {EP2} --expert-tensor-parallel-size 1" if load_spec(model).num_experts else TP2
     with started(EngineSpec("embedded", model, fp8=True), tmp_path) as server:
-        assert 0 < mean_gap(load_model(model), server.generate()) < 0.3
+        reply = server.generate()
+        plain_gap, gap = mean_gap(load_model(model), reply), mean_gap(emulate_in(load_model(model)), reply)
+        assert plain_gap > 0
+        assert gap < (0.3 if family == "deepseek_v3" else 0.1 * plain_gap)  # absorbed MLA rounds in other places
         found = on_trainers(2, sync_by_each_route, model, server.process.address, tmp_path, flags)
     assert all(held == expected for held, expected in found)
 
@@ -263,9 +267,8 @@ def test_sglangs_draft_is_not_quantized(tmp_path):
     make_random_checkpoint(
         "tiny", model := tmp_path / "model", eagle3_draft=tmp_path / "draft", **WHOLE_BLOCKS | {"num_hidden_layers": 7}
     )
-    with started(
-        EngineSpec("sglang", model, fp8=True, speculation=Speculation(tmp_path / "draft")), tmp_path
-    ) as server:
+    spec = EngineSpec("sglang", model, fp8=True, speculation=Speculation(tmp_path / "draft"))
+    with started(spec, tmp_path, sglang_without_kernels(tmp_path)) as server:
         [audit] = server.client.ask_ranks("audit", role="draft", borrowed=[])
     assert not [name for name in audit["fingerprints"] if "scale" in name]
 

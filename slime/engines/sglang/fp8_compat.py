@@ -44,13 +44,13 @@ def allow_fp8_on_cpu() -> None:
         outputs = (round_rows(x.flatten(0, -2)) @ dequantize_blocks(layer.weight, layer.weight_scale_inv).T).to(x.dtype)
         return (outputs if bias is None else outputs + bias).unflatten(0, x.shape[:-1])
 
-    def experts(method: Any, layer: Any, dispatched: Any) -> Any:
-        hidden = dispatched.hidden_states
+    def experts(method: Any, layer: Any, dispatch_output: Any) -> Any:
+        hidden = dispatch_output.hidden_states
         plain = SimpleNamespace(num_experts=layer.num_experts, moe_ep_size=layer.moe_ep_size)
         for name in "w13_weight", "w2_weight":
             matrices = map(dequantize_blocks, getattr(layer, name), getattr(layer, f"{name}_scale_inv"))
             setattr(plain, name, [matrix.to(hidden.dtype) for matrix in matrices])
-        routing, config = dispatched.topk_output, method.moe_runner_config
+        routing, config = dispatch_output.topk_output, method.moe_runner_config
         return StandardCombineInput(fused_moe_native.moe_forward_native(plain, hidden, routing, config))
 
     Fp8Config.get_supported_act_dtypes = classmethod(lambda _: [torch.bfloat16, torch.float32])
