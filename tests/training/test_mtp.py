@@ -228,6 +228,8 @@ def test_a_sync_leaves_sglangs_draft_as_its_own_load_would(family, draft_class, 
     """SGLang speculates only on a GPU. Here it holds the draft's class as its model, and generates nothing."""
     for seed in 0, 1:
         options = {"architectures": [draft_class], "num_hidden_layers": 2, "tie_word_embeddings": False}
+        if family == "glm4_moe":  # as in the releases: SGLang's draft loads only one
+            options["n_shared_experts"] = 1
         make_random_checkpoint(f"tiny-{family}", tmp_path / str(seed), seed=seed, **options)
     with started(EngineSpec("sglang", tmp_path / "1"), tmp_path) as server:
         audits = server.client.ask_ranks("audit", [{"borrowed": []}], role="draft")
