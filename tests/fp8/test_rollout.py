@@ -119,7 +119,7 @@ def test_other_families_arrive_and_generate(family, tmp_path):
     with started(EngineSpec("embedded", model, fp8=True), tmp_path) as server:
         reply = server.generate()
         plain_gap, gap = mean_gap(load_model(model), reply), mean_gap(emulate_in(load_model(model)), reply)
-        assert plain_gap > 0
+        assert 0 < plain_gap < (0.6 if family == "qwen3_5_moe" else 0.3)  # the emulation is as far off there
         assert gap < (0.3 if family == "deepseek_v3" else 0.1 * plain_gap)  # absorbed MLA rounds in other places
         found = on_trainers(2, sync_by_each_route, model, server.process.address, tmp_path, flags)
     assert all(held == expected for held, expected in found)

@@ -151,7 +151,8 @@ def test_each_gradient_is_near_the_plain_one(preset, flags, tmp_path):
     join_alone("cpu")
     make_with_every_expert_chosen(preset, model := tmp_path / "model", num_hidden_layers=4, initializer_range=0.02)
     found = cosines(first_gradients(model, f"{FP8} {flags}"), first_gradients(model, flags))
-    assert min(found.values()) > 0.93  # the lowest is a key bias, whose gradient nearly cancels
+    for name, cosine in found.items():  # a key bias's gradient nearly cancels
+        assert cosine > (0.93 if preset == "tiny-glm4" and name.endswith("k_proj.bias") else 0.95), name
     assert 0.98 < sorted(found.values())[len(found) // 2] < 0.99999
 
 

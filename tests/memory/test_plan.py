@@ -149,8 +149,10 @@ def test_a_deferred_step_takes_the_memory_that_is_left(plan):
     assert 0.95 * 104 < half["host_peak_gib"] <= 0.96 * 104
     gradient = 4 * 8_190_735_360 / GIB
     assert gradient < whole["host_peak_gib"] - off["host_peak_gib"] < 1.2 * gradient
-    [trained] = [phase for phase in whole["phases"] if phase["name"] == "train"]
-    assert 0 < whole["placement"]["selection_gpu_bytes"] / GIB < trained["owners"]["card"]["trainer: selection"]
+    trained, plain = (next(phase for phase in own["phases"] if phase["name"] == "train") for own in (whole, off))
+    # Either may keep logits in the room that it has left.
+    more, less = (own["gpu_gib"] - own["owners"]["card"]["trainer: activations"] for own in (trained, plain))
+    assert 0 < whole["placement"]["selection_gpu_bytes"] / GIB < more - less
     assert trained["gpu_gib"] <= 0.96 * 76
     assert whole["kv_cache_tokens"] == off["kv_cache_tokens"]
     forced = plan(f"{ROOMY} --max-host-memory-gib 104 --defer-optimizer-step on")
