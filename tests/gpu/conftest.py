@@ -7,12 +7,25 @@ import pytest
 from slime.checkpoint.random_checkpoint import make_random_checkpoint
 from slime.config.hardware import gpu_sizes
 from tests.runs import ROOT, run_script
+from tests.training.harness import join_alone
 
 
 @pytest.fixture(scope="session", autouse=True)
 def needs_a_gpu():
     if not gpu_sizes():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def process_group():
+    join_alone("cuda:0")
+
+
+@pytest.fixture
+def compiled_kernels(tmp_path, monkeypatch):
+    """A function that names the Triton kernels that this test's processes have launched."""
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
+    return lambda: {path.stem for path in tmp_path.glob("triton/*/*.cubin")}
 
 
 @pytest.fixture(scope="session")

@@ -15,15 +15,11 @@ from tests.training.deferred import (
     state_of,
     train,
 )
-from tests.training.harness import join_alone, make_trainer
+from tests.training.harness import make_trainer
 from tests.training.selection import assert_bound_holds, assert_kernels_agree
 
+pytestmark = pytest.mark.usefixtures("process_group")
 DEVICE = "cuda:0"
-
-
-@pytest.fixture(scope="module", autouse=True)
-def process_group():
-    join_alone(DEVICE)
 
 
 def test_the_fused_kernels_select_all_that_can_change():
@@ -31,6 +27,18 @@ def test_the_fused_kernels_select_all_that_can_change():
 
     assert_kernels_agree(FusedSelectionKernels(), DEVICE, 3008)
     assert_bound_holds(FusedSelectionKernels(), DEVICE, 1 << 20)
+
+
+def test_the_background_work_copies_nothing_to_or_from_pageable_memory(tiny_model):
+    """Such a copy holds up the launches of the passes."""
+    trainer, config = make_trainer(tiny_model, FLAGS, DEFERRED, DEVICE)
+    train(trainer, config, 0, DEVICE)
+    trainer.wake(for_training=True)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        trainer.actor.optimizer.adam.deferred.complete()
+    copies = {event.name for event in profile.events() if event.name.startswith("Memcpy")}
+    assert "Memcpy DtoH (Device -> Pinned)" in copies
+    assert not [name for name in copies if "Pageable" in name]
 
 
 @pytest.mark.parametrize("kernels", ["", "--no-fused-kernels"])

@@ -31,13 +31,14 @@ def test_a_sync_quantizes_on_a_gpu_as_a_plain_quantization_does():
     [*((preset, "") for preset in GPU_SIZED), ("tiny", f"{FP8} --defer-optimizer-step on")],
     ids=[*GPU_SIZED, "everywhere"],
 )
-def test_ten_colocated_rounds_keep_the_log_prob_gap_and_their_memory(preset, flags, tmp_path):
+def test_ten_colocated_rounds_keep_the_log_prob_gap_and_their_memory(preset, flags, tmp_path, compiled_kernels):
     make_random_checkpoint(preset, tmp_path / "model", **GPU_SIZED[preset])
     run = train(
         tmp_path / "run",
         f"""{FLAGS} --hf-checkpoint {tmp_path}/model --rollout-fp8 --use-tis --num-rollout 10 --rollout-batch-size 2
         --lr 1e-3 --rollout-max-response-len 32 --max-tokens-per-gpu 2048 --sglang-max-total-tokens 4096
         --check-weight-update-equal {flags} {os.environ.get("SLIME_TEST_FLAGS", "")}""",
+        SGLANG_ENABLE_JIT_DEEPGEMM="0",
     )
     print("GPU peaks in GiB", [round(largest(own, "GPU", "peak") / GIB, 2) for own in snapshots(run.folder)])
     gaps, drift = run.series("train/train_rollout_logprob_abs_diff"), (2 * run.series("train/kl_loss")[-1]) ** 0.5
@@ -46,3 +47,4 @@ def test_ten_colocated_rounds_keep_the_log_prob_gap_and_their_memory(preset, fla
     assert max(gaps) < min(0.15, drift / 3)  # an engine with stale weights would be as far off as the reference
     assert not run.violations()
     assert "direct loader does not apply" not in run.output
+    assert compiled_kernels() >= {"_quantize", "_multiply"}  # slime's linear layer

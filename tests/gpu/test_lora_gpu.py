@@ -8,19 +8,14 @@ from slime.memory.sizes import Placement
 from tests.training.harness import (
     PlainTrainer,
     gradients_of,
-    join_alone,
     make_samples,
     make_trainer,
     shard_of,
     weights_of,
 )
 
+pytestmark = pytest.mark.usefixtures("process_group")
 DEVICE = "cuda:0"
-
-
-@pytest.fixture(scope="module", autouse=True)
-def process_group():
-    join_alone(DEVICE)
 
 
 def test_the_forward_pass_merges_as_the_sync_does():

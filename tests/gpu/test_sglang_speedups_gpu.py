@@ -16,7 +16,7 @@ pytestmark = pytest.mark.timeout(900)
 
 
 @pytest.mark.parametrize(("cache_dtype", "drafts", "bound"), [("fp8_e4m3", False, 0.15), ("auto", True, 0.05)])
-def test_sampled_tokens_have_the_log_probs_of_transformers(cache_dtype, drafts, bound, tmp_path):
+def test_sampled_tokens_have_the_log_probs_of_transformers(cache_dtype, drafts, bound, tmp_path, compiled_kernels):
     sizes = GPU_SIZED["tiny"] | {"num_hidden_layers": 7}
     make_random_checkpoint("tiny", folder := tmp_path / "model", eagle3_draft=tmp_path / "draft", **sizes)
     options = parse_flags(os.environ.get("SLIME_TEST_FLAGS", "").split()).sglang_options
@@ -32,3 +32,6 @@ def test_sampled_tokens_have_the_log_probs_of_transformers(cache_dtype, drafts, 
     gaps = [log_prob_gap(model, reply, prompt, 0.7) for reply, prompt in zip(replies, prompts, strict=True)]
     print("largest log-prob gaps", gaps)
     assert fmean(gaps) < bound
+    assert compiled_kernels() >= {"_prefill", "_partial", "_norm_and_rotate"} | (
+        set() if drafts else {"_draw", "_store"}
+    )

@@ -16,7 +16,6 @@ from slime.trainer.offload import H2DStream, ReleasableBuffers
 from tests.training.harness import (
     PlainTrainer,
     gradients_of,
-    join_alone,
     make_samples,
     make_trainer,
     shard_of,
@@ -25,16 +24,12 @@ from tests.training.harness import (
 )
 
 FLAGS = "--use-kl-loss --kl-loss-type k3 --kl-loss-coef 0.3 --recompute-granularity full"
+pytestmark = pytest.mark.usefixtures("process_group")
 DEVICE = "cuda:0"
 # In bfloat16 a router picks other experts than in float32; test_layouts_gpu.py covers those.
 # With fla installed, transformers cannot run linear attention on the CPU; test_hybrid_gpu.py covers that.
 SPECS = {name: spec_of(presets()[f"tiny-{name}"], name) for name in model_families()}
 DENSE_FAMILIES = [name for name, spec in SPECS.items() if not spec.num_experts and not spec.is_recurrent]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def process_group():
-    join_alone(DEVICE)
 
 
 @pytest.mark.parametrize("placement", [Placement(), Placement(True, True, True)], ids=["gpu", "host"])

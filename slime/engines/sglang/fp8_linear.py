@@ -15,9 +15,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from slime.core.units import round_up
 from slime.layers import fp8
-from slime.layers.kernels.fp8 import E4M3, LARGEST, LEAST_ABSMAX
+from slime.layers.kernels.fp8 import E4M3
+from slime.layers.kernels.fp8_programs import scales_of
 
-_BLOCK, _LARGEST, _LEAST_ABSMAX = tl.constexpr(fp8.BLOCK), tl.constexpr(LARGEST), tl.constexpr(LEAST_ABSMAX)
+_BLOCK = tl.constexpr(fp8.BLOCK)
 _ROW_UNIT, _QUANTIZED_ROWS, _ADDED_AT_ONCE = 16, 8, 1024
 _PROGRAMS = 264  # two for each SM of an H100
 _FEWEST_CUBLAS_TILES = 48
@@ -78,7 +79,7 @@ def _quantize(inputs, values, scales, given_rows, rows, depth, SWIGLU: tl.conste
     if SWIGLU:
         up = tl.load(own + runs * _BLOCK, is_given, 0).to(tl.float32)
         tile = (tile * tl.sigmoid(tile) * up).to(inputs.dtype.element_ty).to(tl.float32)  # rounded as if it were stored
-    scale = tl.div_rn(tl.maximum(tl.max(tl.abs(tile), 1), _LEAST_ABSMAX), _LARGEST)
+    scale = scales_of(tl.max(tl.abs(tile), 1))
     tl.store(scales + run * rows + row, scale)
     rounded = (tile * tl.div_rn(1.0, scale)[:, None]).to(tl.float8e4nv)
     tl.store(values + (row[:, None] * runs + run) * _BLOCK + column, rounded)

@@ -23,7 +23,7 @@ def _pitch(blocks):
 
 
 @triton.jit
-def _scales_of(absmax):
+def scales_of(absmax):
     return tl.div_rn(tl.maximum(absmax, _LEAST_ABSMAX), _LARGEST)
 
 
@@ -42,7 +42,7 @@ def _store_activations(
     """Quantize a tile along its rows if it has `scales`, and as one block if it has a transpose."""
     row_tile, tokens = tl.program_id(1), tl.num_programs(1).to(tl.int64) * BLOCK
     row, column = _span(row_tile), _span(column_tile)
-    own = _scales_of(tl.max(tl.abs(tile), 1))
+    own = scales_of(tl.max(tl.abs(tile), 1))
     if scales is not None:
         tl.store(scales + column_tile * tokens + row, own)
         tl.store(values + row[:, None] * DEPTH + column, (tile * tl.div_rn(1.0, own)[:, None]).to(tl.float8e4nv))
@@ -110,7 +110,7 @@ def quantize_weight(
     row, column = _span(row_tile)[:, None], _span(column_tile)
     inside = (row < ROWS) & (column < COLUMNS)
     tile = tl.load(weight + (expert * ROWS + row) * COLUMNS + column, inside, 0).to(tl.float32)
-    scale = _scales_of(tl.max(tl.abs(tile)))
+    scale = scales_of(tl.max(tl.abs(tile)))
     rounded = tl.div_rn(tile, scale).to(tl.float8e4nv)
     place = expert * tl.num_programs(0) + row_tile
     tl.store(scales + place * (DEPTH // BLOCK) + column_tile, scale)
