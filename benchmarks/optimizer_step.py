@@ -29,6 +29,7 @@ from slime.trainer.process_group import join
 # The optimizer of scripts/run-qwen3-8b-rl-eagle3.sh. Gradients are dropped after each round, as with --colocate.
 JOB = """--bf16 --lr 1e-6 --lr-decay-style constant --weight-decay 0.1 --adam-beta2 0.98 --offload-train
     --defer-optimizer-step on"""
+SAMPLES_IN_A_PASS = 2  # as many as that script's --max-tokens-per-gpu holds
 
 
 def age_state(adam: PiecewiseAdamW) -> None:
@@ -80,7 +81,7 @@ def make_rig(preset: str, samples: int, length: int, flags: list[str]) -> Rig:
     ):
         Path(folder, "config.json").write_text(json.dumps(presets()[preset]))
         own = f"{JOB} --hf-checkpoint {folder} --n-samples-per-prompt {samples}"
-        return Rig([*own.split(), *flags], 1, length - 1, length)
+        return Rig([*own.split(), *flags], 1, length - 1, SAMPLES_IN_A_PASS * length)
 
 
 def main() -> None:
@@ -90,7 +91,7 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=4096)
     options, flags = parser.parse_known_args()
     join(torch.distributed.HashStore(), 0, 1, DEVICE, timedelta(minutes=10))
-    compare(make_rig(options.preset, options.samples, options.length, flags), repeats=3)
+    compare(make_rig(options.preset, options.samples, options.length, flags), repeats=5)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Sizes in bytes, and how they are written for people."""
+"""Sizes, their rounding, and how they are written for people."""
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -10,3 +10,12 @@ def format_bytes(count: float) -> str:
 
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
+
+
+# Triton has these two as well, in a wrapper that costs a few microseconds before each launch.
+def cdiv(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def next_power_of_2(value: int) -> int:
+    return 1 << (value - 1).bit_length()

@@ -41,8 +41,9 @@ def add_product(total: Tensor, left: Quantized, right: Quantized) -> None:
     _set_scales(operation, left, right)
     one, own, workspace = byref(c_float(1)), _address(total), total.new_empty(_WORKSPACE_BYTES, dtype=torch.uint8)
     matrices = _address(right.values), a, _address(left.values), b, one, own, c, own, c
-    stream = c_void_p(torch.cuda.current_stream().cuda_stream)
-    _call("Matmul", handle, operation, one, *matrices, algorithm, _address(workspace), c_size_t(len(workspace)), stream)
+    stream = c_void_p(torch.cuda.current_stream(total.get_device()).cuda_stream)
+    scratch = _address(workspace), c_size_t(_WORKSPACE_BYTES)
+    _call("Matmul", handle, operation, one, *matrices, algorithm, *scratch, stream)
 
 
 def _plan(handle: c_void_p, left: Quantized, right: Quantized) -> _Plan:

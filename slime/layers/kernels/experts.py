@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
+from slime.core.units import cdiv, next_power_of_2
 from slime.layers.kernels import expert_programs as programs
 
 _TOKENS_AT_ONCE, _GATHER_BLOCK = 8, 1024

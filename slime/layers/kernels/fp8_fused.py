@@ -5,9 +5,8 @@ Torch's grouped FP8 GEMM has only a scale for each row, which is not how an engi
 
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
-from slime.core.units import round_up
+from slime.core.units import cdiv, next_power_of_2, round_up
 from slime.layers.fp8 import BLOCK, CUBLAS_DEPTH
 from slime.layers.kernels import cublas
 from slime.layers.kernels import fp8_programs as programs

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
+from slime.core.units import cdiv, next_power_of_2
 from slime.layers.gated_delta_net import GatedDeltaNet
 from slime.layers.kernels import experts
 from slime.layers.kernels import triton_programs as programs

@@ -113,6 +113,8 @@ class Fp8Weight:
 
 
 def _unpadded(matrix: Tensor, rows: int, columns: int) -> Tensor:
+    if matrix.shape == (rows, columns):
+        return matrix
     return matrix[:rows, :columns].contiguous().detach()  # as a view, an all-reduce could not write to it
 
 

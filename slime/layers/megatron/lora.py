@@ -122,6 +122,8 @@ def _row_parallel(module: Any, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
 
 def column_inputs(module: Any, inputs: Tensor) -> Tensor:
     """Return what the GEMM of a column-parallel module reads."""
+    if module.tp_group.size() == 1:
+        return inputs
     if module.sequence_parallel:
         return tensor_parallel.gather_from_sequence_parallel_region(inputs)
     return tensor_parallel.copy_to_tensor_model_parallel_region(inputs)
@@ -129,6 +131,8 @@ def column_inputs(module: Any, inputs: Tensor) -> Tensor:
 
 def row_outputs(module: Any, outputs: Tensor) -> Tensor:
     """Add up the ranks' results of the GEMM of a row-parallel module."""
+    if module.tp_group.size() == 1:
+        return outputs
     if module.sequence_parallel:
         return tensor_parallel.reduce_scatter_to_sequence_parallel_region(outputs)
     return tensor_parallel.reduce_from_tensor_model_parallel_region(outputs)
