@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import requests
 
 from slime.engines.sglang.options import sglang_environment, sglang_options
 from slime.engines.spec import EngineSpec, Speculation
-from tests.engines.harness import info_of, needs_sglang
+from tests.engines.harness import info_of, needs_sglang, started
 
 # What SGLang's own code makes of the settings of a GPU engine. Its memory saver is replaced by a recorder.
 ASK_SGLANG = """
@@ -77,3 +78,16 @@ def test_health_generates_no_token(engine):
 @pytest.mark.parametrize("engine", ["sglang"], indirect=True)
 def test_sglang_has_the_default_that_the_router_drops(engine):
     assert info_of(engine.client.address)["preferred_sampling_params"] == {"spaces_between_special_tokens": False}
+
+
+@pytest.mark.slow
+@needs_sglang
+@pytest.mark.parametrize(("stock", "largest"), [("0", 4), ("1", 3)], ids=["ours", "stock"])
+def test_the_last_place_of_a_batch_is_taken_after_a_chunked_prefill(stock, largest, tiny_model, tmp_path):
+    options = {"chunked_prefill_size": ["16"], "decode_log_interval": ["1"]}
+    spec = EngineSpec("sglang", tiny_model, "cpu", "float32", 0, 4096, 4, sglang_options=options)
+    with started(spec, tmp_path, {"SLIME_STOCK_SGLANG": stock}) as server:
+        prompts, params = [[token] * 10 for token in range(5, 9)], {"max_new_tokens": 8, "ignore_eos": True}
+        server.client.post("generate", input_ids=prompts, sampling_params=params)
+    batches = re.findall(r"Decode batch, #running-req: (\d+)", (tmp_path / "engine.log").read_text())
+    assert max(map(int, batches)) == largest

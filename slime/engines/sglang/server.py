@@ -29,7 +29,7 @@ class AccessMiddleware:
 def apply_workarounds() -> None:
     has_dp_attention = "--enable-dp-attention" in sys.argv
     compat.hide_megatron()
-    if os.environ.get("SGLANG_USE_CPU_ENGINE") == "1":
+    if on_cpu := os.environ.get("SGLANG_USE_CPU_ENGINE") == "1":
         compat.allow_running_on_cpu()
         compat.shard_on_cpu_as_on_gpu()
         compat.allow_experts_on_cpu()
@@ -38,8 +38,7 @@ def apply_workarounds() -> None:
         fp8_compat.allow_fp8_on_cpu()
         if has_dp_attention:
             compat.allow_dp_attention_on_cpu()
-    else:
-        apply_speedups()
+    apply_speedups(on_gpu=not on_cpu)
     if os.environ.get(SYNCED_FP8_VARIABLE):
         fp8_compat.quantize_only_what_is_synced()
     compat.synchronize_before_releases()

@@ -14,10 +14,13 @@ _LONGEST_HOLD = 3  # decode steps
 _SWIGLU = object()  # in place of the scales of a linear layer's input: the input is gate and up
 
 
-def apply_speedups() -> None:
+def apply_speedups(on_gpu: bool) -> None:
     import sglang
 
     if sglang.__version__ != "0.5.17" or os.environ.get(STOCK_VARIABLE) == "1":
+        return
+    admit_after_a_chunked_prefill()
+    if not on_gpu:
         return
     if os.environ.get(STOCK_ATTENTION_VARIABLE) != "1":
         replace_triton_attention()
@@ -180,6 +183,24 @@ def prefill_arrivals_together() -> None:
             held, batches = 0, stock(scheduler, prefill_delayer_single_pass, running_batch)
         seen = len(scheduler.waiting_queue)
         return batches
+
+    stock, Scheduler._get_new_batch_prefill_raw = Scheduler._get_new_batch_prefill_raw, next_prefill
+
+
+def admit_after_a_chunked_prefill() -> None:
+    """Have the scheduler count its requests again once a prompt's last chunk is done.
+
+    It counts that prompt twice, and so takes a batch with one place left for full until some request ends. The batch
+    limit is a round's share, so the round's last request would start only then.
+    """
+    from sglang.srt.managers.scheduler import Scheduler
+
+    def next_prefill(scheduler: Any, *arguments: Any, **options: Any) -> Any:
+        was_chunked = scheduler.chunked_req is not None
+        prefill, running_batch = stock(scheduler, *arguments, **options)
+        if was_chunked:
+            running_batch.batch_is_full = False
+        return prefill, running_batch
 
     stock, Scheduler._get_new_batch_prefill_raw = Scheduler._get_new_batch_prefill_raw, next_prefill
 
