@@ -41,7 +41,7 @@ SAVE_ARGS=()
 [ -z "$SAVE_DIR" ] || SAVE_ARGS=(--load "$SAVE_DIR" --save "$SAVE_DIR" --save-interval 20)
 
 # No flag names the number of GPUs, an offload or the size of the KV cache: the memory plan finds them.
-# The draft is a chain of 3 and always on: at an accept length of 2.5, that beat no draft at each batch size measured.
+# The draft is a chain of 3 and always on: at an accept length of 2.5, that beat no draft on long-tailed responses.
 exec "$PYTHON" "$ROOT/train.py" "${MODEL_ARGS[@]}" "${DATA_ARGS[@]}" "${SAVE_ARGS[@]}" \
     --hf-checkpoint "$HF_CHECKPOINT" --ref-load "$REF_LOAD" --colocate \
     --num-rollout 200 --rollout-batch-size 32 --n-samples-per-prompt 8 --rollout-max-response-len 4096 \
