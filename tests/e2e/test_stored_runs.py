@@ -35,6 +35,8 @@ def tensors_in(folder):
 
 def converted(saved, origin, output):
     flags = f"--input-dir {saved} --origin-hf-dir {origin} --output-dir {output}"
+    if any(saved.glob("*/lora.json")):
+        flags += f" --base-dir {origin}"
     assert call("slime", f"convert-torch-dist-to-hf {flags}")[0] == 0
     return tensors_in(output)
 
@@ -65,8 +67,8 @@ def assert_the_optimizer_went_on(saved, beta2):
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_the_checkpoint_and_a_dump_give_the_same_next_weights(stored, train, request):
-    if "--prompt-weights" in resuming(stored) and not request.config.getoption("--slow"):
-        pytest.skip("needs --slow, since only its cursor and its run.yaml are of a new format")
+    if {"--prompt-weights", "--lora-rank"} & set(resuming(stored).split()) and not request.config.getoption("--slow"):
+        pytest.skip("needs --slow")
     flags, original = resuming(stored), Run(stored / "run", 0, "")
     before = {
         ".": converted(stored / "saved", stored / "model", stored / "before"),

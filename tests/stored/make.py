@@ -1,4 +1,4 @@
-"""Stores a short run, for later releases to open: python -m tests.stored.make NAME [dense|moe|mix]
+"""Stores a short run, for later releases to open: python -m tests.stored.make NAME [dense|moe|mix|lora]
 
 Run it when a format gets a new version. An archive that is committed never changes.
 """
@@ -30,6 +30,7 @@ RECIPES = {
     "dense": ("tiny", SMALL, FLAGS),
     "moe": ("tiny-moe", SMALL | {"num_experts": 2, "moe_intermediate_size": 8}, f"{FLAGS}\n    {MOE_FLAGS}"),
     "mix": ("tiny", SMALL, f"{FLAGS}\n    {MIX_FLAGS}"),
+    "lora": ("tiny", SMALL, f"{FLAGS}\n    --lora-rank 2 --lora-alpha 6"),
 }
 
 
@@ -60,6 +61,8 @@ def main(name, recipe="dense"):
         for tracker in list(folder.rglob("latest_checkpointed_iteration.txt")):  # the critic has its own
             shutil.rmtree(tracker.with_name("iter_0000002"))
             tracker.write_text("1")
+        for record in *folder.rglob("lora.json"), *folder.rglob("adapter_config.json"):  # as if the base had moved
+            record.write_text(record.read_text().replace(str(folder), "/moved"))
         _check_no_local_paths(folder)
         with tarfile.open(Path(__file__).with_name(f"{name}.tar.xz"), "x:xz") as archive:
             archive.add(folder, ".", filter=_without_owner)
