@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from slime.config.layout import ModelShard
 from slime.layers.weights import HfSlice, StoredSlice, Weight
 
+MERGED_AT_ONCE = 1 << 24  # elements of a bfloat16 weight, which a merge widens to float32
 _EXPERT_NUMBER = re.compile(r"(?<=\.experts)\.\d+")
 
 

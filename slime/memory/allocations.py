@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from slime.config.layout import ModelShard, engine_places
 from slime.core.units import GIB, MIB
 from slime.layers.block import WEIGHT_ALIGNMENT
+from slime.layers.lora import MERGED_AT_ONCE
 from slime.memory import sizes
 from slime.memory.activations import (
     attention_table_bytes,
@@ -185,6 +186,8 @@ def _stage(workload: Workload, placement: Placement, stage: int, shared_referenc
         yield on_device("sync staging", workload.staging_bytes)
         if workload.has_fp8_engines:
             yield on_device("sync quantization", workload.quantizing_bytes, ("sync",))
+        elif workload.spec.lora and workload.item_bytes < 4:
+            yield on_device("sync merge", 4 * min(MERGED_AT_ONCE, workload.spec.largest_tensor), ("sync",))
         if workload.may_exchange:
             yield on_device("sync outbox", workload.staging_bytes, ("sync",))
         if workload.spec.frozen_count:  # in the first rank of each replica of the model

@@ -45,6 +45,7 @@ def test_8b_fits_a_small_gpu_with_one_base_and_no_reference(planned):
     )
     assert "trainer: reference" not in owners(result, "reference", "card") | host
     assert "trainer: frozen weights" not in owners(result, "sync", "card")
+    assert owners(result, "sync", "card")["trainer: sync merge"] == pytest.approx(64 / 1024, abs=0.001)
 
 
 def test_torchs_cache_cannot_take_the_whole_of_a_small_gpu():

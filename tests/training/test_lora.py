@@ -313,7 +313,7 @@ def test_the_trainer_computes_with_the_rounded_matrix_that_engines_get(size, mod
 
 @pytest.mark.parametrize("experts", [(), (3,)])
 def test_a_merge_in_bfloat16_rounds_once(experts, monkeypatch):
-    monkeypatch.setattr("slime.layers.kernels.lora._MERGED_AT_ONCE", 5000)
+    monkeypatch.setattr("slime.layers.kernels.lora.MERGED_AT_ONCE", 5000)
     generator, sizes = torch.Generator().manual_seed(0), ((99, 256), (99, 32), (32, 256))
     weight, b, a = (0.02 * torch.randn(*experts, *size, generator=generator).bfloat16() for size in sizes)
     update = 0.5 * b.double() @ a.double()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm
 
-_MERGED_AT_ONCE = 1 << 24  # elements
+from slime.layers.lora import MERGED_AT_ONCE
 
 
 def merge_into(weight: Tensor, b: Tensor, a: Tensor, scale: float) -> Tensor:
@@ -14,7 +14,7 @@ def merge_into(weight: Tensor, b: Tensor, a: Tensor, scale: float) -> Tensor:
     if weight.dtype == torch.float32:
         return weight.addmm_(b, a, alpha=scale) if weight.dim() == 2 else weight.baddbmm_(b, a, alpha=scale)
     # A GEMM in bfloat16 may round the product before it adds it. cuBLAS does, and so do some CPUs.
-    count, a = max(1, _MERGED_AT_ONCE * weight.shape[-2] // weight.numel()), a.float()
+    count, a = max(1, MERGED_AT_ONCE * weight.shape[-2] // weight.numel()), a.float()
     for rows, own in zip(weight.split(count, -2), b.split(count, -2), strict=True):
         rows.copy_(merge_into(rows.float(), own.float(), a, scale))
     return weight
