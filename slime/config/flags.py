@@ -126,6 +126,8 @@ def claim(flag: str, words: list[str], parsed: ParsedFlags) -> None:
         parsed.values[FLAGS[flag].field_name] = _value(flag, FLAGS[flag], words)
     elif flag == ASYNC_FLAG:
         parsed.is_async = _value(flag, Flag(flag, bool), words)
+    elif flag == CONFIG_FLAG:  # the commands that take it have read the files by now
+        raise UsageError(f"This command takes no {flag}. Give its flags on the command line.")
     elif flag in support.FIXED:
         if [parse_word(word) for word in words] != [support.FIXED[flag]]:
             raise UsageError(f"{flag} {' '.join(words)} is not supported. Use {flag} {support.FIXED[flag]}.")

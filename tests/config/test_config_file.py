@@ -11,6 +11,7 @@ from slime.config.config_file import config_text
 from slime.core.errors import UsageError
 from slime.observability.run_folder import RunFolder
 from tests.memory.test_plan import SHORT
+from tests.stored.interface import call
 
 BASE = "rollout_batch_size: 2\ncolocate: true\n"
 
@@ -107,6 +108,19 @@ def test_a_plan_takes_the_file(tmp_path, capsys):
     (tmp_path / "run.yaml").write_text(config_text(parse(flags).command_line))
     plans = [(plan.main([*words.split(), "--json"]), capsys.readouterr().out) for words in (flags, "--config run.yaml")]
     assert json.loads(plans[0][1])["phases"] and plans[0] == plans[1]
+
+
+@pytest.mark.parametrize("command", ["train", "train-async"])
+def test_the_training_commands_take_the_file(command, tmp_path):
+    (tmp_path / "run.yaml").write_text("rollout_batch_size: 2\nrollout_num_gpus: 1\nlr: 0.25\n")
+    code, output = call("slime", f"{command} --config run.yaml --dry-run")
+    assert code == 0 and '"lr": 0.25' in output
+
+
+@pytest.mark.parametrize("command", ["convert-hf-to-torch-dist", "selftest"])
+def test_other_commands_say_that_they_take_no_file(command, capsys):
+    assert call("slime", f"{command} --config run.yaml")[0] == 2
+    assert "takes no --config" in capsys.readouterr().err
 
 
 def test_each_launch_line_of_thudm_slime_survives_the_file(shared):
