@@ -33,7 +33,8 @@ if not hasattr(Updater, "_select_runners"):
     adapter._TorchMemorySaverAdapterReal().cuda_graph(tag="cuda_graph")
     updater = mock.Mock(offload_tags={"kv_cache"}, scheduler=None)
     table = updater.tp_worker.model_runner.req_to_token_pool.req_to_token = torch.full((2, 2), 7)
-    Updater.resume_memory_occupation(updater, SimpleNamespace(tags=["kv_cache"]))
+    with mock.patch("torch.distributed.barrier"):
+        Updater.resume_memory_occupation(updater, SimpleNamespace(tags=["kv_cache"]))
     found["table"] = table.tolist()
 print(json.dumps(found))
 """
