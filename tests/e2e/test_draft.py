@@ -10,6 +10,7 @@ from tests.runs import DUMPS, ROOT, run_script
 COLD = "--rollout-temperature 0.05 --rollout-max-response-len 32 --rollout-batch-size 4 --lr 1e-6 --train-draft"
 
 
+@pytest.mark.slow
 def test_a_new_draft_learns_and_the_tool_warms_one_up_on_the_dumps(train, job, tiny_model, tmp_path):
     run = train(tmp_path / "run", f"{job} {COLD} {DUMPS} --num-rollout 8")
     lengths = run.series("rollout/spec_accept_length")

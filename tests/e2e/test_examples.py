@@ -69,6 +69,7 @@ def test_gsm8k_is_evaluated_without_trainers_too(gsm8k):
     assert len(alone.series("train/loss")) == 3
 
 
+@pytest.mark.slow
 def test_the_agents_tool_output_is_masked_and_reinforce_learns(example):
     run = example("tool_agent", f"{LEARNS} {EVEN} {DUMPS} --rollout-max-response-len 64 --num-rollout 10")
     for sample in run.samples(0):
@@ -104,6 +105,7 @@ def test_sft_lowers_its_loss(example):
     assert losses[-1] < losses[0] / 2
 
 
+@pytest.mark.slow
 def test_ppo_learns(example):
     run = example("ppo", f"{LEARNS} {EVEN}")
     assert len(run.series("train/critic-value_loss")) == len(run.series("train/pg_loss")) + 1

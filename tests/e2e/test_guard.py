@@ -31,7 +31,9 @@ def test_a_trainer_that_keeps_memory_is_stopped_and_saved(train, job, tmp_path):
     [
         (faults.FREES_NOTHING, "release", "release", "freed 0 MiB"),
         (faults.LOSES_THE_DRAFT, "draft", "resume_weights", "fc.weight"),
-        (faults.DAMAGES_THE_TOKEN_MAP, "draft", "resume_weights", "had hot_token_id changed"),
+        pytest.param(
+            faults.DAMAGES_THE_TOKEN_MAP, "draft", "resume_weights", "had hot_token_id changed", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_an_engine_fault_is_blamed_on_the_engine(fault, check, phase, named, train, job, speculation, tmp_path):
