@@ -42,7 +42,8 @@ _SHARED_FIX = "Name a folder on a file system that the driver and the nodes all 
 @contextlib.contextmanager
 def configured(argv: Sequence[str], is_async: bool = False) -> Iterator[Config]:
     """Parse a run's flags for the GPUs of the cluster that it joins, or else for this machine's. Stay connected."""
-    values = parse_flags(expanded(argv)).values
+    argv = expanded(argv)
+    values = parse_flags(argv).values
     with contextlib.nullcontext(False) if values.get("dry_run") else joined_cluster() as is_joined:
         if is_joined and not gpus_per_node():  # the nodes that are still to come may have GPUs
             from slime.ray.placement_group import wait_for_nodes
