@@ -9,7 +9,7 @@ def format_bytes(count: float) -> str:
 
 
 def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
+    return cdiv(value, multiple) * multiple
 
 
 # Triton has these two as well, in a wrapper that costs a few microseconds before each launch.

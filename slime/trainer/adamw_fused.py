@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
+from slime.core.units import cdiv
 from slime.trainer.adam_state import State
 from slime.trainer.adamw import SelectionKernels, UpdateBound
 
@@ -19,10 +20,10 @@ class FusedSelectionKernels(SelectionKernels):
     def join(self, values: torch.Tensor, remainder: torch.Tensor, old: State | None) -> torch.Tensor:
         masters, length = torch.empty_like(values, dtype=torch.int32), len(values)
         with _launching:
-            _join[triton.cdiv(length, _BLOCK),](masters, values.view(torch.int16), remainder, length, _BLOCK)
+            _join[cdiv(length, _BLOCK),](masters, values.view(torch.int16), remainder, length, _BLOCK)
             if old and (count := len(old["index"])):
                 bits = old["values"].view(torch.int16)
-                _join_at[triton.cdiv(count, _BLOCK),](masters, bits, remainder, old["index"], count, _BLOCK)
+                _join_at[cdiv(count, _BLOCK),](masters, bits, remainder, old["index"], count, _BLOCK)
         return masters.view(torch.float32)
 
     def split(
@@ -32,7 +33,7 @@ class FusedSelectionKernels(SelectionKernels):
         selection = {"index": counts.new_empty(capacity)} | {kind: whole[kind].new_empty(capacity) for kind in _KINDS}
         tensors = masters, *(whole[kind] for kind in _KINDS), *selection.values(), counts
         with _launching:
-            _split[triton.cdiv(len(values), _BLOCK),](*tensors, len(values), capacity, *bound, _BLOCK)
+            _split[cdiv(len(values), _BLOCK),](*tensors, len(values), capacity, *bound, _BLOCK)
         if counts.is_cuda:  # a copy to pageable memory would hold up the launches of other threads
             counts = counts.to("cpu", non_blocking=True)
             torch.cuda.current_stream().synchronize()

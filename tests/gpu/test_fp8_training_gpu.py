@@ -4,7 +4,6 @@ import pytest
 
 from tests.fp8.reference import GPU_SIZED
 from tests.fp8.test_training import FP8, cosines, first_gradients, make_with_every_expert_chosen
-from tests.training.harness import join_alone
 
 DEVICE = "cuda:0"
 
@@ -20,8 +19,7 @@ def test_fused_kernels_give_the_emulations_result(rows, columns, ends):
 
 @pytest.mark.parametrize("flags", [FP8, f"{FP8} --no-fp8-forward"])
 @pytest.mark.parametrize("preset", GPU_SIZED)
-def test_the_gradient_is_near_that_in_bfloat16(preset, flags, tmp_path):
-    join_alone(DEVICE)
+def test_the_gradient_is_near_that_in_bfloat16(preset, flags, tmp_path, process_group):
     make_with_every_expert_chosen(preset, model := tmp_path / "model", **GPU_SIZED[preset])
     found = cosines(first_gradients(model, flags, DEVICE), first_gradients(model, "", DEVICE))
     print(preset, "least cosine", min(found.values()), "median", median := sorted(found.values())[len(found) // 2])

@@ -41,7 +41,7 @@ def with_pipelined_prefill(stock: Callable[..., None]) -> Callable[..., None]:
 
 @triton.jit
 def _step(query, keys, values, is_visible, scale, peak, total, sums):
-    """Scale within the exponent's FMA. Split-KV attention cannot, as a row without a visible key would overflow."""
+    """An online-softmax step that scales after masking. Unlike split-KV's, it needs a visible key in each row."""
     scores = tl.dot(query, tl.trans(keys.to(query.dtype)))
     if is_visible is not None:
         scores = tl.where(is_visible, scores, MASKED)

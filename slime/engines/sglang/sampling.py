@@ -10,6 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from slime.core.units import next_power_of_2
+
 _RUN = 2048
 
 
@@ -22,7 +24,7 @@ def sample(logits: Tensor, temperatures: Tensor, run: int = _RUN) -> tuple[Tenso
     tokens, log_probs = logits.new_empty(rows, dtype=torch.int32), logits.new_empty(rows, dtype=torch.float32)
     given = logits, temperatures, logsumexps, logits.stride(0), temperatures.stride(0), size, run, runs
     _logsumexp_of_runs[runs, rows](*given)
-    _draw[(rows,)](*given, noise, tokens, log_probs, triton.next_power_of_2(runs))
+    _draw[(rows,)](*given, noise, tokens, log_probs, next_power_of_2(runs))
     return tokens, log_probs
 
 

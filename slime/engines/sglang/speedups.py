@@ -188,10 +188,10 @@ def prefill_arrivals_together() -> None:
 
 
 def admit_after_a_chunked_prefill() -> None:
-    """Have the scheduler count its requests again once a prompt's last chunk is done.
+    """Clear `batch_is_full` after a chunked prefill, so that the scheduler checks its free request slots again.
 
-    It counts that prompt twice, and so takes a batch with one place left for full until some request ends. The batch
-    limit is a round's share, so the round's last request would start only then.
+    It counts the chunked request twice, and so sets the flag with one slot left, until some request ends. Since
+    `max_running_requests` is the engine's share of a round, the round's last request would wait that long.
     """
     from sglang.srt.managers.scheduler import Scheduler
 

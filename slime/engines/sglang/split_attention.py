@@ -21,6 +21,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from slime.core.units import next_power_of_2
+
 _TILE = 64 * 128  # the most elements of a tile of queries, so that it fits the shared memory of a small GPU
 _BLOCK, _STAGES = 32, 5  # the best in a sweep on an H100. The stages also hide the look-up of slots
 _PROGRAMS, _PARTS_OF_A_REQUEST, _SHORTEST_PART = 512, 2, tl.constexpr(128)
@@ -58,7 +60,7 @@ def attend(query: Tensor, result: Tensor, scale: float, cache: Cache, new: NewTo
     """Write attention into `result`. Both are [tokens, heads, head dim]. Without `new`, a request has one query."""
     (tokens, heads, width), kv_heads = query.shape, cache.keys.shape[1]
     requests, group = tokens if new is None else len(new.starts) - 1, heads // kv_heads
-    rows = max(16, triton.next_power_of_2(group * (new.most if new else 1)))
+    rows = max(16, next_power_of_2(group * (new.most if new else 1)))
     used, cuts = rows if new else group, -(-_PROGRAMS // kv_heads) + _PARTS_OF_A_REQUEST * requests
     parts = cuts + requests * (2 if new else 1)
     partials = query.new_empty(parts, kv_heads, used, width, dtype=torch.float32)
@@ -68,7 +70,7 @@ def attend(query: Tensor, result: Tensor, scale: float, cache: Cache, new: NewTo
         cache = cache._replace(values=cache.values.view(torch.int16))
     scalars = scale * LOG2_E, requests, cuts, *query.stride()[:2], *cache.keys.stride()[:2], *cache.values.stride()[:2]
     sizes = kv_heads, group, width, used
-    tiles = rows, _BLOCK, max(512, triton.next_power_of_2(requests))
+    tiles = rows, _BLOCK, max(512, next_power_of_2(requests))
     launch = {"num_warps": 1 if rows * width <= 2048 else 4, "num_stages": _STAGES}
     _partial[kv_heads, parts](query, *cache, *own, partials, logsumexps, *scalars, *sizes, *tiles, **launch)
     combine, at_once = _combine[requests, kv_heads * used], 4 if requests > 32 else 32

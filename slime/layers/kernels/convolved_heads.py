@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from slime.core.units import cdiv, next_power_of_2
 from slime.layers.kernels.delta_rule import L2_EPS
 
 _ROWS = 32  # tokens of one program
@@ -25,8 +26,8 @@ class ConvolvedHeads(torch.autograd.Function):
     def forward(ctx: Any, qkv: Tensor, weight: Tensor, positions: Tensor, key_heads: int, width: int) -> Any:
         ctx.save_for_backward(qkv, weight, positions)
         tokens, heads = len(qkv), len(weight) // width
-        ctx.grid = triton.cdiv(tokens, _ROWS), heads
-        ctx.sizes = tokens, key_heads, heads, width, weight.shape[1], _ROWS, triton.next_power_of_2(width)
+        ctx.grid = cdiv(tokens, _ROWS), heads
+        ctx.sizes = tokens, key_heads, heads, width, weight.shape[1], _ROWS, next_power_of_2(width)
         results = tuple(qkv.new_empty(tokens, count, width) for count in (key_heads, key_heads, heads - 2 * key_heads))
         _heads[ctx.grid](qkv, qkv.stride(0), weight, positions, *results, None, None, *ctx.sizes)
         return results
